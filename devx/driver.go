@@ -1,6 +1,10 @@
 package devx
 
-import "os"
+import (
+	"os"
+
+	"github.com/gouct/gouct/internal/ibpath"
+)
 
 // Driver is what lies under a [Device]: one DEVX context of the kernel's
 // mlx5_ib, or of a software model. It is safe for concurrent use.
@@ -46,6 +50,11 @@ type Driver interface {
 	// Subscribe sends cookie to a channel whenever the event occurs on h, or on
 	// the device if h is [NoHandle], until h is destroyed.
 	Subscribe(channel *os.File, h Handle, event EventType, cookie uint64) error
+
+	// Port describes a port, counting from 1.
+	Port(num int) (ibpath.PortAttr, error)
+	// ResolveMAC finds the next hop of a RoCE path.
+	ResolveMAC(pd Handle, route ibpath.Route) ([6]byte, error)
 
 	// Close destroys all that remains.
 	Close() error
