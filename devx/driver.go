@@ -1,10 +1,6 @@
 package devx
 
-import (
-	"os"
-
-	"github.com/gouct/gouct/internal/ibpath"
-)
+import "os"
 
 // Driver is what lies under a [Device]: one DEVX context of the kernel's
 // mlx5_ib, or of a software model. It is safe for concurrent use.
@@ -30,7 +26,8 @@ type Driver interface {
 	// AllocUAR makes a page of doorbell registers and maps it.
 	AllocUAR(kind UARKind) (h Handle, id uint32, page []byte, err error)
 	// RegisterUMEM locks whole pages so that queues and doorbell records can
-	// name them by id and offset. The device may write to them.
+	// name them by id and an offset, which for a queue is a multiple of 4 KiB.
+	// The device may write to them.
 	RegisterUMEM(pages []byte) (h Handle, id uint32, err error)
 	// RegisterMemory locks b, which must not move, and makes a memory key for
 	// exactly its bytes at their own addresses. The kernel makes this key
@@ -52,9 +49,9 @@ type Driver interface {
 	Subscribe(channel *os.File, h Handle, event EventType, cookie uint64) error
 
 	// Port describes a port, counting from 1.
-	Port(num int) (ibpath.PortAttr, error)
+	Port(num int) (PortAttr, error)
 	// ResolveMAC finds the next hop of a RoCE path.
-	ResolveMAC(pd Handle, route ibpath.Route) ([6]byte, error)
+	ResolveMAC(pd Handle, route Route) ([6]byte, error)
 
 	// Close destroys all that remains.
 	Close() error

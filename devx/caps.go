@@ -1,0 +1,153 @@
+package devx
+
+import "github.com/gouct/gouct/internal/mlx5ifc"
+
+// Caps is what a device says that it can do.
+type Caps struct {
+	Ports  int
+	RC, UD bool
+
+	MaxQPs        int
+	MaxQPEntries  int // 64-byte blocks in a send queue, or entries in a receive queue
+	MaxSRQEntries int // 0 if the device has no RMPs
+	MaxCQEntries  int
+	MaxSendWQE    int // bytes, which bounds inline data too
+	MaxRecvWQE    int // bytes
+	MaxMessage    int // bytes
+	MaxReadDepth  int // reads and atomics in flight on a QP, in either direction
+
+	// UserIndex means that CQEs carry [QPConfig.UserIndex].
+	UserIndex bool
+	// ScatterToCQE means that small payloads can arrive inside their CQE.
+	ScatterToCQE bool
+	// CompactAV means that a UD send without a GRH needs a 16-byte address only.
+	CompactAV bool
+	// BlueFlameSize is the size of each half of a BlueFlame register, or 0.
+	BlueFlameSize int
+	// DeviceMemory is the largest allocation of the device's own memory, or 0.
+	DeviceMemory int
+	Atomics      AtomicCaps
+
+	// MaxTags is the most receives that an XRQ can match, or 0.
+	MaxTags int
+	// Rendezvous means that an XRQ can fetch a matched message's data itself.
+	Rendezvous bool
+}
+
+// AtomicCaps says which atomics a device has.
+type AtomicCaps struct {
+	// Plain is 64-bit fetch-and-add and compare-and-swap.
+	Plain bool
+	// Masked32 and Masked64 are the masked forms, which give and, or, xor, swap
+	// and every 32-bit operation.
+	Masked32, Masked64 bool
+	// BigEndian64 means that a fetched 64-bit value arrives big-endian rather
+	// than in host order. A 32-bit value always does.
+	BigEndian64 bool
+}
+
+// mode is the responder's setting that admits every atomic above, or 0 if the
+// device has none.
+func (a AtomicCaps) mode() uint32 {
+	switch {
+	case a.Masked32 || a.Masked64:
+		return mlx5ifc.AtomicMode8B
+	case a.Plain:
+		return mlx5ifc.AtomicModeIBComp
+	}
+	return 0
+}
+
+// queryCaps returns the current, rather than the maximum, values of one group.
+func (d *Device) queryCaps(group uint32) ([]byte, error) {
+	const current = 1
+	in := newCommand(mlx5ifc.OpQueryHCACap, mlx5ifc.MboxInSize)
+	mlx5ifc.MboxIn(in).OpMod().Set(group<<1 | current)
+	out := make(mlx5ifc.QueryHCACapOut, mlx5ifc.QueryHCACapOutSize)
+	return out.Capability(), d.command(in, out)
+}
+
+func (d *Device) loadCaps() error {
+	raw, err := d.queryCaps(mlx5ifc.CapGeneral)
+	if err != nil {
+		return err
+	}
+	general := mlx5ifc.CmdHCACap(raw)
+	d.caps = generalCaps(general)
+	if general.Atomic().Get() {
+		if raw, err = d.queryCaps(mlx5ifc.CapAtomic); err != nil {
+			return err
+		}
+		d.caps.Atomics = atomicCaps(raw)
+	}
+	if general.DeviceMemory().Get() {
+		if raw, err = d.queryCaps(mlx5ifc.CapDevMem); err != nil {
+			return err
+		}
+		if c := mlx5ifc.DeviceMemCap(raw); c.Memic().Get() {
+			d.caps.DeviceMemory = int(c.MaxMemicSize().Get())
+		}
+	}
+	if general.Init2LAGTXPortAffinity().Get() {
+		d.bondedPorts = d.queryBond(general.NumLAGPorts().Get())
+	}
+	return nil
+}
+
+func generalCaps(g mlx5ifc.CmdHCACap) Caps {
+	// A QP's context has 4 bits for a queue's size, and a WQE's index has 16.
+	const maxQPEntries, maxSRQEntries = 1 << 15, 1 << 16
+	pow := func(f mlx5ifc.Field) int { return 1 << min(f.Get(), 31) }
+	c := Caps{
+		Ports:        int(g.NumPorts().Get()),
+		RC:           g.RC().Get(),
+		UD:           g.UD().Get(),
+		MaxQPs:       pow(g.LogMaxQP()),
+		MaxQPEntries: min(pow(g.LogMaxQPSz()), maxQPEntries),
+		MaxCQEntries: pow(g.LogMaxCQSz()),
+		MaxSendWQE:   int(g.MaxWQESzSQ().Get()),
+		MaxRecvWQE:   int(g.MaxWQESzRQ().Get()),
+		MaxMessage:   pow(g.LogMaxMsg()),
+		MaxReadDepth: min(pow(g.LogMaxRaReqQP()), pow(g.LogMaxRaResQP()), 128),
+		UserIndex:    g.CQEVersion().Get() >= 1,
+		ScatterToCQE: g.SctrDataCQE().Get(),
+		CompactAV:    g.CompactAddressVector().Get(),
+	}
+	if g.LogMaxRMP().Get() > 0 {
+		c.MaxSRQEntries = min(pow(g.LogMaxSRQSz()), maxSRQEntries)
+	}
+	if g.BF().Get() {
+		c.BlueFlameSize = pow(g.LogBFRegSize()) / 2
+	}
+	if g.TagMatching().Get() {
+		c.MaxTags = min(pow(g.LogTagMatchingListSz()), 1<<15) - 1
+		c.Rendezvous = g.RndvOffloadRC().Get()
+	}
+	return c
+}
+
+func atomicCaps(a mlx5ifc.AtomicCaps) AtomicCaps {
+	const (
+		plain  = mlx5ifc.AtomicOpsCmpSwap | mlx5ifc.AtomicOpsFetchAdd
+		masked = plain | mlx5ifc.AtomicOpsExtendedCmpSwap | mlx5ifc.AtomicOpsExtendedFetchAdd
+	)
+	has := func(ops, bytes uint32) bool {
+		return a.AtomicOperations().Get()&ops == ops && a.AtomicSizeQP().Get()&bytes != 0
+	}
+	return AtomicCaps{
+		Plain:       has(plain, 8),
+		Masked32:    has(masked, 4),
+		Masked64:    has(masked, 8),
+		BigEndian64: a.AtomicReq8BEndiannessMode().Get() == 0,
+	}
+}
+
+// queryBond returns how many physical ports carry the device's traffic. Virtual
+// functions may not ask, and are given one.
+func (d *Device) queryBond(ports uint32) uint32 {
+	out := make(mlx5ifc.QueryLAGOut, mlx5ifc.QueryLAGOutSize)
+	if d.command(newCommand(mlx5ifc.OpQueryLAG, mlx5ifc.MboxInSize), out) != nil || out.Ctx().LAGState().Get() == 0 {
+		return 1
+	}
+	return max(ports, 1)
+}

@@ -1,0 +1,7 @@
+//go:build !linux
+
+package devx
+
+import "errors"
+
+func readNow(uintptr, []byte) error { return errors.ErrUnsupported }

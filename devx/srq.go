@@ -1,0 +1,111 @@
+package devx
+
+import "github.com/gouct/gouct/internal/mlx5ifc"
+
+// SRQConfig describes a receive queue that QPs share.
+type SRQConfig struct {
+	// Entries is rounded up to a power of two, and to at least 2. One entry
+	// stays unposted, as the tail of the list.
+	Entries int
+	// Buffers is how many one receive may scatter to; 0 means 1.
+	Buffers int
+	// Cyclic makes the device take entries in the order of the ring, rather than
+	// follow the link in each. They still start with the link's 16 bytes, and
+	// can still complete out of order.
+	Cyclic bool
+}
+
+// SRQ is a shared receive queue: an RMP, or an XRQ that also matches tags. Its
+// entries start out zeroed, with no links.
+type SRQ struct {
+	object
+	Ring
+	// Tags is the length of an XRQ's tag list, and 0 for an RMP. One entry stays
+	// free, as the tail.
+	Tags int
+
+	cq *CQ
+}
+
+// Number returns the queue's number.
+func (s *SRQ) Number() uint32 { return s.number }
+
+// CreateRMP makes a shared receive queue.
+func (pd *PD) CreateRMP(cfg SRQConfig) (*SRQ, error) {
+	s := new(SRQ)
+	return orNil(s, pd.dev.build(&s.object, "RMP", []*object{&pd.object}, func() error {
+		in := mlx5ifc.CreateRMPIn(newCommand(mlx5ifc.OpCreateRMP, mlx5ifc.CreateRMPInSize))
+		in.Ctx().State().Set(mlx5ifc.RMPStateRdy)
+		if err := s.setUp(pd, cfg, in, in.Ctx().WQ()); err != nil {
+			return err
+		}
+		out, err := s.query(mlx5ifc.OpQueryRMP, mlx5ifc.QueryRMPOutSize)
+		s.startAt(mlx5ifc.QueryRMPOut(out).RMPContext().WQ().HWCounter().Get() & wqeCounterMask)
+		return err
+	}))
+}
+
+// CreateXRQ makes a shared receive queue that matches up to tags receives in
+// the device and fetches rendezvous data by itself. Matches and the results of
+// list operations go to cq.
+//
+// The list is changed through [PD.CreateCommandQP]. Each connection also needs
+// a QP with no send queue, on which tagged messages arrive: see
+// [QPConfig.SendBlocks].
+func (pd *PD) CreateXRQ(cfg SRQConfig, tags int, cq *CQ) (*SRQ, error) {
+	switch caps := &pd.dev.caps; {
+	case caps.MaxTags == 0 || !caps.Rendezvous:
+		return nil, invalid("this device does not match tags")
+	case tags < 1 || tags > caps.MaxTags:
+		return nil, invalid("%d tags; this device takes 1 to %d", tags, caps.MaxTags)
+	case cq == nil:
+		return nil, invalid("an XRQ needs a CQ")
+	}
+	s := &SRQ{Tags: ceilPow2(tags + 1), cq: cq}
+	return orNil(s, pd.dev.build(&s.object, "XRQ", []*object{&pd.object, &cq.object}, func() error {
+		in := mlx5ifc.CreateXRQIn(newCommand(mlx5ifc.OpCreateXRQ, mlx5ifc.CreateXRQInSize))
+		c := in.XRQContext()
+		c.Topology().Set(mlx5ifc.XRQTopologyTagMatching)
+		c.Offload().Set(mlx5ifc.XRQOffloadRndv)
+		c.TagMatchingTopologyContext().LogMatchingListSz().Set(log2(s.Tags))
+		c.CQN().Set(cq.number)
+		if err := s.setUp(pd, cfg, in, c.WQ()); err != nil {
+			return err
+		}
+		out, err := s.query(mlx5ifc.OpQueryXRQ, mlx5ifc.QueryXRQOutSize)
+		s.startAt(mlx5ifc.QueryXRQOut(out).XRQContext().WQ().HWCounter().Get() & wqeCounterMask)
+		return err
+	}))
+}
+
+// setUp allocates the ring, describes it in wq, and runs the command that wq is
+// part of.
+func (s *SRQ) setUp(pd *PD, cfg SRQConfig, in []byte, wq mlx5ifc.WQ) error {
+	const linkSegment = 16
+	entries, err := ringEntries("shared receive entries", cfg.Entries, s.dev.caps.MaxSRQEntries)
+	if err != nil {
+		return err
+	}
+	entries = max(entries, 2)
+	stride, err := s.dev.caps.recvStride(linkSegment, cfg.Buffers)
+	if err != nil {
+		return err
+	}
+	queue, record, err := s.allocQueue(entries * stride)
+	if err != nil {
+		return err
+	}
+	s.Ring = newRing(queue.bytes(), entries, stride, workRecord(record, recvRecord))
+
+	if cfg.Cyclic {
+		wq.WQType().Set(mlx5ifc.WQTypeCyclic)
+	}
+	wq.PD().Set(pd.number)
+	wq.LogWQSz().Set(log2(entries))
+	wq.LogWQStride().Set(log2(stride))
+	wq.WQUMEMID().Set(queue.umem.id)
+	wq.WQUMEMOffset().Set(uint64(queue.offset))
+	wq.DBRUMEMID().Set(record.umem.id)
+	wq.DBRAddr().Set(uint64(record.offset))
+	return s.create(in)
+}
