@@ -14,10 +14,15 @@ func Map(size int) ([]byte, error) {
 	if err != nil {
 		return nil, fmt.Errorf("map %d bytes: %w", size, err)
 	}
+	live.Add(1)
 	return b, nil
 }
 
 // Unmap releases the very slice that Map returned.
 func Unmap(b []byte) error {
-	return os.NewSyscallError("munmap", unix.Munmap(b))
+	if err := unix.Munmap(b); err != nil {
+		return os.NewSyscallError("munmap", err)
+	}
+	live.Add(-1)
+	return nil
 }

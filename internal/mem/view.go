@@ -23,3 +23,8 @@ func Uint32(b []byte) *uint32 { return (*uint32)(unsafe.Pointer((*[4]byte)(b))) 
 // Uint64 views the first eight bytes of b as a word, for atomic access. The
 // caller aligns b.
 func Uint64(b []byte) *uint64 { return (*uint64)(unsafe.Pointer((*[8]byte)(b))) }
+
+// BytesOf views a word as its bytes, in host order.
+func BytesOf[W uint32 | uint64](word *W) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(word)), unsafe.Sizeof(*word))
+}

@@ -1,0 +1,126 @@
+package uct
+
+import (
+	"fmt"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucs"
+)
+
+// AmHeaderSize is the size of AmShort's header.
+const AmHeaderSize = 8
+
+// A Packer writes the data of a bcopy operation to the start of dst, and
+// returns how many bytes it wrote. It runs inside the call that takes it, only
+// if the operation is accepted, and must not keep dst or call into the worker.
+type Packer func(dst []byte) int
+
+// Into runs the packer and checks its answer. It is for drivers, which must be
+// left as they were if it fails or panics.
+func (pack Packer) Into(dst []byte) (int, error) {
+	n := pack(dst[:len(dst):len(dst)])
+	if uint(n) > uint(len(dst)) {
+		return 0, fmt.Errorf("%w: the packer returned %d for a buffer of %d bytes", ucs.ErrInvalid, n, len(dst))
+	}
+	return n, nil
+}
+
+// AmShort sends an active message of header, little-endian, and payload.
+func (ep *Endpoint) AmShort(id AmID, header uint64, payload []byte) error {
+	return ep.fast.AmShort(id, header, mem.BorrowBytes(payload))
+}
+
+func (g *general) AmShort(id AmID, header uint64, payload []byte) error {
+	ep, n := (*Endpoint)(g), AmHeaderSize+len(payload)
+	if limit := ep.iface.attributes.Am.MaxShort; !ep.admitsAm(id, n, limit) {
+		return ep.rejectAm(OpAmShort, id, n, limit)
+	}
+	if err := ep.driver.AmShort(id, header, payload); err != nil {
+		return ep.refused(err)
+	}
+	ep.counters.Ops[OpAmShort].add(n)
+	if t := ep.iface.tracer; t != nil {
+		t.sentShort(ep, id, header, payload)
+	}
+	return nil
+}
+
+// AmShortV sends an active message of parts, joined, up to Am.MaxShort bytes.
+func (ep *Endpoint) AmShortV(id AmID, parts [][]byte) error {
+	n := 0
+	for _, part := range parts {
+		n += len(part)
+	}
+	_, err := ep.amPacked(OpAmShort, id, n, ep.iface.attributes.Am.MaxShort, func(dst []byte) int {
+		for _, part := range parts {
+			dst = dst[copy(dst, part):]
+		}
+		return n
+	})
+	return err
+}
+
+// AmBcopy sends the active message that pack writes to a buffer of size bytes,
+// and returns its length.
+func (ep *Endpoint) AmBcopy(id AmID, size int, pack Packer) (int, error) {
+	return ep.amPacked(OpAmBcopy, id, size, ep.iface.attributes.Am.MaxBcopy, pack)
+}
+
+func (ep *Endpoint) amPacked(op Op, id AmID, size, limit int, pack Packer) (int, error) {
+	if !ep.admitsAm(id, size, limit) {
+		return 0, ep.rejectAm(op, id, size, limit)
+	}
+	if pack == nil {
+		return 0, errNoPacker
+	}
+	if t := ep.iface.tracer; t != nil {
+		return t.sendPacked(ep, op, id, size, pack)
+	}
+	return ep.sendPacked(op, id, size, pack)
+}
+
+func (ep *Endpoint) sendPacked(op Op, id AmID, size int, pack Packer) (int, error) {
+	n, err := ep.driver.AmBcopy(id, size, mem.BorrowFunc(pack))
+	if err != nil {
+		return 0, ep.refused(err)
+	}
+	ep.counters.Ops[op].add(n)
+	return n, nil
+}
+
+var errNoPacker = fmt.Errorf("%w: a bcopy operation needs a packer", ucs.ErrInvalid)
+
+// AmZcopy sends an active message of header, which is copied, and the buffers
+// of iov, which must stay as they are until comp or a later flush ends.
+func (ep *Endpoint) AmZcopy(id AmID, header []byte, iov []IOV, comp *ucs.Completion) error {
+	attr, n := &ep.iface.attributes, len(header)+TotalLen(iov)
+	if !ep.admitsAm(id, n, attr.Am.MaxZcopy) {
+		return ep.rejectAm(OpAmZcopy, id, n, attr.Am.MaxZcopy)
+	}
+	if len(header) > attr.MaxAmHeader {
+		return &ucs.LimitError{What: "the header of am_zcopy", Need: len(header), Limit: attr.MaxAmHeader}
+	}
+	list, err := ep.checkIOV(OpAmZcopy, iov, attr.Am.MaxIOV)
+	if err != nil {
+		return err
+	}
+	if err := ep.driver.AmZcopy(id, mem.BorrowBytes(header), list, comp); err != nil {
+		return ep.refused(err)
+	}
+	ep.counters.Ops[OpAmZcopy].add(n)
+	if t := ep.iface.tracer; t != nil {
+		t.sentZcopy(ep, id, header, list)
+	}
+	return nil
+}
+
+func (ep *Endpoint) admitsAm(id AmID, n, limit int) bool {
+	return id < NumAmIDs && ep.admits(n, limit)
+}
+
+func (ep *Endpoint) rejectAm(op Op, id AmID, n, limit int) error {
+	if id >= NumAmIDs {
+		return badAmID(id)
+	}
+	return ep.reject(op, n, limit)
+}

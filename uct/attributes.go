@@ -1,0 +1,93 @@
+package uct
+
+import (
+	"fmt"
+	"time"
+)
+
+// A Transport is one way of moving data, such as rc_mlx5 or tcp. Each
+// transport's package has a struct that implements it, holds its settings and
+// is right when zero.
+type Transport interface {
+	// Name returns the transport's name, as uct_perf's -x takes it.
+	Name() string
+	// Devices lists the devices that Open may take, unusable ones too.
+	Devices() ([]Device, error)
+	// Open opens the named device, or the best usable one if the name is empty.
+	Open(device string) (*Domain, error)
+}
+
+// A Device is something that a transport runs on.
+type Device struct {
+	Name string
+	// Description says, for people, what the device is and how it is used.
+	Description string
+	// Model marks a software model of hardware. It is opened only by name, and
+	// its timings say nothing about a card's.
+	Model bool
+	// Unusable is why Open would fail, or nil.
+	Unusable error
+}
+
+// Attributes are what an interface can do.
+type Attributes struct {
+	Am, Put, Get Limits
+	// MaxAmHeader limits the header of AmZcopy, which also counts towards
+	// Am.MaxZcopy.
+	MaxAmHeader int
+	// Atomic32 and Atomic64 are the atomic operations of each size.
+	Atomic32, Atomic64 AtomicSet
+	// CPUAtomics says that atomics are also atomic against the target's own
+	// sync/atomic operations, not only against each other.
+	CPUAtomics bool
+	// ConnectToInterface says that an endpoint can connect to an interface's
+	// address, with no endpoint on the other side.
+	ConnectToInterface bool
+	// NeedsTargetProgress says that puts, gets, atomics and flushes may finish
+	// only while the target makes progress too.
+	NeedsTargetProgress bool
+	// PeerTimeout is the longest that a silent peer goes unnoticed, or zero if
+	// keepalive is off or there is no peer to lose.
+	PeerTimeout time.Duration
+}
+
+// Limits are the most bytes that each form of an operation takes. Zero means
+// that the interface lacks the form. Am.MaxShort includes the 8-byte header.
+type Limits struct {
+	MaxShort, MaxBcopy, MaxZcopy int
+	// MaxIOV is the most buffers in one zcopy operation.
+	MaxIOV int
+}
+
+// An Op is a kind of operation.
+type Op uint8
+
+// The kinds of operation.
+const (
+	OpAmShort Op = iota
+	OpAmBcopy
+	OpAmZcopy
+	OpPutShort
+	OpPutBcopy
+	OpPutZcopy
+	OpGetBcopy
+	OpGetZcopy
+	OpAtomicPost
+	OpAtomicFetch
+	OpFence
+	OpFlush
+	OpTag
+	NumOps
+)
+
+var opNames = [NumOps]string{
+	"am_short", "am_bcopy", "am_zcopy", "put_short", "put_bcopy", "put_zcopy",
+	"get_bcopy", "get_zcopy", "atomic_post", "atomic_fetch", "fence", "flush", "tag",
+}
+
+func (op Op) String() string {
+	if op >= NumOps {
+		return fmt.Sprintf("op(%d)", uint8(op))
+	}
+	return opNames[op]
+}

@@ -1,0 +1,65 @@
+package uct
+
+import (
+	"fmt"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucs"
+)
+
+// A BatchOp is one operation of a batch. Op says which fields it uses:
+//
+//	OpAmShort               ID, Header, Data
+//	OpPutShort              Data, Key, Offset
+//	OpPutZcopy, OpGetZcopy  Data, Region, Key, Offset
+//	OpAtomicPost            Atomic, Key, Offset
+type BatchOp struct {
+	Op     Op
+	ID     AmID
+	Header uint64
+	Data   []byte
+	Region *Region
+	Key    *RemoteKey
+	Offset uint64
+	Atomic Atomic
+}
+
+// PostBatch posts ops in order under one doorbell, and returns how many were
+// accepted. If that is not all, the error is that of the next one. A later
+// flush tells when the zcopy operations have ended.
+func (ep *Endpoint) PostBatch(ops []BatchOp) (int, error) {
+	return ep.fast.PostBatch(mem.Borrow(ops))
+}
+
+func (g *general) PostBatch(ops []BatchOp) (int, error) {
+	ep := (*Endpoint)(g)
+	if ep.refusal != nil {
+		return 0, ep.refused(ep.refusal)
+	}
+	if batcher, ok := ep.driver.(Batcher); ok {
+		batcher.BeginBatch()
+		defer batcher.EndBatch()
+	}
+	for i := range ops {
+		if err := ep.postOne(&ops[i]); err != nil {
+			return i, err
+		}
+	}
+	return len(ops), nil
+}
+
+func (ep *Endpoint) postOne(op *BatchOp) error {
+	switch g := (*general)(ep); op.Op {
+	case OpAmShort:
+		return g.AmShort(op.ID, op.Header, op.Data)
+	case OpPutShort:
+		return g.PutShort(op.Data, op.Key, op.Offset)
+	case OpPutZcopy:
+		return g.PutZcopy(op.Data, op.Region, op.Key, op.Offset, nil)
+	case OpGetZcopy:
+		return ep.GetZcopy(op.Data, op.Region, op.Key, op.Offset, nil)
+	case OpAtomicPost:
+		return ep.atomicPost(op.Atomic, op.Key, op.Offset)
+	}
+	return fmt.Errorf("%w: a batch cannot hold %v", ucs.ErrInvalid, op.Op)
+}

@@ -1,0 +1,31 @@
+package uct
+
+// A Tally counts operations and their bytes.
+type Tally struct{ Calls, Bytes uint64 }
+
+func (t *Tally) add(bytes int) {
+	t.Calls++
+	t.Bytes += uint64(bytes)
+}
+
+// Counters are what an endpoint has done.
+type Counters struct {
+	// Ops tallies the accepted operations of each kind.
+	Ops [NumOps]Tally
+	// NoResource counts the calls that returned ucs.ErrNoResource.
+	NoResource uint64
+}
+
+// InterfaceCounters are what an interface has received.
+type InterfaceCounters struct {
+	// Received tallies the active messages that arrived.
+	Received Tally
+	// Dropped counts those among them that had no handler.
+	Dropped uint64
+}
+
+// Counters returns the endpoint's counters.
+func (ep *Endpoint) Counters() Counters { return ep.counters }
+
+// Counters returns the interface's counters.
+func (iface *Interface) Counters() InterfaceCounters { return iface.counters }

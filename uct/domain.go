@@ -1,0 +1,93 @@
+package uct
+
+import (
+	"crypto/rand"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/gouct/gouct/ucs"
+)
+
+// A Domain is an open device: it registers memory, unpacks keys and opens
+// interfaces. It is safe for any number of goroutines.
+type Domain struct {
+	transport string
+	device    Device
+	id        uint64
+	driver    DomainDriver
+
+	mu         sync.Mutex
+	closed     bool
+	interfaces int
+	regions    map[*Region]struct{}
+	keys       map[*RemoteKey]struct{} // those that hold something of the driver's
+}
+
+// openDomains keeps a forgotten domain and its regions from being collected
+// while a device may still write to them.
+var openDomains sync.Map
+
+// NewDomain wraps a driver. It is for a Transport's Open.
+func NewDomain(transport string, device Device, driver DomainDriver) *Domain {
+	d := &Domain{
+		transport: transport,
+		device:    device,
+		driver:    driver,
+		regions:   map[*Region]struct{}{},
+		keys:      map[*RemoteKey]struct{}{},
+	}
+	for d.id == 0 {
+		var id [8]byte
+		_, _ = rand.Read(id[:]) // documented never to fail
+		d.id = binary.LittleEndian.Uint64(id[:])
+	}
+	openDomains.Store(d, nil)
+	return d
+}
+
+// Transport returns the name of the domain's transport.
+func (d *Domain) Transport() string { return d.transport }
+
+// Device returns the domain's device.
+func (d *Domain) Device() Device { return d.device }
+
+// ID returns the random number that tells this domain from all others, earlier
+// lives of the same process included. Its addresses and keys carry it.
+func (d *Domain) ID() uint64 { return d.id }
+
+func (d *Domain) String() string { return d.transport + "/" + d.device.Name }
+
+// Close closes the domain's regions and keys, and then the device. It returns
+// ucs.ErrBusy while an interface is open. Closing twice does nothing.
+func (d *Domain) Close() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.closed {
+		return nil
+	}
+	if d.interfaces > 0 {
+		return fmt.Errorf("%v is %w: close its %d interfaces first", d, ucs.ErrBusy, d.interfaces)
+	}
+	var errs []error
+	for key := range d.keys {
+		errs = append(errs, key.release())
+	}
+	for region := range d.regions {
+		errs = append(errs, region.release())
+	}
+	d.closed = true
+	openDomains.Delete(d)
+	return errors.Join(append(errs, d.driver.Close())...)
+}
+
+// lock locks the domain if it is open.
+func (d *Domain) lock() error {
+	d.mu.Lock()
+	if d.closed {
+		d.mu.Unlock()
+		return fmt.Errorf("domain %v: %w", d, ucs.ErrClosed)
+	}
+	return nil
+}

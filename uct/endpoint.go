@@ -1,0 +1,197 @@
+package uct
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+
+	"github.com/gouct/gouct/ucs"
+)
+
+// EndpointConfig holds an endpoint's settings. The zero value is right.
+type EndpointConfig struct {
+	// OnFailure, if set, is called once if the endpoint fails, after all its
+	// operations and queued requests have ended. The endpoint still needs Close.
+	OnFailure func(ep *Endpoint, err error)
+}
+
+// An Endpoint sends to one peer.
+type Endpoint struct {
+	fast     FastPath // shortcut while that is safe, else general
+	peer     uint64   // the peer's Domain.ID
+	domain   *Domain
+	refusal  error // what operations return now, or nil
+	driver   EndpointDriver
+	iface    *Interface
+	counters Counters
+
+	shortcut FastPath
+	requests ucs.Queue[*Request]
+	waiting  bool // in iface.waiting
+	serving  bool // the oldest request is running
+
+	failure  error // why the endpoint stopped
+	notify   bool  // onFailure is owed a call
+	tornDown bool
+	closed   bool
+
+	onFailure func(*Endpoint, error)
+	address   []byte // the driver's
+	index     int    // in iface.endpoints
+}
+
+// general is the fully checked path of an Endpoint's FastPath calls.
+type general Endpoint
+
+var (
+	errEndpointClosed = fmt.Errorf("endpoint: %w", ucs.ErrClosed)
+	errCanceled       = fmt.Errorf("endpoint was %w", ucs.ErrCanceled)
+)
+
+// NewEndpoint returns an endpoint that is not connected yet.
+func (iface *Interface) NewEndpoint(config EndpointConfig) (*Endpoint, error) {
+	if iface.closed {
+		return nil, errInterfaceClosed
+	}
+	ep := &Endpoint{iface: iface, domain: iface.domain, onFailure: config.OnFailure}
+	var err error
+	if ep.driver, err = iface.driver.NewEndpoint(ep.host()); err != nil {
+		return nil, fmt.Errorf("create an endpoint on %v: %w", iface.domain, err)
+	}
+	ep.address, ep.index = bytes.Clone(ep.driver.Address()), len(iface.endpoints)
+	iface.endpoints = append(iface.endpoints, ep)
+	ep.route()
+	return ep, nil
+}
+
+// Connect is NewEndpoint followed by Endpoint.Connect.
+func (iface *Interface) Connect(address []byte, config EndpointConfig) (*Endpoint, error) {
+	ep, err := iface.NewEndpoint(config)
+	if err != nil {
+		return nil, err
+	}
+	if err := ep.Connect(address); err != nil {
+		return nil, errors.Join(err, ep.Close())
+	}
+	return ep, nil
+}
+
+// Interface returns the endpoint's interface.
+func (ep *Endpoint) Interface() *Interface { return ep.iface }
+
+// Address returns the bytes that the peer's endpoint connects to.
+func (ep *Endpoint) Address() []byte {
+	return ep.domain.seal(kindEndpoint, ep.iface.address, ep.address)
+}
+
+// Connect connects to the endpoint with the given address, which must connect
+// to this one too; that works on every transport. With
+// Attributes.ConnectToInterface the address may be an interface's instead.
+//
+// Connect does not wait for the peer: operations may be posted at once, and a
+// peer that is not there shows as a failure of the endpoint.
+func (ep *Endpoint) Connect(address []byte) error {
+	if err := ep.Err(); err != nil {
+		return err
+	}
+	if ep.peer != 0 {
+		return fmt.Errorf("%w: the endpoint is connected already", ucs.ErrInvalid)
+	}
+	peer, kind, err := ep.iface.resolve(address)
+	if err != nil {
+		return err
+	}
+	if kind == kindInterface && !ep.iface.attributes.ConnectToInterface {
+		return fmt.Errorf("%w: %s connects endpoint to endpoint: pass the peer's Endpoint.Address", ucs.ErrInvalid, ep.domain.transport)
+	}
+	if err := ep.driver.Connect(peer); err != nil {
+		return fmt.Errorf("connect on %v: %w", ep.domain, err)
+	}
+	ep.peer = peer.Domain
+	ep.route()
+	return nil
+}
+
+// Err returns why the endpoint can no longer be used, or nil.
+func (ep *Endpoint) Err() error {
+	if ep.closed {
+		return errEndpointClosed
+	}
+	return ep.failure
+}
+
+// unusable is Err for calls that need a connection.
+func (ep *Endpoint) unusable() error {
+	if err := ep.Err(); err != nil || ep.peer != 0 {
+		return err
+	}
+	return ucs.ErrNotConnected
+}
+
+// route turns the endpoint's state into the two words that operations read.
+func (ep *Endpoint) route() {
+	ep.refusal = ep.unusable()
+	if ep.refusal == nil && ep.requests.Len() > 0 && !ep.serving {
+		ep.refusal = ucs.ErrNoResource
+	}
+	if ep.refusal == nil && ep.shortcut != nil && ep.iface.tracer == nil {
+		ep.fast = ep.shortcut
+	} else {
+		ep.fast = (*general)(ep)
+	}
+}
+
+// Probe checks on the peer now, rather than at the next keepalive. A peer that
+// is gone shows as a failure of the endpoint.
+func (ep *Endpoint) Probe() error {
+	if err := ep.unusable(); err != nil {
+		return err
+	}
+	ep.driver.Probe()
+	return nil
+}
+
+// Close releases the endpoint without waiting for the peer, so what has not
+// been flushed may be lost; Shutdown flushes first. Unfinished operations and
+// queued requests end with ucs.ErrCanceled: before Close returns or, if it is
+// called from a callback, before Progress does. Closing twice does nothing.
+func (ep *Endpoint) Close() error {
+	ep.abandon()
+	return ep.iface.worker.settle()
+}
+
+func (ep *Endpoint) abandon() {
+	if ep.closed {
+		return
+	}
+	ep.closed, ep.notify = true, false
+	all := ep.iface.endpoints
+	last := len(all) - 1
+	all[ep.index], all[last].index = all[last], ep.index
+	all[last] = nil
+	ep.iface.endpoints = all[:last]
+	ep.stop(errCanceled, false)
+}
+
+// stop refuses further operations at once, and queues the teardown.
+func (ep *Endpoint) stop(reason error, notify bool) {
+	if ep.failure == nil {
+		ep.failure, ep.notify = reason, notify
+		w := ep.iface.worker
+		w.stopped.Push(ep)
+		w.unsettled = true
+	}
+	ep.route()
+}
+
+func (ep *Endpoint) tearDown() error {
+	err := ep.driver.Close(ep.failure)
+	ep.tornDown = true
+	for ep.requests.Len() > 0 {
+		ep.requests.Pop().drop(ep.failure)
+	}
+	if ep.notify && ep.onFailure != nil {
+		ep.onFailure(ep, ep.failure)
+	}
+	return err
+}

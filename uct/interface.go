@@ -1,0 +1,146 @@
+package uct
+
+import (
+	"bytes"
+	"fmt"
+	"time"
+
+	"github.com/gouct/gouct/ucs"
+)
+
+// InterfaceConfig holds the settings that all transports share. The zero value
+// is right.
+type InterfaceConfig struct {
+	// Keepalive is how often quiet peers are checked on. Zero is the transport's
+	// default, and a negative value turns the checks off.
+	Keepalive time.Duration
+	// Tracer, if set, sees every operation and every arriving active message.
+	// It slows the data path, and must not call into the worker.
+	Tracer func(Trace)
+}
+
+// An Interface is a worker's access to one domain. It receives active messages,
+// and makes the endpoints that send.
+type Interface struct {
+	driver    InterfaceDriver
+	waiting   ucs.Queue[*Endpoint] // those with queued requests, in turn
+	unserved  bool                 // some request has not been tried since it could run
+	counters  InterfaceCounters
+	receivers [NumAmIDs]Handler // never nil
+
+	worker     *Worker
+	domain     *Domain
+	attributes Attributes
+	address    []byte // the driver's
+	endpoints  []*Endpoint
+	closed     bool
+
+	iov        []IOV // the checked list that a driver is handed
+	tracer     *tracer
+	spareKept  []*keptSlot
+	lastKept   uint64 // the number of the last message whose buffer was asked for
+	spareFlush []*queuedFlush
+}
+
+var errInterfaceClosed = fmt.Errorf("interface: %w", ucs.ErrClosed)
+
+// OpenInterface opens an interface that w drives.
+func (d *Domain) OpenInterface(w *Worker, config InterfaceConfig) (*Interface, error) {
+	switch {
+	case w == nil:
+		return nil, fmt.Errorf("%w: an interface needs a worker", ucs.ErrInvalid)
+	case w.closed:
+		return nil, errWorkerClosed
+	}
+	if err := d.lock(); err != nil {
+		return nil, err
+	}
+	defer d.mu.Unlock()
+	iface := &Interface{worker: w, domain: d}
+	if config.Tracer != nil {
+		iface.tracer = &tracer{emit: config.Tracer}
+	}
+	for id := range AmID(NumAmIDs) {
+		iface.setHandler(id, nil)
+	}
+	var err error
+	if iface.driver, err = d.driver.OpenInterface((*InterfaceHost)(iface), config); err != nil {
+		return nil, fmt.Errorf("open an interface on %v: %w", d, err)
+	}
+	iface.attributes, iface.address = iface.driver.Attributes(), bytes.Clone(iface.driver.Address())
+	a := &iface.attributes
+	iface.iov = make([]IOV, max(a.Am.MaxIOV, a.Put.MaxIOV, a.Get.MaxIOV))
+	d.interfaces++
+	w.interfaces = append(w.interfaces, iface)
+	return iface, nil
+}
+
+// Worker returns the worker that drives the interface.
+func (iface *Interface) Worker() *Worker { return iface.worker }
+
+// Domain returns the interface's domain.
+func (iface *Interface) Domain() *Domain { return iface.domain }
+
+// Attributes returns what the interface can do.
+func (iface *Interface) Attributes() Attributes { return iface.attributes }
+
+// Address returns the bytes by which a peer checks that it can reach this
+// interface and, with Attributes.ConnectToInterface, connects to it.
+func (iface *Interface) Address() []byte {
+	return iface.domain.seal(kindInterface, iface.address, nil)
+}
+
+// Reachable returns nil if this interface can reach the interface or endpoint
+// with the given address, and otherwise the reason. It sends nothing.
+func (iface *Interface) Reachable(address []byte) error {
+	_, _, err := iface.resolve(address)
+	return err
+}
+
+func (iface *Interface) resolve(address []byte) (Peer, envelopeKind, error) {
+	if iface.closed {
+		return Peer{}, 0, errInterfaceClosed
+	}
+	e, err := unseal("address", address)
+	switch {
+	case err != nil:
+		return Peer{}, 0, err
+	case e.kind != kindInterface && e.kind != kindEndpoint:
+		return Peer{}, 0, fmt.Errorf("%w: these bytes are not an address", ucs.ErrInvalid)
+	case e.transport != iface.domain.transport:
+		return Peer{}, 0, fmt.Errorf("%w: it uses transport %q, not %q", ucs.ErrUnreachable, e.transport, iface.domain.transport)
+	}
+	peer := Peer{Domain: e.domain, Interface: e.first, Endpoint: e.second}
+	return peer, e.kind, iface.driver.Reachable(peer)
+}
+
+// Close closes the interface and its endpoints, as Endpoint.Close does. Closing
+// twice does nothing.
+func (iface *Interface) Close() error {
+	iface.abandon()
+	return iface.worker.settle()
+}
+
+func (iface *Interface) abandon() {
+	if iface.closed {
+		return
+	}
+	iface.closed = true
+	for len(iface.endpoints) > 0 {
+		iface.endpoints[len(iface.endpoints)-1].abandon()
+	}
+	for id := range AmID(NumAmIDs) {
+		iface.setHandler(id, nil)
+	}
+	iface.worker.abandoned.Push(iface)
+	iface.worker.unsettled = true
+}
+
+func (iface *Interface) tearDown() error {
+	d := iface.domain
+	err := iface.driver.Close()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.interfaces--
+	return err
+}

@@ -1,0 +1,204 @@
+package uct
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"runtime"
+	"sync/atomic"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucs"
+)
+
+// Access is what may be done to a region. The zero value allows local
+// operations only, in both directions.
+type Access uint8
+
+// The kinds of access.
+const (
+	RemoteRead Access = 1 << iota
+	RemoteWrite
+	RemoteAtomic
+	// ReadOnly promises that nothing writes to the region, so that memory
+	// mapped read-only can be registered. It goes with RemoteRead only.
+	ReadOnly
+
+	RemoteAll = RemoteRead | RemoteWrite | RemoteAtomic
+)
+
+// A Region is registered memory: exactly the bytes that were asked for.
+type Region struct {
+	open         *Domain // nil once closed
+	bytes        []byte
+	registration Registration
+
+	domain     *Domain
+	access     Access
+	allocation io.Closer
+	pinner     runtime.Pinner
+	users      atomic.Int64 // regionClosed once closed
+}
+
+const regionClosed = -1 << 62
+
+// An IOV is one buffer of a zcopy operation, and the region that holds it.
+type IOV struct {
+	Buf    []byte
+	Region *Region
+}
+
+// TotalLen returns the number of bytes in iov.
+func TotalLen(iov []IOV) (n int) {
+	for i := range iov {
+		n += len(iov[i].Buf)
+	}
+	return n
+}
+
+// Register registers buf, which may be any Go slice or mapped memory, until the
+// region is closed.
+func (d *Domain) Register(buf []byte, access Access) (*Region, error) {
+	if err := checkRegion(len(buf), access); err != nil {
+		return nil, err
+	}
+	if err := d.lock(); err != nil {
+		return nil, err
+	}
+	defer d.mu.Unlock()
+	return d.register(buf, access, nil)
+}
+
+// Allocate returns a region of size zeroed, page-aligned bytes, in the kind of
+// memory that the transport moves fastest. The memory is outside the Go heap:
+// touching it after Close crashes the program.
+func (d *Domain) Allocate(size int, access Access) (*Region, error) {
+	if err := checkRegion(size, access); err != nil {
+		return nil, err
+	}
+	if err := d.lock(); err != nil {
+		return nil, err
+	}
+	defer d.mu.Unlock()
+	allocate := mapPages
+	if a, ok := d.driver.(Allocator); ok {
+		allocate = a.Allocate
+	}
+	buf, allocation, err := allocate(size, access)
+	if err != nil {
+		return nil, fmt.Errorf("allocate %d bytes on %v: %w", size, d, err)
+	}
+	r, err := d.register(buf[:size], access, allocation)
+	if err != nil {
+		return nil, errors.Join(err, allocation.Close())
+	}
+	return r, nil
+}
+
+type pages []byte
+
+func (p pages) Close() error { return mem.Unmap(p) }
+
+func mapPages(size int, _ Access) ([]byte, io.Closer, error) {
+	b, err := mem.Map(size)
+	return b, pages(b), err
+}
+
+func checkRegion(size int, access Access) error {
+	switch {
+	case size <= 0:
+		return fmt.Errorf("%w: a region cannot have %d bytes", ucs.ErrInvalid, size)
+	case access&^(RemoteAll|ReadOnly) != 0:
+		return fmt.Errorf("%w: unknown access flags %#x", ucs.ErrInvalid, uint8(access))
+	case access&ReadOnly != 0 && access&(RemoteWrite|RemoteAtomic) != 0:
+		return fmt.Errorf("%w: a ReadOnly region cannot allow RemoteWrite or RemoteAtomic", ucs.ErrInvalid)
+	}
+	return nil
+}
+
+func (d *Domain) register(buf []byte, access Access, allocation io.Closer) (*Region, error) {
+	r := &Region{open: d, domain: d, bytes: buf[:len(buf):len(buf)], access: access, allocation: allocation}
+	r.pinner.Pin(&buf[0])
+	var err error
+	if r.registration, err = d.driver.Register(r); err != nil {
+		r.pinner.Unpin()
+		return nil, fmt.Errorf("register %d bytes on %v: %w", len(buf), d, err)
+	}
+	d.regions[r] = struct{}{}
+	return r, nil
+}
+
+// Bytes returns the region's memory.
+func (r *Region) Bytes() []byte { return r.bytes }
+
+// Access returns what the region was registered for.
+func (r *Region) Access() Access { return r.access }
+
+// PackKey returns the bytes with which a peer's Domain.UnpackKey gains the
+// region's remote access.
+func (r *Region) PackKey() ([]byte, error) {
+	if r.users.Load() < 0 {
+		return nil, errRegionClosed
+	}
+	bounds := binary.LittleEndian.AppendUint64(nil, uint64(len(r.bytes)))
+	bounds = append(bounds, byte(r.access&RemoteAll), byte(mem.Addr(r.bytes)%maxAtomicSize))
+	return r.domain.seal(kindKey, bounds, r.registration.Packed), nil
+}
+
+var errRegionClosed = fmt.Errorf("region: %w", ucs.ErrClosed)
+
+// Close revokes the region's keys and frees memory that came from Allocate.
+// Once it has returned nil, nothing touches the memory. With operations on the
+// region unfinished it either returns ucs.ErrBusy or makes them fail. Closing
+// twice does nothing.
+func (r *Region) Close() error {
+	r.domain.mu.Lock()
+	defer r.domain.mu.Unlock()
+	if r.open == nil {
+		return nil
+	}
+	return r.release()
+}
+
+func (r *Region) release() error {
+	if !r.users.CompareAndSwap(0, regionClosed) {
+		return fmt.Errorf("region is %w: wait for its operations to complete", ucs.ErrBusy)
+	}
+	if h := r.registration.Handle; h != nil {
+		if err := h.Close(); err != nil {
+			// The device may still reach the memory, so it must stay.
+			r.users.Add(-regionClosed)
+			return fmt.Errorf("deregister %d bytes on %v: %w", len(r.bytes), r.domain, err)
+		}
+	}
+	r.open = nil
+	r.pinner.Unpin()
+	delete(r.domain.regions, r)
+	if r.allocation != nil {
+		return r.allocation.Close()
+	}
+	return nil
+}
+
+// The rest is for drivers.
+
+// Registration returns what the driver's Register returned.
+func (r *Region) Registration() *Registration { return &r.registration }
+
+// Allocation returns the handle of memory that came from Allocate, or nil.
+func (r *Region) Allocation() io.Closer { return r.allocation }
+
+// Retain keeps the region open until Release, and returns false if it is closed
+// already. A driver that touches the bytes with the CPU after a call has
+// returned holds it meanwhile. Any goroutine may call it.
+func (r *Region) Retain() bool {
+	if r.users.Add(1) > 0 {
+		return true
+	}
+	r.Release()
+	return false
+}
+
+// Release undoes a Retain that returned true.
+func (r *Region) Release() { r.users.Add(-1) }

@@ -1,0 +1,147 @@
+package uct
+
+import (
+	"context"
+	"fmt"
+	"runtime"
+	"time"
+
+	"github.com/gouct/gouct/ucs"
+)
+
+var (
+	errInsideCallback = fmt.Errorf("the worker is %w: a callback cannot wait or close it", ucs.ErrBusy)
+	errWorkerClosed   = fmt.Errorf("worker: %w", ucs.ErrClosed)
+)
+
+// Wait sleeps, using no CPU, until Progress may have something to do, Wake is
+// called or ctx ends. It returns at once if there is work already, so no
+// wake-up is lost between a Progress and a Wait.
+func (w *Worker) Wait(ctx context.Context) error {
+	if err := w.checkWait(ctx); err != nil {
+		return err
+	}
+	if w.unsettled || w.timersDue.Load() {
+		return nil
+	}
+	for _, iface := range w.interfaces {
+		if iface.unserved && iface.waiting.Len() > 0 || !iface.driver.Arm() {
+			return nil
+		}
+	}
+	if w.unsettled { // arming found a failure
+		return nil
+	}
+	w.watch.follow(ctx, w)
+	if err := w.poller.Sleep(); err != nil {
+		return err
+	}
+	return ctx.Err()
+}
+
+func (w *Worker) checkWait(ctx context.Context) error {
+	switch {
+	case w.inside:
+		return errInsideCallback
+	case w.closed:
+		return errWorkerClosed
+	}
+	return ctx.Err()
+}
+
+// Wake ends the current Wait, or else the next. Any goroutine may call it.
+func (w *Worker) Wake() { w.poller.Wake() }
+
+const (
+	// spinPolls is how many empty polls come between two looks at the clock.
+	spinPolls = 64
+	// spinTime is about what a sleep and a wake-up cost, so spinning this long
+	// at most doubles the cost of a wait that ends in sleep anyway.
+	spinTime = 20 * time.Microsecond
+)
+
+// ProgressUntil makes progress until done returns true or ctx ends. With nothing
+// to do it spins for some microseconds, and then sleeps.
+func (w *Worker) ProgressUntil(ctx context.Context, done func() bool) error {
+	var idleSince time.Time
+	for idle := 0; !done(); {
+		if err := w.checkWait(ctx); err != nil {
+			return err
+		}
+		if w.Progress() > 0 {
+			idle = 0
+			continue
+		}
+		if idle++; idle%spinPolls != 0 {
+			continue
+		}
+		switch {
+		case idle == spinPolls:
+			idleSince = time.Now()
+		case time.Since(idleSince) < spinTime:
+			runtime.Gosched() // the peer may be a goroutine that needs this thread
+		case done():
+			return nil
+		default:
+			if err := w.Wait(ctx); err != nil && !done() {
+				return err
+			}
+			idle = 0
+		}
+	}
+	return nil
+}
+
+// contextWatch wakes a worker when a context ends. It stays on the last context,
+// so that waiting under the same one again allocates nothing.
+type contextWatch struct {
+	done   <-chan struct{}
+	cancel func() bool
+}
+
+func (c *contextWatch) follow(ctx context.Context, w *Worker) {
+	if done := ctx.Done(); done != nil && done != c.done {
+		c.stop()
+		c.done, c.cancel = done, context.AfterFunc(ctx, w.Wake)
+	}
+}
+
+func (c *contextWatch) stop() {
+	if c.cancel != nil {
+		c.cancel()
+	}
+}
+
+// Await makes progress until comp, which covers operations of this endpoint, has
+// none pending, and returns its error. If ctx ends first, Await cancels the
+// endpoint, as FlushCancel does, and returns the context's error. Either way
+// the operations' buffers are the caller's again.
+func (ep *Endpoint) Await(ctx context.Context, comp *ucs.Completion) error {
+	if comp == nil {
+		return fmt.Errorf("%w: Await needs a completion", ucs.ErrInvalid)
+	}
+	w := ep.iface.worker
+	if w.inside {
+		return errInsideCallback
+	}
+	if err := w.ProgressUntil(ctx, func() bool { return comp.Pending() == 0 }); err != nil {
+		ep.stop(errCanceled, false)
+		_ = w.settle() // the context's error is the one that explains the outcome
+		return err
+	}
+	return comp.Err()
+}
+
+// Shutdown waits until all that was sent is visible at the target, or ctx ends,
+// and closes the endpoint.
+func (ep *Endpoint) Shutdown(ctx context.Context) error {
+	var flushed ucs.Completion
+	err := ep.Flush(FlushRemote, &flushed)
+	if err == nil {
+		err = ep.Await(ctx, &flushed)
+	}
+	if closeErr := ep.Close(); err == nil {
+		err = closeErr
+	}
+	return err
+}
