@@ -9,16 +9,18 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
+
+	"github.com/gouct/gouct/internal/mem"
 )
 
-// CheckLeaks fails the test if it ends with a descriptor, a shared mapping or a
+// CheckLeaks fails the test if it ends with a descriptor, a mapping or a
 // goroutine that did not exist at the call. Call it first, so that the check
 // runs after the test's other clean-ups, and not in a parallel test.
 func CheckLeaks(tb testing.TB) {
 	tb.Helper()
 	startPoller(tb)
 	goroutines := goleak.IgnoreCurrent()
-	before := held(tb)
+	before, mapped := held(tb), mem.Live()
 	tb.Cleanup(func() {
 		if tb.Failed() {
 			return // a test that stopped half way has not cleaned up
@@ -26,6 +28,9 @@ func CheckLeaks(tb testing.TB) {
 		var leaks []string
 		for range 20 { // goroutines may still be on their way out
 			leaks = slices.DeleteFunc(held(tb), func(r string) bool { return slices.Contains(before, r) })
+			if n := mem.Live() - mapped; n > 0 {
+				leaks = append(leaks, fmt.Sprintf("%d mappings from mem.Map", n))
+			}
 			if err := goleak.Find(goroutines); err != nil {
 				leaks = append(leaks, err.Error())
 			}
