@@ -30,9 +30,10 @@ type (
 
 // Device is an open DEVX context.
 type Device struct {
-	driver Driver
-	caps   Caps
-	memory queueMemory
+	driver   Driver
+	caps     Caps
+	memory   queueMemory
+	fallback error
 
 	bondedPorts uint32 // 0 if a QP cannot choose its physical port
 	nextBonded  atomic.Uint32
@@ -94,18 +95,22 @@ func (d *Device) Close() error {
 		return nil
 	}
 	d.closed = true
-	newestFirst := func(a, b *object) int { return cmp.Compare(d.objects[b], d.objects[a]) }
-	var err error
-	for _, o := range slices.SortedFunc(maps.Keys(d.objects), newestFirst) {
-		err = cmp.Or(err, o.destroy())
-	}
-	err = errors.Join(err, stepError("close", d.driver.Close()))
+	err := errors.Join(d.destroyObjects(), stepError("close", d.driver.Close()))
 	// Whatever refused to be destroyed went with the context.
 	for o := range d.objects {
 		o.unpin()
 	}
 	openDevices.Delete(d)
 	return errors.Join(err, d.memory.unmapAll())
+}
+
+// destroyObjects needs the device to itself.
+func (d *Device) destroyObjects() (first error) {
+	newestFirst := func(a, b *object) int { return cmp.Compare(d.objects[b], d.objects[a]) }
+	for _, o := range slices.SortedFunc(maps.Keys(d.objects), newestFirst) {
+		first = cmp.Or(first, o.destroy())
+	}
+	return first
 }
 
 // do runs f unless the device is closed, and keeps it open meanwhile. Calls

@@ -19,7 +19,7 @@ type QPConfig struct {
 	SRQ                      *SRQ
 	RecvEntries, RecvBuffers int
 
-	// UserIndex is 24 bits that come back in each CQE: see [Caps.UserIndex].
+	// UserIndex, below 2^24-1, comes back in each CQE: see [Caps.UserIndex].
 	UserIndex uint32
 
 	// ScatterRecv lets an RC QP's small receives arrive inside the CQE in place
@@ -121,8 +121,10 @@ func (cfg *QPConfig) validate(caps *Caps) error {
 		return invalid("a QP needs Local, UAR, SendCQ and RecvCQ")
 	case cfg.SRQ != nil && cfg.RecvEntries != 0:
 		return invalid("a QP has a shared receive queue or its own, not both")
-	case cfg.UserIndex > max24:
-		return invalid("user index %#x has more than 24 bits", cfg.UserIndex)
+	case cfg.UserIndex >= max24:
+		return invalid("user index %#x is not below %#x", cfg.UserIndex, max24)
+	case cfg.ScatterSend && !cfg.ScatterRecv:
+		return invalid("ScatterSend needs ScatterRecv")
 	case (cfg.ScatterRecv || cfg.ScatterSend) && !caps.ScatterToCQE:
 		return invalid("this device cannot scatter to CQEs")
 	}

@@ -91,7 +91,7 @@ type QPStatus struct {
 	State     QPState
 	RemoteQPN uint32
 	// SendCounter counts the blocks, and RecvCounter the entries, that the
-	// device has taken from the QP's own rings.
+	// device has taken from the QP's own rings. Only DEVX reports them.
 	SendCounter, RecvCounter uint16
 }
 

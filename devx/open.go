@@ -1,0 +1,101 @@
+package devx
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Mode chooses who makes a kernel device's queues. The data path is the same
+// either way.
+type Mode uint8
+
+const (
+	// Auto uses DEVX if each of its steps works, and otherwise verbs.
+	Auto Mode = iota
+	// ForceDEVX makes the first refused step an error.
+	ForceDEVX
+	// ForceVerbs has the kernel make the queues. Masked atomics, tag matching
+	// and cyclic SRQs are then missing.
+	ForceVerbs
+)
+
+// DeviceInfo is an mlx5 device that the kernel knows.
+type DeviceInfo struct {
+	Name string // such as "mlx5_0"
+	Err  error  // why it cannot be opened, if that is known already
+}
+
+var errVerbsChosen = errors.New("devx: verbs were asked for")
+
+// Fallback returns why the kernel makes the device's queues, or nil if DEVX
+// does.
+func (d *Device) Fallback() error { return d.fallback }
+
+// opener makes a driver for a device, with or without DEVX.
+type opener func(devx bool) (Driver, error)
+
+func (open opener) inMode(mode Mode) (*Device, error) {
+	reason := errVerbsChosen
+	switch mode {
+	case Auto, ForceDEVX:
+		d, err := open.device(true)
+		if err == nil {
+			if err = d.rehearse(); err == nil {
+				return d, nil
+			}
+			_ = d.Close() // the context is gone whatever this says, and err is the cause
+		}
+		if reason = err; mode == ForceDEVX {
+			return nil, err
+		}
+	case ForceVerbs:
+	default:
+		return nil, invalid("unknown mode %d", mode)
+	}
+	d, err := open.device(false)
+	if err != nil {
+		return nil, err
+	}
+	d.fallback = reason
+	return d, nil
+}
+
+func (open opener) device(devx bool) (*Device, error) {
+	driver, err := open(devx)
+	if err != nil {
+		return nil, err
+	}
+	return Open(driver)
+}
+
+// rehearse makes one of everything that a transport needs. A context that opens
+// proves little: hypervisors, old firmware and security policies each refuse
+// some later step, and by then it is too late to fall back.
+func (d *Device) rehearse() error {
+	if d.caps.MaxSRQEntries == 0 {
+		return fmt.Errorf("devx: the firmware has no RMPs: %w", errors.ErrUnsupported)
+	}
+	cfg := QPConfig{Local: &Local{Port: 1}, SendBlocks: 1}
+	var (
+		pd     *PD
+		qp     *QP
+		events *Events
+	)
+	steps := []func() error{
+		func() (err error) { pd, err = d.AllocPD(); return err },
+		func() (err error) { cfg.UAR, err = d.AllocUAR(BlueFlame); return err },
+		func() (err error) { events, err = d.OpenEvents(); return err },
+		func() (err error) { cfg.SendCQ, err = d.CreateCQ(CQConfig{Entries: 2, UAR: cfg.UAR}); return err },
+		func() error { return events.SubscribeCQ(cfg.SendCQ, EventCompletion, 0) },
+		func() (err error) { cfg.SRQ, err = pd.CreateRMP(SRQConfig{Entries: 2}); return err },
+		func() (err error) { cfg.RecvCQ = cfg.SendCQ; qp, err = pd.CreateRC(cfg); return err },
+		func() error { return events.SubscribeQP(qp, EventLastWQE, 0) },
+		d.destroyObjects,
+	}
+	for _, step := range steps {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
