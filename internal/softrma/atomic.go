@@ -1,0 +1,69 @@
+package softrma
+
+import (
+	"encoding/binary"
+	"sync/atomic"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/uct"
+)
+
+// Apply runs a valid atomic operation with the CPU on the aligned word at the
+// start of b. It stores the old value in result, in host order, unless that is
+// nil.
+func Apply(a uct.Atomic, b, result []byte) {
+	if a.Size == 8 {
+		if old := apply64(a.Op, mem.Uint64(b), a.Value, a.Compare); result != nil {
+			binary.NativeEndian.PutUint64(result, old)
+		}
+	} else if old := apply32(a.Op, mem.Uint32(b), uint32(a.Value), uint32(a.Compare)); result != nil {
+		binary.NativeEndian.PutUint32(result, old)
+	}
+}
+
+// sync/atomic is not generic, so each size has its own few lines.
+
+func apply64(op uct.AtomicOp, word *uint64, value, compare uint64) uint64 {
+	switch op {
+	case uct.AtomicAdd:
+		return atomic.AddUint64(word, value) - value
+	case uct.AtomicSwap:
+		return atomic.SwapUint64(word, value)
+	}
+	for {
+		old := atomic.LoadUint64(word)
+		if next := combine(op, old, value, compare); atomic.CompareAndSwapUint64(word, old, next) {
+			return old
+		}
+	}
+}
+
+func apply32(op uct.AtomicOp, word *uint32, value, compare uint32) uint32 {
+	switch op {
+	case uct.AtomicAdd:
+		return atomic.AddUint32(word, value) - value
+	case uct.AtomicSwap:
+		return atomic.SwapUint32(word, value)
+	}
+	for {
+		old := atomic.LoadUint32(word)
+		if next := combine(op, old, value, compare); atomic.CompareAndSwapUint32(word, old, next) {
+			return old
+		}
+	}
+}
+
+// combine returns what an operation with no instruction of its own makes of old.
+func combine[W uint32 | uint64](op uct.AtomicOp, old, value, compare W) W {
+	switch {
+	case op == uct.AtomicAnd:
+		return old & value
+	case op == uct.AtomicOr:
+		return old | value
+	case op == uct.AtomicXor:
+		return old ^ value
+	case old == compare:
+		return value
+	}
+	return old
+}
