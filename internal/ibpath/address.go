@@ -2,15 +2,16 @@ package ibpath
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
+
+	"github.com/gouct/gouct/ucs"
 )
 
 var (
 	// ErrBadAddress matches the error for bytes that are not an [Address].
-	ErrBadAddress = errors.New("malformed RDMA port address")
+	ErrBadAddress = fmt.Errorf("%w: malformed RDMA port address", ucs.ErrInvalid)
 	// ErrUnreachable matches the error for two ports that cannot talk.
-	ErrUnreachable = errors.New("RDMA port is unreachable")
+	ErrUnreachable = ucs.ErrUnreachable
 )
 
 // Address is what a port tells its peers about itself.

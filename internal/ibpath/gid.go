@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/gouct/gouct/ucs"
 )
 
 // GID is a port's 128-bit global address. On RoCE it is an IPv6 address, or an
@@ -107,10 +109,10 @@ func (p *PortAttr) ChooseGID(selector string) (GIDEntry, error) {
 	case len(candidates) > 0:
 		return slices.MinFunc(candidates, func(a, b GIDEntry) int { return a.penalty() - b.penalty() }), nil
 	case len(usable) > 0:
-		return GIDEntry{}, fmt.Errorf("port %d has no GID with the index, address or interface %q; it has %s",
-			p.Num, selector, strings.Join(usable, "; "))
+		return GIDEntry{}, fmt.Errorf("%w: port %d has no GID with the index, address or interface %q; it has %s",
+			ucs.ErrInvalid, p.Num, selector, strings.Join(usable, "; "))
 	case p.Link == Ethernet:
-		return GIDEntry{}, fmt.Errorf("port %d has no GID in this network namespace; give its interface an IP address here", p.Num)
+		return GIDEntry{}, fmt.Errorf("%w: port %d has no GID in this network namespace; give its interface an IP address here", ucs.ErrDevice, p.Num)
 	}
-	return GIDEntry{}, fmt.Errorf("port %d has no GID; check the subnet manager", p.Num)
+	return GIDEntry{}, fmt.Errorf("%w: port %d has no GID; check the subnet manager", ucs.ErrDevice, p.Num)
 }

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"time"
+
+	"github.com/gouct/gouct/ucs"
 )
 
 // Options overrides the choices made for a port. The zero value is right for
@@ -87,7 +89,7 @@ type Local struct {
 // flight on one queue pair.
 func NewLocal(port *PortAttr, readDepth int, opts Options) (*Local, error) {
 	if err := opts.validate(port.Link); err != nil {
-		return nil, err
+		return nil, fmt.Errorf("%w: %w", ucs.ErrInvalid, err)
 	}
 	if err := port.Check(); err != nil {
 		return nil, err

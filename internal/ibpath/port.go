@@ -8,12 +8,13 @@
 package ibpath
 
 import (
-	"errors"
 	"fmt"
+
+	"github.com/gouct/gouct/ucs"
 )
 
 // ErrPortDown matches the error for a port that cannot carry traffic now.
-var ErrPortDown = errors.New("port is not active")
+var ErrPortDown = fmt.Errorf("%w: port is not active", ucs.ErrDevice)
 
 // LinkLayer is the kind of network that a port is on. The values are the
 // kernel's.
@@ -124,9 +125,9 @@ func (p *PortAttr) choosePkey(want uint16) (index uint16, err error) {
 	case best >= 0:
 		return uint16(best), nil
 	case want != 0:
-		return 0, fmt.Errorf("port %d is not in partition %#04x; have the subnet manager add it, or leave Pkey 0", p.Num, want)
+		return 0, fmt.Errorf("%w: port %d is not in partition %#04x; have the subnet manager add it, or leave Pkey 0", ucs.ErrInvalid, p.Num, want)
 	}
-	return 0, fmt.Errorf("port %d is in no partition; check the subnet manager's partition settings", p.Num)
+	return 0, fmt.Errorf("%w: port %d is in no partition; check the subnet manager's partition settings", ucs.ErrDevice, p.Num)
 }
 
 func enumName[T ~uint8](v T, kind string, names ...string) string {

@@ -84,7 +84,7 @@ func verbsNodes(root string) map[string]string {
 
 func (d *Device) describe(root, node string) error {
 	if node == "" {
-		return errors.New("the kernel offers no user access to the device; run modprobe ib_uverbs")
+		return fmt.Errorf("%w: the kernel offers no user access to the device; run modprobe ib_uverbs", errors.ErrUnsupported)
 	}
 	d.Node = filepath.Join(root, "dev/infiniband", filepath.Base(node))
 	if _, err := os.Stat(d.Node); err != nil {

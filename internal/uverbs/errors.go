@@ -12,7 +12,7 @@ import (
 )
 
 // ErrNoDevice matches the error for a device name that the machine lacks.
-var ErrNoDevice = errors.New("no RDMA device")
+var ErrNoDevice = fmt.Errorf("%w: no RDMA device", unix.ENODEV)
 
 // ExplainOpen adds the remedy to an error from opening a node in
 // /dev/infiniband.

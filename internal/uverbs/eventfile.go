@@ -10,10 +10,12 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gouct/gouct/ucs"
 )
 
 // EventFile is a descriptor on which goroutines sleep in Go's netpoller. It is
-// safe for concurrent use, and Close wakes the sleepers with [os.ErrClosed].
+// safe for concurrent use, and Close wakes the sleepers with [ucs.ErrClosed].
 type EventFile struct {
 	file   *os.File
 	conn   syscall.RawConn
@@ -69,7 +71,7 @@ func (f *EventFile) Wait(ctx context.Context, try func(fd int) error) error {
 	case err == nil:
 		return result
 	case f.closed.Load():
-		return os.ErrClosed
+		return ucs.ErrClosed
 	case ctx.Err() != nil:
 		return ctx.Err()
 	}
@@ -116,5 +118,5 @@ func (f *EventFile) TryRead(b []byte) (int, error) {
 			return 0, os.NewSyscallError("read", err)
 		}
 	}
-	return 0, os.ErrClosed
+	return 0, ucs.ErrClosed
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/gouct/gouct/internal/ibpath"
 	"github.com/gouct/gouct/internal/testenv"
+	"github.com/gouct/gouct/ucs"
 )
 
 func TestBrokenDeviceDoesNotHideTheOthers(t *testing.T) {
@@ -101,5 +102,5 @@ func TestEventFileSurvivesCancellationAndWakesOnClose(t *testing.T) {
 
 	time.AfterFunc(time.Millisecond, func() { _ = f.Close() })
 	_, err = f.Read(t.Context(), got)
-	assert.ErrorIs(t, err, os.ErrClosed)
+	assert.ErrorIs(t, err, ucs.ErrClosed)
 }

@@ -1,0 +1,121 @@
+package ibv
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/uverbs"
+)
+
+// Access says what may be done to a memory region, beyond local reads.
+type Access uint32
+
+// The access rights. RemoteWrite and RemoteAtomic imply LocalWrite.
+const (
+	LocalWrite Access = 1 << iota // needed to receive or read into the region
+	RemoteWrite
+	RemoteRead
+	RemoteAtomic
+	// RelaxedOrdering lets the device reorder its writes to memory, which is
+	// faster on some machines. Do not poll such memory for a message's end.
+	RelaxedOrdering Access = 1 << 20
+
+	remoteAccess = RemoteWrite | RemoteRead | RemoteAtomic
+)
+
+func (a Access) complete() (uint32, error) {
+	if unknown := a &^ (LocalWrite | remoteAccess | RelaxedOrdering); unknown != 0 {
+		return 0, invalid("unknown access rights %#x", uint32(unknown))
+	}
+	if a&(RemoteWrite|RemoteAtomic) != 0 {
+		a |= LocalWrite
+	}
+	return uint32(a), nil
+}
+
+// MemlockError reports that registering memory would pass the locked-memory
+// Limit, given what is Pinned and what the call would Need, all in bytes.
+type MemlockError = uverbs.MemlockError
+
+// MR is a memory region: bytes that the device may access.
+type MR struct {
+	obj        object
+	addr       uint64
+	lkey, rkey uint32
+	bytes      []byte
+	pin        runtime.Pinner
+}
+
+// Register registers exactly the bytes of b, which may be any Go slice or mapped
+// memory. Go memory stays in place until Close; a mapping must outlive the
+// region. Nothing is cached: each call makes a new region.
+func (pd *PD) Register(b []byte, access Access) (*MR, error) {
+	rights, err := access.complete()
+	if err != nil {
+		return nil, err
+	}
+	if len(b) == 0 {
+		return nil, invalid("cannot register an empty buffer")
+	}
+	c, mr := pd.obj.ctx, &MR{bytes: b}
+	mr.pin.Pin(&b[0])
+	mr.addr = mem.Addr(b)
+	mr.obj.release = func() error { mr.pin.Unpin(); mr.bytes = nil; return nil }
+	err = c.create(&mr.obj, kindMR, []*object{&pd.obj}, func() error {
+		resp, err := c.kernel.RegMR(pd.obj.handle, mr.addr, uint64(len(b)), rights)
+		mr.obj.handle, mr.lkey, mr.rkey = resp.MRHandle, resp.LKey, resp.RKey
+		if errors.Is(err, unix.EFAULT) {
+			return fmt.Errorf("%w: the memory is unmapped, read-only, or a shared mapping of a file on disk", err)
+		}
+		return err
+	})
+	if err != nil {
+		mr.pin.Unpin()
+	}
+	return made(mr, err)
+}
+
+// RegisterDMABuf registers size bytes at offset in a dma-buf, such as a GPU's
+// memory. The region's addresses are offsets in the dma-buf. fd may be closed
+// afterwards.
+func (pd *PD) RegisterDMABuf(fd int, offset, size uint64, access Access) (*MR, error) {
+	rights, err := access.complete()
+	if err != nil {
+		return nil, err
+	}
+	if fd < 0 || size == 0 {
+		return nil, invalid("cannot register %d bytes of descriptor %d", size, fd)
+	}
+	c, mr := pd.obj.ctx, &MR{addr: offset}
+	return made(mr, c.create(&mr.obj, kindMR, []*object{&pd.obj}, func() error {
+		resp, err := c.kernel.RegDMABuf(pd.obj.handle, fd, offset, size, offset, rights)
+		mr.obj.handle, mr.lkey, mr.rkey = resp.MRHandle, resp.LKey, resp.RKey
+		if errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EPROTONOSUPPORT) {
+			return fmt.Errorf("%w: this %s device or kernel takes no dma-bufs: %w", errors.ErrUnsupported, c.kernel.Device.Driver, err)
+		}
+		return err
+	}))
+}
+
+// Addr returns the address by which the device knows the region's first byte.
+func (mr *MR) Addr() uint64 { return mr.addr }
+
+// LKey returns the key for local use of the region.
+func (mr *MR) LKey() uint32 { return mr.lkey }
+
+// SGE describes b, a part of the slice that was registered. The device refuses
+// any other bytes with [StatusLocalProtection].
+func (mr *MR) SGE(b []byte) SGE {
+	return SGE{Addr: mem.Addr(b), Length: uint32(min(len(b), math.MaxUint32)), LKey: mr.lkey}
+}
+
+// Remote returns what a peer needs to access the region from offset on.
+func (mr *MR) Remote(offset uint64) Remote { return Remote{Addr: mr.addr + offset, Key: mr.rkey} }
+
+// Close ends all access to the region, by the device and by peers.
+func (mr *MR) Close() error { return mr.obj.close() }
