@@ -1,0 +1,7 @@
+package mlx5hw
+
+// toDeviceBarrier makes earlier stores visible to the device before later ones.
+func toDeviceBarrier()
+
+// fromDeviceBarrier finishes earlier loads before later loads and stores.
+func fromDeviceBarrier()

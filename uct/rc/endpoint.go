@@ -1,0 +1,140 @@
+package rc
+
+import (
+	"errors"
+
+	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// An Endpoint is the uct.EndpointDriver of an RC transport.
+type Endpoint struct {
+	// These count units from the endpoint's start.
+	posted     uint64
+	quietUntil uint64 // posts before this one need no flags and have room
+	signaled   uint64 // the end of the last signaled post
+	retired    uint64
+	visible    uint64 // the end of the last remote flush
+	batchStart uint64
+
+	credits int    // active messages that the peer has room for
+	owed    uint32 // credits of the peer's that have not gone back
+	iface   *Interface
+	host    *uct.EndpointHost
+	qp      QueuePair
+
+	waiting ucs.Queue[operation]
+	buffers int // send buffers held
+	window  int
+	grantAt uint32
+	psn     uint32
+	probe   Remote // the peer's
+
+	fenced, batching, probing bool
+	ripe, listed              bool // in the interface's queues
+	stopped                   bool
+}
+
+// NewEndpoint implements uct.InterfaceDriver.
+func (iface *Interface) NewEndpoint(host *uct.EndpointHost) (uct.EndpointDriver, error) {
+	ep := &Endpoint{
+		iface: iface, host: host, psn: ibpath.RandomPSN(),
+		grantAt: uint32(min((iface.config.Window+1)/2, maxGrant)),
+	}
+	var err error
+	if ep.qp, err = iface.device.NewQueuePair(ep); err != nil {
+		return nil, err
+	}
+	return ep, nil
+}
+
+// Host returns uct's side of the endpoint.
+func (ep *Endpoint) Host() *uct.EndpointHost { return ep.host }
+
+// Address implements uct.EndpointDriver.
+func (ep *Endpoint) Address() []byte {
+	return endpointAddress{ep.qp.Number(), ep.psn, uint32(ep.iface.config.Window), ep.iface.probe}.encode()
+}
+
+// Connect implements uct.EndpointDriver.
+func (ep *Endpoint) Connect(peer uct.Peer) error {
+	address, err := parseEndpointAddress(peer.Endpoint)
+	if err != nil {
+		return err
+	}
+	path, err := pathTo(ep.iface.device.Port(), peer.Interface)
+	if err != nil {
+		return err
+	}
+	if err := ep.qp.Connect(Peer{QPN: address.qpn, SendPSN: ep.psn, RecvPSN: address.psn, Path: path}); err != nil {
+		// The queue pair is left between states.
+		ep.Fail(err)
+		return err
+	}
+	ep.window, ep.credits, ep.probe = int(address.window), int(address.window), address.probe
+	ep.iface.endpoints[ep] = struct{}{}
+	ep.renew()
+	return nil
+}
+
+// Fail reports an error completion, or any other end of the queue pair.
+func (ep *Endpoint) Fail(err error) {
+	ep.stopped = true
+	ep.host.Fail(err)
+}
+
+// Stopped reports whether the endpoint has failed or is closing, so that a back
+// end need not describe the errors that follow the first.
+func (ep *Endpoint) Stopped() bool { return ep.stopped }
+
+// Probe implements uct.EndpointDriver.
+func (ep *Endpoint) Probe() {
+	ep.probing = true
+	ep.doChores()
+}
+
+func (ep *Endpoint) listChores() {
+	if !ep.listed {
+		ep.listed = true
+		ep.iface.chores.Push(ep)
+	}
+}
+
+// doChores sends a pure grant and a probe if they are due. What finds no room is
+// tried again after the next completion.
+func (ep *Endpoint) doChores() {
+	if ep.stopped {
+		return
+	}
+	if ep.owed >= ep.grantAt && ep.hasRoom() {
+		ep.send(ep.takeHeader(idGrant), nil)
+	}
+	if ep.probing && ep.hasRoom() {
+		ep.probing = false
+		ep.readProbe()
+	}
+	if ep.owed >= ep.grantAt || ep.probing {
+		ep.listChores()
+	}
+}
+
+// Close implements uct.EndpointDriver.
+func (ep *Endpoint) Close(reason error) error {
+	iface := ep.iface
+	ep.stopped = true
+	delete(iface.endpoints, ep)
+
+	// No CQE may outlive the queue pair's number, which the device will reuse.
+	err := ep.qp.Stop()
+	iface.collect()
+	err = errors.Join(err, ep.qp.Close())
+	iface.collect()
+
+	iface.spare += int(ep.posted - ep.retired)
+	ep.endRetired()
+	for ep.waiting.Len() > 0 {
+		ep.endOldest(reason)
+	}
+	return err
+}

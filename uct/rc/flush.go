@@ -1,0 +1,44 @@
+package rc
+
+import (
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// Fence implements uct.EndpointDriver. A connection keeps writes and sends in
+// order with all that follows them; only reads and atomics can be overtaken.
+func (ep *Endpoint) Fence() {
+	ep.fenced = true
+	ep.renew()
+}
+
+// Flush implements uct.EndpointDriver.
+func (ep *Endpoint) Flush(scope uct.FlushScope, comp *ucs.Completion) error {
+	switch {
+	case scope == uct.FlushRemote && ep.visible != ep.posted:
+		if !ep.hasRoom() {
+			return ucs.ErrNoResource
+		}
+		ep.readProbe()
+	case ep.signaled != ep.posted:
+		if !ep.hasRoom() {
+			return ucs.ErrNoResource
+		}
+		flags := ep.flags(true)
+		ep.commit(flags, ep.qp.Nop(flags))
+	case ep.retired == ep.posted && ep.waiting.Len() == 0:
+		ep.host.Finished(comp)
+		return nil
+	}
+	if comp != nil {
+		ep.track(comp)
+	}
+	return nil
+}
+
+// readProbe reads a word of the peer's. An acknowledged write may still be on
+// its way across the peer's PCIe bus, but a read cannot pass it there.
+func (ep *Endpoint) readProbe() {
+	ep.read(ep.probe, append(ep.iface.gather[:0], ep.iface.sink))
+	ep.visible = ep.posted
+}

@@ -1,0 +1,184 @@
+package rc
+
+import (
+	"cmp"
+	"errors"
+	"time"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// An Interface is the uct.InterfaceDriver of an RC transport.
+type Interface struct {
+	// spare is the free units of the send CQ beyond half of it.
+	spare  int
+	device Device
+	host   *uct.InterfaceHost
+	config Config
+	limits Limits
+
+	ripe   ucs.Queue[*Endpoint] // those with operations to end
+	chores ucs.Queue[*Endpoint] // those that owe a grant or a probe
+	inbox  ucs.Queue[arrival]
+	freed  bool // a closed endpoint has returned its resources since the last Progress
+
+	receives   pool // its free slots are those to post
+	delivering arrival
+	kept       int
+
+	buffers   pool
+	replies   pool    // words for fetched values
+	sink      Segment // takes the replies that nobody wants
+	probe     Remote  // a word that peers read to flush and to check on us
+	readBytes int
+	head      [HeaderSize + maxAmHeader]byte
+	gather    []Segment
+
+	endpoints map[*Endpoint]struct{} // the connected ones
+	keepalive time.Duration
+	timer     *uct.Timer
+}
+
+const (
+	wordSize    = 8
+	replyWords  = 256
+	maxAmHeader = 128
+)
+
+// NewInterface returns an interface on device, which it owns from here on, and
+// closes if it fails. config is complete.
+func NewInterface(host *uct.InterfaceHost, common uct.InterfaceConfig, config Config, device Device) (*Interface, error) {
+	iface := &Interface{
+		spare: config.SendCQ / 2, device: device, host: host, config: config, limits: device.Limits(),
+		endpoints: map[*Endpoint]struct{}{},
+		keepalive: cmp.Or(common.Keepalive, defaultKeepalive),
+	}
+	if err := iface.allocate(); err != nil {
+		return nil, errors.Join(err, device.Close())
+	}
+	iface.refill()
+	iface.timer = host.NewTimer(iface.probeAll)
+	if iface.keepalive > 0 {
+		iface.timer.Reset(iface.keepalive)
+	}
+	return iface, nil
+}
+
+// allocate takes the buffers from the Go heap, so that a kept message stays
+// readable after Close.
+func (iface *Interface) allocate() error {
+	c := iface.config
+	memory := make([]byte, (c.ReceiveBuffers+c.SendBuffers)*bufferSize+(replyWords+1)*wordSize)
+	key, _, err := iface.device.Register(memory, false)
+	if err != nil {
+		return err
+	}
+	iface.receives = newPool(&memory, c.ReceiveBuffers, bufferSize, key)
+	iface.buffers = newPool(&memory, c.SendBuffers, bufferSize, key)
+	iface.replies = newPool(&memory, replyWords, wordSize, key)
+	iface.sink = Segment{mem.Addr(memory), wordSize, key}
+	iface.gather = make([]Segment, max(iface.limits.MaxGather, iface.limits.MaxSendGather))
+
+	word := mem.BytesOf(new(uint64))
+	_, key, err = iface.device.Register(word, true)
+	iface.probe = Remote{mem.Addr(word), key}
+	return err
+}
+
+// Attributes implements uct.InterfaceDriver.
+func (iface *Interface) Attributes() uct.Attributes {
+	l := &iface.limits
+	attr := uct.Attributes{
+		Am: uct.Limits{
+			MaxShort: min(max(l.MaxInlineSend, l.MaxStaged, HeaderSize+minShort)-HeaderSize, MaxMessage),
+			MaxBcopy: MaxMessage, MaxZcopy: MaxMessage, MaxIOV: l.MaxSendGather,
+		},
+		Put: uct.Limits{
+			MaxShort: min(max(l.MaxInlineWrite, l.MaxStaged, minShort), MaxMessage),
+			MaxBcopy: MaxMessage, MaxZcopy: l.MaxTransfer, MaxIOV: l.MaxGather,
+		},
+		Get:         uct.Limits{MaxBcopy: MaxMessage, MaxZcopy: l.MaxTransfer, MaxIOV: l.MaxGather},
+		MaxAmHeader: maxAmHeader,
+		Atomic32:    l.Atomic32, Atomic64: l.Atomic64,
+	}
+	if l.MaxInlineHeader == 0 {
+		attr.Am.MaxIOV--
+	} else {
+		attr.MaxAmHeader = min(maxAmHeader, l.MaxInlineHeader-HeaderSize)
+	}
+	port := iface.device.Port()
+	if path, err := port.PathTo(port.Address); err == nil && iface.keepalive > 0 {
+		// A device may take up to four times its nominal timeout for each try.
+		attr.PeerTimeout = iface.keepalive + 4*time.Duration(path.Retries+1)*path.AckTimeout.Duration()
+	}
+	return attr
+}
+
+// minShort is what short operations take even on a device with less inline room.
+const minShort = 64
+
+// Address implements uct.InterfaceDriver.
+func (iface *Interface) Address() []byte { return iface.device.Port().Address.Append(nil) }
+
+// Reachable implements uct.InterfaceDriver.
+func (iface *Interface) Reachable(peer uct.Peer) error {
+	_, err := pathTo(iface.device.Port(), peer.Interface)
+	return err
+}
+
+// Progress implements uct.InterfaceDriver.
+func (iface *Interface) Progress() int {
+	events := iface.device.Poll(iface) + iface.ripe.Len() + iface.inbox.Len()
+	if iface.freed {
+		iface.freed = false
+		events++
+	}
+	if events == 0 {
+		iface.refill()
+		return 0
+	}
+	for iface.ripe.Len() > 0 {
+		iface.ripe.Pop().endRetired()
+	}
+	for iface.inbox.Len() > 0 {
+		iface.deliver(iface.inbox.Pop())
+	}
+	if len(iface.receives.free) >= min(refillBatch, iface.config.ReceiveBuffers/4) {
+		iface.refill()
+	}
+	for range iface.chores.Len() {
+		ep := iface.chores.Pop()
+		ep.listed = false
+		ep.doChores()
+	}
+	return events
+}
+
+// Arm implements uct.InterfaceDriver.
+func (iface *Interface) Arm() bool {
+	iface.refill()
+	return iface.ripe.Len()+iface.inbox.Len() == 0 && !iface.freed && iface.device.Arm()
+}
+
+// collect empties the CQs into the interface's own queues, running no callback.
+func (iface *Interface) collect() {
+	// Nothing is posted meanwhile, so the completions run out.
+	for iface.device.Poll(iface) > 0 {
+	}
+	iface.freed = true
+}
+
+func (iface *Interface) probeAll() {
+	for ep := range iface.endpoints {
+		ep.Probe()
+	}
+	iface.timer.Reset(iface.keepalive)
+}
+
+// Close implements uct.InterfaceDriver.
+func (iface *Interface) Close() error {
+	iface.timer.Stop()
+	return iface.device.Close()
+}
