@@ -77,6 +77,9 @@ func (d *Domain) Close() error {
 	for region := range d.regions {
 		errs = append(errs, region.release())
 	}
+	if len(d.regions) > 0 {
+		return errors.Join(errs...) // the device may still reach them
+	}
 	d.closed = true
 	openDomains.Delete(d)
 	return errors.Join(append(errs, d.driver.Close())...)

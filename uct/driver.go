@@ -86,6 +86,12 @@ type Keeper interface {
 	Release(token int)
 }
 
+// A SharedProtocol is an InterfaceDriver that talks to other transports too: to
+// all that name the same protocol.
+type SharedProtocol interface {
+	Protocol() string
+}
+
 // A Peer is a parsed address. A driver must not trust or keep its slices.
 type Peer struct {
 	// Domain is the ID of the peer's Domain.

@@ -57,6 +57,9 @@ func (ep *Endpoint) tryFlush(scope FlushScope, comp *ucs.Completion) error {
 	if err := ep.driver.Flush(scope, comp); err != nil {
 		return err
 	}
+	if w := ep.iface.worker; comp != nil && w.finished.Len() > 0 {
+		w.endSoon(comp) // behind the callbacks of operations that finished at once
+	}
 	return ep.accessed(OpFlush, 0, 0, nil)
 }
 

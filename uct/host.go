@@ -37,6 +37,9 @@ type EndpointHost Endpoint
 
 func (ep *Endpoint) host() *EndpointHost { return (*EndpointHost)(ep) }
 
+// Driver returns what the transport's NewEndpoint returned.
+func (h *EndpointHost) Driver() EndpointDriver { return h.driver }
+
 // Fail marks the endpoint failed. It runs no callback, so it may be called from
 // anywhere. Soon after, uct calls the driver's Close with err, and then the
 // user's handler. Only the first call counts.

@@ -23,7 +23,7 @@ func (t *Timer) Reset(d time.Duration) {
 	if !slices.Contains(w.timers, t) {
 		w.timers = append(w.timers, t)
 	}
-	t.due = time.Now().Add(d)
+	t.due = time.Now().Add(max(d, 1)) // later than a runTimers that is under way
 	if t.alarm != nil {
 		t.alarm.Reset(d)
 		return

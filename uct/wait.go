@@ -21,17 +21,30 @@ func (w *Worker) Wait(ctx context.Context) error {
 	if err := w.checkWait(ctx); err != nil {
 		return err
 	}
-	if w.unsettled || w.timersDue.Load() {
+	if !w.Arm() {
 		return nil
+	}
+	return w.Sleep(ctx)
+}
+
+// Arm is the first half of Wait. It returns false if there is work now, and true
+// if Sleep may follow.
+func (w *Worker) Arm() bool {
+	if w.inside || w.closed || w.unsettled || w.timersDue.Load() {
+		return false
 	}
 	for _, iface := range w.interfaces {
 		if iface.unserved && iface.waiting.Len() > 0 || !iface.driver.Arm() {
-			return nil
+			return false
 		}
 	}
-	if w.unsettled { // arming found a failure
-		return nil
-	}
+	return !w.unsettled // arming may have found a failure
+}
+
+// Sleep is the second half of Wait, for a worker that is shared under a lock:
+// one goroutine may sleep without the lock while others use the worker, provided
+// that each of them then calls Wake, or Arm with success, and none calls Close.
+func (w *Worker) Sleep(ctx context.Context) error {
 	w.watch.follow(ctx, w)
 	if err := w.poller.Sleep(); err != nil {
 		return err
@@ -135,6 +148,9 @@ func (ep *Endpoint) Await(ctx context.Context, comp *ucs.Completion) error {
 // Shutdown waits until all that was sent is visible at the target, or ctx ends,
 // and closes the endpoint.
 func (ep *Endpoint) Shutdown(ctx context.Context) error {
+	if ep.iface.worker.inside {
+		return errInsideCallback
+	}
 	var flushed ucs.Completion
 	err := ep.Flush(FlushRemote, &flushed)
 	if err == nil {

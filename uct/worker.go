@@ -90,6 +90,7 @@ func (w *Worker) endFinished() int {
 // tearDown closes the drivers of stopped endpoints and closed interfaces.
 func (w *Worker) tearDown() (events int) {
 	for ; w.stopped.Len()+w.abandoned.Len() > 0; events++ {
+		w.endFinished()
 		var err error
 		if w.stopped.Len() > 0 {
 			err = w.stopped.Pop().tearDown()
