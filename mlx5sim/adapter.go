@@ -1,0 +1,150 @@
+package mlx5sim
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"math/bits"
+
+	"github.com/gouct/gouct/internal/ibpath"
+)
+
+// Config describes an [Adapter]. The zero value is an InfiniBand card with an
+// MTU of 4096 and every feature.
+type Config struct {
+	// RoCE makes the port Ethernet rather than InfiniBand.
+	RoCE bool
+	// MTU is the port's largest packet: a power of two from 256 to 4096.
+	MTU int
+	// BigEndianAtomics returns the old value of a 64-bit atomic in big-endian
+	// rather than host order. That of a 32-bit one is always big-endian.
+	BigEndianAtomics bool
+
+	// Each of these takes a feature out of the capabilities, and refuses its use.
+	NoDEVX, NoBlueFlame, NoMaskedAtomics, NoDeviceMemory, NoTagMatching bool
+
+	// CQCounter and WQCounter are where the counters of new completion queues
+	// and of new send and receive queues start, to bring their wrap near. The
+	// query commands report them, and the doorbell records start at them.
+	CQCounter uint32
+	WQCounter uint16
+
+	// Log, if not nil, gets a line for each firmware command, failed request and
+	// violation.
+	Log io.Writer
+}
+
+// Adapter is one model ConnectX with one port. It is safe for concurrent use.
+type Adapter struct {
+	fabric *Fabric
+	cfg    Config
+	host   host
+	port
+
+	faults  Faults
+	failure *Failure
+	stats   Stats
+
+	tables
+	watchedCQs []*cq
+	memic      memic
+	gsi        *qp // the management queue pair, if Linux made one
+
+	ethernetObjects uint32 // made so far
+}
+
+// host is the computer that an adapter is plugged into: this process, or a
+// virtual machine.
+type host interface {
+	bus
+	// trapsDoorbells reports whether the adapter hears of writes to its
+	// registers, rather than having to poll the doorbell records.
+	trapsDoorbells() bool
+	raise(event)
+	// retryEvents delivers events for which there was no room, and reports
+	// whether there were any.
+	retryEvents() bool
+}
+
+const (
+	minMTU = 256
+	maxMTU = 4096
+	maxLID = 0xbfff
+)
+
+// NewAdapter adds an adapter to the fabric, for use in this process through
+// [Adapter.Open].
+func (f *Fabric) NewAdapter(cfg Config) (*Adapter, error) {
+	return f.attach(cfg, &process{})
+}
+
+func (f *Fabric) attach(cfg Config, h host) (*Adapter, error) {
+	mtu := cmp.Or(cfg.MTU, maxMTU)
+	if mtu < minMTU || mtu > maxMTU || mtu&(mtu-1) != 0 {
+		return nil, fmt.Errorf("mlx5sim: MTU %d is not 256, 512, 1024, 2048 or 4096", mtu)
+	}
+	f.lock()
+	defer f.unlock()
+	if len(f.adapters) == maxLID {
+		return nil, fmt.Errorf("mlx5sim: a fabric has at most %d adapters", maxLID)
+	}
+	a := &Adapter{fabric: f, cfg: cfg, host: h, tables: newTables()}
+	a.initPort(uint16(len(f.adapters)+1), ibpath.MTU(bits.Len(uint(mtu/minMTU))))
+	f.adapters = append(f.adapters, a)
+	return a, nil
+}
+
+func (a *Adapter) logf(format string, args ...any) {
+	if a.cfg.Log != nil {
+		_, _ = fmt.Fprintf(a.cfg.Log, format+"\n", args...) // the model outlives a broken log
+	}
+}
+
+// Stats counts what an adapter has done.
+type Stats struct {
+	// Requests carried out for this adapter's queue pairs. Sends include
+	// datagrams.
+	Sends, Writes, Reads, Atomics, NOPs uint64
+	Fenced                              uint64 // requests that carried a fence
+	FromDeviceMemory                    uint64 // uses of a key to device memory
+	Retired                             uint64 // entries skipped under [Faults.RetireOnly]
+
+	Receives         uint64 // receive entries used
+	RNRs             uint64 // "receiver not ready" answers given
+	DroppedDatagrams uint64 // that this adapter sent and nobody received
+
+	Completions      uint64 // CQEs, errors included
+	ErrorCompletions uint64
+	ScatteredToCQE   uint64 // CQEs that carry the data
+	CompletionEvents uint64
+	Migrations       uint64 // moves to an alternate path
+
+	TagMatches    uint64 // messages matched with a posted tag
+	TagRendezvous uint64 // of those, the ones whose data the device fetched
+	TagUnexpected uint64 // tagged messages left to software
+}
+
+// Stats returns the adapter's counters.
+func (a *Adapter) Stats() Stats {
+	a.fabric.lock()
+	defer a.fabric.unlock()
+	return a.stats
+}
+
+// Objects counts what exists on an adapter. Once software has released all that
+// it made, only Contexts may be above zero.
+type Objects struct {
+	Contexts, PDs, UARs, UMEMs, MemoryKeys, CQs, SharedQueues, QPs int
+	DeviceMemory                                                   int // bytes
+}
+
+// Objects returns how many objects of each kind exist.
+func (a *Adapter) Objects() Objects {
+	a.fabric.lock()
+	defer a.fabric.unlock()
+	return Objects{
+		Contexts: a.contexts.live, PDs: a.pds.live, UARs: a.uars.live, UMEMs: a.umems.live,
+		MemoryKeys: a.mkeys.live, CQs: a.cqs.live, SharedQueues: a.srqs.live, QPs: a.qps.live,
+		DeviceMemory: a.memic.used,
+	}
+}

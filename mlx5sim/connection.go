@@ -1,0 +1,104 @@
+package mlx5sim
+
+import (
+	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/mlx5ifc"
+)
+
+// attributes are what changes of state set in a queue pair.
+type attributes struct {
+	path, alternate path
+	migration       uint32
+	remoteQPN       uint32
+	qkey            uint32
+	mtu             ibpath.MTU
+	maxMessage      int
+
+	sendPSN, recvPSN    uint32
+	retries, rnrRetries uint32
+	rnrTimer            ibpath.RNRTimer
+
+	access                      access
+	atomicMode                  uint32
+	requestDepth, responseDepth int // reads and atomics at once
+}
+
+// path is a connection's way to its peer.
+type path struct {
+	destination
+	loaded  bool
+	timeout ibpath.AckTimeout
+	context [mlx5ifc.ADSSize]byte // as software gave it, for QUERY_QP
+}
+
+// reach returns the queue pair that would take the next request.
+func (q *qp) reach() (*qp, syndrome) {
+	to := q.adapter.route(&q.path.destination)
+	if to == nil && q.migration == mlx5ifc.MigrationArmed {
+		q.migrate()
+		to = q.adapter.route(&q.path.destination)
+	}
+	if to == nil {
+		return nil, peerGone
+	}
+	peer := to.qps.get(q.remoteQPN)
+	switch {
+	case peer == nil || peer.kind != q.kind || peer.state == mlx5ifc.QPStateErr:
+		return nil, peerGone
+	case !peer.isReceiving() && q.peer == nil:
+		return nil, peerNotReady
+	case !peer.isReceiving(), q.isReliable() && peer.recvPSN != q.sendPSN:
+		return nil, peerGone
+	}
+	if q.migration == mlx5ifc.MigrationMigrated && peer.migration == mlx5ifc.MigrationArmed {
+		peer.migrate()
+	}
+	if back := to.route(&peer.path.destination); back != q.adapter && peer.migration == mlx5ifc.MigrationArmed {
+		peer.migrate()
+		q.migrateIfArmed()
+	} else if back != q.adapter {
+		return nil, peerGone
+	}
+	if peer.remoteQPN != q.num && q.isReliable() {
+		// Packets do not name their sender: only the PSN keeps a stale one out.
+		q.adapter.violate("QP %#x sent to QP %#x, which is connected to QP %#x but expects the same PSN: a card would accept it",
+			q.num, peer.num, peer.remoteQPN)
+		return nil, peerGone
+	}
+	q.armIfAgreed(peer)
+	return peer, success
+}
+
+// armIfAgreed arms migration once both ends have asked for it.
+func (q *qp) armIfAgreed(peer *qp) {
+	if q.migration != mlx5ifc.MigrationMigrated && peer.migration != mlx5ifc.MigrationMigrated {
+		q.migration, peer.migration = mlx5ifc.MigrationArmed, mlx5ifc.MigrationArmed
+	}
+}
+
+func (q *qp) migrateIfArmed() {
+	if q.migration == mlx5ifc.MigrationArmed {
+		q.migrate()
+	}
+}
+
+// migrate makes the alternate path the primary one.
+func (q *qp) migrate() {
+	q.path, q.alternate = q.alternate, path{}
+	q.migration = mlx5ifc.MigrationMigrated
+	q.adapter.stats.Migrations++
+	q.raise(eventPathMigrated)
+}
+
+// connectedPeer returns the queue pair at the other end, if it points back.
+func (q *qp) connectedPeer() *qp {
+	if !q.isConnected() || !q.path.loaded {
+		return nil
+	}
+	if to := q.adapter.route(&q.path.destination); to != nil {
+		if peer := to.qps.get(q.remoteQPN); peer != nil && peer.isReceiving() && peer.remoteQPN == q.num {
+			return peer
+		}
+	}
+	return nil
+}
