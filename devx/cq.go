@@ -4,6 +4,7 @@ import (
 	"cmp"
 
 	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5mem"
 )
 
 // CQConfig describes a completion queue.
@@ -54,19 +55,19 @@ func (cq *CQ) setUp(entries, stride int, cfg CQConfig) error {
 	if err != nil {
 		return stepError("query EQ number", err)
 	}
-	queue, record, err := cq.allocQueue(entries * stride)
+	m, err := cq.allocQueue(entries * stride)
 	if err != nil {
 		return err
 	}
-	cq.Ring = newRing(queue.bytes(), entries, stride, record.bytes()[:8:8])
+	cq.Ring = newRing(m.Buf.Bytes, entries, stride, m.CQRecord())
 	cq.invalidate()
 
 	in := mlx5ifc.CreateCQIn(newCommand(mlx5ifc.OpCreateCQ, mlx5ifc.CreateCQInSize))
-	in.CQUMEMID().Set(queue.umem.id)
-	in.CQUMEMOffset().Set(uint64(queue.offset))
+	in.CQUMEMID().Set(m.Buf.ID)
+	in.CQUMEMOffset().Set(m.Buf.Offset)
 	c := in.CQContext()
-	c.DBRUMEMID().Set(record.umem.id)
-	c.DBRAddr().Set(uint64(record.offset))
+	c.DBRUMEMID().Set(m.Record.ID)
+	c.DBRAddr().Set(m.Record.Offset)
 	c.LogCQSize().Set(log2(entries))
 	c.CQESz().Set(log2(stride / 64))
 	c.UARPage().Set(cfg.UAR.number)
@@ -84,11 +85,4 @@ func (cq *CQ) setUp(entries, stride int, cfg CQConfig) error {
 	return nil
 }
 
-// invalidate gives each entry of the first pass the invalid opcode and the
-// wrong owner, so that a poller may test either.
-func (cq *CQ) invalidate() {
-	const invalidOpcode = 0xf0
-	for i := int(cq.Start); i < int(cq.Start)+cq.Entries; i++ {
-		cq.Buf[(i%cq.Entries+1)*cq.Stride-1] = invalidOpcode | byte(^(i/cq.Entries)&1)
-	}
-}
+func (cq *CQ) invalidate() { mlx5mem.InvalidateCQ(cq.Buf, cq.Entries, cq.Stride, cq.Start) }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gouct/gouct/internal/ibpath"
 	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5mem"
 )
 
 // The description of ports and paths is shared with package ibv.
@@ -32,7 +33,7 @@ type (
 type Device struct {
 	driver   Driver
 	caps     Caps
-	memory   queueMemory
+	memory   mlx5mem.Pool
 	fallback error
 
 	bondedPorts uint32 // 0 if a QP cannot choose its physical port
@@ -54,7 +55,8 @@ var openDevices sync.Map
 // Open reads a device's capabilities. The Device owns the driver from here on,
 // and closes it even if Open fails.
 func Open(driver Driver) (*Device, error) {
-	d := &Device{driver: driver, memory: queueMemory{driver: driver}, objects: map[*object]uint64{}}
+	d := &Device{driver: driver, objects: map[*object]uint64{}}
+	d.memory.Register = d.registerUMEM
 	if err := d.loadCaps(); err != nil {
 		return nil, errors.Join(err, driver.Close())
 	}
@@ -101,7 +103,7 @@ func (d *Device) Close() error {
 		o.unpin()
 	}
 	openDevices.Delete(d)
-	return errors.Join(err, d.memory.unmapAll())
+	return errors.Join(err, d.memory.Abandon())
 }
 
 // destroyObjects needs the device to itself.
@@ -119,9 +121,14 @@ func (d *Device) do(f func() error) error {
 	d.inUse.RLock()
 	defer d.inUse.RUnlock()
 	if d.closed {
-		return ErrClosed
+		return errClosed
 	}
 	return f()
+}
+
+func (d *Device) registerUMEM(pages []byte) (id uint32, deregister func() error, err error) {
+	h, id, err := d.driver.RegisterUMEM(pages)
+	return id, func() error { return stepError("deregister UMEM", d.driver.Destroy(h)) }, stepError("register UMEM", err)
 }
 
 func (d *Device) command(in, out []byte) error {

@@ -2,22 +2,16 @@ package devx
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 
 	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/ucs"
 )
 
-var (
-	// ErrClosed matches the use of a closed device or object.
-	ErrClosed = errors.New("devx: already closed")
-	// ErrInvalid matches a request that was refused before it reached the
-	// device, for being malformed or beyond the device's [Caps].
-	ErrInvalid = errors.New("devx: invalid request")
-)
+var errClosed = fmt.Errorf("devx: %w", ucs.ErrClosed)
 
 func invalid(format string, args ...any) error {
-	return fmt.Errorf("%w: %s", ErrInvalid, fmt.Sprintf(format, args...))
+	return fmt.Errorf("devx: %w: %s", ucs.ErrInvalid, fmt.Sprintf(format, args...))
 }
 
 // Error is a step that the driver or the firmware refused.

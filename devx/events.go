@@ -64,7 +64,7 @@ func (e *Events) subscribe(o *object, event EventType, cookie uint64) error {
 // Poll returns the cookie of a pending event, if there is one.
 func (e *Events) Poll() (cookie uint64, ok bool, err error) {
 	if e.conn.Control(e.poll) != nil {
-		return 0, false, ErrClosed
+		return 0, false, errClosed
 	}
 	switch {
 	case e.pollErr == nil:
@@ -94,7 +94,7 @@ func (e *Events) Wait(ctx context.Context) (cookie uint64, err error) {
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return 0, context.Cause(ctx)
 	case errors.Is(err, os.ErrClosed):
-		return 0, ErrClosed
+		return 0, errClosed
 	}
 	return 0, stepError("read event", err)
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/mlx5ib"
 	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5mem"
 	"github.com/gouct/gouct/internal/uverbs"
 	"github.com/gouct/gouct/internal/uverbs/abi"
 )
@@ -82,8 +83,8 @@ func (d *devxDriver) RegisterUMEM(pages []byte) (Handle, uint32, error) {
 	}
 	// A queue must start on one of its UMEM's pages, and only a UMEM of one
 	// large page holds several queues. Others keep the best page size.
-	if len(pages) == os.Getpagesize() && len(pages) > queueAlign {
-		attrs = append(attrs, uverbs.Uint64(private+5, queueAlign))
+	if len(pages) == os.Getpagesize() && len(pages) > mlx5mem.QueueAlign {
+		attrs = append(attrs, uverbs.Uint64(private+5, mlx5mem.QueueAlign))
 	}
 	if err := d.ctx.Call(objectUMEM, methodCreate, attrs...); err != nil {
 		return NoHandle, 0, uverbs.ExplainPin(err, mem.Addr(pages), uint64(len(pages)))
@@ -165,7 +166,7 @@ func (d *devxDriver) findCounterSet(port uint8) (set uint32, err error) {
 	}
 	made = append(made, d.addVerbs(uverbs.CQ, cq.CQHandle))
 	qp, err := d.ctx.CreateQP(&abi.CreateQP{PDHandle: d.handle(pd), SendCQHandle: cq.CQHandle, RecvCQHandle: cq.CQHandle, QPType: verbsRC},
-		mlx5ib.QP{Queue: mlx5ib.Queue{Buf: pages[2*page:], Record: pages[recordSize:]}, SendBlocks: 1, UARID: uarID})
+		mlx5ib.QP{Queue: mlx5ib.Queue{Buf: pages[2*page:], Record: pages[mlx5mem.RecordSize:]}, SendBlocks: 1, UARID: uarID})
 	if err != nil {
 		return 0, err
 	}

@@ -3,6 +3,7 @@ package devx
 import (
 	"github.com/gouct/gouct/internal/mlx5ib"
 	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5mem"
 	"github.com/gouct/gouct/internal/uverbs"
 	"github.com/gouct/gouct/internal/uverbs/abi"
 )
@@ -48,7 +49,7 @@ func (d *verbsDriver) Create(in, out []byte) (Handle, error) {
 
 // queue finds a ring's memory. extra bytes of another ring may follow it.
 func queue(buf, record []byte, entries, stride, extra int) mlx5ib.Queue {
-	return mlx5ib.Queue{Buf: buf[:entries*stride+extra], Record: record[:recordSize], Entries: entries, Stride: stride}
+	return mlx5ib.Queue{Buf: buf[:entries*stride+extra], Record: record[:mlx5mem.RecordSize], Entries: entries, Stride: stride}
 }
 
 func (d *verbsDriver) createCQ(o *kernelObject, in mlx5ifc.CreateCQIn) (numbered, error) {
@@ -88,7 +89,7 @@ func (d *verbsDriver) createQP(o *kernelObject, in mlx5ifc.CreateQPIn) (numbered
 	}
 	blocks := 1 << c.LogSQSize().Get()
 	resp, err := d.ctx.CreateQP(&req, mlx5ib.QP{
-		Queue:      queue(d.memory(in.WQUMEMID(), in.WQUMEMOffset()), d.memory(c.DBRUMEMID(), c.DBRAddr()), entries, stride, blocks*sendBlock),
+		Queue:      queue(d.memory(in.WQUMEMID(), in.WQUMEMOffset()), d.memory(c.DBRUMEMID(), c.DBRAddr()), entries, stride, blocks*mlx5mem.SendBlock),
 		SendBlocks: blocks, UARID: c.UARPage().Get(), UserIndex: c.UserIndex().Get(),
 		ScatterRecv: c.CSRes().Get() != 0, ScatterSend: c.CSReq().Get() != 0,
 	})

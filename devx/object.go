@@ -2,10 +2,12 @@ package devx
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"runtime"
 
 	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5mem"
 )
 
 // object is the life cycle that everything made from a Device shares.
@@ -17,7 +19,7 @@ type object struct {
 	closed bool
 
 	// What the object holds until the device has let go of it.
-	blocks []block
+	memory mlx5mem.Queue
 	pinner runtime.Pinner
 	file   *os.File
 }
@@ -54,7 +56,7 @@ func (o *object) checkOn(d *Device) error {
 	case o.dev != d:
 		return invalid("the %s belongs to another device", o.kind)
 	case o.closed:
-		return stepError("use "+o.kind, ErrClosed)
+		return fmt.Errorf("%w of a %s", errClosed, o.kind)
 	}
 	return nil
 }
@@ -96,24 +98,15 @@ func (o *object) destroy() error {
 	if o.file != nil {
 		err = o.file.Close()
 	}
-	for _, b := range o.blocks {
-		err = errors.Join(err, o.dev.memory.free(b))
-	}
-	return err
+	return errors.Join(err, o.dev.memory.Free(o.memory))
 }
 
 func (o *object) unpin() { o.pinner.Unpin() }
 
 // allocQueue returns zeroed memory for a queue and for its doorbell record.
-func (o *object) allocQueue(size int) (queue, record block, err error) {
-	for _, size := range []int{max(size, queueAlign), recordSize} {
-		b, err := o.dev.memory.alloc(size)
-		if err != nil {
-			return queue, record, err
-		}
-		o.blocks = append(o.blocks, b)
-	}
-	return o.blocks[0], o.blocks[1], nil
+func (o *object) allocQueue(size int) (m *mlx5mem.Queue, err error) {
+	o.memory, err = o.dev.memory.Alloc(size)
+	return &o.memory, err
 }
 
 func (o *object) create(in []byte) error {

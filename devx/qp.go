@@ -1,6 +1,9 @@
 package devx
 
-import "github.com/gouct/gouct/internal/mlx5ifc"
+import (
+	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5mem"
+)
 
 // QPConfig describes a queue pair.
 type QPConfig struct {
@@ -40,10 +43,7 @@ type QP struct {
 	qkey    uint32
 }
 
-const (
-	sendBlock = 64
-	max24     = 1<<24 - 1
-)
+const max24 = 1<<24 - 1
 
 // Number returns the QP's number, which WQEs and peers name it by.
 func (qp *QP) Number() uint32 { return qp.number }
@@ -148,22 +148,22 @@ func (qp *QP) allocRings(cfg *QPConfig, in mlx5ifc.CreateQPIn) (err error) {
 		if stride, err = caps.recvStride(0, cfg.RecvBuffers); err != nil {
 			return err
 		}
-		entries = max(entries, sendBlock/stride) // keeps the send queue aligned
+		entries = mlx5mem.RecvEntries(entries, stride)
 	}
-	queue, record, err := qp.allocQueue(entries*stride + blocks*sendBlock)
+	m, err := qp.allocQueue(entries*stride + blocks*mlx5mem.SendBlock)
 	if err != nil {
 		return err
 	}
 	if entries > 0 {
-		qp.Recv = newRing(queue.bytes(), entries, stride, workRecord(record, recvRecord))
+		qp.Recv = newRing(m.Buf.Bytes, entries, stride, m.RecvRecord())
 	}
 	if blocks > 0 {
-		qp.Send = newRing(queue.bytes()[entries*stride:], blocks, sendBlock, workRecord(record, sendRecord))
+		qp.Send = newRing(m.Buf.Bytes[entries*stride:], blocks, mlx5mem.SendBlock, m.SendRecord())
 	}
-	in.WQUMEMID().Set(queue.umem.id)
-	in.WQUMEMOffset().Set(uint64(queue.offset))
-	in.QPC().DBRUMEMID().Set(record.umem.id)
-	in.QPC().DBRAddr().Set(uint64(record.offset))
+	in.WQUMEMID().Set(m.Buf.ID)
+	in.WQUMEMOffset().Set(m.Buf.Offset)
+	in.QPC().DBRUMEMID().Set(m.Record.ID)
+	in.QPC().DBRAddr().Set(m.Record.Offset)
 	return nil
 }
 

@@ -3,6 +3,8 @@ package devx
 import (
 	"encoding/binary"
 	"math/bits"
+
+	"github.com/gouct/gouct/internal/mlx5mem"
 )
 
 // Ring is a queue in memory that the device reads or writes.
@@ -19,15 +21,8 @@ type Ring struct {
 	Start uint32
 }
 
-// The doorbell record of a work queue has a word for each direction.
-const recvRecord, sendRecord = 0, 4
-
 // wqeCounterMask is the part of a work queue's counter that its record holds.
 const wqeCounterMask = 0xffff
-
-func workRecord(b block, direction int) []byte {
-	return b.bytes()[direction : direction+4 : direction+4]
-}
 
 func newRing(buf []byte, entries, stride int, record []byte) Ring {
 	return Ring{Buf: buf[: entries*stride : entries*stride], Entries: entries, Stride: stride, Record: record}
@@ -43,7 +38,7 @@ func ringEntries(what string, n, limit int) (int, error) {
 	if n < 1 || n > limit {
 		return 0, invalid("%d %s; this device takes 1 to %d", n, what, limit)
 	}
-	return ceilPow2(n), nil
+	return mlx5mem.CeilPow2(n), nil
 }
 
 // recvStride returns the size of a receive WQE with so many buffers, after a
@@ -53,10 +48,8 @@ func (c *Caps) recvStride(header, buffers int) (int, error) {
 	if most := (c.MaxRecvWQE - header) / dataSegment; buffers < 0 || buffers > most {
 		return 0, invalid("%d buffers in one receive; this device takes up to %d", buffers, most)
 	}
-	return ceilPow2(header + max(buffers, 1)*dataSegment), nil
+	return mlx5mem.RecvStride(header, buffers), nil
 }
-
-func ceilPow2(n int) int { return 1 << bits.Len(uint(n-1)) }
 
 // log2 rounds down, and gives 0 for 0.
 func log2(n int) uint32 { return uint32(bits.Len(uint(n)|1) - 1) }

@@ -1,6 +1,9 @@
 package devx
 
-import "github.com/gouct/gouct/internal/mlx5ifc"
+import (
+	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5mem"
+)
 
 // SRQConfig describes a receive queue that QPs share.
 type SRQConfig struct {
@@ -61,7 +64,7 @@ func (pd *PD) CreateXRQ(cfg SRQConfig, tags int, cq *CQ) (*SRQ, error) {
 	case cq == nil:
 		return nil, invalid("an XRQ needs a CQ")
 	}
-	s := &SRQ{Tags: ceilPow2(tags + 1), cq: cq}
+	s := &SRQ{Tags: mlx5mem.CeilPow2(tags + 1), cq: cq}
 	return orNil(s, pd.dev.build(&s.object, "XRQ", []*object{&pd.object, &cq.object}, func() error {
 		in := mlx5ifc.CreateXRQIn(newCommand(mlx5ifc.OpCreateXRQ, mlx5ifc.CreateXRQInSize))
 		c := in.XRQContext()
@@ -81,21 +84,20 @@ func (pd *PD) CreateXRQ(cfg SRQConfig, tags int, cq *CQ) (*SRQ, error) {
 // setUp allocates the ring, describes it in wq, and runs the command that wq is
 // part of.
 func (s *SRQ) setUp(pd *PD, cfg SRQConfig, in []byte, wq mlx5ifc.WQ) error {
-	const linkSegment = 16
 	entries, err := ringEntries("shared receive entries", cfg.Entries, s.dev.caps.MaxSRQEntries)
 	if err != nil {
 		return err
 	}
 	entries = max(entries, 2)
-	stride, err := s.dev.caps.recvStride(linkSegment, cfg.Buffers)
+	stride, err := s.dev.caps.recvStride(mlx5mem.LinkSize, cfg.Buffers)
 	if err != nil {
 		return err
 	}
-	queue, record, err := s.allocQueue(entries * stride)
+	m, err := s.allocQueue(entries * stride)
 	if err != nil {
 		return err
 	}
-	s.Ring = newRing(queue.bytes(), entries, stride, workRecord(record, recvRecord))
+	s.Ring = newRing(m.Buf.Bytes, entries, stride, m.RecvRecord())
 
 	if cfg.Cyclic {
 		wq.WQType().Set(mlx5ifc.WQTypeCyclic)
@@ -103,9 +105,9 @@ func (s *SRQ) setUp(pd *PD, cfg SRQConfig, in []byte, wq mlx5ifc.WQ) error {
 	wq.PD().Set(pd.number)
 	wq.LogWQSz().Set(log2(entries))
 	wq.LogWQStride().Set(log2(stride))
-	wq.WQUMEMID().Set(queue.umem.id)
-	wq.WQUMEMOffset().Set(uint64(queue.offset))
-	wq.DBRUMEMID().Set(record.umem.id)
-	wq.DBRAddr().Set(uint64(record.offset))
+	wq.WQUMEMID().Set(m.Buf.ID)
+	wq.WQUMEMOffset().Set(m.Buf.Offset)
+	wq.DBRUMEMID().Set(m.Record.ID)
+	wq.DBRAddr().Set(m.Record.Offset)
 	return s.create(in)
 }

@@ -59,6 +59,20 @@ func (c *Context) CreateAH(pd uint32, route *ibpath.Route) (handle uint32, mac [
 	return handle, resp.DMAC, err
 }
 
+// GIDType returns the type of the address that a route leaves from.
+func (c *Context) GIDType(route *ibpath.Route) (ibpath.GIDType, error) {
+	const objectDevice, methodQueryGID = 0, 6
+	if !route.Global {
+		return ibpath.GIDInfiniBand, nil
+	}
+	var entry abi.GIDEntry
+	if err := c.Call(objectDevice, methodQueryGID, uverbs.Uint64(0, uint64(route.Port)), uverbs.Uint64(1, uint64(route.SGIDIndex)),
+		uverbs.Uint32(2, 0), uverbs.Out(3, abi.Bytes(&entry))); err != nil {
+		return 0, fmt.Errorf("query GID %d of port %d: %w", route.SGIDIndex, route.Port, err)
+	}
+	return ibpath.GIDType(entry.GIDType), nil
+}
+
 // Private is the first number of an object, method or attribute that belongs to
 // the driver rather than to the core.
 const Private = 0x1000
