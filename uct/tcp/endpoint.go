@@ -1,0 +1,148 @@
+package tcp
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net"
+	"syscall"
+
+	"github.com/gouct/gouct/internal/softrma"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// endpoint is the uct.EndpointDriver. Its Link does the remote access.
+type endpoint struct {
+	*softrma.Link
+	stream    *stream
+	pairing   *pairing
+	attached  net.Conn // until Connect
+	connected bool
+}
+
+func (i *iface) NewEndpoint(host *uct.EndpointHost) (uct.EndpointDriver, error) {
+	s := i.newStream(host, newOutbox(&i.buffers))
+	i.lastEndpoint++
+	return &endpoint{Link: s.link, stream: s, pairing: i.board.newPairing(i.lastEndpoint, s)}, nil
+}
+
+// Attach makes conn, a TCP connection between the same two programs, the socket
+// of ep, which then dials nothing. Both sides call it and then Connect, with the
+// address of the other's endpoint. Neither may have read or written any byte
+// beyond its own protocol's last. If Attach succeeds, conn belongs to ep.
+func Attach(ep *uct.Endpoint, conn net.Conn) error {
+	if err := ep.Err(); err != nil {
+		return err
+	}
+	e, isTCP := (*uct.EndpointHost)(ep).Driver().(*endpoint)
+	if !isTCP || e.connected || e.attached != nil {
+		return fmt.Errorf("%w: Attach needs a new endpoint of the tcp transport", ucs.ErrInvalid)
+	}
+	if _, ok := conn.(syscall.Conn); !ok {
+		return fmt.Errorf("%w: Attach needs a plain socket, not a %T", ucs.ErrInvalid, conn)
+	}
+	e.attached = conn
+	return nil
+}
+
+func (e *endpoint) Address() []byte {
+	return binary.LittleEndian.AppendUint64(nil, e.pairing.mine.from.endpoint)
+}
+
+func (e *endpoint) Connect(peer uct.Peer) error {
+	to, routes, err := e.stream.iface.resolve(peer)
+	if err != nil {
+		return err
+	}
+	if to == e.pairing.mine.from {
+		to.endpoint = 0 // a socket needs two ends
+	}
+	switch {
+	case e.attached != nil && to.endpoint == 0:
+		return fmt.Errorf("%w: after Attach, Connect needs the address of the peer's endpoint", ucs.ErrInvalid)
+	case e.attached == nil && len(routes) == 0 && len(e.stream.iface.board.listeners) == 0:
+		return fmt.Errorf("%w: neither side listens where the other can dial, and there was no Attach", ucs.ErrUnreachable)
+	}
+	e.pairing.connect(to, routes, e.attached)
+	e.attached, e.connected = nil, true
+	return nil
+}
+
+func (e *endpoint) AmShort(id uct.AmID, header uint64, payload []byte) error {
+	if e.Fenced() {
+		return ucs.ErrNoResource
+	}
+	var b [uct.AmHeaderSize]byte
+	binary.LittleEndian.PutUint64(b[:], header)
+	e.Cover()
+	return e.stream.send(frameType(id), b[:], payload)
+}
+
+func (e *endpoint) AmBcopy(id uct.AmID, size int, pack uct.Packer) (int, error) {
+	if e.Fenced() {
+		return 0, ucs.ErrNoResource
+	}
+	e.Cover()
+	return e.stream.sendPacked(frameType(id), nil, size, pack)
+}
+
+func (e *endpoint) AmZcopy(id uct.AmID, header []byte, iov []uct.IOV, comp *ucs.Completion) (err error) {
+	if e.Fenced() {
+		return ucs.ErrNoResource
+	}
+	e.Cover()
+	if size := uct.TotalLen(iov); size >= directBytes {
+		err = e.stream.sendParts(frameType(id), header, iov)
+	} else {
+		_, err = e.stream.sendPacked(frameType(id), header, size, func(dst []byte) int {
+			for i := range iov {
+				dst = dst[copy(dst, iov[i].Buf):]
+			}
+			return size
+		})
+	}
+	if err == nil {
+		e.stream.host.Finished(comp)
+	}
+	return err
+}
+
+func (e *endpoint) PutZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
+	err := e.Link.PutZcopy(iov, key, offset, comp)
+	if e.Busy() {
+		e.stream.attend()
+	}
+	return err
+}
+
+func (e *endpoint) Flush(scope uct.FlushScope, comp *ucs.Completion) error {
+	s, before := e.stream, e.stream.sent
+	err := e.Link.Flush(scope, comp)
+	if s.sent != before {
+		s.flushed = before
+	}
+	s.push()
+	return err
+}
+
+func (e *endpoint) BeginBatch() { e.stream.batching = true }
+
+func (e *endpoint) EndBatch() {
+	e.stream.batching = false
+	e.stream.push()
+}
+
+func (e *endpoint) Probe() {
+	o := e.stream.out
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.probe()
+}
+
+func (e *endpoint) Close(reason error) error {
+	e.pairing.abandon()
+	if e.attached != nil {
+		_ = e.attached.Close() // it carried nothing of ours
+	}
+	return e.stream.close(reason)
+}

@@ -1,0 +1,127 @@
+package tcp
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"time"
+)
+
+const (
+	// maxStrangers bounds the connections that have yet to say who they are. More
+	// wait in the kernel's backlog.
+	maxStrangers = 1024
+	// acceptPause is the wait after a failed accept, as for lack of descriptors.
+	acceptPause = 20 * time.Millisecond
+)
+
+// A switchboard makes an interface's connections, on goroutines of its own, and
+// leaves them for the worker to pick up.
+type switchboard struct {
+	domain    *domain
+	id        uint64
+	keepalive keepalive
+	arrivals  *arrivals
+	buffers   *bufferPool
+
+	ctx       context.Context
+	stop      context.CancelFunc
+	running   sync.WaitGroup
+	listeners []net.Listener
+	strangers chan struct{}
+	pairings  sync.Map // by endpoint number
+}
+
+func (b *switchboard) start(listeners []net.Listener) {
+	b.ctx, b.stop = context.WithCancel(context.Background())
+	b.listeners, b.strangers = listeners, make(chan struct{}, maxStrangers)
+	for _, l := range listeners {
+		b.running.Go(func() { b.accept(l) })
+	}
+}
+
+func (b *switchboard) close() (err error) {
+	b.stop()
+	for _, l := range b.listeners {
+		err = errors.Join(err, l.Close())
+	}
+	b.running.Wait()
+	return err
+}
+
+func (b *switchboard) accept(l net.Listener) {
+	for b.ctx.Err() == nil {
+		conn, err := l.Accept()
+		if err != nil {
+			sleep(b.ctx, acceptPause)
+			continue
+		}
+		b.strangers <- struct{}{} // closing frees these too
+		b.running.Go(func() { b.answer(conn) })
+	}
+}
+
+func sleep(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+}
+
+// closeWith closes conn when ctx ends, or at the latest when the result is called.
+func closeWith(ctx context.Context, conn net.Conn) (closeNow func()) {
+	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	return func() {
+		stop()
+		_ = conn.Close() // a handshake that succeeded has its own descriptor by now
+	}
+}
+
+// hear reads the next greeting, or gives up on a silent peer.
+func (b *switchboard) hear(conn net.Conn) (greeting, error) {
+	if err := conn.SetDeadline(time.Now().Add(b.keepalive.patience())); err != nil {
+		return greeting{}, err
+	}
+	return readGreeting(conn)
+}
+
+// answer runs the listener's side of a handshake. Failures are the dialer's to
+// report: here they cost only the connection.
+func (b *switchboard) answer(conn net.Conn) {
+	defer closeWith(b.ctx, conn)()
+	theirs, err := b.hear(conn)
+	<-b.strangers
+	mine := greeting{verdictWelcome, theirs.from, theirs.to, b.keepalive.interval}
+	switch {
+	case errors.Is(err, errVersion): // answered, so that the dialer can say so
+		_ = mine.write(conn)
+	case err != nil || theirs.verdict != verdictAsk:
+	case theirs.to.id != b.id:
+		_ = greeting{verdict: verdictStranger}.write(conn)
+	case theirs.to.endpoint == 0:
+		b.admit(conn, mine)
+	default:
+		if p, ok := b.pairings.Load(theirs.to.endpoint); ok {
+			p.(*pairing).answer(conn, theirs)
+		} else {
+			_ = greeting{verdict: verdictNoEndpoint}.write(conn)
+		}
+	}
+}
+
+// admit takes a connection to the interface itself.
+func (b *switchboard) admit(conn net.Conn, mine greeting) {
+	if mine.write(conn) != nil {
+		return
+	}
+	theirs, err := b.hear(conn)
+	if err != nil || theirs.expect(verdictChosen, mine) != nil {
+		return
+	}
+	if sock, err := takeSocket(conn); err == nil {
+		out := newOutbox(b.buffers)
+		out.start(sock, theirs.heartbeat)
+		b.arrivals.add(arrival{out: out})
+	}
+}

@@ -1,0 +1,214 @@
+package tcp
+
+import (
+	"time"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/softrma"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// A system call costs as much as a hundred small frames, so frames that follow
+// each other closely are held back to share one.
+const (
+	// quietTime after a write makes the next frame a lone one.
+	quietTime = 20 * time.Microsecond
+	// holdTime and holdBytes end the holding even while frames keep coming.
+	holdTime  = 50 * time.Microsecond
+	holdBytes = 256 << 10
+	// clockEvery is how many held frames share a look at the clock, after the
+	// first few.
+	clockEvery = 16
+	// directBytes is the payload from which a copy costs more than it saves.
+	directBytes = 32 << 10
+	// maxParts is what a write may gather: the outbox, two headers, the buffers.
+	maxParts = 3 + softrma.MaxIOV
+)
+
+// send sends a frame of header and payload.
+func (s *stream) send(t frameType, header, payload []byte) error {
+	if len(payload) >= directBytes {
+		return s.sendParts(t, header, []uct.IOV{{Buf: payload}})
+	}
+	o := s.out
+	o.mu.Lock()
+	if o.full {
+		o.mu.Unlock()
+		return s.refuse()
+	}
+	n := len(header) + len(payload)
+	body := o.reserve(frameHeaderSize + n)[frameHeaderSize:]
+	copy(body[copy(body, header):], payload)
+	s.commit(t, n)
+	o.mu.Unlock()
+	return nil
+}
+
+// sendPacked sends a frame of header and what pack writes.
+func (s *stream) sendPacked(t frameType, header []byte, size int, pack uct.Packer) (int, error) {
+	o := s.out
+	o.mu.Lock()
+	defer o.mu.Unlock() // the packer may panic
+	if o.full {
+		return 0, s.refuse()
+	}
+	body := o.reserve(frameHeaderSize + len(header) + size)[frameHeaderSize:]
+	n, err := pack.Into(body[copy(body, header):])
+	if err == nil {
+		s.commit(t, len(header)+n)
+	}
+	return n, err
+}
+
+// sendParts sends a large frame straight from its buffers.
+func (s *stream) sendParts(t frameType, header []byte, iov []uct.IOV) error {
+	o, n := s.out, len(header)+uct.TotalLen(iov)
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	// The piece of a put or get can wait where it is, and so saves its copy.
+	if o.full || o.blocked && t == frameAccess && n > maxCopy+softrma.PutOverhead {
+		return s.refuse()
+	}
+	var frame [frameHeaderSize]byte
+	putFrameHeader(frame[:], t, n)
+	parts := [maxParts][]byte{1: frame[:], 2: header}
+	for i := range iov {
+		parts[3+i] = iov[i].Buf
+	}
+	o.writeThrough(mem.Borrow(parts[:3+len(iov)]))
+	s.sent++
+	s.wrote()
+	return nil
+}
+
+func (s *stream) refuse() error {
+	s.starved = true
+	s.attend()
+	return ucs.ErrNoResource
+}
+
+// commit adds the frame that was written to the outbox's reservation, and sends
+// it or holds it back.
+func (s *stream) commit(t frameType, n int) {
+	o := s.out
+	if o.pending() == 0 {
+		s.held = 0 // a timer may have written them
+	}
+	putFrameHeader(o.buf[len(o.buf):][:frameHeaderSize], t, n)
+	o.commit(frameHeaderSize + n)
+	s.sent++
+	switch {
+	case o.blocked:
+		s.attend()
+	case s.due():
+		o.write()
+		s.wrote()
+	default:
+		s.held++
+		s.growing = !s.iface.progressing
+		o.writeLater()
+		s.attend()
+	}
+}
+
+// due reports whether the outbox should be written with its newest frame.
+func (s *stream) due() bool {
+	moreComes := s.batching || len(s.iface.unparsed) > 0
+	switch {
+	case s.out.pending() >= holdBytes:
+		return true
+	case s.held == 0:
+		if s.answering && !moreComes {
+			return true
+		}
+		s.heldSince = now()
+		return !moreComes && s.heldSince-s.out.lastWrite > quietTime
+	}
+	return (s.held < 4 || s.held%clockEvery == 0) && !s.batching && now()-s.heldSince > holdTime
+}
+
+func (s *stream) wrote() {
+	s.held, s.answering = 0, false
+	if s.out.blocked {
+		s.attend()
+	}
+}
+
+// push writes the frames that are held.
+func (s *stream) push() {
+	s.out.mu.Lock()
+	defer s.out.mu.Unlock()
+	if !s.out.blocked && s.held > 0 {
+		s.out.write()
+		s.wrote()
+	}
+}
+
+// attend has the next Progress call service.
+func (s *stream) attend() {
+	if !s.listed && !s.wantsRoom {
+		s.listed = true
+		s.iface.active.Push(s)
+	}
+}
+
+// service goes on with what the stream has to send. Frames stay held only while
+// the user keeps adding to them, and is not about to sleep.
+func (s *stream) service(sleeping bool) (events int) {
+	if s.ended || s.sock == noSocket {
+		return 0
+	}
+	if !sleeping && s.link.Busy() {
+		events = s.link.Progress()
+	}
+	if s.held > 0 && (sleeping || !s.growing || now()-s.heldSince > holdTime) {
+		s.push()
+	}
+	s.growing = false
+
+	s.out.mu.Lock()
+	blocked := s.out.blocked
+	s.out.mu.Unlock()
+	if s.setWantsRoom(blocked); blocked {
+		return events
+	}
+	if s.starved && !sleeping {
+		s.starved = false
+		events++
+	}
+	if s.held > 0 || s.starved || s.link.Busy() {
+		s.attend()
+	}
+	return events
+}
+
+// roomCame handles a socket that has become writable.
+func (s *stream) roomCame() int {
+	s.out.mu.Lock()
+	s.out.write()
+	s.out.mu.Unlock()
+	s.held = 0
+	// Even if the link takes all the room, small frames fit the outbox again.
+	return 1 + s.service(false)
+}
+
+func (s *stream) setWantsRoom(wants bool) {
+	if wants != s.wantsRoom {
+		s.wantsRoom = wants
+		if err := s.iface.events.change(s.sock, s.slot, wants); err != nil {
+			s.fail(err)
+		}
+	}
+}
+
+// accessChannel is a stream as the channel of its Link.
+type accessChannel stream
+
+func (c *accessChannel) Send(header, payload []byte) error {
+	return (*stream)(c).send(frameAccess, header, payload)
+}
+
+func (c *accessChannel) SendPacked(header []byte, size int, pack uct.Packer) (int, error) {
+	return (*stream)(c).sendPacked(frameAccess, header, size, pack)
+}

@@ -1,0 +1,240 @@
+package tcp
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"runtime"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/gouct/gouct/internal/testenv"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+func connected(tb testing.TB, keepalive time.Duration) (a, b *node, ab, ba *uct.Endpoint) {
+	a, b = newNode(tb, Transport{}, keepalive), newNode(tb, Transport{}, keepalive)
+	ab, ba = pair(a, b)
+	requireDelivers(tb, ab, a, b)
+	b.received = nil
+	return a, b, ab, ba
+}
+
+func segmentsSent(t *testing.T, ep *uct.Endpoint) int {
+	info, err := unix.GetsockoptTCPInfo(int(driverOf(ep).stream.sock), unix.IPPROTO_TCP, unix.TCP_INFO)
+	require.NoError(t, err)
+	return int(info.Data_segs_out)
+}
+
+func TestLoneMessageLeavesInsideItsCall(t *testing.T) {
+	_, _, ab, _ := connected(t, -1)
+	for range 3 {
+		time.Sleep(time.Millisecond)
+		before := segmentsSent(t, ab)
+		require.NoError(t, ab.AmShort(1, 0, nil))
+		require.Equal(t, before+1, segmentsSent(t, ab))
+	}
+}
+
+func TestSmallMessagesShareSystemCalls(t *testing.T) {
+	a, b, ab, _ := connected(t, -1)
+	const messages = 20000
+	before := segmentsSent(t, ab)
+	for range messages {
+		require.NoError(t, ab.AmShort(1, 0, nil))
+	}
+	require.NoError(t, flush(t, ab, a, b))
+	require.Len(t, b.received, messages)
+	require.Less(t, segmentsSent(t, ab)-before, messages/10)
+}
+
+func TestAcceptedMessagesLeaveWithoutTheWorker(t *testing.T) {
+	testenv.CheckLeaks(t)
+	a, b := newNode(t, Transport{}, -1), newNode(t, Transport{}, -1)
+	ab := a.connect(b.Address())
+	// Before the connection is up, in a burst, and with the socket full.
+	for _, burst := range []struct{ count, size int }{{3, 8}, {3, 8}, {1 << 20, maxCopy}} {
+		b.received = nil
+		var want [][]byte
+		for i := 0; i < burst.count; i++ {
+			message := noise(burst.size - i%8)
+			if sendBytes(ab, message) != nil {
+				break
+			}
+			want = append(want, message)
+		}
+		until(t, func() bool { return len(b.received) == len(want) }, b)
+		require.Equal(t, want, b.received)
+	}
+}
+
+func TestStoppedReceiverHoldsItsSenderBack(t *testing.T) {
+	a, b, ab, _ := connected(t, -1)
+	message, accepted := noise(5000), 0
+	for refusals := 0; refusals < 100; a.Worker().Progress() {
+		if err := sendBytes(ab, message); err == nil {
+			accepted++
+		} else {
+			require.Equal(t, ucs.ErrNoResource, err)
+			refusals++
+		}
+	}
+	out := driverOf(ab).stream.out
+	out.mu.Lock()
+	held := cap(out.buf)
+	out.mu.Unlock()
+	require.Less(t, held, 1<<20)
+	require.NoError(t, flush(t, ab, a, b))
+	require.Len(t, b.received, accepted)
+	require.Equal(t, message, b.received[accepted-1])
+}
+
+func TestLargeTransfersCrossOnOneSocket(t *testing.T) {
+	a, b, ab, ba := connected(t, -1)
+	const size = 24<<20 + 13
+	data := noise(size)
+	var comp ucs.Completion
+	var results [][]byte
+	for _, side := range []struct {
+		ep         *uct.Endpoint
+		near, peer *node
+	}{{ab, a, b}, {ba, b, a}} {
+		got, put := make([]byte, size), make([]byte, size)
+		results = append(results, got, put)
+		require.NoError(t, side.ep.GetBcopy(got, side.peer.share(data, side.near), 0, &comp))
+		require.NoError(t, side.ep.PutZcopy(data, side.near.register(data), side.peer.share(put, side.near), 0, &comp))
+		require.NoError(t, side.ep.Flush(uct.FlushRemote, &comp))
+	}
+	until(t, func() bool { return comp.Pending() == 0 }, a, b)
+	require.NoError(t, comp.Err())
+	for _, result := range results {
+		require.True(t, string(data) == string(result))
+	}
+}
+
+func TestRegionClosedUnderAPutIsLeftAlone(t *testing.T) {
+	a, b, ab, _ := connected(t, -1)
+	data, target := noise(32<<20), make([]byte, 32<<20)
+	region := b.register(target)
+	packed, err := region.PackKey()
+	require.NoError(t, err)
+	key, err := a.Domain().UnpackKey(packed)
+	require.NoError(t, err)
+	require.NoError(t, ab.PutZcopy(data, a.register(data), key, 0, nil))
+	until(t, func() bool { return target[0] == data[0] && target[1] == data[1] }, b)
+	require.NoError(t, region.Close())
+	clear(target)
+	require.ErrorIs(t, flush(t, ab, a, b), ucs.ErrRemoteAccess)
+	require.True(t, string(target) == string(make([]byte, len(target))))
+}
+
+func TestFlushSucceedsIfThePeerClosedAfterTheLastMessage(t *testing.T) {
+	for _, delivered := range []bool{true, false} {
+		a, b, ab, ba := connected(t, -1)
+		require.NoError(t, ab.AmShort(1, 0, nil))
+		until(t, func() bool { return !delivered || len(b.received) == 1 }, b)
+		require.NoError(t, ba.Close())
+		if err := flush(t, ab, a); delivered {
+			require.NoError(t, err)
+		} else {
+			require.ErrorIs(t, err, ucs.ErrPeerFailed)
+		}
+	}
+}
+
+func TestPanickingHandlerLosesNoOtherMessage(t *testing.T) {
+	a, b, ab, _ := connected(t, -1)
+	require.NoError(t, b.SetHandler(2, func(uct.Message) { panic("handler") }))
+	_, err := ab.PostBatch([]uct.BatchOp{{ID: 2}, {ID: 1, Header: 7}})
+	require.NoError(t, err)
+	require.Panics(t, func() { until(t, func() bool { return false }, b) })
+	require.NoError(t, flush(t, ab, a, b))
+	require.Equal(t, [][]byte{{7, 0, 0, 0, 0, 0, 0, 0}}, b.received)
+}
+
+func TestBusyPeerIsNotTakenForDead(t *testing.T) {
+	t.Parallel()
+	a, b, ab, ba := connected(t, minInterval)
+	end := time.Now().Add(2 * a.Attributes().PeerTimeout)
+	until(t, func() bool { time.Sleep(10 * time.Millisecond); return time.Now().After(end) }, a)
+	requireDelivers(t, ab, a, b)
+	requireDelivers(t, ba, b, a)
+}
+
+// A dropper passes bytes on until it is cut, and then swallows them.
+type dropper struct {
+	io.Writer
+	cut *atomic.Bool
+}
+
+func (d dropper) Write(b []byte) (int, error) {
+	if d.cut.Load() {
+		return len(b), nil
+	}
+	return d.Writer.Write(b)
+}
+
+func TestSleeperLearnsOfARelayThatStopsForwarding(t *testing.T) {
+	t.Parallel()
+	var cut atomic.Bool
+	b := newNode(t, Transport{Addresses: []netip.Addr{loopback4}}, minInterval)
+	near, relay := socketPair(t)
+	far, err := dialAddress(t.Context(), b.listener())
+	require.NoError(t, err)
+	defer func() { require.NoError(t, far.Close()) }()
+	go func() { _, _ = io.Copy(dropper{far, &cut}, relay) }()
+	go func() { _, _ = io.Copy(dropper{relay, &cut}, far) }()
+	a := newNode(t, Transport{dial: func(context.Context, netip.AddrPort) (net.Conn, error) { return near, nil }}, minInterval)
+	ep, key := a.connect(b.Address()), b.share(make([]byte, 8), a)
+	requireDelivers(t, ep, a, b)
+
+	cut.Store(true)
+	var ends []error
+	record := func(err error) { ends = append(ends, err) }
+	require.NoError(t, errors.Join(
+		ep.GetBcopy(make([]byte, 8), key, 0, &ucs.Completion{Done: record}),
+		ep.Flush(uct.FlushRemote, &ucs.Completion{Done: record}),
+		ep.Enqueue(&uct.Request{Run: func() uct.Outcome { return uct.Blocked }, Dropped: record}),
+	))
+	ctx, cancel := context.WithTimeout(t.Context(), 10*a.Attributes().PeerTimeout)
+	defer cancel()
+	require.NoError(t, a.Worker().ProgressUntil(ctx, func() bool { return ep.Err() != nil }))
+	require.ErrorIs(t, ep.Err(), ucs.ErrPeerFailed)
+	require.Equal(t, []error{ep.Err(), ep.Err(), ep.Err()}, ends)
+	until(t, func() bool { return b.driver().open == 0 }, b)
+}
+
+func liveHeap() int {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return int(stats.HeapAlloc + stats.StackInuse)
+}
+
+// quietEndpoints connects n endpoints of a to b, and has each carry a large
+// message once.
+func quietEndpoints(tb testing.TB, a, b *node, n int) {
+	for range n {
+		ab, _ := pair(a, b)
+		require.NoError(tb, sendBytes(ab, make([]byte, maxCopy)))
+		require.NoError(tb, flush(tb, ab, a, b))
+		b.received = nil
+	}
+}
+
+func TestQuietEndpointsHoldNoBuffers(t *testing.T) {
+	const pairs = 400
+	a, b, _, _ := connected(t, 0)
+	before := liveHeap()
+	quietEndpoints(t, a, b, pairs)
+	each := (liveHeap() - before) / (2 * pairs)
+	t.Logf("%d bytes for each endpoint", each)
+	require.Less(t, each, 8<<10)
+}
