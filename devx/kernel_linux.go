@@ -38,8 +38,6 @@ func OpenKernel(name string, mode Mode) (*Device, error) {
 	return opener(func(devx bool) (Driver, error) {
 		ctx, err := mlx5ib.Open(dev, devx)
 		switch {
-		case err != nil && devx:
-			return nil, stepError("open DEVX context", err)
 		case err != nil:
 			return nil, err
 		case devx:

@@ -62,7 +62,9 @@ func (open opener) inMode(mode Mode) (*Device, error) {
 
 func (open opener) device(devx bool) (*Device, error) {
 	driver, err := open(devx)
-	if err != nil {
+	if err != nil && devx {
+		return nil, stepError("open DEVX context", err)
+	} else if err != nil {
 		return nil, err
 	}
 	return Open(driver)
