@@ -37,6 +37,15 @@ func (ep *Endpoint) SignalNext(comp *ucs.Completion) bool {
 	return true
 }
 
+// SignalQuiet is SignalNext(nil) for a Quiet endpoint, and small enough to inline.
+func (ep *Endpoint) SignalQuiet() bool {
+	if !ep.Quiet() {
+		return false
+	}
+	ep.signaled = ep.posted + 1
+	return true
+}
+
 // Posted accounts for a post.
 func (ep *Endpoint) Posted(units int) {
 	ep.posted += uint64(units)

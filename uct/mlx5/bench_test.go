@@ -1,0 +1,180 @@
+package mlx5_test
+
+import (
+	"math"
+	"testing"
+	"time"
+
+	"github.com/gouct/gouct/mlx5sim"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/mlx5"
+	"github.com/gouct/gouct/uct/rc"
+)
+
+// One op is one 8-byte message through the public endpoint, with the real
+// barriers and doorbell, to queues in plain memory. The device only retires
+// entries, between bursts, and neither that nor the polling is timed.
+
+const (
+	batchSize = 16
+	burstSize = 7 * batchSize // what the default send queue takes, in whole batches
+)
+
+type poster struct {
+	ep     *uct.Endpoint
+	region *uct.Region
+	key    *uct.RemoteKey
+	data   []byte
+	ops    []uct.BatchOp
+	comp   ucs.Completion
+}
+
+// test/instructions counts what runs inside the functions named burst*.
+
+func burstAmShort(p *poster, n int) error {
+	ep := p.ep
+	for ; n > 0; n-- {
+		if err := ep.AmShort(0, uint64(n), nil); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func burstAmPayload(p *poster, n int) error {
+	for ; n > 0; n-- {
+		if err := p.ep.AmShort(0, uint64(n), p.data); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func burstAmBcopy(p *poster, n int) error {
+	for ; n > 0; n-- {
+		if _, err := p.ep.AmBcopy(0, len(p.data), func(dst []byte) int { return copy(dst, p.data) }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func burstPutShort(p *poster, n int) error {
+	for ; n > 0; n-- {
+		if err := p.ep.PutShort(p.data, p.key, 0); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func burstPutZcopy(p *poster, n int) error {
+	for ; n > 0; n-- {
+		if err := p.ep.PutZcopy(p.data, p.region, p.key, 0, nil); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func burstPutZcopyCompletion(p *poster, n int) error {
+	for ; n > 0; n-- {
+		if err := p.ep.PutZcopy(p.data, p.region, p.key, 0, &p.comp); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func burstGetZcopy(p *poster, n int) error {
+	for ; n > 0; n-- {
+		if err := p.ep.GetZcopy(p.data, p.region, p.key, 0, &p.comp); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func burstAtomicAdd(p *poster, n int) error {
+	for ; n > 0; n-- {
+		if err := p.ep.AtomicPost64(uct.AtomicAdd, 1, p.key, 0); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func burstBatch(p *poster, n int) error {
+	for ; n > 0; n -= batchSize {
+		if _, err := p.ep.PostBatch(p.ops[:min(n, batchSize)]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func BenchmarkPost(b *testing.B) {
+	b.Run("am_short", timePosts(8, burstSize, 0, burstAmShort))
+	b.Run("put_short", timePosts(8, burstSize, 0, burstPutShort))
+	b.Run("put_zcopy", timePosts(8, burstSize, 0, burstPutZcopy))
+	b.Run("atomic_add", timePosts(8, burstSize, 0, burstAtomicAdd))
+}
+
+func BenchmarkPostBatch(b *testing.B) {
+	b.Run("am_short", timePosts(8, burstSize, uct.OpAmShort, burstBatch))
+	b.Run("put_short", timePosts(8, burstSize, uct.OpPutShort, burstBatch))
+}
+
+// BenchmarkOtherPosts has the sizes and forms around those with a target.
+func BenchmarkOtherPosts(b *testing.B) {
+	b.Run("am_short_27B", timePosts(19, burstSize, 0, burstAmPayload))
+	b.Run("am_short_128B", timePosts(120, burstSize/4, 0, burstAmPayload))
+	b.Run("am_bcopy_1KiB", timePosts(1024, burstSize/4, 0, burstAmBcopy))
+	b.Run("put_short_128B", timePosts(128, burstSize/4, 0, burstPutShort))
+	b.Run("put_zcopy_completion", timePosts(4096, burstSize, 0, burstPutZcopyCompletion))
+	b.Run("get_zcopy", timePosts(4096, burstSize, 0, burstGetZcopy))
+}
+
+func timePosts(size, burstSize int, batched uct.Op, burst func(*poster, int) error) func(*testing.B) {
+	return func(b *testing.B) {
+		r := newRig(b)
+		// Nothing is delivered, so no credit comes back.
+		sender, target, ep := r.pair(mlx5sim.Config{}, mlx5.Transport{RC: rc.Config{Window: math.MaxInt32}})
+		sender.adapter.SetFaults(mlx5sim.Faults{RetireOnly: true})
+		p := &poster{ep: ep, region: sender.allocate(size)}
+		p.data = p.region.Bytes()
+		_, p.key = target.expose(size, sender)
+		op := uct.BatchOp{Op: batched, Key: p.key}
+		if batched == uct.OpPutShort {
+			op.Data = p.data
+		}
+		for range batchSize {
+			p.ops = append(p.ops, op)
+		}
+
+		var posting time.Duration
+		b.ReportAllocs()
+		b.ResetTimer()
+		origin := time.Now()
+		for left := b.N; left > 0; left -= burstSize {
+			start := time.Since(origin)
+			err := burst(p, min(left, burstSize))
+			posting += time.Since(origin) - start
+			if err != nil {
+				b.Fatal(err)
+			}
+			if err := ep.Flush(uct.FlushLocal, nil); err != nil {
+				b.Fatal(err)
+			}
+			r.fabric.Step()
+			for sender.worker.Progress() > 0 {
+			}
+		}
+		b.StopTimer()
+		b.ReportMetric(float64(posting)/float64(b.N), "ns/op")
+		if retired := sender.adapter.Stats().Retired; retired < uint64(b.N) {
+			b.Fatalf("the device retired %d entries of %d", retired, b.N)
+		}
+	}
+}

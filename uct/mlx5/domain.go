@@ -1,0 +1,61 @@
+package mlx5
+
+import (
+	"errors"
+
+	"github.com/gouct/gouct/devx"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/rc"
+)
+
+// A domain is the uct.DomainDriver of every mlx5 transport: a protection domain
+// on one port.
+type domain struct {
+	port
+	hardware     Hardware
+	pd           *devx.PD
+	newInterface interfaceOpener
+}
+
+type interfaceOpener func(*domain, *uct.InterfaceHost, uct.InterfaceConfig) (uct.InterfaceDriver, error)
+
+func (h Hardware) openDomain(transport, device string, newInterface interfaceOpener) (*uct.Domain, error) {
+	p, err := h.open(device)
+	if err != nil {
+		return nil, err
+	}
+	pd, err := p.device.AllocPD()
+	if err != nil {
+		return nil, errors.Join(err, p.device.Close())
+	}
+	return uct.NewDomain(transport, p.info, &domain{p, h, pd, newInterface}), nil
+}
+
+func (d *domain) Register(region *uct.Region) (uct.Registration, error) {
+	var access devx.Access
+	if region.Access()&uct.ReadOnly == 0 {
+		access = devx.LocalWrite
+	}
+	for from, to := range map[uct.Access]devx.Access{
+		uct.RemoteRead: devx.RemoteRead, uct.RemoteWrite: devx.RemoteWrite, uct.RemoteAtomic: devx.RemoteAtomic,
+	} {
+		if region.Access()&from != 0 {
+			access |= to
+		}
+	}
+	key, err := d.pd.Register(region.Bytes(), access)
+	if err != nil {
+		return uct.Registration{}, err
+	}
+	return uct.Registration{LocalKey: key.Key, Packed: rc.PackKey(rc.Remote{Addr: key.Addr, Key: key.Key}), Handle: key}, nil
+}
+
+func (d *domain) UnpackKey(key *uct.RemoteKey, packed []byte) (uct.Binding, error) {
+	return rc.UnpackKey(key, packed)
+}
+
+func (d *domain) OpenInterface(host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+	return d.newInterface(d, host, config)
+}
+
+func (d *domain) Close() error { return d.device.Close() }

@@ -1,0 +1,123 @@
+package mlx5
+
+import (
+	"cmp"
+	"errors"
+	"io"
+	"slices"
+
+	"github.com/gouct/gouct/devx"
+	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/uct"
+)
+
+// queues is what an interface of any mlx5 transport has: a doorbell, a CQ for
+// each direction, and the events that wake its worker.
+type queues struct {
+	sendCQ, recvCQ completionQueue
+	register       *mlx5hw.Register
+
+	*domain
+	host    *uct.InterfaceHost
+	uar     *devx.UAR
+	events  *devx.Events
+	objects []io.Closer // in the order made
+}
+
+type completionQueue struct {
+	mlx5hw.CompletionQueue
+	object *devx.CQ
+}
+
+// The cookies of completion events.
+const (
+	sendCookie = iota
+	recvCookie
+)
+
+// open makes the queues. If it fails, Close undoes what it has done.
+func (q *queues) open(d *domain, host *uct.InterfaceHost, sendEntries, recvEntries int) (err error) {
+	q.domain, q.host = d, host
+	kind := devx.BlueFlame
+	if d.hardware.NoBlueFlame {
+		kind = devx.NonCached
+	}
+	if q.uar, err = d.device.AllocUAR(kind); err != nil {
+		return err
+	}
+	q.own(q.uar)
+	q.register = mlx5hw.NewRegister(q.uar.Page[mlx5hw.RegisterOffset:], q.uar.BlueFlameSize)
+
+	if q.events, err = d.device.OpenEvents(); err != nil {
+		return err
+	}
+	q.own(q.events)
+	if err := q.withEventFD(host.Watch); err != nil {
+		return err
+	}
+	q.own(closerFunc(func() error { return q.withEventFD(host.Unwatch) }))
+
+	if err := q.createCQ(&q.sendCQ, sendEntries, cmp.Or(d.hardware.CQESize, 64), sendCookie); err != nil {
+		return err
+	}
+	return q.createCQ(&q.recvCQ, recvEntries, cmp.Or(d.hardware.CQESize, 128), recvCookie)
+}
+
+func (q *queues) createCQ(cq *completionQueue, entries, size int, cookie uint64) (err error) {
+	if cq.object, err = q.device.CreateCQ(devx.CQConfig{Entries: entries, EntrySize: size, UAR: q.uar}); err != nil {
+		return err
+	}
+	q.own(cq.object)
+	cq.Init(mlx5hw.Ring(cq.object.Ring), cq.object.Number(), q.uar.Page)
+	return q.events.SubscribeCQ(cq.object, devx.EventCompletion, cookie)
+}
+
+func (q *queues) withEventFD(use func(fd int) error) error {
+	conn, err := q.events.File().SyscallConn()
+	if err != nil {
+		return err
+	}
+	var useErr error
+	return errors.Join(conn.Control(func(fd uintptr) { useErr = use(int(fd)) }), useErr)
+}
+
+type closerFunc func() error
+
+func (f closerFunc) Close() error { return f() }
+
+// own makes Close close an object.
+func (q *queues) own(object io.Closer) { q.objects = append(q.objects, object) }
+
+// Arm implements uct.InterfaceDriver.Arm for both CQs.
+func (q *queues) Arm() bool {
+	for {
+		cookie, ok, err := q.events.Poll()
+		if err != nil {
+			return false // no event would come, so the worker must keep polling
+		}
+		if !ok {
+			break
+		}
+		if cookie == sendCookie {
+			q.sendCQ.EventRead()
+		} else {
+			q.recvCQ.EventRead()
+		}
+	}
+	if q.sendCQ.Peek() != nil || q.recvCQ.Peek() != nil {
+		return false
+	}
+	// An entry that comes in between raises the event at once.
+	q.sendCQ.Arm(false)
+	q.recvCQ.Arm(false)
+	return true
+}
+
+// Close closes all that the queues own, newest first.
+func (q *queues) Close() error {
+	var errs []error
+	for _, object := range slices.Backward(q.objects) {
+		errs = append(errs, object.Close())
+	}
+	return errors.Join(errs...)
+}

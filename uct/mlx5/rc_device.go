@@ -1,0 +1,136 @@
+package mlx5
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gouct/gouct/devx"
+	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/rc"
+)
+
+// An rcDevice is the rc.Device of an rc_mlx5 interface.
+type rcDevice struct {
+	queues
+	pairs   rc.Table[queuePair]
+	srq     *mlx5hw.SharedQueue
+	buffers []int // the receive buffer in each slot of srq
+
+	config    rc.Config
+	caps      devx.Caps
+	srqObject *devx.SRQ
+	stage     *devx.MKey // device memory, or nil
+	staged    bool
+
+	// drained reports, by serial number, the failed queue pairs that take no
+	// more from srq.
+	drained *devx.Events
+	serials map[uint64]*queuePair
+	serial  uint64
+}
+
+const (
+	// maxBlocks is the longest WQE that we build: what BlueFlame takes whole.
+	maxBlocks = 4
+	stageSize = 2 << 10
+)
+
+func (t Transport) newInterface(d *domain, host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+	dev := &rcDevice{config: t.RC, caps: d.device.Caps(), serials: map[uint64]*queuePair{}}
+	if err := dev.open(t, d, host); err != nil {
+		return nil, errors.Join(err, dev.Close())
+	}
+	return rc.NewInterface(host, config, t.RC, dev)
+}
+
+func (dev *rcDevice) open(t Transport, d *domain, host *uct.InterfaceHost) (err error) {
+	if !dev.caps.RC || dev.caps.MaxSendWQE < maxBlocks*mlx5hw.BlockSize {
+		return fmt.Errorf("the device has no RC queue pairs with entries of %d bytes: %w", maxBlocks*mlx5hw.BlockSize, errors.ErrUnsupported)
+	}
+	slots := dev.config.ReceiveBuffers + 1 // one stays free, as the list's tail
+	if err := dev.queues.open(d, host, dev.config.SendCQ, slots); err != nil {
+		return err
+	}
+	if dev.srqObject, err = d.pd.CreateRMP(devx.SRQConfig{Entries: slots}); err != nil {
+		return err
+	}
+	dev.own(dev.srqObject)
+	dev.srq = mlx5hw.NewSharedQueue(mlx5hw.Ring(dev.srqObject.Ring))
+	dev.buffers = make([]int, dev.srqObject.Entries)
+
+	if dev.drained, err = d.device.OpenEvents(); err != nil {
+		return err
+	}
+	dev.own(dev.drained)
+
+	if !t.NoDeviceMemory && dev.caps.DeviceMemory >= stageSize {
+		// All processes share the little that there is, and we can do without.
+		if stage, err := d.pd.AllocDeviceMemory(stageSize); err == nil {
+			dev.stage = stage
+			dev.own(stage)
+		}
+	}
+	return nil
+}
+
+func (dev *rcDevice) Limits() rc.Limits {
+	const (
+		segment   = mlx5hw.SegmentSize
+		room      = maxBlocks*mlx5hw.BlockSize - segment // after the control segment
+		headerMax = 9*segment - mlx5hw.InlineHeaderSize
+	)
+	limits := rc.Limits{
+		MaxUnits:        maxBlocks,
+		MaxInlineSend:   room - mlx5hw.InlineHeaderSize,
+		MaxInlineWrite:  room - segment - mlx5hw.InlineHeaderSize,
+		MaxInlineHeader: headerMax,
+		MaxSendGather:   (room - headerMax - mlx5hw.InlineHeaderSize) / segment,
+		MaxGather:       room/segment - 1,
+		MaxTransfer:     dev.caps.MaxMessage,
+		BigEndian32:     true,
+		BigEndian64:     dev.caps.Atomics.BigEndian64,
+	}
+	if dev.stage != nil {
+		limits.MaxStaged = stageSize
+	}
+	if dev.caps.ScatterToCQE {
+		limits.MaxCopiedReply = dev.sendCQ.object.Stride / 2
+	}
+	limits.Atomic32, limits.Atomic64 = atomicsOf(dev.caps.Atomics)
+	return limits
+}
+
+func (dev *rcDevice) Port() *ibpath.Local { return dev.local }
+
+func (dev *rcDevice) Register(buf []byte, remoteRead bool) (localKey, remoteKey uint32, err error) {
+	access := devx.LocalWrite
+	if remoteRead {
+		access |= devx.RemoteRead
+	}
+	key, err := dev.pd.Register(buf, access)
+	if err != nil {
+		return 0, 0, err
+	}
+	dev.own(key)
+	return key.Key, key.Key, nil
+}
+
+func (dev *rcDevice) PostReceives(iface *rc.Interface, buffers []int) {
+	for _, buffer := range buffers {
+		dev.buffers[dev.srq.Post(mlx5hw.Data(iface.ReceiveBuffer(buffer)))] = buffer
+	}
+	dev.srq.Ring()
+}
+
+func (dev *rcDevice) Stage(head, payload []byte) (rc.Segment, bool) {
+	if dev.staged {
+		return rc.Segment{}, false
+	}
+	dev.staged = true
+	mlx5hw.WriteDeviceMemory(dev.stage.Bytes, head, payload)
+	return rc.Segment{Addr: dev.stage.Addr, Length: uint32(len(head) + len(payload)), Key: dev.stage.Key}, true
+}
+
+func (dev *rcDevice) Unstage() { dev.staged = false }

@@ -1,0 +1,86 @@
+package mlx5
+
+import (
+	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/uct/rc"
+)
+
+// pollBatch is the most entries that one poll takes from a CQ.
+const pollBatch = 32
+
+func (dev *rcDevice) Poll(iface *rc.Interface) int {
+	received, sent := 0, 0
+	for ; received < pollBatch; received++ {
+		cqe := dev.recvCQ.Peek()
+		if cqe == nil {
+			break
+		}
+		dev.received(iface, cqe)
+		dev.recvCQ.Consume()
+	}
+	if received > 0 {
+		dev.recvCQ.Publish()
+	}
+	for ; sent < pollBatch; sent++ {
+		cqe := dev.sendCQ.Peek()
+		if cqe == nil {
+			break
+		}
+		if q := dev.pairs.Get(cqe.QPN()); q != nil {
+			q.completed(cqe)
+		}
+		dev.sendCQ.Consume()
+	}
+	if sent > 0 {
+		dev.sendCQ.Publish()
+	}
+	return received + sent
+}
+
+func (dev *rcDevice) received(iface *rc.Interface, cqe *mlx5hw.CQE) {
+	var from *rc.Endpoint
+	if q := dev.pairs.Get(cqe.QPN()); q != nil {
+		from = q.ep
+	}
+	slot := cqe.Counter()
+	buffer := dev.buffers[dev.srq.Index(slot)]
+	kind := cqe.Kind()
+	ok := kind == mlx5hw.KindReceived
+	if ok && cqe.HasPayload() {
+		var payload []byte
+		payload, ok = dev.recvCQ.Scattered(cqe)
+		ok = ok && dev.srq.Scatter(slot, payload)
+	}
+	dev.srq.Free(slot)
+	if ok {
+		iface.Arrived(from, buffer, int(cqe.Length()))
+		return
+	}
+	iface.Unused(buffer)
+	if from != nil && !from.Stopped() {
+		from.Fail(completionError(cqe, ""))
+	}
+}
+
+func (q *queuePair) completed(cqe *mlx5hw.CQE) {
+	if q.broken {
+		return
+	}
+	counter := cqe.Counter()
+	ok := cqe.Kind() == mlx5hw.KindSent && counter-q.tail < q.sq.Head()-q.tail
+	if ok && cqe.HasPayload() {
+		var reply []byte
+		reply, ok = q.dev.sendCQ.Scattered(cqe)
+		ok = ok && q.sq.Scatter(counter, reply)
+	}
+	if !ok {
+		q.broken = true
+		if !q.ep.Stopped() {
+			q.ep.Fail(completionError(cqe, mlx5hw.DumpWQE(q.sq.Bytes(counter), false)))
+		}
+		return
+	}
+	end := q.sq.End(counter)
+	q.ep.Retire(int(end - q.tail))
+	q.tail = end
+}

@@ -1,0 +1,28 @@
+package mlx5
+
+import (
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/rc"
+)
+
+// Transport is rc_mlx5: reliable connections with every operation of uct. The
+// zero value is right.
+type Transport struct {
+	Hardware
+	// RC sizes the queues and the flow control window.
+	RC rc.Config
+	// NoDeviceMemory keeps short operations within the inline limit, rather than
+	// send those of up to 2 KiB through the device's own memory.
+	NoDeviceMemory bool
+}
+
+// Name returns "rc_mlx5".
+func (Transport) Name() string { return "rc_mlx5" }
+
+// Open implements uct.Transport. An empty name never chooses the model.
+func (t Transport) Open(device string) (_ *uct.Domain, err error) {
+	if t.RC, err = t.RC.Complete(); err != nil {
+		return nil, err
+	}
+	return t.openDomain(t.Name(), device, t.newInterface)
+}
