@@ -91,6 +91,11 @@ func (d *Device) loadCaps() error {
 	if general.Init2LAGTXPortAffinity().Get() {
 		d.bondedPorts = d.queryBond(general.NumLAGPorts().Get())
 	}
+	if general.HCACap2().Get() && (general.DpOrderingOooRwRC().Get() || general.DpOrderingOooAllRC().Get()) {
+		// Older kernels and firmware refuse this group, and have no such override.
+		raw, err = d.queryCaps(mlx5ifc.CapGeneral2)
+		d.forcesOrder = err == nil && mlx5ifc.CmdHCACap2(raw).DpOrderingForce().Get()
+	}
 	return nil
 }
 

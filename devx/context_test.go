@@ -71,6 +71,45 @@ func TestAConnectionSetsEveryFieldOfItsContext(t *testing.T) {
 	}
 }
 
+// newerCard adds a bond of two ports and out-of-order placement to the model's
+// capabilities.
+type newerCard struct{ *recorder }
+
+func (c newerCard) Command(in, out []byte) error {
+	const queryCaps, queryBond, caps = 0x100, 0x842, 16 * 8
+	set := func(bits ...int) {
+		for _, bit := range bits {
+			out[bit/8] |= 0x80 >> (bit % 8)
+		}
+	}
+	switch opcode, group := binary.BigEndian.Uint16(in), in[7]>>1; {
+	case opcode == queryBond:
+		set(0x5f)
+	case opcode == queryCaps && group == 0x20:
+		set(caps + 0x88)
+	case opcode == queryCaps && group == 0:
+		defer set(caps+0x20, caps+0x1ca, caps+0x1f8, caps+0x27e)
+		fallthrough
+	default:
+		return c.Driver.Command(in, out)
+	}
+	return nil
+}
+
+// Modify keeps from the model the fields that it has not offered.
+func (c newerCard) Modify(_ devx.Handle, in, _ []byte) error {
+	c.changes = append(c.changes, slices.Clone(in))
+	return nil
+}
+
+func TestQPsTakeTurnsOnABondAndInsistOnOrder(t *testing.T) {
+	card := newerCard{&recorder{Driver: must(newAdapter(t, mlx5sim.Config{RoCE: true}).Open())}}
+	r := devxtest.NewRig(t, must(devx.Open(card)))
+	r.Connect(must(r.PD.CreateRC(r.Config)), must(r.PD.CreateRC(r.Config)))
+	require.Contains(t, words(card.changes[2]), "opt:800e 0:02001800 20:01000000 ")
+	require.Contains(t, words(card.changes[4]), "opt:800e 0:01001800 20:01000000 ")
+}
+
 type fixedMAC struct{ devx.Driver }
 
 func (fixedMAC) ResolveMAC(devx.Handle, devx.Route) ([6]byte, error) {

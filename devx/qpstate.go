@@ -186,6 +186,9 @@ func (qp *QP) connect(peer Peer) error {
 	c.NextRcvPSN().Set(peer.RecvPSN)
 	c.MinRNRNak().Set(uint32(path.RNRTimer))
 	c.LogRRAMax().Set(log2(int(path.ReadDepth)))
+	// An administrator can make out-of-order placement the default, under which
+	// one write would not prove that an earlier one has landed.
+	c.DpOrderingForce().Set(qp.dev.forcesOrder)
 	// Memory keys decide what a peer may do; the QP forbids nothing.
 	atomics := qp.dev.caps.Atomics.mode()
 	c.RRE().Set(true)

@@ -110,10 +110,11 @@ func (b MboxOut) Syndrome() Field { return Field{b, 0x20, 32} }
 func (b MboxOut) Number() Field   { return Field{b, 0x48, 24} }
 
 const (
-	CapGeneral = 0x0
-	CapAtomic  = 0x3
-	CapRoce    = 0x4
-	CapDevMem  = 0xf
+	CapGeneral  = 0x0
+	CapGeneral2 = 0x20
+	CapAtomic   = 0x3
+	CapRoce     = 0x4
+	CapDevMem   = 0xf
 )
 
 type QueryHCACapOut []byte
@@ -157,6 +158,15 @@ func (b CmdHCACap) TagMatching() Flag            { return Flag{b, 0x5f0} }
 func (b CmdHCACap) RndvOffloadRC() Flag          { return Flag{b, 0x5f1} }
 func (b CmdHCACap) LogTagMatchingListSz() Field  { return Field{b, 0x5f3, 5} }
 func (b CmdHCACap) LogMaxXRQ() Field             { return Field{b, 0x5fb, 5} }
+func (b CmdHCACap) HCACap2() Flag                { return Flag{b, 0x20} }
+func (b CmdHCACap) DpOrderingOooRwRC() Flag      { return Flag{b, 0x1ca} }
+func (b CmdHCACap) DpOrderingOooAllRC() Flag     { return Flag{b, 0x334} }
+
+type CmdHCACap2 []byte
+
+const CmdHCACap2Size = 256
+
+func (b CmdHCACap2) DpOrderingForce() Flag { return Flag{b, 0x88} }
 
 const (
 	AtomicOpsCmpSwap          = 0x1
@@ -457,6 +467,7 @@ func (b QPC) SWRQCounter() Field        { return Field{b, 0x5e0, 32} }
 func (b QPC) CSReq() Field              { return Field{b, 0x630, 8} }
 func (b QPC) CSRes() Field              { return Field{b, 0x638, 8} }
 func (b QPC) DBRUMEMValid() Flag        { return Flag{b, 0x683} }
+func (b QPC) DpOrderingForce() Flag     { return Flag{b, 0x27} }
 func (b QPC) DBRUMEMID() Field          { return Field{b, 0x720, 32} }
 
 type CreateQPIn []byte
