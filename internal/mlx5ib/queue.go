@@ -35,9 +35,9 @@ func (c *Context) CreateCQ(req *abi.CreateCQ, q Queue, uarID uint32) (resp abi.C
 	if uint32(in.UARPageIndex) != uarID {
 		return resp, 0, fmt.Errorf("create completion queue: UAR %d is beyond the 16 bits that the kernel takes", uarID)
 	}
-	var out abi.MLX5CreateCQResp
+	var out [2]uint32 // the number, and padding
 	resp, err = c.Context.CreateCQ(req, uverbs.DriverData{In: abi.Bytes(&in), Out: abi.Bytes(&out)})
-	return resp, out.CQN, q.explain(err)
+	return resp, out[0], q.explain(err)
 }
 
 // CreateSRQ makes a shared receive queue in the form of a linked list. It sets

@@ -58,13 +58,6 @@ type MLX5CreateCQ struct {
 	_            [6]uint8
 }
 
-// MLX5CreateCQResp is struct mlx5_ib_create_cq_resp.
-type MLX5CreateCQResp struct {
-	_   structs.HostLayout `btf:"mlx5_ib_create_cq_resp"`
-	CQN uint32
-	_   uint32
-}
-
 // MLX5CreateSRQ is struct mlx5_ib_create_srq.
 type MLX5CreateSRQ struct {
 	_       structs.HostLayout `btf:"mlx5_ib_create_srq"`
