@@ -1,0 +1,80 @@
+package ud
+
+import (
+	"cmp"
+	crand "crypto/rand"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"github.com/gouct/gouct/internal/softrma"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// Config holds the protocol's settings. The zero value is right.
+type Config struct {
+	// PeerTimeout is how long a peer may leave every probe unanswered before its
+	// endpoints fail. Zero means 10 s. A peer that runs but makes no progress
+	// still answers; one that is stopped, as by a debugger, does not.
+	PeerTimeout time.Duration
+	// MaxPeers is the most interfaces that one interface talks to. Zero means
+	// 65,536, and the limit is 1,048,576.
+	MaxPeers int
+}
+
+const (
+	defaultPeerTimeout = 10 * time.Second
+	minPeerTimeout     = livenessProbes * ucs.WheelTick
+	defaultKeepalive   = 2 * time.Second
+	defaultMaxPeers    = 1 << 16
+)
+
+func (c Config) resolve() (Config, error) {
+	c.PeerTimeout, c.MaxPeers = cmp.Or(c.PeerTimeout, defaultPeerTimeout), cmp.Or(c.MaxPeers, defaultMaxPeers)
+	switch {
+	case c.PeerTimeout < minPeerTimeout:
+		return c, fmt.Errorf("%w: PeerTimeout is %v, but the least is %v", ucs.ErrInvalid, c.PeerTimeout, minPeerTimeout)
+	case c.MaxPeers < 0 || c.MaxPeers > maxSlots:
+		return c, fmt.Errorf("%w: MaxPeers is %d, but the range is 0 to %d", ucs.ErrInvalid, c.MaxPeers, maxSlots)
+	}
+	return c, nil
+}
+
+// A domain registers nothing with the device: links copy what they send.
+type domain struct {
+	softrma.Table
+	backend Backend
+	config  Config
+}
+
+// NewDomain returns the domain of a back end, for a Transport's Open. It takes
+// over backend, and closes it if it fails.
+func NewDomain(transport string, device uct.Device, backend Backend, config Config) (*uct.Domain, error) {
+	config, err := config.resolve()
+	if err != nil {
+		return nil, errors.Join(err, backend.Close())
+	}
+	return uct.NewDomain(transport, device, &domain{backend: backend, config: config}), nil
+}
+
+func (d *domain) OpenInterface(host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+	link, err := d.backend.OpenLink(RoleData, host)
+	if err != nil {
+		return nil, err
+	}
+	watch, err := openSentry(d.backend)
+	if err != nil {
+		return nil, errors.Join(err, link.Close())
+	}
+	var seed [32]byte
+	_, _ = crand.Read(seed[:]) // documented never to fail
+	clock := &workerClock{start: time.Now()}
+	i := newIface(d, host, config, link, watch, clock, rand.NewChaCha8(seed))
+	clock.timer = host.NewTimer(i.wake)
+	watch.start()
+	return i, nil
+}
+
+func (d *domain) Close() error { return d.backend.Close() }

@@ -1,0 +1,283 @@
+package ud
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/gouct/gouct/ucs"
+)
+
+// A sender is the outgoing half of a session.
+//
+// Nothing is resent on a guess. Each transmission has a stamp, and an ack echoes
+// the last stamp that arrived: a packet that is missing though it left well
+// before that one is lost. A timeout only sends a probe, whose ack settles all
+// that went before it. A slow or busy peer therefore sees no duplicates.
+type sender struct {
+	queue       ucs.Queue[*packet] // from acked on
+	open        *packet            // the last of queue, until it is sent
+	queued      [numLanes]int
+	sentSubject uint64
+	mtu         int
+
+	acked, sent uint32 // the first packet not acknowledged, and not sent
+	stamp       uint16
+	lost        int // packets to resend
+	unasked     int // packets sent since an answer was asked for
+	asking      bool
+	congestion  congestion
+	flushes     ucs.Queue[flush]
+
+	roundTrip roundTrip
+	retry     ucs.Alarm
+	awaited   uint32        // acked, when retry was set
+	timeouts  int           // in a row, without an ack
+	answered  bool          // the peer's worker has acked since retry was set
+	stuck     time.Duration // for so long it has, yet awaited has not arrived
+}
+
+// A flush is an endpoint's oldest, which ends when packets before seq are acked.
+type flush struct {
+	seq      uint32
+	endpoint *endpoint
+}
+
+// reorderSlack is by how many transmissions a packet may be overtaken before it
+// counts as lost.
+const reorderSlack = 3
+
+func (s *sender) init(first uint32, mtu int) {
+	s.acked, s.sent, s.mtu = first, first, mtu
+	s.congestion = newCongestion(first)
+}
+
+func (s *sender) outstanding() int { return int(s.sent - s.acked) }
+
+// push sends what is queued: now, or at the end of a hold.
+func (s *session) push() {
+	if i := s.iface; i.holds > 0 {
+		s.schedule()
+	} else {
+		s.transmit()
+		i.ring()
+	}
+}
+
+// schedule has transmit called when the current hold, or the next Progress, ends.
+func (s *session) schedule() {
+	if !s.ready {
+		s.ready = true
+		s.iface.ready.Push(s)
+	}
+}
+
+// transmit sends what the windows allow, and then any ack that is still due.
+func (s *session) transmit() {
+	if s.remote == 0 || s.ended {
+		return
+	}
+	sent := (s.lost == 0 || s.resendLost()) && s.sendNew() && (!s.mustAck && !s.asking || s.sendAck())
+	if !sent {
+		s.schedule()
+	}
+	if !s.retry.IsSet() && s.outstanding() > 0 {
+		s.awaitAnswer()
+	}
+}
+
+// The three steps of transmit return false if the link is full.
+
+func (s *session) resendLost() bool {
+	for n := 0; s.lost > 0 && s.congestion.open(); n++ {
+		if p := *s.queue.At(n); p.state == stateLost {
+			if !s.sendData(p, s.acked+uint32(n), true) {
+				return false
+			}
+			p.resent = true
+			s.lost--
+		}
+	}
+	return true
+}
+
+func (s *session) sendNew() bool {
+	for n := s.outstanding(); n < min(s.queue.Len(), window) && s.congestion.open(); n++ {
+		p := *s.queue.At(n)
+		if !s.sendData(p, s.sent, p.urgent || n == window-1 || s.congestion.wantsAck(s.unasked)) {
+			return false
+		}
+		if p == s.open {
+			s.open = nil
+		}
+		if s.roundTrip.wants(s.sent) {
+			s.roundTrip.start(s.sent, s.iface.alarms.clock.now())
+		}
+		s.sent++
+	}
+	return true
+}
+
+func (s *session) sendData(p *packet, seq uint32, ask bool) bool {
+	h := header{s.remote, s.stamp + 1, seq, s.expected.Load(), kindData}
+	if ask {
+		h.kind |= flagAnswer
+	}
+	h.put(p.buf)
+	if !s.iface.send(s.route, s.peer.qpn, p.buf[:p.size]) {
+		return false
+	}
+	s.stamp, p.stamp, p.state = h.stamp, h.stamp, stateFlying
+	s.congestion.flying++
+	if s.unasked++; ask {
+		s.unasked = 0
+	}
+	s.unacknowledged = false
+	return true
+}
+
+// acknowledge frees the packets before ack. It returns false if ack is out of
+// date, or impossible.
+func (s *session) acknowledge(ack uint32) bool {
+	n := ack - s.acked
+	if n == 0 || n > s.sent-s.acked {
+		return n == 0
+	}
+	i, flying := s.iface, s.congestion.flying
+	for range n {
+		p := s.queue.Pop()
+		s.settle(p, stateArrived)
+		s.queued[p.lane]--
+		i.pool.give(p)
+	}
+	s.acked, s.stuck = ack, 0
+	s.congestion.delivered(int(n), flying, ack)
+	if s.roundTrip.ends(ack) {
+		s.roundTrip.stop(i.alarms.clock.now())
+	}
+	s.endBackoff()
+	for s.flushes.Len() > 0 && ucs.Ahead(ack, s.flushes.At(0).seq) >= 0 {
+		s.flushes.Pop().endpoint.endFlush()
+	}
+	if s.queue.Len() > s.outstanding() || s.lost > 0 {
+		s.schedule()
+	}
+	i.busyMayRun = i.busy.Len() > 0
+	return true
+}
+
+// settle records that p has left the network, one way or the other.
+func (s *sender) settle(p *packet, state packetState) {
+	switch p.state {
+	case stateFlying:
+		s.congestion.flying--
+	case stateLost:
+		s.lost--
+	}
+	if p.state = state; state == stateLost {
+		s.lost++
+	}
+}
+
+func (s *session) receiveAck(h header, body []byte) {
+	s.hear(h)
+	if !s.acknowledge(h.ack) {
+		return
+	}
+	s.answered = true
+	s.endBackoff()
+	if s.findLosses(le.Uint16(body), (*selection)(body[2:])) && s.queue.Len() == s.outstanding() {
+		s.probe() // no later packet will settle the doubt
+	}
+	s.schedule()
+}
+
+// findLosses applies a selective ack, and reports whether a packet is missing
+// that may yet be only late.
+func (s *session) findLosses(echo uint16, received *selection) (doubt bool) {
+	for n := range s.outstanding() {
+		p := *s.queue.At(n)
+		switch age := ucs.Ahead(echo, p.stamp); {
+		case received.has(n):
+			s.settle(p, stateArrived)
+		case p.state != stateFlying:
+		case age >= reorderSlack:
+			s.settle(p, stateLost)
+			s.congestion.lose(s.acked+uint32(n), s.sent)
+			s.roundTrip.cancel()
+		case age >= 0:
+			doubt = true
+		case !p.resent:
+			return doubt // this packet and all after it left later than the echo
+		}
+	}
+	return doubt
+}
+
+// probe asks for an ack that shows what is lost.
+func (s *session) probe() {
+	s.stamp += reorderSlack
+	s.asking = true
+	s.schedule()
+}
+
+// hurry asks the peer not to delay the ack of what is queued.
+func (s *session) hurry() {
+	last := *s.queue.At(s.queue.Len() - 1)
+	if !last.urgent && last.state != stateUnsent {
+		s.asking = true
+		s.push()
+	}
+	last.urgent = true
+}
+
+// awaitAnswer sets the retry alarm. Acks leave it alone, so that they cost no
+// look at the clock: when it rings, it finds out whether any came.
+func (s *session) awaitAnswer() {
+	s.awaited, s.answered = s.acked, false
+	s.iface.alarms.set(&s.retry, s.roundTrip.timeout(s.timeouts))
+}
+
+func (s *session) endBackoff() {
+	if s.timeouts > 0 {
+		s.timeouts = 0
+		s.iface.alarms.set(&s.retry, s.roundTrip.timeout(0))
+	}
+}
+
+func (s *session) onRetry() {
+	switch {
+	case s.remote == 0:
+		s.route.Refresh()
+		s.sendHello(s.peer.qpn, 0, flagAnswer)
+		s.timeOut()
+	case s.outstanding() == 0:
+		return
+	case s.acked == s.awaited:
+		if s.answered {
+			s.stuck += s.roundTrip.timeout(0)
+		}
+		if s.stuck >= s.iface.domain.config.PeerTimeout {
+			s.abort(fmt.Errorf("%w: %v answers, but a packet of %d bytes never reaches it; check the MTU along the path",
+				ucs.ErrPeerFailed, &s.peer, (*s.queue.At(0)).size))
+			return
+		}
+		s.probe()
+		s.timeOut()
+	}
+	s.awaitAnswer()
+}
+
+func (s *session) timeOut() {
+	if s.timeouts++; s.timeouts > 1 {
+		s.sendHello(s.peer.sentry, s.remote, flagAnswer)
+		s.startCheck()
+	}
+}
+
+func (s *session) dropUnacknowledged() {
+	for s.queue.Len() > 0 {
+		s.iface.pool.give(s.queue.Pop())
+	}
+	s.open, s.sent = nil, s.acked
+	s.queued = [numLanes]int{laneLimit, laneLimit} // so that begin refuses
+}
