@@ -59,6 +59,11 @@ type srqDriver interface {
 	release() error
 }
 
+// A srqModifier is a srqDriver whose kernel side wants private data with a change.
+type srqModifier interface {
+	modifyData() uverbs.DriverData
+}
+
 type qpDriver interface {
 	// To.AH is nil on a UD queue pair only if that is in the error state.
 	postSend(wrs []SendWR) (int, error)

@@ -62,7 +62,7 @@ func (r rxe) createSRQ(req *abi.CreateXSRQ, _ *SRQConfig) (abi.CreateSRQResp, sr
 	if err != nil {
 		return resp, nil, err
 	}
-	srq := &rxeRing{}
+	srq := &rxeSRQ{}
 	if err := srq.mmap(r.kernel, out.MI); err != nil {
 		return resp, nil, errors.Join(err, r.kernel.Destroy(uverbs.SRQ, resp.SRQHandle))
 	}

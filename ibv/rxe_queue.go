@@ -78,6 +78,11 @@ func (r *rxeRing) postRecv(wrs []RecvWR) int {
 	return n
 }
 
+type rxeSRQ struct{ rxeRing }
+
+// modifyData is an address that the kernel demands, but uses only to resize.
+func (*rxeSRQ) modifyData() uverbs.DriverData { return uverbs.DriverData{In: make([]byte, 8)} }
+
 type rxeQP struct {
 	send, recv rxeRing
 	doorbell   *uverbs.Command

@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/uverbs"
 	"github.com/gouct/gouct/internal/uverbs/abi"
 )
 
@@ -88,7 +89,11 @@ func (srq *SRQ) SetLimit(n int) error {
 	if err := checkRange("receive limit", n, srq.cfg.MaxWR); err != nil {
 		return err
 	}
-	return srq.obj.use(func() error { return srq.obj.ctx.kernel.SetSRQLimit(srq.obj.handle, uint32(n)) })
+	var data uverbs.DriverData
+	if m, ok := srq.driver.(srqModifier); ok {
+		data = m.modifyData()
+	}
+	return srq.obj.use(func() error { return srq.obj.ctx.kernel.SetSRQLimit(srq.obj.handle, uint32(n), data) })
 }
 
 // Close releases the queue, which no open queue pair may use. Receives that are

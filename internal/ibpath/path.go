@@ -28,7 +28,8 @@ type Options struct {
 	SL uint8
 	// TrafficClass is the IP header's DSCP and ECN byte, or the GRH's class.
 	TrafficClass uint8
-	// HopLimit bounds the routers crossed. 0 means 255.
+	// HopLimit bounds the routers crossed. 0 means 255. On RoCE, Linux puts the
+	// IP route's limit in its place.
 	HopLimit uint8
 	// AckTimeout is how long a packet may go unacknowledged before it is sent
 	// again, rounded up to 4.096 µs times a power of two. 0 means about 1 s.
@@ -44,9 +45,11 @@ type Options struct {
 	RNRRetries int
 }
 
+// DefaultRNRDelay is what an [Options.RNRDelay] of 0 stands for.
+const DefaultRNRDelay = 640 * time.Microsecond
+
 const (
 	defaultAckTimeout = time.Second
-	defaultRNRDelay   = 640 * time.Microsecond
 	maxRetries        = 7 // as an RNR count it means "without limit"
 )
 
@@ -187,7 +190,7 @@ func (l *Local) PathTo(remote Address) (Path, error) {
 		ReadDepth:  min(l.Address.ReadDepth, remote.ReadDepth),
 		AckTimeout: AckTimeoutFor(cmp.Or(o.AckTimeout, defaultAckTimeout)),
 		Retries:    retryCount(o.Retries),
-		RNRTimer:   RNRTimerFor(cmp.Or(o.RNRDelay, defaultRNRDelay)),
+		RNRTimer:   RNRTimerFor(cmp.Or(o.RNRDelay, DefaultRNRDelay)),
 		RNRRetries: retryCount(o.RNRRetries),
 	}, nil
 }

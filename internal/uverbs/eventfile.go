@@ -48,6 +48,14 @@ func (f *EventFile) Close() error {
 	return f.file.Close()
 }
 
+// Control calls use while the descriptor is kept from closing.
+func (f *EventFile) Control(use func(fd int) error) (result error) {
+	if f.conn.Control(func(fd uintptr) { result = use(int(fd)) }) != nil {
+		return ucs.ErrClosed
+	}
+	return result
+}
+
 // Wait calls try, and again each time that the file becomes readable, until it
 // returns something other than EAGAIN or EINTR, or ctx ends.
 func (f *EventFile) Wait(ctx context.Context, try func(fd int) error) error {

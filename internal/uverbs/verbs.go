@@ -110,9 +110,9 @@ func (c *Context) CreateSRQ(req *abi.CreateXSRQ, data DriverData) (abi.CreateSRQ
 }
 
 // SetSRQLimit asks for one event when fewer than limit receives are left.
-func (c *Context) SetSRQLimit(handle, limit uint32) error {
+func (c *Context) SetSRQLimit(handle, limit uint32, data DriverData) error {
 	const maskLimit = 2
-	_, err := invoke[noResponse](c, "set receive limit", cmdModifySRQ, &abi.ModifySRQ{SRQHandle: handle, AttrMask: maskLimit, SRQLimit: limit}, DriverData{})
+	_, err := invoke[noResponse](c, "set receive limit", cmdModifySRQ, &abi.ModifySRQ{SRQHandle: handle, AttrMask: maskLimit, SRQLimit: limit}, data)
 	return err
 }
 

@@ -26,20 +26,6 @@ type CMCreateIDResp struct {
 	ID uint32
 }
 
-// CMDestroyID is struct rdma_ucm_destroy_id.
-type CMDestroyID struct {
-	_        structs.HostLayout `btf:"rdma_ucm_destroy_id"`
-	Response uint64
-	ID       uint32
-	_        uint32
-}
-
-// CMDestroyIDResp is struct rdma_ucm_destroy_id_resp.
-type CMDestroyIDResp struct {
-	_              structs.HostLayout `btf:"rdma_ucm_destroy_id_resp"`
-	EventsReported uint32
-}
-
 // CMBind is struct rdma_ucm_bind.
 type CMBind struct {
 	_        structs.HostLayout `btf:"rdma_ucm_bind"`
@@ -193,5 +179,34 @@ type CMMigrateID struct {
 // CMMigrateResp is struct rdma_ucm_migrate_resp.
 type CMMigrateResp struct {
 	_              structs.HostLayout `btf:"rdma_ucm_migrate_resp"`
+	EventsReported uint32
+}
+
+// PathRecData is struct ib_path_rec_data.
+type PathRecData struct {
+	_       structs.HostLayout `btf:"ib_path_rec_data"`
+	Flags   uint32
+	_       uint32
+	PathRec [64]byte
+}
+
+// CMQueryPathResp is struct rdma_ucm_query_path_resp, which PathRecData follow.
+type CMQueryPathResp struct {
+	_        structs.HostLayout `btf:"rdma_ucm_query_path_resp"`
+	NumPaths uint32
+	_        uint32
+}
+
+// CMDestroyID is struct rdma_ucm_destroy_id.
+type CMDestroyID struct {
+	_        structs.HostLayout `btf:"rdma_ucm_destroy_id"`
+	Response uint64
+	ID       uint32
+	_        uint32
+}
+
+// CMDestroyIDResp is struct rdma_ucm_destroy_id_resp.
+type CMDestroyIDResp struct {
+	_              structs.HostLayout `btf:"rdma_ucm_destroy_id_resp"`
 	EventsReported uint32
 }
