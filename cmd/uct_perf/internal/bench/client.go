@@ -1,0 +1,226 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"time"
+
+	"github.com/gouct/gouct/internal/transports"
+	"github.com/gouct/gouct/uct"
+)
+
+// A side is one process's half of a test.
+type side interface {
+	offer() (offer, error)
+	connect(peer offer) error
+	memory() *buffers
+	// model reports whether the device is a software model.
+	model() bool
+	// prepare readies a round of n operations, which the peer may then start.
+	prepare(n uint64)
+	// run does this side's part of the round, and flushes it.
+	run(m *meter, n uint64) error
+	// await serves the peer until ctx ends, or returns if that takes no help.
+	await(ctx context.Context)
+	close() error
+}
+
+// An opener opens a side, and fills in what p leaves to the transport. The side
+// gives up when ctx ends.
+type opener func(ctx context.Context, p *Params, r role) (side, error)
+
+func openSide(ctx context.Context, p *Params, r role) (side, error) {
+	if err := p.Check(); err != nil {
+		return nil, err
+	}
+	return openUCT(ctx, p, r)
+}
+
+// findTransport gives p our name for its transport.
+func findTransport(p *Params, r role) (uct.Transport, error) {
+	transport, err := transports.Find(p.Transport)
+	if err != nil {
+		return nil, err
+	}
+	if p.Transport = transport.Name(); p.Transport == "tcp" && p.Device == "" && r == loopback {
+		p.Device = "lo" // the default would listen on the network
+	}
+	return transport, nil
+}
+
+// A Client runs tests, one at a time.
+type Client struct {
+	control *control // nil for loopback
+	open    opener
+}
+
+// Loopback returns a client that is its own peer.
+func Loopback() *Client { return &Client{open: openSide} }
+
+// NewClient greets the server at the other end of conn, which it takes over.
+func NewClient(conn net.Conn, timeout time.Duration) (*Client, error) {
+	c := newControl(conn, "server")
+	reply, err := c.ask(message{Hello: greeting}, nil, timeout)
+	if err == nil && reply.Hello != greeting {
+		err = errors.New("the server is not this version of uct_perf")
+	}
+	if err != nil {
+		return nil, errors.Join(err, c.close())
+	}
+	return &Client{c, openSide}, nil
+}
+
+// Broken reports whether the server is lost, so that no further test can run.
+func (c *Client) Broken() bool { return c.context().Err() != nil }
+
+// Close lets the server go.
+func (c *Client) Close() error {
+	if c.control == nil {
+		return nil
+	}
+	var err error
+	if !c.Broken() {
+		err = c.control.send(message{Bye: true})
+	}
+	return errors.Join(err, c.control.close())
+}
+
+func (c *Client) context() context.Context {
+	if c.control == nil {
+		return context.Background()
+	}
+	return c.control.ctx
+}
+
+// Run runs a test. It calls report, if that is set, once a second meanwhile. The
+// error matches errors.ErrUnsupported if the transport lacks the operation or
+// the size.
+func (c *Client) Run(p Params, report func(Result)) (_ Result, err error) {
+	r := client
+	if c.control == nil {
+		r = loopback
+	}
+	s, err := c.open(c.context(), &p, r)
+	if err != nil {
+		return Result{}, err
+	}
+	defer func() { err = errors.Join(err, s.close()) }()
+	t := &trial{c, s, &p}
+	peer, err := t.propose()
+	if err != nil {
+		return Result{}, err
+	}
+	result, err := t.measure(peer, report)
+	if err != nil && c.control != nil {
+		err = c.control.abort(err)
+	}
+	return result, err
+}
+
+// A trial is a client's run of one test.
+type trial struct {
+	client *Client
+	side   side
+	params *Params
+}
+
+// ask returns the server's answer to m. In loopback that is m itself.
+func (t *trial) ask(m message) (message, error) {
+	if t.client.control == nil {
+		return m, nil
+	}
+	return t.client.control.ask(m, t.side, t.params.Timeout)
+}
+
+// propose returns the peer's offer.
+func (t *trial) propose() (offer, error) {
+	mine, err := t.side.offer()
+	if err != nil {
+		return offer{}, err
+	}
+	reply, err := t.ask(message{Params: t.params, Offer: &mine})
+	switch {
+	case err != nil:
+		return offer{}, err
+	case reply.Offer == nil:
+		return offer{}, fmt.Errorf("the server cannot run the test: %s", reply.Refusal)
+	}
+	return *reply.Offer, nil
+}
+
+func (t *trial) measure(peer offer, report func(Result)) (Result, error) {
+	if err := t.side.connect(peer); err != nil {
+		return Result{}, err
+	}
+	pace, err := t.warmUp()
+	if err != nil {
+		return Result{}, err
+	}
+	p := t.params
+	if p.Iterations == 0 {
+		p.Iterations = math.MaxInt64
+	}
+	if p.Duration > 0 {
+		p.Iterations = min(p.Iterations, max(uint64(float64(p.Duration)/pace), 1))
+	}
+	m := t.newMeter(report)
+	if err := t.iterate(m, p.Iterations); err != nil {
+		return Result{}, err
+	}
+	if _, err := t.ask(message{End: true}); err != nil {
+		return Result{}, err
+	}
+	result := m.result()
+	result.Final = true
+	return result, nil
+}
+
+func (t *trial) newMeter(report func(Result)) *meter {
+	return &meter{ctx: t.client.context(), subject: Result{Params: *t.params, Model: t.side.model()}, report: report}
+}
+
+const warmupTime = 100 * time.Millisecond
+
+// warmUp runs 1, 2, 4... iterations, and returns the nanoseconds that each of
+// the last took.
+func (t *trial) warmUp() (pace float64, err error) {
+	total, limit := t.params.Warmup, warmupTime
+	if d := t.params.Duration; d > 0 {
+		total, limit = max(total, 1), min(limit, d/2)
+	}
+	m, start := t.newMeter(nil), time.Now()
+	for n := uint64(1); n <= total && (n == 1 || time.Since(start) < limit); n *= 2 {
+		before := time.Now()
+		if err := t.iterate(m, n); err != nil {
+			return 0, err
+		}
+		pace = float64(max(time.Since(before), 1)) / float64(n)
+	}
+	return pace, nil
+}
+
+// iterate runs n iterations, in as few rounds as the slots allow.
+func (t *trial) iterate(m *meter, n uint64) error {
+	for n > 0 {
+		count := min(n, t.side.memory().longestRound())
+		t.side.prepare(count)
+		if _, err := t.ask(message{Round: count}); err != nil {
+			return err
+		}
+		if err := t.side.run(m, count); err != nil {
+			return err
+		}
+		if _, err := t.ask(message{}); err != nil {
+			return err
+		}
+		if err := t.side.memory().check(count); err != nil {
+			return err
+		}
+		m.reportIfDue()
+		n -= count
+	}
+	return nil
+}

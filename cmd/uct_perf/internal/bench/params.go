@@ -1,0 +1,140 @@
+package bench
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+)
+
+// A Layout is the form in which an operation takes its data.
+type Layout string
+
+// The layouts.
+const (
+	// Auto is the first of a test's layouts that takes the message.
+	Auto     Layout = ""
+	Short    Layout = "short"
+	ShortIOV Layout = "shortiov"
+	Bcopy    Layout = "bcopy"
+	Zcopy    Layout = "zcopy"
+)
+
+// scattered reports whether the layout takes a list of buffers.
+func (l Layout) scattered() bool { return l == ShortIOV || l == Zcopy }
+
+// The limits of Params.
+const (
+	// MaxSize bounds a message with its gaps.
+	MaxSize = 1 << 32
+	// MaxPieces bounds the length of Params.Sizes.
+	MaxPieces = 1024
+	// MaxAmWindow keeps acknowledgements apart in the one byte that numbers them.
+	MaxAmWindow = 127
+	// MaxOutstanding bounds Params.Outstanding.
+	MaxOutstanding = 1 << 20
+)
+
+// Params describe one run of a test.
+type Params struct {
+	Test Test
+	// Device may be empty, for the transport's best.
+	Transport, Device string
+	Layout            Layout
+	// Sizes are those of the pieces of one message, which start Stride bytes
+	// apart, or follow each other if that is zero.
+	Sizes  []int
+	Stride int
+	// Iterations is unlimited if zero.
+	Iterations uint64
+	// Duration, if set, lowers Iterations to what the warm-up says will fit.
+	Duration time.Duration
+	Warmup   uint64
+	// Outstanding limits unfinished operations. Zero is the test's default.
+	Outstanding int
+	// AmWindow limits active messages that the peer has not acknowledged.
+	AmWindow int
+	// AmHeader is how much of a zcopy active message goes as its header.
+	AmHeader int
+	// OneSided keeps the target of puts and atomics from making progress.
+	OneSided bool
+	// GoMemory takes buffers from the Go heap, not from the library.
+	GoMemory bool
+	Verify   bool
+	// Percentile is the rank of Result.Percentile, from 0 to 100.
+	Percentile float64
+	// Timeout is how long nothing may happen before the test fails.
+	Timeout time.Duration
+}
+
+// Defaults returns the parameters that no flag has changed.
+func Defaults() Params {
+	return Params{
+		Sizes: []int{8}, Iterations: 1_000_000, Warmup: 10_000,
+		AmWindow: MaxAmWindow, AmHeader: 8, Percentile: 50, Timeout: 30 * time.Second,
+	}
+}
+
+// Size returns the length of one message.
+func (p *Params) Size() (n int) {
+	for _, size := range p.Sizes {
+		n += size
+	}
+	return n
+}
+
+// Window returns the limit on unfinished operations.
+func (p *Params) Window() int { return cmp.Or(p.Outstanding, p.Test.window) }
+
+// Check says what is wrong with the parameters on any transport.
+func (p *Params) Check() error {
+	switch {
+	case p.Test.Name == "":
+		return errors.New("no test is named: choose one with -t")
+	case p.Transport == "":
+		return errors.New("no transport is named: choose one with -x (uct_info lists them)")
+	case p.Outstanding < 0 || p.Outstanding > MaxOutstanding:
+		return fmt.Errorf("-O must be from 1 to %d", MaxOutstanding)
+	case p.AmWindow < 1 || p.AmWindow > MaxAmWindow:
+		return fmt.Errorf("-W must be from 1 to %d", MaxAmWindow)
+	case p.AmHeader < 0:
+		return errors.New("-H cannot be negative")
+	case !(p.Percentile >= 0 && p.Percentile <= 100):
+		return errors.New("-R must be from 0 to 100")
+	case p.Timeout <= 0:
+		return errors.New("--timeout must be above zero")
+	case p.Layout != Auto && !p.Test.op.isAtomic() && !slices.Contains(p.Test.Layouts(), p.Layout):
+		return fmt.Errorf("%s has no layout %s: choose from %s", p.Test.Name, p.Layout, p.Test.Layouts())
+	}
+	return p.checkSizes()
+}
+
+func (p *Params) checkSizes() error {
+	if len(p.Sizes) < 1 || len(p.Sizes) > MaxPieces {
+		return fmt.Errorf("-s takes from 1 to %d sizes", MaxPieces)
+	}
+	largest := slices.Max(p.Sizes)
+	switch {
+	case slices.Min(p.Sizes) < 1:
+		return errors.New("each size of -s must be at least 1")
+	case p.Stride != 0 && p.Stride < largest:
+		return fmt.Errorf("a piece of %d bytes does not fit the stride (-i) of %d", largest, p.Stride)
+	case max(largest, p.Stride) > MaxSize || max(p.Size(), p.Stride*len(p.Sizes)) > MaxSize:
+		return fmt.Errorf("a message may span at most %d bytes", MaxSize)
+	case p.Test.op.isAtomic() && p.Size() != 4 && p.Size() != 8:
+		return unsupportedf("%s works on 4 or 8 bytes, not %d", p.Test.Name, p.Size())
+	}
+	return nil
+}
+
+// unsupportedError says that a transport lacks an operation or a size. It
+// matches errors.ErrUnsupported.
+type unsupportedError string
+
+func unsupportedf(format string, args ...any) error {
+	return unsupportedError(fmt.Sprintf(format, args...))
+}
+
+func (e unsupportedError) Error() string { return string(e) }
+func (unsupportedError) Unwrap() error   { return errors.ErrUnsupported }

@@ -1,0 +1,137 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"time"
+)
+
+// A Server is the peer of one client, which tells it what to run.
+type Server struct {
+	// Transport and Device, if set, replace the client's.
+	Transport, Device string
+	// Accepted is called once there is a client, and Started for each test.
+	Accepted func(client net.Addr)
+	Started  func(p Params, model bool)
+
+	open opener
+}
+
+// greetingTimeout is how long a connection may stay silent.
+const greetingTimeout = 10 * time.Second
+
+// Serve closes ln once a client has greeted it, and serves that client until it
+// has finished. Other connections are dropped, and hold nothing up.
+func (sv Server) Serve(ln net.Listener) (err error) {
+	c, err := acceptClient(ln)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, c.close()) }()
+	if sv.Accepted != nil {
+		sv.Accepted(c.conn.RemoteAddr())
+	}
+	if sv.open == nil {
+		sv.open = openSide
+	}
+	for err = c.send(message{Hello: greeting}); err == nil; {
+		err = sv.serveTest(c)
+	}
+	if errors.Is(err, errBye) {
+		return nil
+	}
+	return err
+}
+
+func acceptClient(ln net.Listener) (*control, error) {
+	ctx, found := context.WithCancel(context.Background())
+	var (
+		greeters sync.WaitGroup
+		first    sync.Once
+		chosen   *control
+	)
+	greet := func(c *control) {
+		stop := context.AfterFunc(ctx, func() { c.end(nil) })
+		if m, err := c.receive(nil, greetingTimeout); err == nil && m.Hello == greeting && stop() {
+			first.Do(func() { chosen, c = c, nil })
+			_ = ln.Close() // ends the loop below
+		}
+		if c != nil {
+			_ = c.close() // a stranger's
+		}
+	}
+	for {
+		conn, err := ln.Accept()
+		if err == nil {
+			greeters.Go(func() { greet(newControl(conn, "client")) })
+			continue
+		}
+		found()
+		greeters.Wait()
+		if chosen == nil {
+			return nil, err
+		}
+		return chosen, nil
+	}
+}
+
+func (sv Server) serveTest(c *control) (err error) {
+	m, err := c.receive(nil, 0)
+	if err != nil {
+		return err
+	}
+	if m.Params == nil || m.Offer == nil {
+		return c.abort(errOutOfOrder)
+	}
+	p := m.Params
+	p.Transport, p.Device = cmp.Or(sv.Transport, p.Transport), cmp.Or(sv.Device, p.Device)
+	s, err := sv.open(c.ctx, p, server)
+	if err != nil {
+		return c.send(message{Refusal: err.Error()})
+	}
+	defer func() { err = errors.Join(err, s.close()) }()
+	mine, err := s.offer()
+	if err == nil {
+		err = s.connect(*m.Offer)
+	}
+	if err != nil {
+		return c.send(message{Refusal: err.Error()})
+	}
+	if sv.Started != nil {
+		sv.Started(*p, s.model())
+	}
+	if err := serveRounds(c, s, mine); err != nil {
+		return c.abort(err)
+	}
+	return nil
+}
+
+func serveRounds(c *control, s side, mine offer) error {
+	unread := &meter{ctx: c.ctx}
+	m, err := c.ask(message{Offer: &mine}, s, 0)
+	for ; err == nil && !m.End; m, err = c.receive(s, 0) {
+		if m.Round == 0 || m.Round > s.memory().longestRound() {
+			return errOutOfOrder
+		}
+		s.prepare(m.Round)
+		if err := c.send(message{}); err != nil {
+			return err
+		}
+		if err := s.run(unread, m.Round); err != nil {
+			return err
+		}
+		if _, err := c.ask(message{}, s, 0); err != nil {
+			return err
+		}
+		if err := s.memory().check(m.Round); err != nil {
+			return err
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return c.send(message{})
+}

@@ -1,0 +1,185 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// The ids of a test's active messages.
+const (
+	dataID uct.AmID = iota
+	// endID tells the target of one-sided operations that a round is over.
+	endID
+)
+
+// uctSide is one side of a test of package uct.
+type uctSide struct {
+	post     func(s *slot, number uint64) error
+	comp     ucs.Completion
+	posted   uint64 // the number of the round's last operation
+	arrived  uint64 // of its last message, or the last that was acknowledged
+	polls    uint64
+	seen     byte // takes the reads that ucx_perftest's loops make
+	ended    bool
+	patience patience
+	*buffers
+
+	fail           context.CancelCauseFunc
+	worker         *uct.Worker
+	domain         *uct.Domain
+	iface          *uct.Interface
+	ep             *uct.Endpoint
+	source, target *uct.Region
+}
+
+// openUCT opens the transport, and settles p's layout and device.
+func openUCT(ctx context.Context, p *Params, r role) (_ side, err error) {
+	s := &uctSide{}
+	ctx, s.fail = context.WithCancelCause(ctx)
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, s.close())
+		}
+	}()
+	if err := s.openInterface(p, r); err != nil {
+		return nil, err
+	}
+	if p.Layout, err = chooseLayout(p, s.iface.Attributes()); err != nil {
+		return nil, fmt.Errorf("%v: %w", s.domain, err)
+	}
+	s.patience = patience{ctx: ctx, timeout: p.Timeout, inProcess: s.model()}
+	s.buffers = newBuffers(p, r)
+	if err := s.allocate(); err != nil {
+		return nil, err
+	}
+	if s.ep, err = s.newEndpoint(); err != nil {
+		return nil, err
+	}
+	return s, errors.Join(
+		s.iface.SetHandler(dataID, s.handler()),
+		s.iface.SetHandler(endID, func(uct.Message) { s.ended = true }))
+}
+
+func (s *uctSide) openInterface(p *Params, r role) error {
+	transport, err := findTransport(p, r)
+	if err != nil {
+		return err
+	}
+	if s.domain, err = transport.Open(p.Device); err != nil {
+		return err
+	}
+	p.Device = s.domain.Device().Name
+	if s.worker, err = uct.NewWorker(); err != nil {
+		return err
+	}
+	s.iface, err = s.domain.OpenInterface(s.worker, uct.InterfaceConfig{})
+	return err
+}
+
+func (s *uctSide) newEndpoint() (*uct.Endpoint, error) {
+	return s.iface.NewEndpoint(uct.EndpointConfig{OnFailure: func(_ *uct.Endpoint, err error) { s.fail(err) }})
+}
+
+func (s *uctSide) allocate() (err error) {
+	if s.source, err = s.newRegion(0); err != nil {
+		return err
+	}
+	if s.target, err = s.newRegion(s.params.Test.op.access()); err != nil {
+		return err
+	}
+	s.attach(s.source.Bytes(), s.target.Bytes())
+	return nil
+}
+
+func (s *uctSide) newRegion(access uct.Access) (*uct.Region, error) {
+	if s.params.GoMemory {
+		return s.domain.Register(make([]byte, s.areaSize()), access)
+	}
+	return s.domain.Allocate(s.areaSize(), access)
+}
+
+func (s *uctSide) memory() *buffers { return s.buffers }
+func (s *uctSide) model() bool      { return s.domain.Device().Model }
+
+func (s *uctSide) offer() (o offer, err error) {
+	o.Address = s.ep.Address()
+	if s.target.Access() != 0 {
+		o.Key, err = s.target.PackKey()
+	}
+	return o, err
+}
+
+func (s *uctSide) connect(peer offer) (err error) {
+	if s.role == loopback {
+		// Not every transport lets an endpoint connect to itself.
+		mirror, err := s.newEndpoint()
+		if err != nil {
+			return err
+		}
+		if err := mirror.Connect(peer.Address); err != nil {
+			return err
+		}
+		peer.Address = mirror.Address()
+	}
+	if err := s.ep.Connect(peer.Address); err != nil {
+		return err
+	}
+	var key *uct.RemoteKey
+	if s.target.Access() != 0 {
+		if key, err = s.domain.UnpackKey(peer.Key); err != nil {
+			return err
+		}
+	}
+	s.post = s.poster(key)
+	return nil
+}
+
+// handler returns the receiver of the test's active messages. Like
+// ucx_perftest's, it reads one byte, unless the run is checked.
+func (s *uctSide) handler() uct.Handler {
+	receive := func(m uct.Message) {
+		s.seen = m.Data[0]
+		s.arrived++
+	}
+	if s.role == client && s.params.Test.shape == stream {
+		receive = func(ack uct.Message) { s.arrived += uint64(ack.Data[0] - byte(s.arrived)) }
+	}
+	if !s.params.Verify {
+		return receive
+	}
+	return func(m uct.Message) {
+		if len(m.Data) != s.params.Size() {
+			s.fail(fmt.Errorf("%w: a message has %d bytes, not %d", ErrCorrupt, len(m.Data), s.params.Size()))
+			return
+		}
+		receive(m)
+		slot := s.slot(s.arrived)
+		copy(slot.exposed, m.Data)
+		slot.arrived = true
+	}
+}
+
+func (s *uctSide) prepare(n uint64) {
+	s.buffers.prepare(n)
+	s.posted, s.arrived, s.ended = 0, 0, false
+}
+
+func (s *uctSide) await(ctx context.Context) {
+	_ = s.worker.ProgressUntil(ctx, func() bool { return false }) // it ends with ctx
+}
+
+func (s *uctSide) close() error {
+	s.fail(nil)
+	var errs []error
+	if s.worker != nil {
+		errs = append(errs, s.worker.Close())
+	}
+	if s.domain != nil {
+		errs = append(errs, s.domain.Close())
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,178 @@
+package bench
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/internal/testenv"
+)
+
+func params(t *testing.T, test string) Params {
+	p := Defaults()
+	var err error
+	p.Test, err = FindTest(test)
+	require.NoError(t, err)
+	p.Transport, p.Verify, p.Iterations, p.Warmup = "self", true, 20, 0
+	return p
+}
+
+// A fault stands between a loop and its transport, for one operation.
+type fault func(m *slot, post func() error) error
+
+// faulty returns an opener of sides that suffer f on their victim'th operation.
+func faulty(victim uint64, f fault) opener {
+	return func(ctx context.Context, p *Params, r role) (side, error) {
+		s, err := openSide(ctx, p, r)
+		if err != nil {
+			return nil, err
+		}
+		return faultySide{s.(*uctSide), victim, f}, nil
+	}
+}
+
+type faultySide struct {
+	*uctSide
+	victim uint64
+	fault  fault
+}
+
+func (s faultySide) connect(peer offer) error {
+	err := s.uctSide.connect(peer)
+	post := s.post
+	s.post = func(m *slot, number uint64) error {
+		if number != s.victim {
+			return post(m, number)
+		}
+		return s.fault(m, func() error { return post(m, number) })
+	}
+	return err
+}
+
+// flipInFlight changes a bit of what is sent, and leaves no trace at the sender.
+func flipInFlight(at int) fault {
+	return func(m *slot, post func() error) error {
+		flip := func() {
+			m.local[at] ^= 0x10
+			if at < 8 {
+				m.word ^= 0x10 << (8 * at)
+			}
+		}
+		flip()
+		defer flip()
+		return post()
+	}
+}
+
+// flipOnReturn changes a bit of what a get or a fetch has brought. On self that
+// is there as soon as it is posted.
+func flipOnReturn(at int) fault {
+	return func(m *slot, post func() error) error {
+		defer func() { m.local[at] ^= 0x10 }()
+		return post()
+	}
+}
+
+func TestVerifyCatchesOneBitInAnyByte(t *testing.T) {
+	for _, c := range []struct {
+		test     string
+		layout   Layout
+		size     int
+		from, to int // the loop rewrites the byte that numbers a message
+		flip     func(int) fault
+	}{
+		{"am_lat", Short, 21, 1, 21, flipInFlight},
+		{"am_bw", Bcopy, 21, 1, 21, flipInFlight},
+		{"am_bw", ShortIOV, 21, 1, 21, flipInFlight},
+		{"put_lat", Short, 21, 0, 20, flipInFlight},
+		{"put_bw", Zcopy, 21, 0, 21, flipInFlight},
+		{"get", Bcopy, 21, 0, 21, flipOnReturn},
+		{"get_bw", Zcopy, 21, 0, 21, flipOnReturn},
+		{"add_lat", Short, 8, 0, 8, flipInFlight},
+		{"add_mr", Short, 4, 0, 4, flipInFlight},
+		{"fadd", Short, 8, 0, 8, flipInFlight},
+		{"fadd", Short, 8, 0, 8, flipOnReturn},
+		{"swap", Short, 4, 0, 4, flipInFlight},
+		{"swap", Short, 4, 0, 4, flipOnReturn},
+		{"cswap", Short, 8, 0, 8, flipInFlight},
+		{"cswap", Short, 8, 0, 8, flipOnReturn},
+	} {
+		p := params(t, c.test)
+		p.Layout, p.Sizes = c.layout, []int{c.size}
+		for at := c.from; at < c.to; at++ {
+			_, err := (&Client{open: faulty(7, c.flip(at))}).Run(p, nil)
+			require.ErrorIs(t, err, ErrCorrupt, "%s, byte %d", c.test, at)
+			require.ErrorContains(t, err, fmt.Sprintf("operation 7 of round 1, byte %d ", at), c.test)
+		}
+	}
+}
+
+func TestVerifyCatchesAnOperationThatIsLostOrRepeated(t *testing.T) {
+	lose := func(*slot, func() error) error { return nil }
+	for _, test := range []string{"put_bw", "get", "add_mr", "fadd", "swap", "cswap"} {
+		_, err := (&Client{open: faulty(7, lose)}).Run(params(t, test), nil)
+		require.ErrorIs(t, err, ErrCorrupt, test)
+	}
+	repeat := func(_ *slot, post func() error) error {
+		require.NoError(t, post())
+		return post()
+	}
+	for _, test := range []string{"am_bw", "add_mr", "fadd", "swap"} {
+		_, err := (&Client{open: faulty(7, repeat)}).Run(params(t, test), nil)
+		require.ErrorIs(t, err, ErrCorrupt, test)
+	}
+}
+
+func TestLostMessageEndsInTimeout(t *testing.T) {
+	p := params(t, "am_lat")
+	p.Timeout = 50 * time.Millisecond
+	_, err := (&Client{open: faulty(7, func(*slot, func() error) error { return nil })}).Run(p, nil)
+	require.ErrorContains(t, err, "nothing has happened for 50ms")
+}
+
+func TestBothSidesLearnOfCorruptionAtTheServer(t *testing.T) {
+	testenv.CheckLeaks(t)
+	ln, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	served := make(chan error)
+	go func() { served <- Server{}.Serve(ln) }()
+	conn, err := net.Dial("tcp", ln.Addr().String())
+	require.NoError(t, err)
+	c, err := NewClient(conn, time.Minute)
+	require.NoError(t, err)
+
+	c.open = faulty(7, flipInFlight(50))
+	p := params(t, "am_bw")
+	p.Transport, p.Device, p.Layout, p.Sizes = "tcp", "lo", Bcopy, []int{100}
+	_, err = c.Run(p, nil)
+	require.ErrorContains(t, err, "the server failed: verification failed: after operation 7 of round 1, byte 50 ")
+	require.ErrorIs(t, <-served, ErrCorrupt)
+	require.True(t, c.Broken())
+	require.NoError(t, c.Close())
+}
+
+func TestLoopsAllocateNothing(t *testing.T) {
+	for _, test := range Tests {
+		for _, layout := range test.Layouts() {
+			p := params(t, test.Name)
+			p.Layout, p.Verify = layout, false
+			s, err := openSide(t.Context(), &p, loopback)
+			require.NoError(t, err)
+			mine, err := s.offer()
+			require.NoError(t, err)
+			require.NoError(t, s.connect(mine))
+			m := &meter{ctx: t.Context()}
+			require.Zero(t, testing.AllocsPerRun(5, func() {
+				s.prepare(100)
+				if err := s.run(m, 100); err != nil {
+					t.Fatal(err)
+				}
+			}), "%s %s", test.Name, layout)
+			require.NoError(t, s.close())
+		}
+	}
+}

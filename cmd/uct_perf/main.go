@@ -1,0 +1,107 @@
+// Uct_perf measures the latency, bandwidth and message rate of gouct's
+// transports. It has the tests, flags and output of UCX's ucx_perftest.
+//
+// With no arguments it runs a short, checked tour of every transport that this
+// machine can run. For the rest, see uct_perf -h and docs/tools.md.
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"runtime/pprof"
+
+	"github.com/spf13/pflag"
+
+	"github.com/gouct/gouct/internal/affinity"
+)
+
+// The exit statuses.
+const (
+	exitFailed = 1
+	exitUsage  = 2
+)
+
+func main() { os.Exit(run(os.Args[1:], os.Stdout, os.Stderr)) }
+
+// A command is one run of the program.
+type command struct {
+	*options
+	stdout, stderr io.Writer
+	failed         bool
+}
+
+func run(args []string, stdout, stderr io.Writer) int {
+	c := &command{stdout: stdout, stderr: stderr}
+	var err error
+	switch c.options, err = parseOptions(args); {
+	case errors.Is(err, pflag.ErrHelp):
+		c.printf("%s", usage())
+	case err != nil:
+		c.notef("%v\nRun uct_perf -h for the flags.", err)
+		return exitUsage
+	default:
+		if err := c.run(); err != nil {
+			c.fail(err)
+		}
+	}
+	if c.failed {
+		return exitFailed
+	}
+	return 0
+}
+
+func (c *command) run() error {
+	if c.cpus != nil {
+		if err := affinity.Pin(c.cpus); err != nil {
+			return err
+		}
+	}
+	if c.profile == "" {
+		return c.play()
+	}
+	file, err := os.Create(c.profile)
+	if err != nil {
+		return err
+	}
+	if err = pprof.StartCPUProfile(file); err == nil {
+		err = c.play()
+		pprof.StopCPUProfile()
+	}
+	return errors.Join(err, file.Close())
+}
+
+// play takes the part that the command line gives this process.
+func (c *command) play() error {
+	switch {
+	case c.tour:
+		return c.runTour()
+	case c.loopback:
+		return c.runJobs(beOwnPeer)
+	case c.server != "":
+		return c.runJobs(c.dialServer)
+	}
+	ln, err := c.listenOn(c.port)
+	if err != nil {
+		return err
+	}
+	c.printf("Waiting for connection on %v...\n", ln.Addr())
+	return c.serve(ln)
+}
+
+func (c *command) printf(format string, args ...any) {
+	if _, err := fmt.Fprintf(c.stdout, format, args...); err != nil && !c.failed {
+		c.fail(err)
+	}
+}
+
+func (c *command) notef(format string, args ...any) {
+	_, _ = fmt.Fprintf(c.stderr, "uct_perf: "+format+"\n", args...) // nowhere is left to complain to
+}
+
+// fail reports an error that does not stop the command.
+func (c *command) fail(err error) {
+	c.failed = true
+	c.notef("%v", err)
+}

@@ -1,0 +1,158 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
+)
+
+// A job is one test, as the command line and a line of each batch file set it.
+type job struct {
+	bench.Params
+	names   []string
+	counted bool // -n was given
+}
+
+// options are the command line.
+type options struct {
+	job
+	server     string // the name of the host to connect to
+	loopback   bool
+	listen     string
+	port       int
+	ipv6       bool
+	cpus       []int
+	batchFiles []string
+	sweep      []int
+	profile    string
+	tour       bool
+
+	finalOnly, thousands, csv, json bool
+}
+
+func newFlagSet() *pflag.FlagSet {
+	f := pflag.NewFlagSet("uct_perf", pflag.ContinueOnError)
+	f.SortFlags = false
+	f.SetOutput(io.Discard)
+	return f
+}
+
+// flags returns the flags that a batch file may hold too. They change j.
+func (j *job) flags() *pflag.FlagSet {
+	f := newFlagSet()
+	f.FuncP("test", "t", "the `test` to run", into(&j.Test, bench.FindTest))
+	f.StringVarP(&j.Transport, "transport", "x", j.Transport, "the transport's `name`, as uct_info or UCX gives it")
+	f.StringVarP(&j.Device, "device", "d", j.Device, "the device's `name` (default: the transport's best, and never a model)")
+	f.FuncP("layout", "D", "the data `layout`: short, shortiov, bcopy or zcopy (default: the first that fits)",
+		into(&j.Layout, oneOf(bench.Short, bench.ShortIOV, bench.Bcopy, bench.Zcopy)))
+	f.FuncP("size", "s", "the message's size in `bytes`, or its pieces: 16,48,8k or 1024:16 (default 8)", into(&j.Sizes, parseSizes))
+	f.FuncP("stride", "i", "the `bytes` from one piece's start to the next's", into(&j.Stride, parseBytes))
+	f.FuncP("iterations", "n", "the `count` of iterations, or 0 for no end (default 1000000)", func(text string) error {
+		j.counted = true
+		return into(&j.Iterations, parseCount)(text)
+	})
+	f.DurationVar(&j.Duration, "duration", j.Duration, "run for about this `time`, such as 2s, if -n does not end the test first")
+	f.FuncP("warmup", "w", "the `count` of warm-up iterations, cut short after 100 ms (default 10000)", into(&j.Warmup, parseCount))
+	f.FuncP("outstanding", "O", "the greatest `count` of unfinished operations (default 1 or 32, by test)", into(&j.Outstanding, parseInt))
+	f.FuncP("am-window", "W", "the greatest `count` of unacknowledged active messages (default 127)", into(&j.AmWindow, parseInt))
+	f.FuncP("am-header", "H", "the `bytes` of a zcopy active message that go as its header (default 8)", into(&j.AmHeader, parseBytes))
+	f.BoolVarP(&j.OneSided, "one-sided", "o", j.OneSided, "the target of puts and atomics does not make progress")
+	f.Float64VarP(&j.Percentile, "percentile", "R", j.Percentile, "the `rank` of the percentile column")
+	f.BoolVarP(&j.Verify, "verify", "V", j.Verify, "check every payload byte and atomic result")
+	f.BoolVar(&j.GoMemory, "go-memory", j.GoMemory, "use ordinary Go slices, not the library's memory")
+	f.DurationVar(&j.Timeout, "timeout", j.Timeout, "fail when nothing has happened for this `time`")
+	addIdleFlags(f)
+	return f
+}
+
+// addIdleFlags adds the flags of ucx_perftest that have nothing to change here,
+// so that its command lines and batch files still run.
+func addIdleFlags(f *pflag.FlagSet) {
+	idle := newFlagSet()
+	idle.FuncP("memory", "m", "", checking(oneOf("host", "host,host")))
+	idle.FuncP("threads", "T", "", checking(oneOf("1")))
+	idle.FuncP("async", "A", "", checking(oneOf("thread", "thread_spinlock", "thread_mutex", "signal")))
+	idle.FuncP("thread-mode", "M", "", checking(oneOf("single", "serialized", "multi")))
+	for short, name := range map[string]string{"B": "nonblock", "I": "wakeup", "e": "error-handling", "q": "quiet", "X": "extra-info", "z": "preregister"} {
+		idle.BoolP(name, short, false, "")
+	}
+	idle.VisitAll(func(flag *pflag.Flag) { flag.Hidden = true })
+	f.AddFlagSet(idle)
+}
+
+func (o *options) runFlags() *pflag.FlagSet {
+	f := newFlagSet()
+	f.BoolVarP(&o.loopback, "loopback", "l", false, "be one's own peer")
+	f.Bool("server", false, "wait for a client, as any other flag but -l does too")
+	f.FuncP("port", "p", "the server's TCP `port` (default 13337)", into(&o.port, parsePort))
+	f.StringVar(&o.listen, "listen", "", "the one `address` that the server listens on (default: all)")
+	f.BoolVarP(&o.ipv6, "ipv6", "6", false, "reach the server by IPv6")
+	f.FuncP("cpus", "c", "run on this `list` of CPUs, such as 0,2", into(&o.cpus, parseCPUs))
+	f.StringArrayVarP(&o.batchFiles, "batch", "b", nil, "run each line of this `file`: a name, then test flags; several files multiply")
+	f.Func("sweep", "run each doubling of the size in this `range`, such as 8:1M", into(&o.sweep, parseSweep))
+	f.StringVar(&o.profile, "cpuprofile", "", "write a CPU profile to this `file`")
+	return f
+}
+
+func (o *options) outputFlags() *pflag.FlagSet {
+	f := newFlagSet()
+	f.BoolVarP(&o.finalOnly, "final", "f", false, "print only final results")
+	f.BoolVarP(&o.thousands, "thousands", "N", false, "separate thousands")
+	f.BoolVarP(&o.csv, "csv", "v", false, "print CSV")
+	f.BoolVar(&o.json, "json", false, "print a line of JSON for each test")
+	return f
+}
+
+// parseOptions returns pflag.ErrHelp for -h.
+func parseOptions(args []string) (*options, error) {
+	o := &options{job: job{Params: bench.Defaults()}, port: 13337, tour: true}
+	f := o.flags()
+	f.AddFlagSet(o.runFlags())
+	f.AddFlagSet(o.outputFlags())
+	if err := f.Parse(args); err != nil {
+		return nil, err
+	}
+	f.Visit(func(flag *pflag.Flag) { o.tour = o.tour && (flag.Name == "json" || flag.Name == "verify") })
+	if f.NArg() > 0 {
+		o.server, o.tour = f.Arg(0), false
+	}
+	switch {
+	case f.NArg() > 1:
+		return nil, fmt.Errorf("there can be only one server, but %q are not flags", f.Args())
+	case o.server != "" && o.loopback:
+		return nil, fmt.Errorf("-l takes no server, but %q names one", o.server)
+	case (f.Changed("server") || o.listen != "") && (o.server != "" || o.loopback):
+		return nil, errors.New("--server and --listen go with neither a server's name nor -l")
+	case o.csv && o.json:
+		return nil, errors.New("choose one of -v and --json")
+	case o.sweep != nil && f.Changed("size"):
+		return nil, errors.New("choose one of -s and --sweep")
+	}
+	return o, nil
+}
+
+func usage() string {
+	var text strings.Builder
+	text.WriteString(`Measures gouct's transports, with the tests, flags and output of ucx_perftest.
+
+Usage:
+  uct_perf [--json]                       a checked tour of this machine's transports
+  uct_perf -l -t TEST -x TRANSPORT ...    one process, as its own peer
+  uct_perf --server ...                   a server, which needs no test flags
+  uct_perf HOST -t TEST -x TRANSPORT ...  its client
+
+Tests:
+`)
+	for _, test := range bench.Tests {
+		fmt.Fprintf(&text, "  %-13s %s\n", test.Name, test.Description)
+	}
+	o := options{job: job{Params: bench.Defaults()}}
+	fmt.Fprintf(&text, "\nTest flags:\n%s\nRunning:\n%s\nOutput:\n%s",
+		o.flags().FlagUsages(), o.runFlags().FlagUsages(), o.outputFlags().FlagUsages())
+	return text.String()
+}

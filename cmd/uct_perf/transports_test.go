@@ -1,0 +1,172 @@
+package main
+
+import (
+	"fmt"
+	"net"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
+	"github.com/gouct/gouct/internal/testenv"
+	"github.com/gouct/gouct/internal/transports"
+)
+
+// everyTest returns a batch file of each test in each layout, with whole
+// messages and with pieces. Datagrams have only active messages.
+func everyTest(t *testing.T, transport string) (path string, count int) {
+	var lines []string
+	for _, test := range bench.Tests {
+		if strings.HasPrefix(transport, "ud_") && !strings.Contains(test.Name, "am_") {
+			continue
+		}
+		for _, layout := range test.Layouts() {
+			sizes := map[bench.Layout][]string{
+				bench.Short:    {"8", "61"},
+				bench.ShortIOV: {"8", "3,17,9 -i 40"},
+				bench.Bcopy:    {"1", "900"},
+				bench.Zcopy:    {"8", "900 -O 4 -H 0", "300,211 -i 1024"},
+			}[layout]
+			if len(test.Layouts()) == 1 {
+				sizes = []string{"8", "8 -O 8", "4"}
+				if transport == "rc_verbs" { // verbs has only 64-bit atomics
+					sizes = sizes[:2]
+				}
+			}
+			for _, size := range sizes {
+				lines = append(lines, fmt.Sprintf("%s/%s/%d -t %[1]s -D %[2]s -s %[4]s", test.Name, layout, len(lines), size))
+			}
+		}
+	}
+	return writeFile(t, "tests", strings.Join(lines, "\n")), len(lines)
+}
+
+// eachDevice runs a subtest on each device of the tour.
+func eachDevice(t *testing.T, body func(t *testing.T, transport, device string, model bool)) {
+	for _, transport := range transports.All() {
+		devices, _ := tourDevices(transport)
+		for _, d := range devices {
+			t.Run(transport.Name()+"/"+d.Name, func(t *testing.T) { body(t, transport.Name(), d.Name, d.Model) })
+		}
+	}
+}
+
+func requireVerified(t *testing.T, out string, count int, iterations uint64, model bool) {
+	all := records(t, out)
+	require.Len(t, all, count)
+	for _, r := range all {
+		require.True(t, r.Verified)
+		require.Equal(t, iterations, r.Iterations)
+		require.Equal(t, model, r.Timing == "model")
+		require.Positive(t, r.BytesPerSecond)
+	}
+}
+
+func TestEveryTestAndLayoutInLoopback(t *testing.T) {
+	eachDevice(t, func(t *testing.T, transport, device string, model bool) {
+		testenv.CheckLeaks(t)
+		batch, count := everyTest(t, transport)
+		out := succeed(t, fmt.Sprintf("-l --verify --json -n 300 -w 1 -x %s -d %s -b %s", transport, device, batch))
+		requireVerified(t, out, count, 300, model)
+	})
+}
+
+func TestLargeMessagesAndGoMemory(t *testing.T) {
+	batch := writeFile(t, "tests", "put -t put_bw\nget -t get_bw\nheap_put -t put_bw --go-memory\nheap_get -t get_bw --go-memory")
+	eachDevice(t, func(t *testing.T, transport, device string, model bool) {
+		if !strings.HasPrefix(transport, "ud_") {
+			out := succeed(t, fmt.Sprintf("-l --verify --json -s 300001 -n 5 -w 0 -x %s -d %s -b %s", transport, device, batch))
+			requireVerified(t, out, 4, 5, model)
+		}
+	})
+}
+
+func TestEveryTestAndLayoutBetweenProcesses(t *testing.T) {
+	for _, where := range []string{"-x tcp -d lo"} {
+		t.Run(where, func(t *testing.T) {
+			server, address := startServer(t, "")
+			finished := make(chan outcome, 1)
+			go func() { finished <- server.finish() }() // its banners would fill a pipe
+			batch, count := everyTest(t, "")
+			out := succeed(t, fmt.Sprintf("%s --verify --json %s -n 12 -w 0 -W 4 -b %s", where, address, batch))
+			requireVerified(t, out, count, 12, false)
+			served := <-finished
+			require.Zero(t, served.status, served.stderr)
+			require.Equal(t, count, strings.Count(served.stdout, "| Test:"))
+		})
+	}
+}
+
+func TestUncheckedLoopsBetweenProcesses(t *testing.T) {
+	var lines string
+	for _, test := range bench.Tests {
+		lines += fmt.Sprintf("%s -t %[1]s\n", test.Name)
+	}
+	lines += "wrap -t am_bw -n 1000 -D zcopy -H 0 -O 8\nquiet -t put_lat -o\nquiet -t put_bw -o"
+	server, address := startServer(t, "")
+	out := succeed(t, "-x tcp -d lo -n 20 -w 3 --json -b "+writeFile(t, "tests", lines)+" "+address)
+	require.Len(t, records(t, out), len(bench.Tests)+3)
+	require.Zero(t, server.finish().status)
+}
+
+func TestTour(t *testing.T) {
+	out := succeed(t, "")
+	eachDevice(t, func(t *testing.T, transport, device string, model bool) {
+		_, section, found := strings.Cut(out, "\n"+transport+"/"+device)
+		require.True(t, found, out)
+		section, _, _ = strings.Cut(section, "\n\n")
+		checked := strings.Count(section, "verified")
+		require.GreaterOrEqual(t, checked, 4, section)
+		require.Equal(t, model, strings.Count(section, "(model timing)") == checked, section)
+	})
+}
+
+func TestSurvivorFailsWhenItsPeerDies(t *testing.T) {
+	for _, test := range []string{"am_lat -x tcp -d lo", "put_bw -x tcp -d lo", "am_bw -x tcp -d lo", "get -x tcp -d lo"} {
+		for _, victim := range []string{"server", "client"} {
+			t.Run(test+"/"+victim, func(t *testing.T) {
+				server, address := startServer(t, "")
+				client := start(t, "-n 0 --timeout 1h -t "+test+" "+address)
+				server.await(t, "| Test:")
+				dying, survivor := server, client
+				if victim == "client" {
+					dying, survivor = client, server
+				}
+				require.NoError(t, dying.Process.Kill())
+				end := survivor.finish()
+				require.Equal(t, exitFailed, end.status)
+				require.Regexp(t, "the "+victim+" is gone|peer failed", end.stderr)
+			})
+		}
+	}
+}
+
+func TestClientFailsWhenItsServerStops(t *testing.T) {
+	server, address := startServer(t, "")
+	client := start(t, "-n 0 --timeout 1s -t am_lat -x tcp -d lo "+address)
+	server.await(t, "| Test:")
+	require.NoError(t, server.Process.Signal(syscall.SIGSTOP))
+	end := client.finish()
+	require.Equal(t, exitFailed, end.status)
+	require.Regexp(t, "nothing has happened for 1s|has not answered for 1s", end.stderr)
+}
+
+func TestServerOutlastsStrangersAndRefusals(t *testing.T) {
+	server, address := startServer(t, "")
+	for _, junk := range []string{"", "GET / HTTP/1.0\r\n\r\n", `{"Hello":"something else"}` + "\n"} {
+		conn, err := net.Dial("tcp", address)
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = conn.Close() })
+		_, err = conn.Write([]byte(junk))
+		require.NoError(t, err)
+	}
+	batch := writeFile(t, "tests", "far -x self\nhuge -x tcp -d lo -D short -s 1g\ngood -x tcp -d lo")
+	o := perf("-t am_bw -n 10 -w 0 --json -b " + batch + " " + address)
+	require.Equal(t, exitFailed, o.status)
+	require.Regexp(t, "far: the server cannot run the test: .*unreachable", o.stderr)
+	require.Contains(t, o.stderr, "huge: tcp/lo: am short takes at most")
+	require.Equal(t, []string{"good"}, records(t, o.stdout)[0].Names)
+	require.Zero(t, server.finish().status)
+}

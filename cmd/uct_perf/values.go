@@ -1,0 +1,135 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
+)
+
+// quantity is a decimal number, with an exponent or a unit.
+var quantity = regexp.MustCompile(`^([0-9]+(?:\.[0-9]+)?(?:e[0-9]+)?) ?(?:([kmg])(?:i?b)?|b)?$`)
+
+// parseQuantity reads 4096, 4k, 4KiB, 1e6 or 1_000. k is worth kilo.
+func parseQuantity(text string, kilo float64) (uint64, error) {
+	parts := quantity.FindStringSubmatch(strings.ToLower(strings.ReplaceAll(strings.TrimSpace(text), "_", "")))
+	if parts == nil {
+		return 0, fmt.Errorf("%q is not a whole number such as 4096, 4k or 1e6", text)
+	}
+	if strings.Contains(parts[1], ".") && !strings.Contains(parts[1], "e") && parts[2] == "" {
+		return 0, fmt.Errorf("%q has a point: write a whole number, without separators", text)
+	}
+	v, err := strconv.ParseFloat(parts[1], 64)
+	if parts[2] != "" {
+		v *= math.Pow(kilo, float64(1+strings.Index("kmg", parts[2])))
+	}
+	whole := math.Round(v)
+	switch {
+	case err != nil || v > 1<<53:
+		return 0, fmt.Errorf("%q is too large", text)
+	case math.Abs(v-whole) > 1e-6:
+		return 0, fmt.Errorf("%q is not a whole number", text)
+	}
+	return uint64(whole), nil
+}
+
+func parseCount(text string) (uint64, error) { return parseQuantity(text, 1000) }
+
+func parseInt(text string) (int, error) {
+	n, err := parseCount(text)
+	return int(n), err
+}
+
+func parseBytes(text string) (int, error) {
+	n, err := parseQuantity(text, 1024)
+	return int(n), err
+}
+
+// parseSizes reads a list of sizes, or SIZE:COUNT.
+func parseSizes(text string) ([]int, error) {
+	sizeText, countText, repeated := strings.Cut(text, ":")
+	if !repeated {
+		return parseList(text, func(item string) (int, error) {
+			if len(item) > 1 && item[0] == '0' && strings.Contains(text, ",") {
+				return 0, errors.New("commas separate the pieces of a message, not thousands")
+			}
+			return parseBytes(item)
+		})
+	}
+	size, sizeErr := parseBytes(sizeText)
+	count, countErr := parseInt(countText)
+	if err := errors.Join(sizeErr, countErr); err != nil {
+		return nil, err
+	}
+	if count > bench.MaxPieces {
+		return nil, fmt.Errorf("SIZE:COUNT makes a message of at most %d pieces; for a range of sizes use --sweep", bench.MaxPieces)
+	}
+	return slices.Repeat([]int{size}, count), nil
+}
+
+func parseList(text string, parse func(string) (int, error)) (list []int, err error) {
+	for item := range strings.SplitSeq(text, ",") {
+		n, err := parse(item)
+		if err != nil {
+			return nil, err
+		}
+		list = append(list, n)
+	}
+	return list, nil
+}
+
+func parseCPUs(text string) ([]int, error) { return parseList(text, parseInt) }
+
+// parseSweep reads MIN:MAX, and returns MIN, its doublings and MAX.
+func parseSweep(text string) (sizes []int, err error) {
+	leastText, mostText, ok := strings.Cut(text, ":")
+	if !ok {
+		return nil, errors.New("give the least and the greatest size, such as 8:1M")
+	}
+	least, leastErr := parseBytes(leastText)
+	most, mostErr := parseBytes(mostText)
+	if err := errors.Join(leastErr, mostErr); err != nil {
+		return nil, err
+	}
+	if least < 1 || most < least {
+		return nil, errors.New("the least size must be from 1 to the greatest")
+	}
+	for size := least; size < most; size *= 2 {
+		sizes = append(sizes, size)
+	}
+	return append(sizes, most), nil
+}
+
+func parsePort(text string) (int, error) {
+	port, err := strconv.ParseUint(text, 10, 16)
+	if err != nil {
+		return 0, errors.New("a port is from 0 to 65535")
+	}
+	return int(port), nil
+}
+
+// oneOf returns a parser of the given words, in any case.
+func oneOf[S ~string](words ...S) func(string) (S, error) {
+	return func(text string) (S, error) {
+		if word := S(strings.ToLower(text)); slices.Contains(words, word) {
+			return word, nil
+		}
+		return "", fmt.Errorf("choose from %s", words)
+	}
+}
+
+// into returns a flag's action: to store what parse makes of its value.
+func into[T any](dst *T, parse func(string) (T, error)) func(string) error {
+	return func(text string) (err error) {
+		*dst, err = parse(text)
+		return err
+	}
+}
+
+// checking returns the action of a flag that has no effect here.
+func checking[T any](parse func(string) (T, error)) func(string) error { return into(new(T), parse) }
