@@ -1,0 +1,129 @@
+package main
+
+import (
+	"errors"
+	"runtime"
+	"runtime/debug"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gouct/gouct/internal/transports"
+	"github.com/gouct/gouct/uct"
+)
+
+// A machine is all that uct_info prints.
+type machine struct {
+	Version  string `json:"version"`
+	Go       string `json:"go"`
+	Platform string `json:"platform"`
+	// LockedMemory is nil where there is no limit.
+	LockedMemory *uint64     `json:"locked_memory_limit"`
+	Transports   []transport `json:"transports"`
+}
+
+type transport struct {
+	Name     string   `json:"name"`
+	Unusable string   `json:"unusable,omitempty"`
+	Devices  []device `json:"devices"`
+}
+
+type device struct {
+	Name        string     `json:"name"`
+	Description string     `json:"description"`
+	Model       bool       `json:"model"`
+	Unusable    string     `json:"unusable,omitempty"`
+	Abilities   *abilities `json:"attributes,omitempty"`
+}
+
+type abilities struct {
+	Am                  limits   `json:"am"`
+	Put                 limits   `json:"put"`
+	Get                 limits   `json:"get"`
+	MaxAmHeader         int      `json:"max_am_header"`
+	Atomic32            []string `json:"atomic32"`
+	Atomic64            []string `json:"atomic64"`
+	CPUAtomics          bool     `json:"cpu_atomics"`
+	ConnectToInterface  bool     `json:"connect_to_interface"`
+	NeedsTargetProgress bool     `json:"needs_target_progress"`
+	PeerTimeout         float64  `json:"peer_timeout_sec"`
+}
+
+type limits struct {
+	MaxShort int `json:"max_short"`
+	MaxBcopy int `json:"max_bcopy"`
+	MaxZcopy int `json:"max_zcopy"`
+	MaxIOV   int `json:"max_iov"`
+}
+
+func survey(chosen []uct.Transport) machine {
+	m := machine{Version: "(unknown)", Go: runtime.Version(), Platform: runtime.GOOS + "/" + runtime.GOARCH}
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		m.Version = info.Main.Version
+	}
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) == nil && limit.Cur != unix.RLIM_INFINITY {
+		m.LockedMemory = &limit.Cur
+	}
+	for _, t := range chosen {
+		m.Transports = append(m.Transports, surveyTransport(t))
+	}
+	return m
+}
+
+func surveyTransport(t uct.Transport) transport {
+	found := transport{Name: t.Name(), Devices: []device{}}
+	devices, err := t.Devices()
+	switch {
+	case err != nil:
+		found.Unusable = err.Error()
+	case len(devices) == 0:
+		found.Unusable = "this machine has no device for it"
+	}
+	for _, d := range devices {
+		entry := device{Name: d.Name, Description: d.Description, Model: d.Model}
+		err := d.Unusable
+		if err == nil && !transports.OnlyByName(t) {
+			entry.Abilities, err = try(t, d.Name)
+		}
+		if err != nil {
+			entry.Unusable = err.Error()
+		}
+		found.Devices = append(found.Devices, entry)
+	}
+	return found
+}
+
+// try opens an interface, since nothing less shows that a device works.
+func try(t uct.Transport, device string) (_ *abilities, err error) {
+	domain, err := t.Open(device)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, domain.Close()) }()
+	worker, err := uct.NewWorker()
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, worker.Close()) }()
+	iface, err := domain.OpenInterface(worker, uct.InterfaceConfig{})
+	if err != nil {
+		return nil, err
+	}
+	a := iface.Attributes()
+	return &abilities{
+		Am: limits(a.Am), Put: limits(a.Put), Get: limits(a.Get), MaxAmHeader: a.MaxAmHeader,
+		Atomic32: atomicNames(a.Atomic32), Atomic64: atomicNames(a.Atomic64), CPUAtomics: a.CPUAtomics,
+		ConnectToInterface: a.ConnectToInterface, NeedsTargetProgress: a.NeedsTargetProgress,
+		PeerTimeout: a.PeerTimeout.Seconds(),
+	}, nil
+}
+
+func atomicNames(set uct.AtomicSet) []string {
+	names := []string{}
+	for op := range uct.NumAtomicOps {
+		if set.Has(op) {
+			names = append(names, op.String())
+		}
+	}
+	return names
+}
