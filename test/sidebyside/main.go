@@ -1,0 +1,189 @@
+// Sidebyside times uct_perf against UCX's ucx_perftest, and prints the table of
+// docs/performance.md. docs/tools.md describes its method and flags.
+//
+//	go run ./test/sidebyside [-rows REGEXP] [-out DIR]
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+)
+
+type options struct {
+	rows      *regexp.Regexp
+	pairs     int
+	cpus      [2]int
+	size      int
+	ucx, perf string
+	out       string
+	list      bool
+}
+
+func parseOptions() (options, error) {
+	o := options{cpus: [2]int{0, 1}}
+	flag.Func("rows", "run only the rows whose names match this `regexp`, and no plots", func(text string) (err error) {
+		o.rows, err = regexp.Compile(text)
+		return err
+	})
+	flag.BoolVar(&o.list, "list", false, "print the names of the rows")
+	flag.IntVar(&o.size, "size", 0, "run the rows with messages of this many `bytes` instead")
+	flag.IntVar(&o.pairs, "pairs", 5, "run each program this `many` times for a row")
+	flag.Func("cpus", "the `CPUs` of the server and the client (default 0,1)", func(text string) error {
+		if _, err := fmt.Sscanf(text, "%d,%d", &o.cpus[0], &o.cpus[1]); err != nil || o.cpus[0] == o.cpus[1] {
+			return errors.New("give two different CPUs, such as 0,1")
+		}
+		return nil
+	})
+	flag.StringVar(&o.ucx, "ucx", "", "the `prefix` of an installed UCX (default: the one on PATH, or else conda-forge's)")
+	flag.StringVar(&o.perf, "perf", "", "the `path` of uct_perf (default: build it)")
+	flag.StringVar(&o.out, "out", "", "write table.md and the plots to this `directory`")
+	flag.Parse()
+	switch {
+	case flag.NArg() > 0:
+		return o, fmt.Errorf("%q is not a flag: to choose rows, use -rows", flag.Arg(0))
+	case o.pairs < 1 || o.size < 0:
+		return o, errors.New("-pairs and -size must be above zero")
+	case len(o.chosenRows()) == 0:
+		return o, fmt.Errorf("no row matches %q: -list prints them", o.rows)
+	}
+	return o, nil
+}
+
+func (o options) chosenRows() (chosen []row) {
+	for _, r := range rows {
+		if o.rows != nil && !o.rows.MatchString(r.name()) {
+			continue
+		}
+		if o.size > 0 {
+			r.size = o.size
+		}
+		chosen = append(chosen, r)
+	}
+	return chosen
+}
+
+func main() {
+	status, err := run()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "sidebyside:", err)
+		status = 1
+	}
+	os.Exit(status)
+}
+
+func run() (status int, err error) {
+	o, err := parseOptions()
+	switch {
+	case err != nil:
+		return 0, err
+	case o.list:
+		for _, r := range o.chosenRows() {
+			fmt.Println(r.name())
+		}
+		return 0, nil
+	case isInside():
+		return 0, o.measure()
+	}
+	// The tools are fetched first: inside there is no network.
+	ucx, err := findUCX(o.ucx)
+	if err != nil {
+		return 0, err
+	}
+	dir, err := os.MkdirTemp("", "sidebyside")
+	if err != nil {
+		return 0, err
+	}
+	defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
+	if o.perf == "" {
+		o.perf, err = buildPerf(dir)
+	} else {
+		o.perf, err = absolute(o.perf)
+	}
+	if err != nil {
+		return 0, err
+	}
+	return runInside(slices.Concat(os.Args[1:], []string{"-ucx", filepath.Dir(filepath.Dir(ucx)), "-perf", o.perf}))
+}
+
+// measure goes on past a row that cannot run, and fails at the end. A missed
+// target is a result, not a failure.
+func (o options) measure() error {
+	ucx, err := findUCX(o.ucx)
+	if err != nil {
+		return err
+	}
+	if err := setUpLoopback(); err != nil {
+		return err
+	}
+	g := o.newRig(ucx)
+	var table strings.Builder
+	say := func(text string) { table.WriteString(text); fmt.Print(text) }
+	say(fmt.Sprintf("%s. Medians of %d pairs, in nanoseconds a message.\n\n", describeMachine(ucx), o.pairs) + tableHeader())
+	var errs []error
+	for _, r := range o.chosenRows() {
+		c, err := g.compare(r, o.pairs)
+		if err != nil {
+			errs = append(errs, fmt.Errorf("%s: %w", r.name(), err))
+		}
+		say(c.markdown())
+	}
+	if o.out == "" {
+		return errors.Join(errs...)
+	}
+	errs = append(errs, o.write("table.md", table.String()))
+	if o.rows == nil {
+		errs = append(errs, o.plot(g))
+	}
+	return errors.Join(errs...)
+}
+
+func (o options) newRig(ucx string) rig {
+	veth := sync.OnceValue(setUpVeth)
+	run := func(r row, p program) (float64, error) {
+		if r.link.veth && veth() != nil {
+			return 0, veth()
+		}
+		return p.run(r.link.veth, o.cpus)
+	}
+	return rig{
+		ucx:      func(r row) (float64, error) { return run(r, r.ucx(ucx)) },
+		ours:     func(r row) (float64, error) { return run(r, r.ours(o.perf)) },
+		distance: func() (distance, error) { return measureDistance(o.cpus) },
+	}
+}
+
+func (o options) plot(g rig) error {
+	for _, ch := range charts {
+		var curves [][]comparison
+		for _, l := range []link{shm, tcp} {
+			var points []comparison
+			for _, r := range curve(l, ch.test) {
+				c, err := g.compare(r, o.pairs)
+				if err != nil {
+					return fmt.Errorf("%s: %w", r.name(), err)
+				}
+				fmt.Fprintf(os.Stderr, "%s: %s, %s, %s\n", ch.file, r.name(), c.distance, times(c.median(pair.ratio)))
+				points = append(points, c)
+			}
+			curves = append(curves, points)
+		}
+		if err := o.write(ch.file, ch.svg(curves)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (o options) write(name, text string) error {
+	if err := os.MkdirAll(o.out, 0o755); err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(o.out, name), []byte(text), 0o644)
+}

@@ -1,0 +1,84 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+)
+
+// The runner re-executes itself in mount and network namespaces of its own, and
+// there makes three more: one with only loopback, and two that a veth pair
+// joins. All vanish with it, however it ends.
+const (
+	insideVariable = "SIDEBYSIDE_INSIDE"
+
+	localSpace  = "local"
+	serverSpace = "server"
+	clientSpace = "client"
+	vethName    = "veth"
+	vethServer  = "192.0.2.1"
+	vethClient  = "192.0.2.2"
+)
+
+func isInside() bool { return os.Getenv(insideVariable) != "" }
+
+// runInside runs this program again, in new namespaces, and returns its status.
+func runInside(args []string) (int, error) {
+	cmd := exec.Command("/proc/self/exe", args...)
+	cmd.Env = append(os.Environ(), insideVariable+"=1")
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	cmd.SysProcAttr = &syscall.SysProcAttr{
+		Cloneflags: syscall.CLONE_NEWNS | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC,
+		Pdeathsig:  syscall.SIGKILL,
+	}
+	if os.Geteuid() != 0 {
+		cmd.SysProcAttr.Cloneflags |= syscall.CLONE_NEWUSER
+		cmd.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
+		cmd.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
+	}
+	if err := cmd.Start(); err != nil {
+		return 0, fmt.Errorf("make namespaces, which takes root or unprivileged user namespaces: %w", err)
+	}
+	err := cmd.Wait()
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.Exited() {
+		return exit.ExitCode(), nil
+	}
+	return 0, err
+}
+
+func setUpLoopback() error {
+	if err := syscall.Mount("", "/", "", syscall.MS_REC|syscall.MS_PRIVATE, ""); err != nil {
+		return os.NewSyscallError("make the mounts private", err)
+	}
+	// ip keeps its namespaces in /run.
+	if err := syscall.Mount("tmpfs", "/run", "tmpfs", 0, ""); err != nil {
+		return os.NewSyscallError("mount /run", err)
+	}
+	return addSpace(localSpace)
+}
+
+func setUpVeth() error {
+	if err := errors.Join(addSpace(serverSpace), addSpace(clientSpace)); err != nil {
+		return err
+	}
+	return ip(
+		"-n "+serverSpace+" link add name "+vethName+" type veth peer name "+vethName+" netns "+clientSpace,
+		"-n "+serverSpace+" address add "+vethServer+"/24 dev "+vethName,
+		"-n "+clientSpace+" address add "+vethClient+"/24 dev "+vethName,
+		"-n "+serverSpace+" link set dev "+vethName+" up",
+		"-n "+clientSpace+" link set dev "+vethName+" up")
+}
+
+func addSpace(name string) error { return ip("netns add "+name, "-n "+name+" link set dev lo up") }
+
+func ip(commands ...string) error {
+	for _, command := range commands {
+		if out, err := exec.Command("ip", strings.Fields(command)...).CombinedOutput(); err != nil {
+			return fmt.Errorf("ip %s: %w: %s", command, err, out)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,39 @@
+package main
+
+import (
+	"fmt"
+	"math"
+)
+
+const (
+	tableRow  = "| %-26s | %-6s | %-4s | %9s | %10s | %6s | %-14s | %6s | %-7s |\n"
+	tableRule = "|---|---|---|--:|--:|--:|---|--:|---|\n"
+)
+
+func tableHeader() string {
+	return fmt.Sprintf(tableRow, "Row", "Layout", "CPUs", "UCX (ns)", "gouct (ns)", "Ratio", "Range", "Target", "Outcome") + tableRule
+}
+
+// markdown returns a line of the table. A row that did not run has one too.
+func (c comparison) markdown() string {
+	if len(c.pairs) == 0 {
+		return fmt.Sprintf(tableRow, c.row.name(), c.row.layout, "", "", "", "", "", "", "not run")
+	}
+	ratio, ratios, outcome := c.median(pair.ratio), c.sorted(pair.ratio), "met"
+	if ratio < c.target() {
+		outcome = "**missed**"
+	}
+	return fmt.Sprintf(tableRow, c.row.name(), c.row.layout, c.distance,
+		nanoseconds(c.median(pair.ucxTime)), nanoseconds(c.median(pair.ourTime)), times(ratio),
+		times(ratios[0])+" to "+times(ratios[len(ratios)-1]), times(c.target()), outcome)
+}
+
+func nanoseconds(ns float64) string {
+	if ns < 100 {
+		return fmt.Sprintf("%.1f", ns)
+	}
+	return fmt.Sprintf("%.0f", ns)
+}
+
+// times rounds down, so that a miss never reads as its target.
+func times(ratio float64) string { return fmt.Sprintf("%.2fx", math.Floor(ratio*100+1e-9)/100) }
