@@ -240,6 +240,9 @@ func (a *Adapter) stopQP(c *command) {
 	case !c.ok():
 	case c.op == mlx5ifc.Op2ErrQP:
 		q.enterError()
+		if a.fabric.stepped { // software may wait for the last entry without stepping
+			q.flush()
+		}
 	default:
 		q.reset()
 	}
