@@ -119,6 +119,9 @@ func open(d uverbs.Device) (*Context, error) {
 // Name returns the device's name.
 func (c *Context) Name() string { return c.kernel.Device.Name }
 
+// Driver returns the name of the device's driver.
+func (c *Context) Driver() string { return c.kernel.Device.Driver }
+
 // Attr returns the device's limits and capabilities.
 func (c *Context) Attr() DeviceAttr { return c.attr }
 

@@ -14,7 +14,7 @@ const drainMarkers = 2
 // there to handle, other pairs' completions too. handle may be nil.
 //
 // If ctx ends first, close the pair; the queues may yet yield completions with
-// the ID math.MaxUint64, which mean nothing.
+// [ReservedID], which mean nothing.
 func (qp *QP) Drain(ctx context.Context, handle func(WC)) error {
 	d := drain{qp: qp, handle: handle, needSend: qp.cfg.hasSendQueue(), needRecv: qp.cfg.hasRecvQueue()}
 	if err := qp.Fail(); err != nil {
@@ -54,13 +54,13 @@ type drain struct {
 func (d *drain) mark() error {
 	qp := d.qp
 	if d.needSend {
-		n, err := qp.driver.postSend([]SendWR{{ID: markerID, Flags: Signaled}})
+		n, err := qp.driver.postSend([]SendWR{{ID: ReservedID, Flags: Signaled}})
 		if err != nil {
 			return err
 		}
 		d.markers, d.needSend = d.markers+n, n == 0
 	}
-	if d.needRecv && qp.driver.postRecv([]RecvWR{{ID: markerID}}) == 1 {
+	if d.needRecv && qp.driver.postRecv([]RecvWR{{ID: ReservedID}}) == 1 {
 		d.markers, d.needRecv = d.markers+1, false
 		// Soft-RoCE has no receive doorbell, and looks at the queue only now.
 		if err := qp.fail(); err != nil {
@@ -84,9 +84,9 @@ func (d *drain) poll(cq *CQ) error {
 		seen += n
 		for _, wc := range wcs[:n] {
 			switch {
-			case wc.ID != markerID && d.handle != nil:
+			case wc.ID != ReservedID && d.handle != nil:
 				d.handle(wc)
-			case wc.ID == markerID && wc.QPN == d.qp.num:
+			case wc.ID == ReservedID && wc.QPN == d.qp.num:
 				d.markers--
 			}
 		}

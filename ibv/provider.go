@@ -73,3 +73,8 @@ type qpDriver interface {
 	reset()
 	release() error
 }
+
+// A qpModifier is a qpDriver that corrects a change before the kernel sees it.
+type qpModifier interface {
+	amend(req *abi.ModifyQP)
+}

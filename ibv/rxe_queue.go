@@ -91,6 +91,10 @@ type rxeQP struct {
 
 func (qp *rxeQP) postRecv(wrs []RecvWR) int { return qp.recv.postRecv(wrs) }
 
+// amend avoids 7 retries, which Soft-RoCE alone takes to mean "for ever": a dead
+// peer would never be noticed.
+func (qp *rxeQP) amend(req *abi.ModifyQP) { req.RetryCnt = min(req.RetryCnt, 6) }
+
 // reset has nothing to do: the kernel consumes what was posted.
 func (qp *rxeQP) reset() {}
 

@@ -71,6 +71,9 @@ var transitionMasks = [StateError + 1][XRCRecv + 1]uint32{
 
 func (qp *QP) modify(req *abi.ModifyQP) error {
 	req.QPHandle = qp.obj.handle
+	if m, ok := qp.driver.(qpModifier); ok {
+		m.amend(req)
+	}
 	return qp.obj.ctx.kernel.ModifyQP(req)
 }
 

@@ -77,7 +77,7 @@ const (
 // SendWR is a request for a send queue. The buffers of SGL belong to the device
 // until it completes; the request itself is copied.
 type SendWR struct {
-	ID    uint64 // returned in the completion; any value but math.MaxUint64
+	ID    uint64 // returned in the completion; any value but ReservedID
 	Op    Opcode
 	Flags SendFlags
 	Imm   uint32 // in host order
@@ -109,7 +109,7 @@ func sglLength(sgl []SGE) (n int) {
 
 // RecvWR is a request for a receive queue.
 type RecvWR struct {
-	ID  uint64 // returned in the completion; any value but math.MaxUint64
+	ID  uint64 // returned in the completion; any value but ReservedID
 	SGL []SGE
 }
 
@@ -205,8 +205,8 @@ func (s Status) Unwrap() error {
 }
 
 const (
-	// markerID marks the requests that Drain posts.
-	markerID = math.MaxUint64
+	// ReservedID is the ID of the requests that [QP.Drain] posts.
+	ReservedID = math.MaxUint64
 	// maxMessage is InfiniBand's limit.
 	maxMessage = 1 << 31
 )
@@ -219,7 +219,7 @@ var lastOp = [...]Opcode{RC: OpCompareSwap, XRCSend: OpCompareSwap, UC: OpWriteI
 
 func (qp *QP) checkSend(wr *SendWR) error {
 	switch {
-	case wr.ID == markerID:
+	case wr.ID == ReservedID:
 		return errReservedID
 	case wr.Op > lastOp[qp.cfg.Type]:
 		return invalid("cannot post %v on %v", wr.Op, qp.cfg.Type)
@@ -280,7 +280,7 @@ func checkSGL(sgl []SGE, maxSGE int) error {
 
 func checkRecvs(wrs []RecvWR, maxSGE int) error {
 	for i := range wrs {
-		if wrs[i].ID == markerID {
+		if wrs[i].ID == ReservedID {
 			return errReservedID
 		}
 		if err := checkSGL(wrs[i].SGL, maxSGE); err != nil {

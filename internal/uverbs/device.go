@@ -10,7 +10,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 )
@@ -53,18 +52,24 @@ func ListIn(root string) ([]Device, error) {
 	return devices, nil
 }
 
-// Find returns the device of that name.
+// Find returns the device of that name, in any case if that is unambiguous.
 func Find(name string) (Device, error) {
 	devices, err := List()
 	if err != nil {
 		return Device{}, err
 	}
-	if i := slices.IndexFunc(devices, func(d Device) bool { return d.Name == name }); i >= 0 {
-		return devices[i], nil
+	var names []string
+	var alike []Device
+	for _, d := range devices {
+		if d.Name == name {
+			return d, nil
+		} else if strings.EqualFold(d.Name, name) {
+			alike = append(alike, d)
+		}
+		names = append(names, d.Name)
 	}
-	names := make([]string, len(devices))
-	for i, d := range devices {
-		names[i] = d.Name
+	if len(alike) == 1 {
+		return alike[0], nil
 	}
 	return Device{}, fmt.Errorf("%w %q; this machine has %v", ErrNoDevice, name, names)
 }
