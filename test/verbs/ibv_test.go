@@ -23,28 +23,32 @@ import (
 	"github.com/gouct/gouct/ucs"
 )
 
-var ibvTests = []func(*testing.T){
+var anyDriverTests = []func(*testing.T){
 	testEveryOperationMovesItsBytes,
 	testUnreliableConnection,
-	testPortsOfDifferentMTUUseTheSmaller,
-	testDatagramsFollowTheSmallerMTU,
-	testPathOptionsReachTheDevice,
 	testSharedReceiveQueue,
 	testBadRequestsPostNothing,
-	testFullQueueTakesWhatFits,
 	testRemoteAccessIsExact,
 	testRemappedMemoryGivesNewBytes,
 	testPostingAndPollingAllocateNothing,
 	testSleepersMissNoCompletion,
 	testSharedChannel,
 	testConcurrentPostersAndClose,
+	testCloseTearsDownInOrder,
+	testDrainResetAndReuse,
+	testRNRDelayOfLivePair,
+}
+
+// rxeTests depend on the devices of guest.SoftRoCE.
+var rxeTests = []func(*testing.T){
+	testPortsOfDifferentMTUUseTheSmaller,
+	testDatagramsFollowTheSmallerMTU,
+	testPathOptionsReachTheDevice,
+	testFullQueueTakesWhatFits,
 	testDiscovery,
 	testBrokenDevicesAreExplained,
 	testLockedMemoryLimitIsExplained,
 	testFailedSetupLeavesNothing,
-	testCloseTearsDownInOrder,
-	testDrainResetAndReuse,
-	testRNRDelayOfLivePair,
 	testKilledPeerWakesSleeper,
 	testCutWireWakesSleeper,
 }
@@ -152,9 +156,9 @@ func testPathOptionsReachTheDevice(t *testing.T) {
 }
 
 func testSharedReceiveQueue(t *testing.T) {
-	a, b := openNode(t, "rxe0", ibv.PortOptions{}), openNode(t, "rxe1", ibv.PortOptions{})
+	a, b := openNode(t, devices[0], ibv.PortOptions{}), openNode(t, devices[1], ibv.PortOptions{})
 	srq := must(b.pd.CreateSRQ(ibv.SRQConfig{MaxWR: 5}))(t)
-	assert.Equal(t, 7, srq.Config().MaxWR, "as granted")
+	assert.Equal(t, 7, srq.Config().MaxWR, "as granted: a power of two, less one")
 	dst := b.alloc(4)
 	for i := range dst.b {
 		must(srq.PostRecv(ibv.RecvWR{ID: uint64(i), SGL: []ibv.SGE{dst.SGE(dst.b[i : i+1])}}))(t)
@@ -343,7 +347,7 @@ func testSleepersMissNoCompletion(t *testing.T) {
 }
 
 func testSharedChannel(t *testing.T) {
-	a, b := openNode(t, "rxe0", ibv.PortOptions{}), openNode(t, "rxe1", ibv.PortOptions{})
+	a, b := openNode(t, devices[0], ibv.PortOptions{}), openNode(t, devices[1], ibv.PortOptions{})
 	ch := must(b.dev.CreateCompChannel())(t)
 	for range 2 {
 		b.cq = must(b.dev.CreateCQ(ibv.CQConfig{Channel: ch}))(t)

@@ -19,7 +19,10 @@ import (
 	"github.com/gouct/gouct/test/guest"
 )
 
-var interopTests = []func(*testing.T){testPingpong, testExample, testRpingClient, testRpingServer}
+var (
+	pingpongTests = []func(*testing.T){testPingpong, testExample} // these suit any driver
+	rpingTests    = []func(*testing.T){testRpingClient, testRpingServer}
+)
 
 const (
 	pingpongPort = "18515"
@@ -66,7 +69,16 @@ func (p pingpong) start(t *testing.T, args ...string) *guest.Process {
 	} else {
 		args = append(args, "-e") // sleep: spinning would starve the kernel's side
 	}
-	return guest.Start(t, p.program, append(args, "-d", "rxe1", "-g", "1", "-c", "-n", strconv.Itoa(rounds), "-s", strconv.Itoa(p.size))...)
+	return guest.Start(t, p.program, append(append(args, "-s", strconv.Itoa(p.size)), pingpongArgs(t)...)...)
+}
+
+// pingpongArgs puts one of rdma-core's programs on the second device.
+func pingpongArgs(t *testing.T) []string {
+	args := []string{"-d", devices[1], "-c", "-n", strconv.Itoa(rounds)}
+	if gid := openNode(t, devices[1], ibv.PortOptions{}).port.GID; gid.Type != ibv.GIDInfiniBand {
+		args = append(args, "-g", fmt.Sprint(gid.Index))
+	}
+	return args
 }
 
 func checkPingpongOutput(t *testing.T, p *guest.Process) {
@@ -94,7 +106,7 @@ type player struct {
 
 func (p pingpong) play(t *testing.T, conn net.Conn, client bool) {
 	const qkey = 0x11111111
-	g := &player{pingpong: p, node: openNode(t, "rxe0", ibv.PortOptions{}), dest: ibv.Dest{QKey: qkey}}
+	g := &player{pingpong: p, node: openNode(t, devices[0], ibv.PortOptions{}), dest: ibv.Dest{QKey: qkey}}
 	cfg := ibv.QPConfig{Type: p.typ, QKey: qkey, SignalAll: true}
 	if p.pairs > 1 {
 		cfg.SRQ = must(g.pd.CreateSRQ(ibv.SRQConfig{}))(t)
@@ -120,7 +132,10 @@ func (g *player) exchange(conn net.Conn, client bool) {
 	var mine []byte
 	for i := range g.records {
 		a := g.qps[i%g.pairs].Address()
-		mine = fmt.Appendf(mine, "%04x:%06x:%06x:%x\x00", 0, a.QPN, a.PSN, a.Port.GID[:])
+		if a.Port.Type == ibv.GIDInfiniBand {
+			a.Port.GID = ibv.GID{}
+		}
+		mine = fmt.Appendf(mine, "%04x:%06x:%06x:%x\x00", a.Port.LID, a.QPN, a.PSN, a.Port.GID[:])
 	}
 	if client {
 		must(conn.Write(mine))(t)
@@ -130,7 +145,7 @@ func (g *player) exchange(conn net.Conn, client bool) {
 	for i, qp := range g.qps {
 		record := theirs[i*len(mine)/g.records:]
 		remote := qp.Address()
-		must(fmt.Sscanf(string(record[5:18]), "%x:%x", &remote.QPN, &remote.PSN))(t)
+		must(fmt.Sscanf(string(record[:18]), "%x:%x:%x", &remote.Port.LID, &remote.QPN, &remote.PSN))(t)
 		must(hex.Decode(remote.Port.GID[:], record[19:51]))(t)
 		remote.Port.MTU, remote.Port.ReadDepth = ibv.MTU1024, 1
 		if g.typ == ibv.UD {
@@ -186,8 +201,8 @@ func (g *player) volley(inbox []buffer, client bool) {
 
 func testExample(t *testing.T) {
 	n := strconv.Itoa(rounds)
-	goSide := []string{"pingpong", "-d", "rxe0", "-n", n}
-	cSide := []string{"ibv_rc_pingpong", "-d", "rxe1", "-g", "1", "-c", "-e", "-n", n}
+	goSide := []string{"pingpong", "-d", devices[0], "-n", n}
+	cSide := append([]string{"ibv_rc_pingpong", "-e"}, pingpongArgs(t)...)
 	for _, ends := range [][2][]string{{goSide, cSide}, {cSide, goSide}} {
 		server := guest.Start(t, ends[0][0], ends[0][1:]...)
 		awaitOutput(t, ":"+pingpongPort, "ss", "-ltn")

@@ -109,7 +109,7 @@ func testFailedSetupLeavesNothing(t *testing.T) {
 
 func testCloseTearsDownInOrder(t *testing.T) {
 	before := kernelObjects(t)
-	n := openNode(t, "rxe0", ibv.PortOptions{})
+	n := openNode(t, devices[0], ibv.PortOptions{})
 	srq := must(n.pd.CreateSRQ(ibv.SRQConfig{}))(t)
 	n.createQP(ibv.QPConfig{Type: ibv.UD, SRQ: srq})
 	n.destOf(n)
@@ -174,7 +174,7 @@ func testRNRDelayOfLivePair(t *testing.T) {
 	assert.Greater(t, time.Since(start), 80*time.Millisecond)
 }
 
-var impatient = ibv.PortOptions{AckTimeout: 60 * time.Millisecond, Retries: 3}
+var impatient = ibv.PortOptions{AckTimeout: 30 * time.Millisecond}
 
 func testKilledPeerWakesSleeper(t *testing.T) {
 	meet := func(t *testing.T, device string, link *guest.Link) *node {

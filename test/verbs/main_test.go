@@ -12,14 +12,30 @@ import (
 
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/test/guest"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/ucttest"
 )
+
+// peerTransports are those that a peer process of the conformance suite can open.
+var peerTransports = map[string]uct.Transport{"rc_verbs": rcVerbs}
+
+func TestMain(m *testing.M) {
+	ucttest.ServePeer(func(arg string) (*uct.Domain, error) {
+		transport, device, _ := strings.Cut(arg, " ")
+		return peerTransports[transport].Open(device)
+	})
+	m.Run()
+}
 
 func TestSoftRoCE(t *testing.T) {
 	guest.Machine{Setup: guest.SoftRoCE, Commands: []string{"./examples/pingpong"}}.Run(t, func(t *testing.T) {
 		t.Run("ABIMatchesKernelBTF", testABI)
-		group(t, "ibv", ibvTests...)
+		group(t, "ibv", anyDriverTests...)
+		group(t, "rxe", rxeTests...)
 		group(t, "rdmacm", cmTests...)
-		group(t, "interop", interopTests...)
+		group(t, "pingpong", pingpongTests...)
+		group(t, "rping", rpingTests...)
+		t.Run("rc_verbs", testRCVerbs)
 	})
 }
 

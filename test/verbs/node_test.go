@@ -21,6 +21,10 @@ const (
 	patience  = 30 * time.Second
 )
 
+// devices are the two ends of the tests that suit any driver. They may be the
+// same.
+var devices = [2]string{"rxe0", "rxe1"}
+
 // must is for steps that a test does not set out to check: must(f())(t).
 func must[T any](v T, err error) func(*testing.T) T {
 	return func(t *testing.T) T {
@@ -77,9 +81,9 @@ func (n *node) createQP(cfg ibv.QPConfig) *ibv.QP {
 	return n.qp
 }
 
-// pair returns two nodes with connected queue pairs, on ports whose MTUs differ.
+// pair returns two nodes with connected queue pairs.
 func pair(t *testing.T, cfg ibv.QPConfig, opts ibv.PortOptions) (a, b *node) {
-	a, b = openNode(t, "rxe0", opts), openNode(t, "rxe1", opts)
+	a, b = openNode(t, devices[0], opts), openNode(t, devices[1], opts)
 	a.createQP(cfg)
 	b.createQP(cfg)
 	if cfg.Type != ibv.UD {

@@ -1,0 +1,171 @@
+package verbs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/gouct/gouct/ibv"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/rc"
+)
+
+// A queuePair is the rc.QueuePair of an rc_verbs endpoint. A unit is one work
+// request.
+type queuePair struct {
+	dev             *rcDevice
+	ep              *rc.Endpoint
+	qp              *ibv.QP
+	posted, retired uint64
+	connected       bool
+	past            uint64 // it fills no buffer up to this place in the ledger
+}
+
+func (dev *rcDevice) NewQueuePair(ep *rc.Endpoint) (rc.QueuePair, error) {
+	qp, err := dev.pd.CreateQP(ibv.QPConfig{
+		Port: dev.port, SendCQ: dev.cq, SRQ: dev.srq,
+		Cap: ibv.QPCap{SendWR: dev.config.SendQueue, SendSGE: dev.Limits().MaxGather, Inline: maxInline},
+	})
+	if err != nil {
+		return nil, err
+	}
+	q := &queuePair{dev: dev, ep: ep, qp: qp}
+	if dev.ledger != nil {
+		q.past = dev.ledger.newest
+	}
+	dev.pairs.Set(qp.Num(), q)
+	dev.open[q] = struct{}{}
+	return q, nil
+}
+
+func (q *queuePair) Number() uint32 { return q.qp.Num() }
+
+func (q *queuePair) Connect(peer rc.Peer) error {
+	if err := q.qp.ReadyToReceive(peer.Path, peer.QPN, peer.RecvPSN); err != nil {
+		return err
+	}
+	q.connected = true
+	return q.qp.ReadyToSend(peer.Path, peer.SendPSN)
+}
+
+func (q *queuePair) fail(err error) {
+	if !q.ep.Stopped() {
+		q.ep.Fail(err)
+	}
+}
+
+// outboxSize is the most requests under one doorbell.
+const outboxSize = 32
+
+// An outbox holds one queue pair's requests until their doorbell, since verbs
+// posts and rings in one call.
+type outbox struct {
+	owner  *queuePair
+	count  int
+	wrs    [outboxSize]ibv.SendWR
+	sgl    [outboxSize][maxGather]ibv.SGE
+	inline [outboxSize][maxInline]byte
+}
+
+// add returns a new request, for the caller to finish.
+func (q *queuePair) add(op ibv.Opcode, flags rc.Flags, head, inline []byte, segments []rc.Segment) *ibv.SendWR {
+	box := &q.dev.outbox
+	if box.owner != q || box.count == outboxSize {
+		box.post()
+		box.owner = q
+	}
+	i := box.count
+	box.count++
+	q.posted++
+	wr := &box.wrs[i]
+	*wr = ibv.SendWR{ID: q.posted, Op: op, SGL: box.sgl[i][:len(segments)], Inline: append(append(box.inline[i][:0], head...), inline...)}
+	for j, s := range segments {
+		wr.SGL[j] = sge(s)
+	}
+	if flags&rc.Signal != 0 {
+		wr.Flags |= ibv.Signaled
+	}
+	if flags&rc.Fence != 0 {
+		wr.Flags |= ibv.Fence
+	}
+	return wr
+}
+
+func (box *outbox) post() {
+	if box.count == 0 {
+		return
+	}
+	if _, err := box.owner.qp.PostSend(box.wrs[:box.count]...); err != nil {
+		// The cause is not wrapped: ErrNoResource must not reach the user from here.
+		box.owner.fail(fmt.Errorf("%w: post a send: %s", ucs.ErrDevice, err.Error()))
+	}
+	box.count = 0
+}
+
+func (q *queuePair) Send(flags rc.Flags, head, inline []byte, gather []rc.Segment) int {
+	q.add(ibv.OpSend, flags, head, inline, gather)
+	return 1
+}
+
+func (q *queuePair) Write(flags rc.Flags, to rc.Remote, inline []byte, gather []rc.Segment) int {
+	q.add(ibv.OpWrite, flags, nil, inline, gather).Remote = ibv.Remote(to)
+	return 1
+}
+
+func (q *queuePair) Read(flags rc.Flags, from rc.Remote, scatter []rc.Segment) int {
+	q.add(ibv.OpRead, flags, nil, nil, scatter).Remote = ibv.Remote(from)
+	return 1
+}
+
+func (q *queuePair) Atomic(flags rc.Flags, at rc.Remote, a uct.Atomic, reply rc.Segment) int {
+	op := ibv.OpFetchAdd
+	if a.Op == uct.AtomicCompareSwap {
+		op = ibv.OpCompareSwap
+	}
+	wr := q.add(op, flags, nil, nil, []rc.Segment{reply})
+	wr.Remote, wr.Operand, wr.Compare = ibv.Remote(at), a.Value, a.Compare
+	return 1
+}
+
+// Nop posts an empty write, whose key and address nobody checks.
+func (q *queuePair) Nop(flags rc.Flags) int { return q.Write(flags, rc.Remote{}, nil, nil) }
+
+func (q *queuePair) Ring(bool) { q.dev.outbox.post() }
+
+// drainTimeout bounds the wait for a device that does not answer.
+const drainTimeout = time.Second
+
+func (q *queuePair) Stop() error {
+	if !q.connected {
+		return nil
+	}
+	dev := q.dev
+	dev.outbox.post()
+	dev.Poll(dev.iface) // what Arm has taken comes first
+	ctx, cancel := context.WithTimeout(context.Background(), drainTimeout)
+	defer cancel()
+	if err := q.qp.Drain(ctx, func(wc ibv.WC) { dev.completed(&wc) }); !errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	return nil
+}
+
+func (q *queuePair) Close() error {
+	dev := q.dev
+	dev.pairs.Set(q.Number(), nil)
+	if err := q.qp.Close(); err != nil {
+		return err
+	}
+	if dev.ledger == nil {
+		delete(dev.open, q)
+		return nil
+	}
+	// What the pair did complete must be counted before the rest is called lost.
+	for dev.Poll(dev.iface) > 0 {
+	}
+	delete(dev.open, q)
+	dev.reclaim()
+	return nil
+}
