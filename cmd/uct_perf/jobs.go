@@ -54,6 +54,7 @@ func (c *command) runJobs(connect func() (*bench.Client, error)) (err error) {
 }
 
 func (c *command) runJob(client *bench.Client, j job, out report.Writer) error {
+	j.Tails = c.json || c.sweep != nil
 	if c.sweep != nil && j.Duration == 0 && !j.counted {
 		j.Duration = sweepTime
 	}

@@ -91,7 +91,7 @@ func (c *command) visit(transport, device string) error {
 	for _, s := range stops {
 		p := bench.Defaults()
 		p.Transport, p.Device, p.Layout, p.Sizes = transport, device, s.layout, []int{s.size}
-		p.Verify, p.Duration, p.Timeout = true, stopTime, 5*time.Second
+		p.Verify, p.Tails, p.Duration, p.Timeout = true, c.json, stopTime, 5*time.Second
 		var err error
 		if p.Test, err = bench.FindTest(s.test); err != nil {
 			return err

@@ -22,7 +22,8 @@ type Result struct {
 	Elapsed    time.Duration
 	// Percentile is of the last 2048 iterations, as in ucx_perftest.
 	Percentile float64
-	// P50, P99 and P999 are of all iterations, to within half a percent.
+	// P50, P99 and P999 are of all iterations, to within half a percent. They
+	// need Params.Tails.
 	P50, P99, P999 float64
 	// Recent is the average since the last report, Overall since the start.
 	Recent, Overall Rates
@@ -49,8 +50,11 @@ type meter struct {
 	total  span
 	last   uint64 // the counter at the end of the last iteration
 	due    uint64 // the counter at the next checkpoint
+	full   uint64 // the iteration that fills recent, or zero if that needs nothing done
 	recent [recentSamples]uint64
-	all    histogram
+
+	all     histogram
+	counted uint64 // the iterations in all
 
 	ctx      context.Context
 	subject  Result
@@ -68,6 +72,7 @@ type span struct {
 }
 
 func (m *meter) start() {
+	m.countTails()
 	m.lapTime, m.lapTicks = time.Now(), cycles.Now()
 	m.last, m.due = m.lapTicks, m.lapTicks+checkpointTicks
 }
@@ -83,23 +88,34 @@ func (m *meter) lap() {
 // tick ends an iteration. It fails once the test has been called off.
 func (m *meter) tick() error {
 	now := cycles.Now()
-	took := now - m.last
+	m.recent[m.total.iterations%recentSamples] = now - m.last
 	m.last = now
-	m.recent[m.total.iterations%recentSamples] = took
 	m.total.iterations++
-	m.all.add(took)
-	if now < m.due {
+	if now < m.due && m.total.iterations != m.full {
 		return nil
 	}
 	return m.checkpoint()
 }
 
 func (m *meter) checkpoint() error {
+	m.countTails()
 	m.lap()
 	m.reportIfDue()
 	m.last = cycles.Now()
 	m.due = m.last + checkpointTicks
 	return context.Cause(m.ctx)
+}
+
+// countTails empties recent into the histogram, if that is wanted. Doing it in
+// every tick would cost half as much again as reading the counter.
+func (m *meter) countTails() {
+	if !m.subject.Params.Tails {
+		return
+	}
+	for i := m.counted; i < m.total.iterations; i++ {
+		m.all.add(m.recent[i%recentSamples])
+	}
+	m.counted, m.full = m.total.iterations, m.total.iterations+recentSamples
 }
 
 // reportIfDue leaves the last iteration to the final report.
@@ -120,6 +136,10 @@ func (m *meter) result() Result {
 	secondsPerTick := m.total.elapsed.Seconds() / float64(max(m.ticks, 1)) / r.Params.Test.messages()
 	recent := slices.Sorted(slices.Values(m.recent[:min(r.Iterations, recentSamples)]))
 	r.Percentile = float64(recent[rank(uint64(len(recent)), r.Params.Percentile)]) * secondsPerTick
+	if !r.Params.Tails {
+		return r
+	}
+	m.countTails()
 	r.P50 = m.all.at(rank(r.Iterations, 50)) * secondsPerTick
 	r.P99 = m.all.at(rank(r.Iterations, 99)) * secondsPerTick
 	r.P999 = m.all.at(rank(r.Iterations, 99.9)) * secondsPerTick

@@ -27,14 +27,15 @@ func TestHistogramAgreesWithSorting(t *testing.T) {
 // A ping-pong's iteration is two messages, and a percentile is of the last 2048.
 func TestResultFollowsTheArithmeticOfUCX(t *testing.T) {
 	m := &meter{subject: Result{Params: params(t, "am_lat")}}
-	m.subject.Params.Sizes = []int{100, 28}
+	m.subject.Params.Sizes, m.subject.Params.Tails = []int{100, 28}, true
 	for i := range uint64(10_000) {
 		took := uint64(100)
 		if i >= 8000 {
 			took = 200
 		}
 		m.recent[i%recentSamples] = took
-		m.all.add(took)
+		m.total.iterations++
+		m.countTails()
 	}
 	m.ticks = 1_200_000 // a tick is a microsecond
 	m.total, m.reported = span{10_000, 1200 * time.Millisecond}, span{8000, 800 * time.Millisecond}
@@ -70,6 +71,22 @@ func TestMeterReportsEachSecondAndStopsWhenCalledOff(t *testing.T) {
 	require.NoError(t, m.tick())
 	m.due = 0
 	require.ErrorIs(t, m.tick(), context.Canceled)
+}
+
+func TestTailsCountEveryIterationOnce(t *testing.T) {
+	m := &meter{ctx: t.Context(), subject: Result{Params: params(t, "am_bw")}}
+	m.subject.Params.Tails = true
+	m.start()
+	for range 3*recentSamples + 5 {
+		require.NoError(t, m.tick())
+		require.Less(t, m.total.iterations-m.counted, uint64(recentSamples))
+	}
+	m.result()
+	var counted uint64
+	for _, n := range &m.all {
+		counted += n
+	}
+	require.Equal(t, m.total.iterations, counted)
 }
 
 func BenchmarkTick(b *testing.B) {

@@ -64,6 +64,8 @@ type Params struct {
 	Verify   bool
 	// Percentile is the rank of Result.Percentile, from 0 to 100.
 	Percentile float64
+	// Tails asks for percentiles of all iterations, at about a nanosecond each.
+	Tails bool
 	// Timeout is how long nothing may happen before the test fails.
 	Timeout time.Duration
 }
