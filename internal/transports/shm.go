@@ -1,0 +1,5 @@
+package transports
+
+import "github.com/gouct/gouct/uct/shm"
+
+func init() { all = append(all, shm.Transport{}) }

@@ -1,0 +1,78 @@
+//go:build linux
+
+package shm
+
+import (
+	"encoding/binary"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// A name identifies an interface. It is random, so no later one has it again.
+type name [12]byte
+
+const (
+	socketPrefix = "gouct-shm-"
+	socketSuffix = ".sock"
+)
+
+func (n name) file() string     { return socketPrefix + hex.EncodeToString(n[:]) + socketSuffix }
+func (n name) abstract() string { return "@" + n.file() }
+
+// An address is an interface's name and a byte for its AnyUser, and for an
+// endpoint its id.
+type address struct {
+	name     name
+	anyUser  bool
+	endpoint uint64 // zero for the interface itself
+}
+
+func (a address) interfaceBytes() []byte {
+	if a.anyUser {
+		return append(a.name[:], 1)
+	}
+	return append(a.name[:], 0)
+}
+
+func parseAddress(peer uct.Peer) (a address, err error) {
+	n := len(a.name)
+	if len(peer.Interface) != n+1 || peer.Interface[n] > 1 || len(peer.Endpoint) != 0 && len(peer.Endpoint) != 8 {
+		return a, fmt.Errorf("%w: the shm address is malformed", ucs.ErrInvalid)
+	}
+	a.name, a.anyUser = name(peer.Interface), peer.Interface[n] == 1
+	if len(peer.Endpoint) > 0 {
+		a.endpoint = binary.LittleEndian.Uint64(peer.Endpoint)
+	}
+	return a, nil
+}
+
+// dial connects to the interface at a. It needs nothing of the peer but the
+// kernel, so it also serves as the exact test of reachability.
+func (t Transport) dial(a address) (fd int, peer *unix.Ucred, err error) {
+	fd, err = connect(a.name.abstract())
+	if errors.Is(err, unix.ECONNREFUSED) && t.Directory != "" {
+		fd, err = connect(filepath.Join(t.Directory, a.name.file()))
+	}
+	switch {
+	case errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ENOENT):
+		return 0, nil, fmt.Errorf("%w: it has closed, is on another machine, or is in another network namespace with no shm Directory in common", ucs.ErrUnreachable)
+	case errors.Is(err, unix.EAGAIN):
+		return 0, nil, fmt.Errorf("%w: it has stopped accepting connections", ucs.ErrUnreachable)
+	case err != nil:
+		return 0, nil, fmt.Errorf("%w: %w", ucs.ErrUnreachable, err)
+	}
+	if peer, err = credentials(fd); err == nil && !isSameUser(peer) && (!t.AnyUser || !a.anyUser) {
+		err = fmt.Errorf("%w: it belongs to user %d: set shm's AnyUser on both sides to allow that", ucs.ErrUnreachable, peer.Uid)
+	}
+	if err != nil {
+		closeFDs(fd)
+	}
+	return fd, peer, err
+}

@@ -1,0 +1,248 @@
+//go:build linux
+
+package shm
+
+import (
+	"sync/atomic"
+
+	"github.com/gouct/gouct/internal/softrma"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// kindLink marks a frame of the remote access protocol. Lower kinds are the ids
+// of active messages.
+const kindLink = uct.NumAmIDs
+
+const (
+	// burst is the most frames that one Progress takes from one channel.
+	burst = 256
+	// roomStep is how much a reader frees between two looks for a waiting writer.
+	// A writer waits only with more than that unread.
+	roomStep = ringSize / 8
+	// longRun is how many frames a sender fences, with its receiver never parking,
+	// before it leaves the barrier to the receiver.
+	longRun = 1024
+)
+
+// A channel is one side of a connection, as its worker sees it. It is active,
+// and polled by every Progress, or parked until its peer rings the bell.
+type channel struct {
+	tx         writer
+	peerParked *uint64
+	fenced     bool // each frame is followed by a barrier
+	run        int  // fenced frames since the peer last parked
+
+	rx       reader
+	roomMark uint64 // rx's position at the last look for a waiting writer
+	blocked  bool   // tx has refused a frame
+	active   bool
+	used     bool // since the interface last parked its idle channels
+	link     *softrma.Link
+
+	iface      *iface
+	connection *connection
+	peer       *peer
+	peerSlot   int  // in the peer's bell; negative until it is known
+	barriers   bool // the peer can impose one
+	// endpoint is the dialer's own, or the one that the acceptor's peer dialed, if any.
+	endpoint *endpoint
+	broken   bool // nothing more is read
+
+	tidiedAt, discardedAt uint64 // positions of tx
+}
+
+func (c *channel) init(i *iface, conn *connection, peerName name, host softrma.Host) {
+	s, me, other := conn.segment, conn.side, conn.side.other()
+	c.iface, c.connection, c.peer, c.peerSlot = i, conn, i.holdPeer(peerName), -1
+	c.tx = writer{cursor: s.cursor(me), readerAt: s.word(other, readPosition)}
+	c.rx = reader{cursor: s.cursor(other), readerAt: s.word(me, readPosition)}
+	c.peerParked, c.fenced = s.word(other, parked), true
+	c.link = softrma.NewLink(softrma.PackChannel(c.sendLink), maxMessage, &i.domain.table, host)
+	i.enroll(c)
+}
+
+func (c *channel) own(word control) *uint64 {
+	return c.connection.segment.word(c.connection.side, word)
+}
+
+// reserve makes sure of room for a frame that tx does not know to fit.
+func (c *channel) reserve(length int) error {
+	ok, err := c.tx.reserve(length)
+	switch {
+	case err != nil:
+		c.fail(err)
+		return err
+	case !ok:
+		c.blocked = true
+		c.iface.activate(c)
+		return ucs.ErrNoResource
+	}
+	return nil
+}
+
+func (c *channel) send(kind uint8, size int, pack uct.Packer) (int, error) {
+	if !c.tx.fits(size) {
+		if err := c.reserve(size); err != nil {
+			return 0, err
+		}
+	}
+	n, err := pack.Into(c.tx.body(size))
+	if err != nil {
+		return 0, err
+	}
+	if c.tx.publish(kind, n); c.mustSignal() {
+		c.signal()
+	}
+	return n, nil
+}
+
+func (c *channel) sendLink(size int, pack uct.Packer) (int, error) {
+	return c.send(kindLink, size, pack)
+}
+
+// mustSignal comes after each frame.
+func (c *channel) mustSignal() bool { return c.fenced || atomic.LoadUint64(c.peerParked) != 0 }
+
+func (c *channel) signal() {
+	fullBarrier()
+	if atomic.LoadUint64(c.peerParked) != 0 {
+		c.run = 0
+		c.setFenced(true)
+		c.ringPeer()
+	} else if c.run++; c.run >= longRun && c.barriers && takesBarriers() {
+		c.setFenced(false)
+	}
+}
+
+func (c *channel) setFenced(fenced bool) {
+	if c.fenced == fenced {
+		return
+	}
+	var word uint64
+	if c.fenced = fenced; !fenced {
+		word = 1
+	}
+	atomic.StoreUint64(c.own(unfenced), word)
+}
+
+func (c *channel) ringPeer() {
+	switch wants := atomic.SwapUint64(c.peerParked, 0); {
+	case wants > wantsFrames|wantsRoom:
+		c.fail(violation("a corrupt control word in the shared ring"))
+	case wants == 0:
+	case c.peerSlot >= 0:
+		c.peer.bell.ring(c.peerSlot)
+	default:
+		_ = sendNote(c.connection.fd, note{Kind: noteKnock}) // the switchboard reports a peer that has gone
+	}
+}
+
+// progress is Progress for one active channel.
+func (c *channel) progress() (events int) {
+	if c.blocked && c.tx.readerMoved() {
+		c.blocked = false
+		events++
+	}
+	events += c.receive(burst)
+	if !c.blocked && !c.broken && c.link.Busy() {
+		events += c.link.Progress()
+	}
+	c.used = c.used || events > 0
+	return events
+}
+
+// hasWork reports whether progress would do anything.
+func (c *channel) hasWork() bool {
+	if _, arrived := c.rx.peek(); arrived {
+		return true
+	}
+	if c.blocked {
+		return c.tx.readerMoved()
+	}
+	return c.link.Busy()
+}
+
+func (c *channel) receive(limit int) (n int) {
+	for ; n < limit && !c.broken; n++ {
+		word, arrived := c.rx.peek()
+		if !arrived {
+			break
+		}
+		raceReceived()
+		switch kind, body, ok := c.rx.take(word); {
+		case ok && kind < kindLink && c.connection.side == acceptor:
+			if !c.link.Refused() {
+				c.iface.host.Deliver(uct.AmID(kind), body)
+			}
+		case ok && kind == kindLink:
+			if err := c.link.Receive(body); err != nil {
+				c.fail(err)
+			}
+		default:
+			c.fail(violation("a corrupt frame %#x in the shared ring", uint32(word)))
+		}
+		if c.rx.position()-c.roomMark >= roomStep {
+			c.offerRoom()
+		}
+	}
+	if n > 0 {
+		c.rx.release()
+	}
+	return n
+}
+
+func (c *channel) offerRoom() {
+	c.roomMark = c.rx.position()
+	c.rx.release()
+	if fullBarrier(); atomic.LoadUint64(c.peerParked)&wantsRoom != 0 {
+		c.ringPeer()
+	}
+}
+
+// drain takes all that a peer that has gone can have left.
+func (c *channel) drain() { c.receive(ringSize / frameAlign) }
+
+// askForBell is the first half of parking. It reports whether the peer must be
+// put through a barrier before hasWork can be believed.
+func (c *channel) askForBell() bool {
+	wants := uint64(wantsFrames)
+	if c.blocked {
+		wants |= wantsRoom
+	}
+	atomic.StoreUint64(c.own(parked), wants)
+	return atomic.LoadUint64(c.connection.segment.word(c.connection.side.other(), unfenced)) != 0
+}
+
+// fail stops the channel. A dialer's goes with its endpoint, and an acceptor's at
+// the next Progress, since its frames may be on the stack now.
+func (c *channel) fail(err error) {
+	if c.broken {
+		return
+	}
+	c.broken = true
+	if c.endpoint != nil {
+		c.endpoint.host.Fail(err)
+	} else {
+		c.iface.board.abandon(c.connection, err)
+	}
+}
+
+func (c *channel) close(why farewell) {
+	c.broken = true
+	c.iface.withdraw(c)
+	c.iface.board.hangUp(c.connection, why)
+	c.iface.releasePeer(c.peer)
+}
+
+// discardIfQuiet gives back the pages of a ring that has seen little use since the
+// last call.
+func (c *channel) discardIfQuiet(pageSize uint64) bool {
+	at := c.tx.position()
+	quiet := at-c.tidiedAt < ringSize && at-c.discardedAt >= pageSize-controlSize && c.tx.drained()
+	if c.tidiedAt = at; quiet {
+		c.discardedAt = at
+		c.connection.segment.discard(c.connection.side)
+	}
+	return quiet
+}

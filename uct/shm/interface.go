@@ -1,0 +1,165 @@
+//go:build linux
+
+package shm
+
+import (
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gouct/gouct/internal/softrma"
+	"github.com/gouct/gouct/uct"
+)
+
+const (
+	// peerTimeout is the longest that Go's scheduler should keep the switchboard
+	// from reporting a dead peer, of which the kernel tells it at once.
+	peerTimeout = 100 * time.Millisecond
+	// defaultTidyInterval stands in for InterfaceConfig.Keepalive.
+	defaultTidyInterval = time.Second
+)
+
+type iface struct {
+	active  []*channel
+	summary *uint64 // the bell's
+	armed   bool
+	polls   uint // counts towards parking idle channels
+	host    *uct.InterfaceHost
+	board   switchboard
+
+	domain   *domain
+	address  address
+	bell     bell
+	channels []*channel // by slot
+	peers    map[name]*peer
+	mappings int // of all peers
+
+	endpoints    map[uint64]*endpoint
+	lastEndpoint uint64
+
+	tidyInterval time.Duration // negative for never
+	tidyTimer    *uct.Timer
+}
+
+func (d *domain) OpenInterface(host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+	page, err := newSharedMemfd("bell", bellSize, true)
+	if err != nil {
+		return nil, err
+	}
+	eventfd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if err != nil {
+		return nil, errors.Join(os.NewSyscallError("eventfd", err), page.Close())
+	}
+	i := &iface{
+		host: host, domain: d, bell: bell{page.bytes, eventfd}, address: address{anyUser: d.config.AnyUser},
+		peers: map[name]*peer{}, endpoints: map[uint64]*endpoint{},
+		tidyInterval: cmp.Or(config.Keepalive, defaultTidyInterval),
+	}
+	_, _ = rand.Read(i.address.name[:]) // documented never to fail
+	i.summary, i.tidyTimer = i.bell.summary(), host.NewTimer(i.tidy)
+	i.board = switchboard{domain: d, bell: &i.bell, bellFD: page.fd, wake: host.Wake}
+	if err := errors.Join(host.Watch(eventfd), i.board.start(i.address.name)); err != nil {
+		return nil, errors.Join(err, i.Close())
+	}
+	return i, nil
+}
+
+func (i *iface) Attributes() uct.Attributes {
+	attr := uct.Attributes{
+		Am:                 uct.Limits{MaxShort: maxMessage, MaxBcopy: maxMessage, MaxZcopy: maxMessage, MaxIOV: softrma.MaxIOV},
+		MaxAmHeader:        maxMessage,
+		ConnectToInterface: true,
+	}
+	softrma.Describe(&attr, maxMessage)
+	if i.tidyInterval > 0 {
+		attr.PeerTimeout = peerTimeout
+	}
+	return attr
+}
+
+func (i *iface) Address() []byte { return i.address.interfaceBytes() }
+
+func (i *iface) Reachable(peer uct.Peer) error {
+	a, err := parseAddress(peer)
+	if err != nil {
+		return err
+	}
+	fd, _, err := i.domain.config.dial(a)
+	if err == nil {
+		closeFDs(fd)
+	}
+	return err
+}
+
+// handle acts on an event of the switchboard's.
+func (i *iface) handle(e event) {
+	defer closeFDs(e.fds...)
+	if e.err == nil && e.note.Kind == noteHello {
+		i.adopt(e)
+		return
+	}
+	c := i.channelAt(e.connection.slot)
+	switch {
+	case c == nil || c.connection != e.connection: // closed since
+	case e.err != nil:
+		i.ended(c, e.err)
+	case e.note.Kind == noteWelcome:
+		c.endpoint.welcomed(e)
+	default:
+		c.endpoint.answered(e.fds)
+	}
+}
+
+// adopt starts reading a connection that the switchboard has accepted.
+func (i *iface) adopt(hello event) {
+	ep := i.endpoints[hello.note.Endpoint]
+	if hello.note.Endpoint != 0 && (ep == nil || ep.inbound != nil) {
+		i.board.hangUp(hello.connection, farewellNoEndpoint)
+		return
+	}
+	c := new(channel)
+	c.init(i, hello.connection, hello.note.From, nil)
+	if err := c.meet(hello); err != nil {
+		c.close(farewellResources)
+		return
+	}
+	if c.endpoint = ep; ep != nil {
+		ep.inbound = c
+	}
+	i.activate(c)
+}
+
+// ended delivers what a peer sent before it went, and only then reports that.
+func (i *iface) ended(c *channel, err error) {
+	c.drain()
+	ep := c.endpoint
+	if c.connection.side == dialer {
+		if ep.inbound != nil {
+			ep.inbound.drain()
+		}
+		c.fail(err)
+		return
+	}
+	if ep != nil {
+		ep.inbound = nil
+	}
+	c.close(farewellFor(err))
+}
+
+func (i *iface) Close() error {
+	i.tidyTimer.Stop()
+	for _, c := range i.channels {
+		if c != nil {
+			c.close(farewellClosed)
+		}
+	}
+	_ = i.host.Unwatch(i.bell.eventfd) // fails only if Watch did
+	err := i.board.close()
+	closeFDs(i.board.bellFD)
+	i.bell.close()
+	return err
+}

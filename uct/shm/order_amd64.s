@@ -1,0 +1,7 @@
+//go:build linux
+
+#include "textflag.h"
+
+TEXT ·pause(SB), NOSPLIT, $0-0
+	PAUSE
+	RET

@@ -1,0 +1,148 @@
+//go:build linux
+
+package shm
+
+import (
+	"os"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gouct/gouct/uct"
+)
+
+// A peer is what an interface holds of another, for all channels between them.
+type peer struct {
+	recent   [recentMappings]*mapping // by the key's slot; never nil
+	mappings map[uint64]*mapping      // by digest
+
+	name     name
+	channels int
+	bell     bell
+	// These come only from a welcome, and so from the owner of the name.
+	ledger ledger
+	cross  crossMemory
+}
+
+const (
+	recentMappings = 32
+	// maxMappings keeps an interface far from the kernel's limit for a process.
+	maxMappings = 4096
+)
+
+// A mapping is a peer's region in this process.
+type mapping struct {
+	digest uint64
+	entry  *uint64 // in the ledger
+	bytes  []byte  // nil if the region could not be mapped
+}
+
+// noMapping matches no key.
+var noMapping mapping
+
+func (m *mapping) open() bool { return atomic.LoadUint64(m.entry) == m.digest }
+
+func (i *iface) holdPeer(n name) *peer {
+	p := i.peers[n]
+	if p == nil {
+		p = &peer{name: n, mappings: map[uint64]*mapping{}}
+		for slot := range p.recent {
+			p.recent[slot] = &noMapping
+		}
+		if i.peers[n] = p; len(i.peers) == 1 {
+			i.scheduleTidy()
+		}
+	}
+	p.channels++
+	return p
+}
+
+func (i *iface) releasePeer(p *peer) {
+	if p.channels--; p.channels > 0 {
+		return
+	}
+	delete(i.peers, p.name)
+	for _, m := range p.mappings {
+		i.unmapRegion(p, m)
+	}
+	unmap(p.ledger)
+	if p.bell.page != nil {
+		p.bell.close()
+	}
+}
+
+// meet learns the peer's bell from its hello or welcome.
+func (c *channel) meet(e event) error {
+	if c.peer.bell.page == nil {
+		page, err := mapForeign(e.fds[0], bellSize, true)
+		if err != nil {
+			return err
+		}
+		eventfd, err := unix.FcntlInt(uintptr(e.fds[1]), unix.F_DUPFD_CLOEXEC, 0)
+		if err != nil {
+			unmap(page)
+			return os.NewSyscallError("fcntl", err)
+		}
+		c.peer.bell = bell{page, eventfd}
+	}
+	c.peerSlot, c.barriers = int(e.note.Slot), e.note.Barriers
+	return nil
+}
+
+// recentlyMapped returns the bytes of key's region, if it is open and among the
+// last that were used.
+func (p *peer) recentlyMapped(key *uct.RemoteKey) []byte {
+	if m := p.recent[key.Binding().Key%recentMappings]; m.digest == regionOf(key).digest && m.open() {
+		return m.bytes
+	}
+	return nil
+}
+
+// A wish is a region that an endpoint has asked its peer for.
+type wish struct {
+	mapping
+	size     int
+	writable bool
+}
+
+// mapRegion records the answer to a wish: a descriptor, or none.
+func (i *iface) mapRegion(p *peer, w *wish, fds []int) {
+	if p.mappings[w.digest] != nil { // another endpoint asked too
+		return
+	}
+	i.unmapClosedRegions()
+	if i.mappings >= maxMappings {
+		i.unmapAnyRegion()
+	}
+	if len(fds) > 0 {
+		w.bytes, _ = mapForeign(fds[0], w.size, w.writable) // failing that, the ring serves
+	}
+	p.mappings[w.digest] = &w.mapping
+	i.mappings++
+}
+
+func (i *iface) unmapRegion(p *peer, m *mapping) {
+	delete(p.mappings, m.digest)
+	i.mappings--
+	unmap(m.bytes)
+	*m = noMapping // it may be among the recent
+}
+
+func (i *iface) unmapClosedRegions() {
+	for _, p := range i.peers {
+		for _, m := range p.mappings {
+			if !m.open() {
+				i.unmapRegion(p, m)
+			}
+		}
+	}
+}
+
+func (i *iface) unmapAnyRegion() {
+	for _, p := range i.peers {
+		for _, m := range p.mappings {
+			i.unmapRegion(p, m)
+			return
+		}
+	}
+}

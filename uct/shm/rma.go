@@ -1,0 +1,119 @@
+//go:build linux
+
+package shm
+
+import (
+	"github.com/gouct/gouct/internal/softrma"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// locate returns key's region if it is mapped here, and nil if the operation must
+// go another way. The first use of a region that can be mapped asks the peer's
+// switchboard for it, and meanwhile there is no resource.
+func (ep *endpoint) locate(key *uct.RemoteKey) ([]byte, error) {
+	if !ep.ready || ep.link.Fenced() {
+		return nil, ucs.ErrNoResource
+	}
+	if region := ep.peer.recentlyMapped(key); region != nil {
+		return region, nil
+	}
+	p, r, slot := ep.peer, regionOf(key), key.Binding().Key
+	if !r.key.mappable() || !p.ledger.vouchesFor(key) {
+		return nil, nil
+	}
+	if m := p.mappings[r.digest]; m != nil {
+		p.recent[slot%recentMappings] = m
+		return m.bytes, nil
+	}
+	if ep.wish == nil {
+		ep.wish = &wish{mapping{digest: r.digest, entry: p.ledger.entry(slot)}, key.Len(), writable(key.Access())}
+		ep.connection.asking.Store(true)
+		if sendNote(ep.connection.fd, note{Kind: noteRequest, Key: r.key}) != nil {
+			ep.wish = nil
+			return nil, nil
+		}
+	}
+	return nil, ucs.ErrNoResource
+}
+
+// answered takes the peer's answer to the endpoint's wish.
+func (ep *endpoint) answered(fds []int) {
+	if ep.wish != nil {
+		ep.iface.mapRegion(ep.peer, ep.wish, fds)
+		ep.wish = nil
+	}
+}
+
+// posted makes sure that Progress sends what the link has left over.
+func (ep *endpoint) posted(err error) error {
+	if ep.link.Busy() {
+		ep.iface.activate(&ep.channel)
+	}
+	return err
+}
+
+func (ep *endpoint) PutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
+	region, err := ep.locate(key)
+	if region != nil {
+		copy(region[offset:], data)
+	} else if err == nil {
+		err = ep.link.PutShort(data, key, offset)
+	}
+	return err
+}
+
+func (ep *endpoint) PutBcopy(size int, pack uct.Packer, key *uct.RemoteKey, offset uint64) (int, error) {
+	switch region, err := ep.locate(key); {
+	case err != nil:
+		return 0, err
+	case region != nil:
+		return pack.Into(region[offset:][:size])
+	}
+	return ep.link.PutBcopy(size, pack, key, offset)
+}
+
+func (ep *endpoint) PutZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
+	switch region, err := ep.locate(key); {
+	case err != nil:
+		return err
+	case region != nil:
+		gather(region[offset:], iov)
+	case !ep.crossPut(iov, key, offset):
+		return ep.posted(ep.link.PutZcopy(iov, key, offset, comp))
+	}
+	ep.host.Finished(comp)
+	return nil
+}
+
+func (ep *endpoint) GetBcopy(dst []byte, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
+	return ep.GetZcopy([]uct.IOV{{Buf: dst}}, key, offset, comp)
+}
+
+func (ep *endpoint) GetZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
+	switch region, err := ep.locate(key); {
+	case err != nil:
+		return err
+	case region != nil:
+		for i := range iov {
+			offset += uint64(copy(iov[i].Buf, region[offset:]))
+		}
+	case !ep.crossGet(iov, key, offset):
+		return ep.posted(ep.link.GetZcopy(iov, key, offset, comp))
+	}
+	ep.host.Finished(comp)
+	return nil
+}
+
+func (ep *endpoint) Atomic(a uct.Atomic, key *uct.RemoteKey, offset uint64, result []byte, comp *ucs.Completion) error {
+	region, err := ep.locate(key)
+	switch {
+	case err != nil:
+		return err
+	case region == nil || offset&uint64(a.Size-1) != 0: // only a forged key gets that past uct
+		return ep.link.Atomic(a, key, offset, result, comp)
+	}
+	softrma.Apply(a, region[offset:], result)
+	ep.host.Finished(comp)
+	return nil
+}
