@@ -48,7 +48,7 @@ type Link interface {
 	// Ring starts what Route.Send has queued.
 	Ring()
 	// Receive returns some of the packets that have arrived, without waiting.
-	// They are valid until the next call. After an error the link is useless.
+	// They are valid until the next Receive or Arm. After an error the link is useless.
 	Receive() ([][]byte, error)
 	// Arm returns false if Receive may have packets now. Otherwise the Waiter
 	// wakes when it does.

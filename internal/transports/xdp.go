@@ -1,0 +1,5 @@
+package transports
+
+import "github.com/gouct/gouct/uct/xdp"
+
+func init() { all = append(all, xdp.Transport{}) }

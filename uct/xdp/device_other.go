@@ -1,0 +1,17 @@
+//go:build !linux
+
+package xdp
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/ud"
+)
+
+func listDevices(settings) ([]uct.Device, error) { return nil, nil }
+
+func openDevice(string, settings) (ud.Backend, string, error) {
+	return nil, "", fmt.Errorf("AF_XDP is Linux's: %w", errors.ErrUnsupported)
+}

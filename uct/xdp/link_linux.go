@@ -1,0 +1,187 @@
+package xdp
+
+import (
+	"errors"
+	"net/netip"
+	"time"
+
+	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/uct/ud"
+)
+
+// A link is a ud.Link: one queue pair number of a device.
+type link struct {
+	device  *device
+	qpn     uint32
+	inlets  []*inlet // one a queue; a sentry has none
+	inbox   *inbox
+	out     *queue
+	queued  bool // out has frames of ours to start
+	packets [][]byte
+
+	waiter  ud.Waiter
+	watched int // how many of the inlets the waiter watches
+	awake   int // Receives that found frames since the last Arm
+	failure error
+}
+
+const (
+	// receiveBurst bounds what one Receive takes from one queue.
+	receiveBurst = 32
+	// stillAwake is how many bursts show that the worker has stopped sleeping.
+	stillAwake = 16
+	// drainPatience bounds Close's wait for the last frames to leave.
+	drainPatience = 100 * time.Millisecond
+)
+
+func (l *link) Address() (ibpath.Address, uint32) { return l.device.local.Address, l.qpn }
+
+func (l *link) Ring() {
+	if l.queued {
+		var err error
+		if l.queued, err = l.out.start(); err != nil {
+			l.failure = err
+		}
+	}
+}
+
+func (l *link) Receive() ([][]byte, error) {
+	l.Ring() // for what the driver could not take at once
+	packets := l.packets[:0]
+	for _, in := range l.inlets {
+		if in.taken > 0 {
+			in.giveBack()
+		}
+		for range min(in.rx.unread(), receiveBurst) {
+			if packet, _, ok := l.device.family.decode(in.take()); ok {
+				packets = append(packets, packet)
+			}
+		}
+		if in.queue.zeroCopy {
+			in.queue.wakeDriver()
+		}
+	}
+	// For every frame on a watched socket the kernel wakes a thread of the Go
+	// runtime, which a spinning worker must not pay for.
+	if l.watched > 0 && len(packets) > 0 {
+		if l.awake++; l.awake == stillAwake {
+			l.failure = errors.Join(l.failure, l.unwatch())
+		}
+	}
+	if l.inbox.filled.Load() {
+		packets = append(packets, l.inbox.take()...)
+	}
+	if len(packets) > 0 {
+		l.packets = packets
+	}
+	return packets, l.failure
+}
+
+func (l *link) Arm() bool {
+	l.awake = 0
+	for ; l.watched < len(l.inlets); l.watched++ {
+		if err := l.waiter.Watch(l.inlets[l.watched].fd); err != nil {
+			l.failure = err
+			break
+		}
+	}
+	for _, in := range l.inlets {
+		if in.taken > 0 {
+			in.giveBack() // or the socket would stay readable
+		}
+		if in.rx.unread() > 0 {
+			return false
+		}
+	}
+	return l.failure == nil && !l.inbox.filled.Load()
+}
+
+func (l *link) unwatch() (err error) {
+	for ; l.watched > 0; l.watched-- {
+		err = errors.Join(err, l.waiter.Unwatch(l.inlets[l.watched-1].fd))
+	}
+	return err
+}
+
+func (l *link) Close() error {
+	for start := time.Now(); (l.queued || !l.out.tx.drained()) && l.failure == nil && time.Since(start) < drainPatience; {
+		l.Ring()
+		time.Sleep(time.Millisecond)
+	}
+	err := l.unwatch()
+	for _, in := range l.inlets {
+		in.giveBack()
+	}
+	l.inbox.release()
+	return err
+}
+
+func (l *link) Route(to ibpath.Address) (ud.Route, error) {
+	d := l.device
+	path, err := d.local.PathTo(to)
+	if err != nil {
+		return nil, err
+	}
+	if to.GID == d.local.Address.GID {
+		return localRoute{d}, nil
+	}
+	r := &route{link: l, to: to.GID.IP(), template: newTemplate(mac(d.HardwareAddr), d.ip, l.qpn, path.Route)}
+	if err := r.resolve(); err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+// A route leads over the wire.
+type route struct {
+	link     *link
+	resolved bool
+	template template
+	to       netip.Addr
+}
+
+func (r *route) resolve() error {
+	d := r.link.device
+	hop, err := d.kernel.nextHop(d.netdev, r.to)
+	if err != nil {
+		return err
+	}
+	address, known, err := d.kernel.neighbour(d.netdev, hop)
+	if known {
+		r.template.setNextHop(address)
+		r.resolved = true
+	}
+	return err
+}
+
+// Send drops packets until the next hop has answered the kernel.
+func (r *route) Send(qpn uint32, packet []byte) bool {
+	l := r.link
+	if !r.resolved {
+		return true
+	}
+	l.queued = true
+	if l.out.send(&r.template, qpn, packet) {
+		return true
+	}
+	l.Ring()
+	l.queued = true
+	return l.out.send(&r.template, qpn, packet)
+}
+
+// Refresh keeps the old next hop if there is no better. A peer that stays out of
+// reach times out.
+func (r *route) Refresh() { _ = r.resolve() }
+
+func (r *route) Close() {}
+
+// A localRoute leads to the other links of the same device.
+type localRoute struct{ device *device }
+
+func (r localRoute) Send(qpn uint32, packet []byte) bool {
+	r.device.deliver(qpn, packet)
+	return true
+}
+
+func (localRoute) Refresh() {}
+func (localRoute) Close()   {}
