@@ -20,6 +20,15 @@ type domain struct {
 type interfaceOpener func(*domain, *uct.InterfaceHost, uct.InterfaceConfig) (uct.InterfaceDriver, error)
 
 func (h Hardware) openDomain(transport, device string, newInterface interfaceOpener) (*uct.Domain, error) {
+	d, err := h.newDomain(device)
+	if err != nil {
+		return nil, err
+	}
+	d.newInterface = newInterface
+	return uct.NewDomain(transport, d.info, d), nil
+}
+
+func (h Hardware) newDomain(device string) (*domain, error) {
 	p, err := h.open(device)
 	if err != nil {
 		return nil, err
@@ -28,7 +37,7 @@ func (h Hardware) openDomain(transport, device string, newInterface interfaceOpe
 	if err != nil {
 		return nil, errors.Join(err, p.device.Close())
 	}
-	return uct.NewDomain(transport, p.info, &domain{p, h, pd, newInterface}), nil
+	return &domain{port: p, hardware: h, pd: pd}, nil
 }
 
 func (d *domain) Register(region *uct.Region) (uct.Registration, error) {

@@ -8,7 +8,6 @@ import (
 
 	"github.com/gouct/gouct/devx"
 	"github.com/gouct/gouct/internal/mlx5hw"
-	"github.com/gouct/gouct/uct"
 )
 
 // queues is what an interface of any mlx5 transport has: a doorbell, a CQ for
@@ -18,7 +17,6 @@ type queues struct {
 	register       *mlx5hw.Register
 
 	*domain
-	host    *uct.InterfaceHost
 	uar     *devx.UAR
 	events  *devx.Events
 	objects []io.Closer // in the order made
@@ -35,9 +33,15 @@ const (
 	recvCookie
 )
 
+// A watcher is what the queues' owner sleeps in.
+type watcher interface {
+	Watch(fd int) error
+	Unwatch(fd int) error
+}
+
 // open makes the queues. If it fails, Close undoes what it has done.
-func (q *queues) open(d *domain, host *uct.InterfaceHost, sendEntries, recvEntries int) (err error) {
-	q.domain, q.host = d, host
+func (q *queues) open(d *domain, host watcher, sendEntries, recvEntries int) (err error) {
+	q.domain = d
 	kind := devx.BlueFlame
 	if d.hardware.NoBlueFlame {
 		kind = devx.NonCached

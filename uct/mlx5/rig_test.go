@@ -37,11 +37,16 @@ func newRig(tb testing.TB) *rig {
 }
 
 func (r *rig) host(model mlx5sim.Config, transport mlx5.Transport) *host {
+	return r.hostOf(model, &transport, &transport.Hardware)
+}
+
+// hostOf takes any transport, and the Hardware that is part of it.
+func (r *rig) hostOf(model mlx5sim.Config, transport uct.Transport, hardware *mlx5.Hardware) *host {
 	h := &host{rig: r}
 	var err error
 	h.adapter, err = r.fabric.NewAdapter(model)
 	require.NoError(r, err)
-	transport.Sim = h.adapter.Open
+	hardware.Sim = h.adapter.Open
 	h.domain, err = transport.Open(mlx5.SimDevice)
 	require.NoError(r, err)
 	h.worker, err = uct.NewWorker()

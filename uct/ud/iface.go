@@ -230,20 +230,17 @@ func (i *iface) breakDown(err error) {
 	}
 }
 
-const (
-	// farewells is how often Close sends the last ack, which nothing can repeat.
-	farewells = 3
-	// farewellPatience bounds Close's wait for a link that is stuck.
-	farewellPatience = 100 * time.Millisecond
-)
+// farewells is how often Close sends the last ack, which nothing can repeat.
+const farewells = 3
 
 func (i *iface) Close() error {
 	i.directory.close()
-	deadline := i.alarms.clock.now() + farewellPatience
+	deadline := i.alarms.clock.now() + DrainPatience
 	for range farewells {
 		for _, s := range i.slots {
 			for s != nil && !s.sendStatus(conditionClosed) && i.alarms.clock.now() < deadline {
 				i.ring()
+				_, _ = i.link.Receive() // which is when some links find room
 				runtime.Gosched()
 			}
 		}

@@ -1,6 +1,10 @@
 package ud
 
-import "github.com/gouct/gouct/internal/ibpath"
+import (
+	"time"
+
+	"github.com/gouct/gouct/internal/ibpath"
+)
 
 // QKey is the queue key of every link.
 const QKey = 0x676f7563
@@ -26,6 +30,9 @@ const (
 
 // MaxSentryPacket is the longest packet to or from a link of RoleSentry.
 const MaxSentryPacket = 96
+
+// DrainPatience bounds a wait, while closing, for the last packets to leave.
+const DrainPatience = 100 * time.Millisecond
 
 // A Waiter is what a link's owner sleeps in. Only Wake may be called from other
 // goroutines.
@@ -60,7 +67,7 @@ type Link interface {
 // A Route leads from a link to one port.
 type Route interface {
 	// Send queues a copy of packet for a queue pair of that port. It returns
-	// false if the link has no room now.
+	// false if the link has no room now; a later Receive may find some.
 	Send(qpn uint32, packet []byte) bool
 	// Refresh says that packets are going unanswered, so that the way to the
 	// port may have changed.

@@ -75,7 +75,9 @@ func (r *ring[E]) needsWakeup() bool {
 	return atomic.LoadUint32(r.flags)&unix.XDP_RING_NEED_WAKEUP != 0
 }
 
-func (r *ring[E]) drained() bool    { return atomic.LoadUint32(r.consumer) == atomic.LoadUint32(r.producer) }
+func (r *ring[E]) drained() bool {
+	return atomic.LoadUint32(r.consumer) == atomic.LoadUint32(r.producer)
+}
 
 func (r *ring[E]) close() error {
 	if r.mapping == nil {

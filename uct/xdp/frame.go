@@ -44,6 +44,13 @@ const (
 	defaultPkey  = 0xffff
 )
 
+// A queue pair number is firstQPN + 2*slot + role. RDMA cards count from the
+// bottom, so one that shares the interface keeps its traffic. The numbers are
+// the same in every run, so that a restarted process can refuse its old address.
+const firstQPN = 0xfe0000
+
+func qpnOf(slot int, role ud.Role) uint32 { return firstQPN + 2*uint32(slot) + uint32(role) }
+
 var be = binary.BigEndian
 
 // A family is an IP version, as the size of its header.

@@ -30,8 +30,6 @@ const (
 	receiveBurst = 32
 	// stillAwake is how many bursts show that the worker has stopped sleeping.
 	stillAwake = 16
-	// drainPatience bounds Close's wait for the last frames to leave.
-	drainPatience = 100 * time.Millisecond
 )
 
 func (l *link) Address() (ibpath.Address, uint32) { return l.device.local.Address, l.qpn }
@@ -104,7 +102,7 @@ func (l *link) unwatch() (err error) {
 }
 
 func (l *link) Close() error {
-	for start := time.Now(); (l.queued || !l.out.tx.drained()) && l.failure == nil && time.Since(start) < drainPatience; {
+	for start := time.Now(); (l.queued || !l.out.tx.drained()) && l.failure == nil && time.Since(start) < ud.DrainPatience; {
 		l.Ring()
 		time.Sleep(time.Millisecond)
 	}

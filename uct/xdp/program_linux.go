@@ -17,13 +17,6 @@ import (
 	"github.com/gouct/gouct/uct/ud"
 )
 
-// A queue pair number is firstQPN + 2*slot + role. RDMA cards count from the
-// bottom, so one that shares the interface keeps its traffic. The numbers are
-// the same in every run, so that a restarted process can refuse its old address.
-const firstQPN = 0xfe0000
-
-func qpnOf(slot int, role ud.Role) uint32 { return firstQPN + 2*uint32(slot) + uint32(role) }
-
 // A program is the XDP program of a device, attached. It sends a data link's
 // frames to that link's socket on their receive queue. Frames for sentries go to
 // a ring buffer, so that they need no sockets and no share of the frame pool.

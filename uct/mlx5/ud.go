@@ -1,0 +1,75 @@
+package mlx5
+
+import (
+	"errors"
+
+	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/ud"
+)
+
+// UD is ud_mlx5: reliable datagrams, which reach any number of peers with one
+// queue pair. The zero value is right.
+type UD struct {
+	Hardware
+	ud.Config
+}
+
+// Name returns "ud_mlx5".
+func (UD) Name() string { return "ud_mlx5" }
+
+// Open implements uct.Transport. An empty name never chooses the model.
+func (t UD) Open(device string) (*uct.Domain, error) {
+	d, err := t.newDomain(device)
+	if err != nil {
+		return nil, err
+	}
+	return ud.NewDomain(t.Name(), d.info, udBackend{d}, t.Config)
+}
+
+type udBackend struct{ *domain }
+
+func (b udBackend) OpenLink(role ud.Role, waiter ud.Waiter) (ud.Link, error) {
+	l := new(udLink)
+	if err := l.open(b.domain, waiter, role.Sizes()); err != nil {
+		return nil, errors.Join(err, l.queues.Close())
+	}
+	return l, nil
+}
+
+// A udRoute is an address vector, which each send carries in its entry.
+type udRoute struct {
+	link   *udLink
+	vector mlx5hw.AddressVector
+	qpn    uint32 // that vector names
+}
+
+func (l *udLink) Route(to ibpath.Address) (ud.Route, error) {
+	path, err := l.local.PathTo(to)
+	if err != nil {
+		return nil, err
+	}
+	var mac [6]byte
+	if to.Type != ibpath.GIDInfiniBand {
+		if mac, err = l.pd.ResolveMAC(path.Route); err != nil {
+			return nil, err
+		}
+	}
+	destination := mlx5hw.DestinationOf(path.Route, to.Type, mac)
+	destination.Compact = l.device.Caps().CompactAV && !path.Global
+	return &udRoute{link: l, vector: destination.Encode()}, nil
+}
+
+func (r *udRoute) Send(qpn uint32, packet []byte) bool {
+	if qpn != r.qpn {
+		r.qpn = qpn
+		r.vector.SetTarget(qpn, ud.QKey)
+	}
+	return r.link.post(&r.vector, packet)
+}
+
+// Refresh does nothing, since finding the next hop again may block for seconds.
+func (r *udRoute) Refresh() {}
+
+func (r *udRoute) Close() {}
