@@ -6,6 +6,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +16,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/gouct/gouct/internal/affinity"
+	"github.com/gouct/gouct/pmi"
 )
 
 // The exit statuses.
@@ -75,19 +77,30 @@ func (c *command) run() error {
 // play takes the part that the command line gives this process.
 func (c *command) play() error {
 	switch {
-	case c.tour:
-		return c.runTour()
 	case c.loopback:
 		return c.runJobs(beOwnPeer)
 	case c.server != "":
 		return c.runJobs(c.dialServer)
+	case c.serves:
+		return c.serve()
 	}
-	ln, err := c.listenOn(c.port)
-	if err != nil {
+	ctx, cancel := context.WithTimeout(context.Background(), c.Timeout)
+	defer cancel()
+	job, err := pmi.Connect(ctx)
+	switch {
+	case err != nil:
 		return err
+	case job.Size() > 1:
+		// A rank that fails does not say goodbye, and so the launcher ends the other.
+		if err := c.playRank(ctx, job); err != nil {
+			return err
+		}
+	case c.tour:
+		err = c.runTour()
+	default:
+		err = c.serve()
 	}
-	c.printf("Waiting for connection on %v...\n", ln.Addr())
-	return c.serve(ln)
+	return errors.Join(err, job.Close())
 }
 
 func (c *command) printf(format string, args ...any) {

@@ -20,6 +20,8 @@ import (
 // beCommand makes the test binary act as uct_perf.
 const beCommand = "UCT_PERF_TEST_BE_COMMAND"
 
+var commandEnv = []string{beCommand + "=1", "GORACE=atexit_sleep_ms=0"}
+
 func TestMain(m *testing.M) {
 	if os.Getenv(beCommand) != "" {
 		main()
@@ -72,7 +74,7 @@ type process struct {
 
 func start(t *testing.T, line string) *process {
 	p := &process{Cmd: exec.Command(os.Args[0], strings.Fields(line)...)}
-	p.Env, p.Stderr = append(os.Environ(), beCommand+"=1", "GORACE=atexit_sleep_ms=0"), &p.stderr
+	p.Env, p.Stderr = append(os.Environ(), commandEnv...), &p.stderr
 	stdout, err := p.StdoutPipe()
 	require.NoError(t, err)
 	p.stdout = bufio.NewReader(stdout)

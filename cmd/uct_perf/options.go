@@ -23,6 +23,7 @@ type options struct {
 	job
 	server     string // the name of the host to connect to
 	loopback   bool
+	serves     bool
 	listen     string
 	port       int
 	ipv6       bool
@@ -88,7 +89,7 @@ func addIdleFlags(f *pflag.FlagSet) {
 func (o *options) runFlags() *pflag.FlagSet {
 	f := newFlagSet()
 	f.BoolVarP(&o.loopback, "loopback", "l", false, "be one's own peer")
-	f.Bool("server", false, "wait for a client, as any other flag but -l does too")
+	f.BoolVar(&o.serves, "server", false, "wait for a client, as any other flag but -l does too")
 	f.FuncP("port", "p", "the server's TCP `port` (default 13337)", into(&o.port, parsePort))
 	f.StringVar(&o.listen, "listen", "", "the one `address` that the server listens on (default: all)")
 	f.BoolVarP(&o.ipv6, "ipv6", "6", false, "reach the server by IPv6")
@@ -126,7 +127,7 @@ func parseOptions(args []string) (*options, error) {
 		return nil, fmt.Errorf("there can be only one server, but %q are not flags", f.Args())
 	case o.server != "" && o.loopback:
 		return nil, fmt.Errorf("-l takes no server, but %q names one", o.server)
-	case (f.Changed("server") || o.listen != "") && (o.server != "" || o.loopback):
+	case (o.serves || o.listen != "") && (o.server != "" || o.loopback):
 		return nil, errors.New("--server and --listen go with neither a server's name nor -l")
 	case o.csv && o.json:
 		return nil, errors.New("choose one of -v and --json")
@@ -145,6 +146,7 @@ Usage:
   uct_perf -l -t TEST -x TRANSPORT ...    one process, as its own peer
   uct_perf --server ...                   a server, which needs no test flags
   uct_perf HOST -t TEST -x TRANSPORT ...  its client
+  mpiexec -n 2 uct_perf -t TEST ...       both, under MPICH or Slurm
 
 Tests:
 `)

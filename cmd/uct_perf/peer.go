@@ -34,23 +34,27 @@ func hostPort(host string, port int) string {
 }
 
 func (c *command) dialServer() (*bench.Client, error) {
-	if _, _, err := net.SplitHostPort(c.server); err == nil {
-		return c.dial(c.server)
+	address := c.server
+	if _, _, err := net.SplitHostPort(address); err != nil {
+		address = hostPort(address, c.port)
 	}
-	return c.dial(hostPort(c.server, c.port))
+	client, err := c.dial(address, c.Timeout, min(serverGrace, c.Timeout))
+	if errors.Is(err, syscall.ECONNREFUSED) {
+		err = fmt.Errorf("%w: start uct_perf --server there first", err)
+	}
+	return client, err
 }
 
-func (c *command) dial(address string) (*bench.Client, error) {
-	dialer := net.Dialer{Timeout: c.Timeout, KeepAliveConfig: keepalive}
+// dial tries again for the time of grace while nothing listens.
+func (c *command) dial(address string, timeout, grace time.Duration) (*bench.Client, error) {
+	dialer := net.Dialer{Timeout: timeout, KeepAliveConfig: keepalive}
 	for start := time.Now(); ; time.Sleep(10 * time.Millisecond) {
 		conn, err := dialer.Dial(c.network(), address)
 		switch {
 		case err == nil:
 			return bench.NewClient(conn, c.Timeout)
-		case !errors.Is(err, syscall.ECONNREFUSED):
+		case !errors.Is(err, syscall.ECONNREFUSED) || time.Since(start) > grace:
 			return nil, err
-		case time.Since(start) > min(serverGrace, c.Timeout):
-			return nil, fmt.Errorf("%w: start uct_perf --server there first", err)
 		}
 	}
 }
@@ -60,7 +64,12 @@ func (c *command) listenOn(port int) (net.Listener, error) {
 	return config.Listen(context.Background(), c.network(), hostPort(c.listen, port))
 }
 
-func (c *command) serve(ln net.Listener) error {
+func (c *command) serve() error {
+	ln, err := c.listenOn(c.port)
+	if err != nil {
+		return err
+	}
+	c.printf("Waiting for connection on %v...\n", ln.Addr())
 	return bench.Server{
 		Transport: c.Transport,
 		Device:    c.Device,

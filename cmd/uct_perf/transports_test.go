@@ -84,7 +84,7 @@ func TestLargeMessagesAndGoMemory(t *testing.T) {
 }
 
 func TestEveryTestAndLayoutBetweenProcesses(t *testing.T) {
-	for _, where := range []string{"-x tcp -d lo"} {
+	for _, where := range []string{"-x posix -d memory", "-x tcp -d lo"} {
 		t.Run(where, func(t *testing.T) {
 			server, address := startServer(t, "")
 			finished := make(chan outcome, 1)
@@ -106,7 +106,7 @@ func TestUncheckedLoopsBetweenProcesses(t *testing.T) {
 	}
 	lines += "wrap -t am_bw -n 1000 -D zcopy -H 0 -O 8\nquiet -t put_lat -o\nquiet -t put_bw -o"
 	server, address := startServer(t, "")
-	out := succeed(t, "-x tcp -d lo -n 20 -w 3 --json -b "+writeFile(t, "tests", lines)+" "+address)
+	out := succeed(t, "-x shm -n 20 -w 3 --json -b "+writeFile(t, "tests", lines)+" "+address)
 	require.Len(t, records(t, out), len(bench.Tests)+3)
 	require.Zero(t, server.finish().status)
 }
@@ -124,7 +124,7 @@ func TestTour(t *testing.T) {
 }
 
 func TestSurvivorFailsWhenItsPeerDies(t *testing.T) {
-	for _, test := range []string{"am_lat -x tcp -d lo", "put_bw -x tcp -d lo", "am_bw -x tcp -d lo", "get -x tcp -d lo"} {
+	for _, test := range []string{"am_lat -x shm", "put_bw -x shm", "am_bw -x tcp -d lo", "get -x tcp -d lo"} {
 		for _, victim := range []string{"server", "client"} {
 			t.Run(test+"/"+victim, func(t *testing.T) {
 				server, address := startServer(t, "")
@@ -145,7 +145,7 @@ func TestSurvivorFailsWhenItsPeerDies(t *testing.T) {
 
 func TestClientFailsWhenItsServerStops(t *testing.T) {
 	server, address := startServer(t, "")
-	client := start(t, "-n 0 --timeout 1s -t am_lat -x tcp -d lo "+address)
+	client := start(t, "-n 0 --timeout 1s -t am_lat -x shm "+address)
 	server.await(t, "| Test:")
 	require.NoError(t, server.Process.Signal(syscall.SIGSTOP))
 	end := client.finish()

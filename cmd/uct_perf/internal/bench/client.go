@@ -55,6 +55,7 @@ func findTransport(p *Params, r role) (uct.Transport, error) {
 type Client struct {
 	control *control // nil for loopback
 	open    opener
+	closed  bool
 }
 
 // Loopback returns a client that is its own peer.
@@ -70,17 +71,18 @@ func NewClient(conn net.Conn, timeout time.Duration) (*Client, error) {
 	if err != nil {
 		return nil, errors.Join(err, c.close())
 	}
-	return &Client{c, openSide}, nil
+	return &Client{control: c, open: openSide}, nil
 }
 
 // Broken reports whether the server is lost, so that no further test can run.
 func (c *Client) Broken() bool { return c.context().Err() != nil }
 
-// Close lets the server go.
+// Close lets the server go. Closing twice does nothing.
 func (c *Client) Close() error {
-	if c.control == nil {
+	if c.control == nil || c.closed {
 		return nil
 	}
+	c.closed = true
 	var err error
 	if !c.Broken() {
 		err = c.control.send(message{Bye: true})
