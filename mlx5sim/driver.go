@@ -48,7 +48,11 @@ type handle struct {
 func (a *Adapter) Open() (devx.Driver, error) {
 	a.fabric.lock()
 	defer a.fabric.unlock()
-	d := &driver{adapter: a, host: a.host.(*process), handles: map[devx.Handle]*handle{}, uarPages: map[uint32][]byte{}}
+	host, inProcess := a.host.(*process)
+	if !inProcess {
+		return nil, errors.New("mlx5sim: a PCI function is run by its machine's drivers")
+	}
+	d := &driver{adapter: a, host: host, handles: map[devx.Handle]*handle{}, uarPages: map[uint32][]byte{}}
 	context, err := d.run(newCommand(mlx5ifc.OpCreateUctx, headerSize), nil)
 	if err != nil {
 		return nil, err

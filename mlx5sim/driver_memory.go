@@ -10,11 +10,9 @@ import (
 	"github.com/gouct/gouct/internal/mlx5ifc"
 )
 
-// The send doorbells of a UAR page.
-const (
-	firstSendDoorbell = 0x800
-	sendDoorbellsEnd  = 0xc00
-)
+// sendDoorbells is where the send registers start, which fill the rest of a UAR
+// page.
+const sendDoorbells = 0x800
 
 // create runs a create command of the driver's own.
 func (d *driver) create(in []byte, destroyedBy uint32) (devx.Handle, *handle, error) {
@@ -66,7 +64,7 @@ func (d *driver) checkDoorbell(q *qp) {
 	if q.sq.ring.size == 0 || q.sq.fetched == d.adapter.cfg.WQCounter {
 		return
 	}
-	if !slices.ContainsFunc(d.uarPages[q.uar][firstSendDoorbell:sendDoorbellsEnd], func(b byte) bool { return b != 0 }) {
+	if !slices.ContainsFunc(d.uarPages[q.uar][sendDoorbells:], func(b byte) bool { return b != 0 }) {
 		d.adapter.violate("QP %#x: entries were posted, but no doorbell of UAR %#x was ever rung", q.num, q.uar)
 	}
 }

@@ -18,8 +18,7 @@ type command struct {
 	uses    []*object
 	made    *object
 	refusal *refusal
-	// overUMEM is whether a queue lies in a UMEM, which only DEVX asks for.
-	overUMEM bool
+	note    string // for the log
 }
 
 // refusal is why a call failed.
@@ -47,6 +46,9 @@ func (r *refusal) Unwrap() error {
 func (c *command) ok() bool       { return c.refusal == nil }
 func (c *command) number() uint32 { return mlx5ifc.MboxIn(c.in).Number().Get() }
 func (c *command) opMod() uint32  { return mlx5ifc.MboxIn(c.in).OpMod().Get() }
+
+// fromKernel reports whether the command is the kernel's own, not a context's.
+func (c *command) fromKernel() bool { return c.uid == kernelUID || c.uid == sharedUID }
 
 // refuse fails the command. As on a card, the syndrome names the check.
 func (c *command) refuse(status uint8, format string, args ...any) {
@@ -100,7 +102,8 @@ var handlers = map[uint32]handler{
 	mlx5ifc.OpQueryNICVportContext:  {run: (*Adapter).queryEthernetPort, out: mlx5ifc.QueryNICVportContextOutSize},
 	mlx5ifc.OpQueryVportState:       {run: (*Adapter).queryPortState},
 	mlx5ifc.OpSetRoceAddress:        {run: (*Adapter).setRoCEAddress, in: mlx5ifc.SetRoceAddressInSize},
-	mlx5ifc.OpModifyNICVportContext: accept, mlx5ifc.OpModifyHCAVportContext: accept,
+	mlx5ifc.OpModifyNICVportContext: {run: (*Adapter).modifyEthernetPort, in: mlx5ifc.ModifyNICVportContextInSize},
+	mlx5ifc.OpModifyHCAVportContext: accept,
 
 	mlx5ifc.OpCreateUctx:    {run: (*Adapter).createContext},
 	mlx5ifc.OpAllocPD:       {run: func(a *Adapter, c *command) { a.pds.add(c, &object{}) }},
@@ -114,6 +117,7 @@ var handlers = map[uint32]handler{
 
 	mlx5ifc.OpCreateCQ:     {run: (*Adapter).createCQ, in: mlx5ifc.CreateCQInSize},
 	mlx5ifc.OpQueryCQ:      {run: (*Adapter).queryCQ, out: mlx5ifc.QueryCQOutSize},
+	mlx5ifc.OpModifyCQ:     {run: (*Adapter).moderateCQ},
 	mlx5ifc.OpCreateRMP:    {run: (*Adapter).createRMP, in: mlx5ifc.CreateRMPInSize},
 	mlx5ifc.OpQueryRMP:     {run: (*Adapter).queryRMP, out: mlx5ifc.QueryRMPOutSize},
 	mlx5ifc.OpModifyRMP:    {run: (*Adapter).armRMP, in: mlx5ifc.ModifyRMPInSize},
@@ -150,7 +154,7 @@ var destroyers = map[uint32]func(*Adapter, *command){
 	mlx5ifc.OpDestroyEQ:       func(a *Adapter, c *command) { a.eqs.destroy(c) },
 	mlx5ifc.OpDestroyCQ:       func(a *Adapter, c *command) { a.cqs.destroy(c) },
 	mlx5ifc.OpDestroyRMP:      func(a *Adapter, c *command) { a.srqs.destroy(c) },
-	mlx5ifc.OpDestroyXRQ:      func(a *Adapter, c *command) { a.srqs.destroy(c) },
+	mlx5ifc.OpDestroyXRQ:      (*Adapter).destroyXRQ,
 	mlx5ifc.OpDestroyXRCSRQ:   func(a *Adapter, c *command) { a.srqs.destroy(c) },
 	mlx5ifc.OpDestroyQP:       func(a *Adapter, c *command) { a.qps.destroy(c) },
 	mlx5ifc.OpDestroySQ:       func(a *Adapter, c *command) { a.qps.destroy(c) },
@@ -182,7 +186,7 @@ func (a *Adapter) dispatch(c *command) {
 	if c.refusal = a.injectedFailure(commandName(c.op), destroys); !c.ok() {
 		return
 	}
-	if c.uid != kernelUID && c.uid != sharedUID {
+	if !c.fromKernel() {
 		if owner := a.contexts.get(uint32(c.uid)); owner != nil {
 			c.uses = append(c.uses, owner)
 		} else {
@@ -191,7 +195,7 @@ func (a *Adapter) dispatch(c *command) {
 		}
 	}
 	h, known := handlers[c.op]
-	if !known && a.cfg.RoCE && c.uid == kernelUID {
+	if !known && a.cfg.RoCE {
 		h, known = ethernetHandlers[c.op]
 	}
 	switch {
@@ -211,13 +215,12 @@ func (a *Adapter) dispatch(c *command) {
 // String is the command's line in the log.
 func (c *command) String() string {
 	line := fmt.Sprintf("%s uid=%d", commandName(c.op), c.uid)
-	switch {
-	case !c.ok():
-		return fmt.Sprintf("%s REFUSED status=%#x syndrome=%#x: %s", line, c.refusal.status, c.refusal.syndrome, c.refusal.reason)
-	case c.made == nil:
-		return fmt.Sprintf("%s number=%#x", line, c.number())
-	case c.overUMEM:
-		return fmt.Sprintf("%s number=%#x devx", line, c.made.num)
+	if r := c.refusal; r != nil {
+		return fmt.Sprintf("%s REFUSED status=%#x syndrome=%#x: %s", line, r.status, r.syndrome, r.reason)
 	}
-	return fmt.Sprintf("%s number=%#x", line, c.made.num)
+	number := c.number()
+	if c.made != nil {
+		number = c.made.num
+	}
+	return fmt.Sprintf("%s number=%#x%s", line, number, c.note)
 }

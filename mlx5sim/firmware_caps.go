@@ -92,7 +92,7 @@ func (a *Adapter) generalCaps(c mlx5ifc.CmdHCACap) {
 }
 
 func queueCaps(c mlx5ifc.CmdHCACap) {
-	setFlags(true, c.SctrDataCQE(), c.CQOI(), c.BasicCyclicRcvWQE())
+	setFlags(true, c.SctrDataCQE(), c.CQOI(), c.CQModeration(), c.BasicCyclicRcvWQE())
 	setAll(logMaxQP, c.LogMaxQP(), c.LogMaxSQ())
 	setAll(logMaxSRQ, c.LogMaxSRQ(), c.LogMaxRMP())
 	setAll(logMaxQueueSize, c.LogMaxQPSz(), c.LogMaxSRQSz(), c.LogMaxWQSz())

@@ -48,8 +48,7 @@ type ringLocation struct {
 
 	pages      []byte
 	logPage    uint32 // above 4 KiB
-	pageOffset uint32 // in 2^-offsetBits of a page
-	offsetBits uint8
+	pageOffset uint32 // in 64ths of a page
 }
 
 // recordLocation is where a command says that a doorbell record lies.
@@ -62,7 +61,7 @@ type recordLocation struct {
 func ringOf(wq mlx5ifc.WQ) ringLocation {
 	return ringLocation{
 		wq.WQUMEMValid().Get(), wq.WQUMEMID().Get(), wq.WQUMEMOffset().Get(),
-		wq.PAS(), wq.LogWQPgSz().Get(), wq.PageOffset().Get(), 5,
+		wq.PAS(), wq.LogWQPgSz().Get(), wq.PageOffset().Get(),
 	}
 }
 
@@ -74,14 +73,14 @@ func recordOf(wq mlx5ifc.WQ) recordLocation {
 func (c *command) ring(at ringLocation, size uint64) region {
 	a := c.adapter
 	logPage := uint8(logPageSize + at.logPage)
-	offset := uint64(at.pageOffset) << (logPage - at.offsetBits)
+	offset := uint64(at.pageOffset) << (logPage - 6)
 	all := region{a.host, pageList(at.pages, len(at.pages)/8), logPage, 0, uint64(len(at.pages)/8) << logPage}
 	if at.inUMEM {
 		u := a.umems.use(c, at.umemID)
 		if !c.ok() {
 			return region{}
 		}
-		all, offset, c.overUMEM = u.region, at.umemOffset, true
+		all, offset, c.note = u.region, at.umemOffset, " devx" // since nothing else has UMEMs
 		c.require((all.offset+offset)%pageSize == 0, "a queue at offset %#x of its UMEM does not start a page", offset)
 	}
 	c.require(all.contains(offset, size), "a queue of %d bytes at offset %d of %d", size, offset, all.size)
@@ -116,7 +115,9 @@ func (a *Adapter) createKey(c *command) {
 	mkc := in.MemoryKeyMkeyEntry()
 	k := &mkey{
 		adapter: a, mode: keyMode(mkc),
-		umrEnabled: mkc.UMREn().Get(), capacity: uint64(mkc.TranslationsOctwordSize().Get()),
+		umrEnabled: mkc.UMREn().Get(),
+		// Lists come in units of 64 bytes, to which Linux pads what it loads.
+		capacity: (uint64(mkc.TranslationsOctwordSize().Get()) + 3) &^ 3,
 	}
 	k.update(^uint64(0), mkc)
 	if k.umrEnabled { // which may move to another PD

@@ -1,6 +1,8 @@
 package mlx5sim
 
 import (
+	"cmp"
+
 	"github.com/gouct/gouct/internal/ibpath"
 	"github.com/gouct/gouct/internal/mlx5ifc"
 )
@@ -13,11 +15,12 @@ const (
 )
 
 func (a *Adapter) queryIBPort(c *command) {
-	const linkUp = 5
+	const linkUp, hasConnectionManager = 5, 1 << 16
 	p := mlx5ifc.QueryHCAVportContextOut(c.out).HCAVportContext()
 	setAll(uint32(ibpath.PortActive), p.PortState(), p.VportState())
 	setAll(uint32(a.lid), p.LID(), p.SmLID())
 	p.PortPhysicalState().Set(linkUp)
+	p.CapMask1FieldSelect().Set(hasConnectionManager) // which the kernel may announce
 	a.setGUIDs(p.SystemImageGUID(), p.PortGUID(), p.NodeGUID())
 }
 
@@ -45,9 +48,14 @@ func (a *Adapter) queryPkey(c *command) {
 func (a *Adapter) queryEthernetPort(c *command) {
 	p := mlx5ifc.QueryNICVportContextOut(c.out).NICVportContext()
 	p.RoceEn().Set(a.cfg.RoCE)
+	p.MTU().Set(a.frameSize)
 	p.PermanentAddress().MACAddr4732().Set(uint32(be.Uint16(a.mac[:])))
 	p.PermanentAddress().MACAddr310().Set(be.Uint32(a.mac[2:]))
 	a.setGUIDs(p.SystemImageGUID(), p.PortGUID(), p.NodeGUID())
+}
+
+func (a *Adapter) modifyEthernetPort(c *command) {
+	a.frameSize = cmp.Or(mlx5ifc.ModifyNICVportContextIn(c.in).NICVportContext().MTU().Get(), a.frameSize)
 }
 
 func (a *Adapter) queryPortState(c *command) {

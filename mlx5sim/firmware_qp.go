@@ -76,7 +76,7 @@ func (q *qp) attachQueues(c *command, in mlx5ifc.CreateQPIn) {
 	}
 	both := c.ring(ringLocation{
 		in.WQUMEMValid().Get(), in.WQUMEMID().Get(), in.WQUMEMOffset().Get(),
-		in.PAS(), qpc.LogPageSize().Get(), qpc.PageOffset().Get(), 6,
+		in.PAS(), qpc.LogPageSize().Get(), qpc.PageOffset().Get(),
 	}, rqSize+sqSize)
 	received, sent := c.record(recordLocation{qpc.DBRUMEMValid().Get(), qpc.DBRUMEMID().Get(), qpc.DBRAddr().Get()})
 	q.sq.ring, q.sq.posted = both.slice(rqSize, sqSize), sent

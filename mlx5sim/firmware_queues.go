@@ -1,6 +1,10 @@
 package mlx5sim
 
-import "github.com/gouct/gouct/internal/mlx5ifc"
+import (
+	"fmt"
+
+	"github.com/gouct/gouct/internal/mlx5ifc"
+)
 
 func (a *Adapter) createCQ(c *command) {
 	in := mlx5ifc.CreateCQIn(c.in)
@@ -20,7 +24,7 @@ func (a *Adapter) createCQ(c *command) {
 	q.eq = a.eqs.use(c, cqc.CEQNOrApuElement().Get())
 	q.ring = c.ring(ringLocation{
 		in.CQUMEMValid().Get(), in.CQUMEMID().Get(), in.CQUMEMOffset().Get(),
-		in.PAS(), cqc.LogPageSize().Get(), cqc.PageOffset().Get(), 6,
+		in.PAS(), cqc.LogPageSize().Get(), cqc.PageOffset().Get(),
 	}, q.entrySize<<q.logSize)
 	consumer, arm := c.record(recordLocation{cqc.DBRUMEMValid().Get(), cqc.DBRUMEMID().Get(), cqc.DBRAddr().Get()})
 	if !a.cqs.add(c, q) {
@@ -57,6 +61,12 @@ func (a *Adapter) queryCQ(c *command) {
 	if q.overrun {
 		cqc.Status().Set(statusOverflow)
 	}
+}
+
+// moderateCQ accepts a request to put events off, which a device may ignore.
+func (a *Adapter) moderateCQ(c *command) {
+	a.cqs.find(c, c.number())
+	c.require(c.opMod() == 0, "the model cannot resize a CQ")
 }
 
 // addSRQ finishes the creation of any kind of shared receive queue.
@@ -108,6 +118,13 @@ func (a *Adapter) createXRQ(c *command) {
 	a.addSRQ(c, s, ringOf(xrqc.WQ()), recordOf(xrqc.WQ()))
 }
 
+func (a *Adapter) destroyXRQ(c *command) {
+	if s := a.findSRQ(c, mlx5ifc.OpCreateXRQ); s != nil {
+		c.note = fmt.Sprintf(" matched=%d rendezvous=%d", s.tags.matched, s.tags.fetched)
+		a.srqs.destroy(c)
+	}
+}
+
 func (a *Adapter) createXRCSRQ(c *command) {
 	in := mlx5ifc.CreateXRCSRQIn(c.in)
 	x := in.XRCSRQContextEntry()
@@ -121,7 +138,7 @@ func (a *Adapter) createXRCSRQ(c *command) {
 	a.useXRCD(c, s.xrcd)
 	c.require(!in.XRCSRQUMEMValid().Get(), "the model has no XRC SRQs over a UMEM")
 	a.addSRQ(c, s,
-		ringLocation{pages: in.PAS(), logPage: x.LogPageSize().Get(), pageOffset: x.PageOffset().Get(), offsetBits: 6},
+		ringLocation{pages: in.PAS(), logPage: x.LogPageSize().Get(), pageOffset: x.PageOffset().Get()},
 		recordLocation{addr: uint64(x.DbRecordAddrH().Get())<<32 | uint64(x.DbRecordAddrL().Get())<<2})
 }
 

@@ -80,7 +80,7 @@ func (t *table[T]) find(c *command, num uint32) (item T) {
 	found := t.get(num)
 	if found == item {
 		c.refuse(mlx5ifc.StatusBadResErr, "no %s %#x", t.kind, num)
-	} else if owner := found.base().uid; owner != c.uid && owner != sharedUID && c.uid != kernelUID {
+	} else if owner := found.base().uid; owner != c.uid && owner != sharedUID && !c.fromKernel() {
 		c.refuse(mlx5ifc.StatusBadResErr, "%s %#x belongs to context %d", t.kind, num, owner)
 	}
 	return found

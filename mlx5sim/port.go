@@ -19,6 +19,8 @@ type port struct {
 	guid uint64
 	mac  [6]byte
 	gids [gidTableSize]gidEntry
+
+	frameSize uint32 // the Ethernet MTU, as Linux last set it
 }
 
 type gidEntry struct {

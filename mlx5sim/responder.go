@@ -187,6 +187,7 @@ func (e *cqe) setMessage(r *request, length int) (kind byte) {
 		e.setFlag(cqeSolicited)
 	}
 	if r.op == opSend {
+		e.setImmediate(defaultPkey) // the field holds that instead
 		return cqeSend
 	}
 	e.setImmediate(r.imm)

@@ -57,6 +57,8 @@ type tagList struct {
 	unexpected uint16
 	seen       uint16 // unexpected, as software last reported it
 	nextIndex  uint16
+
+	matched, fetched uint64 // messages and rendezvous, for the log
 }
 
 type tagEntry struct {
@@ -157,6 +159,7 @@ func (r *receiver) receiveTagged(e *cqe, from *qp, msg *request) syndrome {
 		return s
 	}
 	a.stats.TagMatches++
+	l.matched++
 	r.qp.placeWrites()
 	match := l.remove(position)
 	copy(e.body(), header[:tagHeaderSize])
@@ -273,6 +276,7 @@ func (q *qp) landRendezvous(z *rendezvous, r *request) syndrome {
 	}
 	buffer.fill(&f.local)
 	q.adapter.stats.TagRendezvous++
+	q.srq.tags.fetched++
 	var e cqe
 	e.setByteCount(z.length())
 	to.completeTag(&e, tagExpected, z.match.index, cqeSend)

@@ -108,6 +108,7 @@ func (b CmdHCACap) IBVirt() Flag                       { return Flag{b, 0x1a2} }
 func (b CmdHCACap) NICFlowTable() Flag                 { return Flag{b, 0x1a6} }
 func (b CmdHCACap) EthNetOffloads() Flag               { return Flag{b, 0x21c} }
 func (b CmdHCACap) CQOI() Flag                         { return Flag{b, 0x220} }
+func (b CmdHCACap) CQModeration() Flag                 { return Flag{b, 0x222} }
 func (b CmdHCACap) APM() Flag                          { return Flag{b, 0x22e} }
 func (b CmdHCACap) XRC() Flag                          { return Flag{b, 0x23c} }
 func (b CmdHCACap) UC() Flag                           { return Flag{b, 0x23e} }
@@ -265,14 +266,15 @@ type HCAVportContext []byte
 
 const HCAVportContextSize = 512
 
-func (b HCAVportContext) PortPhysicalState() Field { return Field{b, 0x110, 4} }
-func (b HCAVportContext) PortState() Field         { return Field{b, 0x118, 4} }
-func (b HCAVportContext) VportState() Field        { return Field{b, 0x11c, 4} }
-func (b HCAVportContext) SystemImageGUID() Field64 { return Field64{b, 0x140} }
-func (b HCAVportContext) PortGUID() Field64        { return Field64{b, 0x180} }
-func (b HCAVportContext) NodeGUID() Field64        { return Field64{b, 0x1c0} }
-func (b HCAVportContext) LID() Field               { return Field{b, 0x300, 16} }
-func (b HCAVportContext) SmLID() Field             { return Field{b, 0x320, 16} }
+func (b HCAVportContext) PortPhysicalState() Field   { return Field{b, 0x110, 4} }
+func (b HCAVportContext) PortState() Field           { return Field{b, 0x118, 4} }
+func (b HCAVportContext) VportState() Field          { return Field{b, 0x11c, 4} }
+func (b HCAVportContext) SystemImageGUID() Field64   { return Field64{b, 0x140} }
+func (b HCAVportContext) PortGUID() Field64          { return Field64{b, 0x180} }
+func (b HCAVportContext) NodeGUID() Field64          { return Field64{b, 0x1c0} }
+func (b HCAVportContext) LID() Field                 { return Field{b, 0x300, 16} }
+func (b HCAVportContext) SmLID() Field               { return Field{b, 0x320, 16} }
+func (b HCAVportContext) CapMask1FieldSelect() Field { return Field{b, 0x220, 32} }
 
 type QueryHCAVportContextOut []byte
 
@@ -327,6 +329,12 @@ type QueryNICVportContextOut []byte
 const QueryNICVportContextOutSize = 272
 
 func (b QueryNICVportContextOut) NICVportContext() NICVportContext { return NICVportContext(b[16:]) }
+
+type ModifyNICVportContextIn []byte
+
+const ModifyNICVportContextInSize = 512
+
+func (b ModifyNICVportContextIn) NICVportContext() NICVportContext { return NICVportContext(b[256:]) }
 
 type QueryVportStateOut []byte
 
