@@ -14,6 +14,7 @@ import (
 // interfaces. It is safe for any number of goroutines.
 type Domain struct {
 	transport string
+	protocol  string // the name in addresses and keys
 	device    Device
 	id        uint64
 	driver    DomainDriver
@@ -33,10 +34,14 @@ var openDomains sync.Map
 func NewDomain(transport string, device Device, driver DomainDriver) *Domain {
 	d := &Domain{
 		transport: transport,
+		protocol:  transport,
 		device:    device,
 		driver:    driver,
 		regions:   map[*Region]struct{}{},
 		keys:      map[*RemoteKey]struct{}{},
+	}
+	if shared, ok := driver.(SharedProtocol); ok {
+		d.protocol = shared.Protocol()
 	}
 	for d.id == 0 {
 		var id [8]byte

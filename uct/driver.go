@@ -23,6 +23,12 @@ type DomainDriver interface {
 	Close() error
 }
 
+// A SharedProtocol is a DomainDriver that takes the addresses and keys of other
+// transports too: of all that name the same protocol.
+type SharedProtocol interface {
+	Protocol() string
+}
+
 // An Allocator is a DomainDriver that has better memory to offer than private
 // anonymous pages.
 type Allocator interface {
@@ -84,12 +90,6 @@ type Keeper interface {
 	Keep() (token int, ok bool)
 	// Release takes the buffer back. It is not called after Close.
 	Release(token int)
-}
-
-// A SharedProtocol is an InterfaceDriver that talks to other transports too: to
-// all that name the same protocol.
-type SharedProtocol interface {
-	Protocol() string
 }
 
 // A Peer is a parsed address. A driver must not trust or keep its slices.

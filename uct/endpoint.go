@@ -81,7 +81,7 @@ func (ep *Endpoint) Interface() *Interface { return ep.iface }
 
 // Address returns the bytes that the peer's endpoint connects to.
 func (ep *Endpoint) Address() []byte {
-	return ep.domain.seal(kindEndpoint, ep.iface.protocol, ep.iface.address, ep.address)
+	return ep.domain.seal(kindEndpoint, ep.iface.address, ep.address)
 }
 
 // Connect connects to the endpoint with the given address, which must connect

@@ -36,9 +36,9 @@ type envelope struct {
 	first, second []byte
 }
 
-func (d *Domain) seal(kind envelopeKind, transport string, first, second []byte) []byte {
+func (d *Domain) seal(kind envelopeKind, first, second []byte) []byte {
 	b := binary.LittleEndian.AppendUint64([]byte{envelopeVersion, byte(kind)}, d.id)
-	for _, field := range [][]byte{[]byte(transport), first, second} {
+	for _, field := range [][]byte{[]byte(d.protocol), first, second} {
 		b = append(binary.LittleEndian.AppendUint16(b, uint16(len(field))), field...)
 	}
 	return binary.LittleEndian.AppendUint32(b, crc32.ChecksumIEEE(b))

@@ -31,7 +31,6 @@ type Interface struct {
 	worker     *Worker
 	domain     *Domain
 	attributes Attributes
-	protocol   string // the name in addresses
 	address    []byte // the driver's
 	endpoints  []*Endpoint
 	closed     bool
@@ -57,7 +56,7 @@ func (d *Domain) OpenInterface(w *Worker, config InterfaceConfig) (*Interface, e
 		return nil, err
 	}
 	defer d.mu.Unlock()
-	iface := &Interface{worker: w, domain: d, protocol: d.transport}
+	iface := &Interface{worker: w, domain: d}
 	if config.Tracer != nil {
 		iface.tracer = &tracer{emit: config.Tracer}
 	}
@@ -69,9 +68,6 @@ func (d *Domain) OpenInterface(w *Worker, config InterfaceConfig) (*Interface, e
 		return nil, fmt.Errorf("open an interface on %v: %w", d, err)
 	}
 	iface.attributes, iface.address = iface.driver.Attributes(), bytes.Clone(iface.driver.Address())
-	if shared, ok := iface.driver.(SharedProtocol); ok {
-		iface.protocol = shared.Protocol()
-	}
 	a := &iface.attributes
 	iface.iov = make([]IOV, max(a.Am.MaxIOV, a.Put.MaxIOV, a.Get.MaxIOV))
 	d.interfaces++
@@ -91,7 +87,7 @@ func (iface *Interface) Attributes() Attributes { return iface.attributes }
 // Address returns the bytes by which a peer checks that it can reach this
 // interface and, with Attributes.ConnectToInterface, connects to it.
 func (iface *Interface) Address() []byte {
-	return iface.domain.seal(kindInterface, iface.protocol, iface.address, nil)
+	return iface.domain.seal(kindInterface, iface.address, nil)
 }
 
 // Reachable returns nil if this interface can reach the interface or endpoint
@@ -111,8 +107,8 @@ func (iface *Interface) resolve(address []byte) (Peer, envelopeKind, error) {
 		return Peer{}, 0, err
 	case e.kind != kindInterface && e.kind != kindEndpoint:
 		return Peer{}, 0, fmt.Errorf("%w: these bytes are not an address", ucs.ErrInvalid)
-	case e.transport != iface.protocol:
-		return Peer{}, 0, fmt.Errorf("%w: it uses transport %q, not %q", ucs.ErrUnreachable, e.transport, iface.protocol)
+	case e.transport != iface.domain.protocol:
+		return Peer{}, 0, fmt.Errorf("%w: it uses transport %q, not %q", ucs.ErrUnreachable, e.transport, iface.domain.protocol)
 	}
 	peer := Peer{Domain: e.domain, Interface: e.first, Endpoint: e.second}
 	return peer, e.kind, iface.driver.Reachable(peer)

@@ -37,8 +37,8 @@ func (d *Domain) UnpackKey(packed []byte) (*RemoteKey, error) {
 		return nil, err
 	case e.kind != kindKey || len(e.first) != keyBoundsSize:
 		return nil, fmt.Errorf("%w: these bytes are not a packed key", ucs.ErrInvalid)
-	case e.transport != d.transport:
-		return nil, fmt.Errorf("%w: the key is for transport %q, not %q", ucs.ErrInvalid, e.transport, d.transport)
+	case e.transport != d.protocol:
+		return nil, fmt.Errorf("%w: the key is for transport %q, not %q", ucs.ErrInvalid, e.transport, d.protocol)
 	}
 	key := &RemoteKey{
 		peer: e.domain, owner: e.domain, domain: d,

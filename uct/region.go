@@ -143,7 +143,7 @@ func (r *Region) PackKey() ([]byte, error) {
 	}
 	bounds := binary.LittleEndian.AppendUint64(nil, uint64(len(r.bytes)))
 	bounds = append(bounds, byte(r.access&RemoteAll), byte(mem.Addr(r.bytes)%maxAtomicSize))
-	return r.domain.seal(kindKey, r.domain.transport, bounds, r.registration.Packed), nil
+	return r.domain.seal(kindKey, bounds, r.registration.Packed), nil
 }
 
 var errRegionClosed = fmt.Errorf("region: %w", ucs.ErrClosed)

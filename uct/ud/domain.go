@@ -77,4 +77,7 @@ func (d *domain) OpenInterface(host *uct.InterfaceHost, config uct.InterfaceConf
 	return i, nil
 }
 
+// Protocol lets the transports of this package take each other's addresses and keys.
+func (d *domain) Protocol() string { return "ud" }
+
 func (d *domain) Close() error { return d.backend.Close() }

@@ -86,9 +86,6 @@ func (i *iface) Attributes() uct.Attributes {
 	return attr
 }
 
-// Protocol lets the transports of this package take each other's addresses.
-func (i *iface) Protocol() string { return "ud" }
-
 func (i *iface) Address() []byte { return i.address.append(nil) }
 
 func (i *iface) Reachable(peer uct.Peer) error {
