@@ -100,7 +100,7 @@ func (h host) shell(t testing.TB, format string, args ...any) string {
 // configure gives an interface the addresses 10.0.subnet.n and fd00:subnet::n.
 func (h host) configure(t testing.TB, name string, subnet, n int) {
 	h.shell(t, `ip address add 10.0.%[2]d.%[3]d/24 dev %[1]s; ip address add fd00:%[2]d::%[3]d/64 dev %[1]s nodad
-		ip link set %[1]s up; ip link set lo up`, name, subnet, n)
+		echo 0 >/proc/sys/net/ipv6/conf/%[1]s/accept_dad; ip link set %[1]s up; ip link set lo up`, name, subnet, n)
 }
 
 // cable returns two hosts on a veth pair, each end of which has the options.
@@ -131,8 +131,7 @@ func switched(t testing.TB, others int) (first host, list string) {
 // routed returns two hosts with a router between them.
 func routed(t testing.TB) (a, router, b host) {
 	a, router, b = newHost(t), newHost(t), newHost(t)
-	router.shell(t, `echo 1 >/proc/sys/net/ipv4/ip_forward; echo 1 >/proc/sys/net/ipv6/conf/all/forwarding
-		echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad`)
+	router.shell(t, "echo 1 >/proc/sys/net/ipv4/ip_forward; echo 1 >/proc/sys/net/ipv6/conf/all/forwarding")
 	for subnet, h := range []host{a, b} {
 		router.shell(t, "ip link add port%d type veth peer name eth0 netns %s", subnet, h)
 		router.configure(t, fmt.Sprint("port", subnet), subnet, 254)
