@@ -1,0 +1,116 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+type atomicState struct {
+	uct.Atomic
+	old   uint64
+	old32 uint32
+
+	// What the device lacks is a loop of 64-bit compare-and-swaps, on the word
+	// that holds the operand at shift.
+	emulated    bool
+	shift       uint64
+	guess, seen uint64
+}
+
+// Atomic applies a to the aligned word at offset. Request.Value returns what the
+// word held before.
+func (m *Remote) Atomic(a uct.Atomic, offset uint64, r *Request) error {
+	return m.atomic(kindAtomic, a, offset, r)
+}
+
+// Post is Atomic without the old value. It may end before it takes effect, as a
+// Put does.
+func (m *Remote) Post(a uct.Atomic, offset uint64, r *Request) error {
+	if a.Op >= uct.AtomicSwap {
+		return m.atomic(kindAtomic, a, offset, r)
+	}
+	return m.atomic(kindAtomicPost, a, offset, r)
+}
+
+func (m *Remote) atomic(k kind, a uct.Atomic, offset uint64, r *Request) error {
+	if a.Op >= uct.NumAtomicOps || a.Size != 8 && (a.Size != 4 || a.Value|a.Compare > math.MaxUint32) {
+		return fmt.Errorf("%w: there is no %d-byte atomic %v with the values %#x and %#x", ucs.ErrInvalid, a.Size, a.Op, a.Value, a.Compare)
+	}
+	if err := m.check(r, uct.RemoteAtomic, offset, int(a.Size)); err != nil {
+		return err
+	}
+	if (m.skew+offset)&uint64(a.Size-1) != 0 {
+		return fmt.Errorf("%w: offset %d is not aligned to %d bytes in the peer's memory", ucs.ErrInvalid, offset, a.Size)
+	}
+	ep, t := m.ep, m.ep.transport
+	r.atomic = atomicState{Atomic: a, emulated: a.Size == 8 && !t.Atomic64.Has(a.Op) || a.Size == 4 && !t.Atomic32.Has(a.Op)}
+	if r.atomic.emulated {
+		inset := (m.skew + offset) % wordSize
+		if inset > offset || offset-inset+wordSize > uint64(m.Len()) {
+			return fmt.Errorf("%s has no 32-bit atomics, and the 64-bit word around offset %d is not all shared: %w", t.Name(), offset, errors.ErrUnsupported)
+		}
+		k, offset, r.atomic.shift = kindAtomic, offset-inset, 8*inset
+	}
+	ep.counters.Atomics++
+	r.start(ep, k, nil)
+	r.key, r.offset = m.key, offset
+	ep.main.enqueue(r)
+	return nil
+}
+
+func (l *lane) postAtomic(r *Request) (last bool, err error) {
+	a, link := &r.atomic, l.link
+	switch {
+	case a.emulated:
+		return l.swapAgain(r)
+	case r.kind == kindAtomicPost && a.Size == 8:
+		return true, link.AtomicPost64(a.Op, a.Value, r.key, r.offset)
+	case r.kind == kindAtomicPost:
+		return true, link.AtomicPost32(a.Op, uint32(a.Value), r.key, r.offset)
+	case a.Op == uct.AtomicCompareSwap && a.Size == 8:
+		return true, link.CompareSwap64(a.Compare, a.Value, r.key, r.offset, &a.old, &r.comp)
+	case a.Op == uct.AtomicCompareSwap:
+		return true, link.CompareSwap32(uint32(a.Compare), uint32(a.Value), r.key, r.offset, &a.old32, &r.comp)
+	case a.Size == 8:
+		return true, link.AtomicFetch64(a.Op, a.Value, r.key, r.offset, &a.old, &r.comp)
+	}
+	return true, link.AtomicFetch32(a.Op, uint32(a.Value), r.key, r.offset, &a.old32, &r.comp)
+}
+
+// swapAgain takes one step of an emulated atomic. The request stays first in its
+// lane meanwhile, so that a later flush covers it.
+func (l *lane) swapAgain(r *Request) (last bool, err error) {
+	a := &r.atomic
+	mask := uint64(math.MaxUint64) >> (64 - 8*a.Size)
+	old := a.seen >> a.shift & mask
+	if r.state == begun && a.seen == a.guess {
+		a.old = old
+		return true, nil
+	}
+	seen := a.seen
+	swapped := seen&^(mask<<a.shift) | apply(a.Atomic, old)&mask<<a.shift
+	if err = l.link.CompareSwap64(seen, swapped, r.key, r.offset, &a.seen, &r.comp); err == nil {
+		a.guess = seen
+	}
+	return false, err
+}
+
+func apply(a uct.Atomic, old uint64) uint64 {
+	switch {
+	case a.Op == uct.AtomicAdd:
+		return old + a.Value
+	case a.Op == uct.AtomicAnd:
+		return old & a.Value
+	case a.Op == uct.AtomicOr:
+		return old | a.Value
+	case a.Op == uct.AtomicXor:
+		return old ^ a.Value
+	case a.Op == uct.AtomicSwap || old == a.Compare:
+		return a.Value
+	}
+	return old
+}

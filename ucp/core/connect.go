@@ -1,0 +1,163 @@
+package core
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// An offer is what an endpoint tells its peer before they connect. The uct
+// endpoint's address follows it.
+type offer struct {
+	Version                      uint8
+	Token                        uint64
+	Window, MaxActive, MaxPacket uint32
+}
+
+const (
+	wireVersion = 1
+	// minPacket leaves room for the longest control message.
+	minPacket = 512
+	// maxPacket keeps a fragment in the cache between its two copies.
+	maxPacket = 64 << 10
+	// maxEager is the longest message that may be copied twice at the receiver.
+	maxEager = 64 << 10
+	// maxWhole is the longest message for which a rendezvous never pays.
+	maxWhole = 8 << 10
+)
+
+var errNoOffer = fmt.Errorf("%w: an endpoint connects once after each Offer", ucs.ErrInvalid)
+
+// Offer readies the endpoint to connect over the named transport, and returns
+// the bytes for the peer's Connect or Try. They are a secret of the two. It
+// drops an earlier attempt that was not committed.
+func (ep *Endpoint) Offer(transport string) ([]byte, error) {
+	if ep.err != nil {
+		return nil, ep.err
+	}
+	if ep.committed() {
+		return nil, fmt.Errorf("%w: the endpoint is connected already", ucs.ErrInvalid)
+	}
+	ep.dropAttempt(errCanceled)
+	w := ep.w
+	t, err := w.transport(transport)
+	if err != nil {
+		return nil, err
+	}
+	if err := w.openInterface(t); err != nil {
+		return nil, err
+	}
+	if err := ep.main.open(t); err != nil {
+		return nil, err
+	}
+	ep.transport, ep.token, ep.phase = t, w.tokens.add(ep), linking
+	b, err := binary.Append(nil, binary.LittleEndian, offer{
+		Version: wireVersion, Token: ep.token, MaxPacket: uint32(min(t.Am.MaxBcopy, maxPacket)),
+		Window: uint32(w.config.Window), MaxActive: uint32(w.config.MaxActive),
+	})
+	return append(b, ep.main.link.Address()...), err
+}
+
+// Link returns the uct endpoint that Offer made, or nil. It tells the transport
+// and the device, and must not be used to send.
+func (ep *Endpoint) Link() *uct.Endpoint { return ep.main.link }
+
+// Connect connects to the endpoint that made peerOffer, and starts the queued
+// operations. It does not wait for the peer.
+func (ep *Endpoint) Connect(peerOffer []byte) error {
+	if err := ep.connect(peerOffer); err != nil {
+		return err
+	}
+	return ep.Commit()
+}
+
+// Try connects but starts nothing, and ends r once a message has come from the
+// peer. If it fails or is canceled, the endpoint may Offer another transport.
+func (ep *Endpoint) Try(peerOffer []byte, r *Request) error {
+	if err := ep.check(r); err != nil {
+		return err
+	}
+	if err := ep.connect(peerOffer); err != nil {
+		return err
+	}
+	r.start(ep, kindFlush, nil)
+	r.state, ep.trial = greeting, r
+	if ep.greeted {
+		ep.endTrial(nil)
+	}
+	return nil
+}
+
+// Commit keeps the connection that Try made, and starts the queued operations.
+func (ep *Endpoint) Commit() error {
+	if ep.err != nil {
+		return ep.err
+	}
+	if ep.phase != trying {
+		return fmt.Errorf("%w: there is no link to commit to", ucs.ErrNotConnected)
+	}
+	ep.phase, ep.fragment = open, min(int(ep.peer.MaxPacket), ep.transport.Am.MaxBcopy, maxPacket)-wordSize
+	ep.eager = min(maxEager, int(ep.peer.Window)/4)
+	ep.wholeData = min(maxWhole, ep.eager, ep.fragment-wordSize)
+	ep.shortData = min(ep.transport.Am.MaxShort, maxShort) - 2*wordSize
+	for _, ch := range ep.channels() {
+		ch.credit += int(ep.peer.Window)
+	}
+	ep.kick()
+	if ep.parting.early {
+		ep.hearGoodbye(false)
+	}
+	ep.ResumeActive()
+	return nil
+}
+
+func (ep *Endpoint) committed() bool { return ep.fragment != 0 }
+
+func (ep *Endpoint) connect(peerOffer []byte) error {
+	if ep.err != nil {
+		return ep.err
+	}
+	if ep.phase != linking {
+		return errNoOffer
+	}
+	n, err := binary.Decode(peerOffer, binary.LittleEndian, &ep.peer)
+	switch p := ep.peer; {
+	case err != nil:
+		return fmt.Errorf("%w: the offer of %d bytes is too short", ucs.ErrInvalid, len(peerOffer))
+	case p.Version != wireVersion:
+		return fmt.Errorf("%w: the offer has version %d, not %d", ucs.ErrInvalid, p.Version, wireVersion)
+	case p.Window < minWindow || p.Window > maxSetting || p.MaxActive > maxSetting || p.MaxPacket < minPacket:
+		return fmt.Errorf("%w: the offer has impossible limits", ucs.ErrInvalid)
+	}
+	if err := ep.main.link.Connect(peerOffer[n:]); err != nil {
+		return err
+	}
+	ep.phase, ep.peerToken, ep.main.ready = trying, ep.peer.Token, true
+	ep.tell(control{kind: ctlHello})
+	ep.kick() // for replies to what arrived early
+	return nil
+}
+
+func (ep *Endpoint) endTrial(err error) {
+	if r := ep.trial; r != nil {
+		ep.trial, r.err = nil, err
+		r.finish()
+	}
+}
+
+func (ep *Endpoint) dropAttempt(err error) {
+	ep.dropLinks(err)
+	ep.phase, ep.greeted, ep.lost = unlinked, false, nil
+}
+
+func (ep *Endpoint) dropLinks(err error) {
+	if ep.main.link != nil {
+		ep.w.tokens.remove(ep.token)
+	}
+	ep.controls = ucs.Queue[control]{}
+	ep.main.close()
+	ep.closeBulk()
+	ep.endTrial(err)
+}

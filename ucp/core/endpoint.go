@@ -1,0 +1,253 @@
+package core
+
+import (
+	"fmt"
+	"io"
+	"slices"
+
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// EndpointConfig holds an endpoint's settings. The zero value is right.
+type EndpointConfig struct {
+	// OwnInbox keeps the endpoint's tagged messages apart from other peers'.
+	OwnInbox bool
+	// Handler, if set, gets all the endpoint's active messages, in place of the
+	// worker's handlers.
+	Handler func(id uint16, data []byte) (taken bool)
+}
+
+// An Endpoint is a connection to one peer.
+type Endpoint struct {
+	w         *Worker
+	main      lane
+	peerToken uint64
+	shortData int // the longest data that sendWord takes, or -1
+	wholeData int // the longest message that is sent without choosing a protocol
+	phase     phase
+	tags      channel
+	counters  Counters
+	active    activeChannel
+	stream    streamChannel
+
+	config    EndpointConfig
+	transport *transport
+	token     uint64
+	peer      offer
+	fragment  int // the most that one uct message carries after the token
+	eager     int // the longest message that is sent before its receive
+	err       error
+	lost      error // why a link failed, until the endpoint does
+	cause     error // why it ended
+
+	bulk      bulkLane
+	controls  ucs.Queue[control]
+	tickets   ticketTable
+	withdrawn map[uint64]*message // unexpected messages that the peer may take back, by its ticket
+	loans     []loan
+	borrowed  []*uct.RemoteKey
+	remotes   map[*Remote]struct{}
+
+	watches requestList
+	greeted bool
+	trial   *Request
+	parting parting
+}
+
+type phase uint8
+
+const (
+	unlinked phase = iota
+	linking        // Offer has made a link
+	trying         // it is connected, but carries nothing of the user's yet
+	open
+	closing // only the goodbyes are left
+	ended
+)
+
+// ErrPeerClosed ends the operations of an endpoint whose peer has shut down. It
+// matches both io.EOF and ucs.ErrPeerFailed.
+var ErrPeerClosed error = peerClosed{}
+
+type peerClosed struct{}
+
+func (peerClosed) Error() string   { return "the peer closed the connection" }
+func (peerClosed) Unwrap() []error { return []error{io.EOF, ucs.ErrPeerFailed} }
+
+var (
+	errEndpointClosed = fmt.Errorf("endpoint: %w", ucs.ErrClosed)
+	errShutDown       = fmt.Errorf("request was %w by closing its endpoint", ucs.ErrCanceled)
+)
+
+// NewEndpoint returns an endpoint that is not connected yet.
+func (w *Worker) NewEndpoint(config EndpointConfig) *Endpoint {
+	ep := &Endpoint{w: w, config: config, shortData: -1}
+	ep.main.init(ep)
+	ep.tags = channel{ep: ep, number: channelTags, inbox: &w.Inbox}
+	if config.OwnInbox {
+		ep.tags.inbox = &Inbox{w: w}
+	}
+	ep.active.channel = channel{ep: ep, number: channelActive, inbox: &ep.active.arrived}
+	ep.stream.channel = channel{ep: ep, number: channelStream}
+	for _, ch := range ep.channels() {
+		ch.refundAt = w.config.Window / 4
+	}
+	w.endpoints[ep] = struct{}{}
+	if w.closed {
+		ep.close()
+	}
+	return ep
+}
+
+// Inbox returns where the endpoint's tagged messages arrive.
+func (ep *Endpoint) Inbox() *Inbox { return ep.tags.inbox }
+
+// Err returns why the endpoint takes no more operations, or nil. Messages that
+// arrived whole before that can still be received.
+func (ep *Endpoint) Err() error { return ep.err }
+
+// Watch ends r, with the reason, when the endpoint stops taking operations.
+func (ep *Endpoint) Watch(r *Request) error {
+	if err := ep.check(r); err != nil {
+		return err
+	}
+	r.start(ep, kindFlush, nil)
+	ep.watches.push(r)
+	return nil
+}
+
+// check says why an operation cannot be posted, if it cannot.
+func (ep *Endpoint) check(r *Request) error {
+	if r.unusable() {
+		return errRequestBusy
+	}
+	return ep.err
+}
+
+// lose takes the news that a link has failed. The endpoint follows once the
+// peer's last messages are in.
+func (ep *Endpoint) lose(err error) {
+	if ep.lost == nil && ep.phase != ended {
+		ep.lost, ep.w.chores = err, true
+		ep.w.lost.Push(ep)
+	}
+}
+
+func (ep *Endpoint) settleLoss() {
+	switch {
+	case ep.lost == nil: // of an attempt that has been dropped since
+	case ep.phase < open:
+		ep.dropAttempt(ep.lost)
+	default:
+		ep.end(ep.lost)
+	}
+}
+
+// violate fails the endpoint because of what its peer sent.
+func (ep *Endpoint) violate(what string) {
+	ep.end(fmt.Errorf("%w: the peer sent %s", ucs.ErrProtocol, what))
+}
+
+// Abort fails the endpoint at once, with err. Outside a callback, all its
+// requests have ended when it returns.
+func (ep *Endpoint) Abort(err error) {
+	if err == nil {
+		err = errCanceled
+	}
+	ep.end(err)
+	ep.w.settle()
+}
+
+// Close releases the endpoint without waiting for the peer, so what was sent may
+// be lost; Shutdown comes first to prevent that. Unfinished requests end with
+// ucs.ErrCanceled. Closing twice does nothing.
+func (ep *Endpoint) Close() {
+	ep.close()
+	ep.w.settle()
+}
+
+func (ep *Endpoint) close() {
+	ep.end(errShutDown)
+	ep.refuse(errEndpointClosed)
+	delete(ep.w.endpoints, ep)
+}
+
+// refuse makes all later calls fail, and drops what they could have received.
+func (ep *Endpoint) refuse(err error) {
+	ep.err = err
+	if ep.config.OwnInbox {
+		ep.tags.inbox.close(err)
+	}
+	ep.active.discard()
+	ep.stream.discard()
+}
+
+// stop refuses new operations, and ends those that the peer cannot touch.
+func (ep *Endpoint) stop(err error) {
+	if ep.err == nil {
+		ep.err = err
+	}
+	for _, ch := range ep.channels() {
+		ch.stop(err)
+	}
+	if ep.config.OwnInbox {
+		ep.tags.inbox.end(err)
+	}
+	ep.stream.stop(err)
+	ep.watches.abort(err)
+	for _, m := range ep.withdrawn {
+		if m.announced {
+			m.drop()
+		}
+	}
+	ep.withdrawn = nil
+}
+
+// end closes the links, and then ends every request.
+func (ep *Endpoint) end(err error) {
+	if ep.phase == ended {
+		return
+	}
+	if ep.parting.heard {
+		err = ep.parting.cause
+	}
+	ep.phase, ep.cause = ended, err
+	ep.stop(err)
+	ep.abortTransfers(err)
+	ep.dropLinks(err)
+	ep.abortTickets(err)
+	ep.endLoans()
+	for remote := range ep.remotes {
+		remote.Close()
+	}
+	ep.parting.end(err)
+}
+
+func (ep *Endpoint) abortTransfers(err error) {
+	ep.main.transfers.abort(err)
+	ep.bulk.transfers.abort(err)
+}
+
+func (ep *Endpoint) abortTickets(err error) {
+	for _, r := range ep.tickets.requests {
+		if r != nil {
+			r.abort(err)
+		}
+	}
+}
+
+// anyRequest reports whether test holds for a request that waits in the endpoint.
+// It may be given nil.
+func (ep *Endpoint) anyRequest(test func(*Request) bool) bool {
+	lists := []*requestList{&ep.tags.sends, &ep.active.sends, &ep.stream.sends, &ep.stream.reads, &ep.main.transfers, &ep.bulk.transfers}
+	for _, list := range lists {
+		for r := list.head; r != nil; r = r.next {
+			if test(r) {
+				return true
+			}
+		}
+	}
+	return test(ep.tags.receiver) || slices.ContainsFunc(ep.tickets.requests, test) ||
+		ep.config.OwnInbox && ep.tags.inbox.anyReceive(test)
+}

@@ -1,0 +1,147 @@
+package core
+
+import (
+	"fmt"
+
+	"github.com/gouct/gouct/tagmatch"
+	"github.com/gouct/gouct/ucs"
+)
+
+// An Inbox matches tagged messages with receives, in MPI's order. A receive
+// matches a message if their tags agree in the bits of its mask.
+type Inbox struct {
+	w       *Worker
+	matcher tagmatch.Matcher[*Request, *message]
+	err     error // why no more messages will come
+}
+
+// Recv receives a matching message into buf. Of one that is too long it keeps
+// the start, and ends with a *tagmatch.TruncatedError.
+func (in *Inbox) Recv(tag, mask uint64, buf []byte, r *Request) error {
+	if r.unusable() {
+		return errRequestBusy
+	}
+	r.buf, r.limit = buf, 0
+	return in.recv(tag, mask, r)
+}
+
+// RecvNew is Recv into a new slice as long as the message, up to limit bytes.
+// Request.Bytes returns it.
+func (in *Inbox) RecvNew(tag, mask uint64, limit int, r *Request) error {
+	if r.unusable() {
+		return errRequestBusy
+	}
+	if limit < 0 {
+		return fmt.Errorf("%w: a receive cannot have a limit of %d bytes", ucs.ErrInvalid, limit)
+	}
+	r.buf, r.limit = nil, limit
+	return in.recv(tag, mask, r)
+}
+
+func (in *Inbox) recv(tag, mask uint64, r *Request) error {
+	r.err, r.length = nil, 0
+	if e := in.matcher.Probe(tag, mask); e != nil {
+		e.Value.claim()
+		e.Value.deliver(r)
+		return nil
+	}
+	if in.err != nil {
+		return in.err
+	}
+	r.state, r.inbox, r.entry.Value = posted, in, r
+	in.matcher.Post(&r.entry, tag, mask)
+	return nil
+}
+
+// An Envelope describes a message that has not been received yet.
+type Envelope struct {
+	Tag    uint64
+	Len    int
+	Sender *Endpoint
+}
+
+// Probe describes the message that Recv would match now, if there is one.
+func (in *Inbox) Probe(tag, mask uint64) (Envelope, bool) {
+	if e := in.matcher.Probe(tag, mask); e != nil {
+		return e.Value.envelope(), true
+	}
+	return Envelope{}, false
+}
+
+// A Claim is a message that only its own Recv can receive. Until then it counts
+// against its sender's window.
+type Claim struct {
+	Envelope
+	message *message
+	serial  uint64
+}
+
+// Claim is Probe, but also takes the message out of matching.
+func (in *Inbox) Claim(tag, mask uint64) (Claim, bool) {
+	e := in.matcher.Probe(tag, mask)
+	if e == nil {
+		return Claim{}, false
+	}
+	m := e.Value
+	m.claim()
+	return Claim{m.envelope(), m, m.serial}, true
+}
+
+// Recv receives the claimed message, as Inbox.Recv does.
+func (c Claim) Recv(buf []byte, r *Request) error {
+	if r.unusable() {
+		return errRequestBusy
+	}
+	if c.message == nil || c.message.serial != c.serial {
+		return fmt.Errorf("%w: the claim is empty, or was received already", ucs.ErrInvalid)
+	}
+	r.buf, r.limit, r.err, r.length = buf, 0, nil, 0
+	c.message.deliver(r)
+	return nil
+}
+
+// expected takes the receive for a message that has arrived, or returns nil.
+func (in *Inbox) expected(tag uint64) *Request {
+	e := in.matcher.Expected(tag)
+	if e == nil {
+		return nil
+	}
+	in.matcher.Remove(e)
+	return e.Value
+}
+
+func (in *Inbox) cancel(r *Request) { in.unpost(r, errCanceled) }
+
+func (in *Inbox) unpost(r *Request, err error) {
+	in.matcher.Remove(&r.entry)
+	r.err = err
+	in.w.complete(r)
+}
+
+// end fails the receives that no message can match any more.
+func (in *Inbox) end(err error) {
+	if in.err == nil {
+		in.err = err
+	}
+	for e := range in.matcher.Receives() {
+		in.unpost(e.Value, err)
+	}
+}
+
+// close is end, and drops the messages too.
+func (in *Inbox) close(err error) {
+	in.end(err)
+	in.err = err
+	for e := range in.matcher.Messages() {
+		e.Value.drop()
+	}
+}
+
+func (in *Inbox) anyReceive(test func(*Request) bool) bool {
+	for e := range in.matcher.Receives() {
+		if test(e.Value) {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,193 @@
+package core
+
+import (
+	"errors"
+
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// A lane is one uct endpoint and the work that waits for it. The main lane
+// carries all messages, in order; transfers go on either.
+type lane struct {
+	link      *uct.Endpoint
+	ep        *Endpoint
+	ready     bool // link is connected
+	busy      bool // pump is running, or queued in uct
+	turn      int
+	transfers requestList
+	waiter    *uct.Request
+}
+
+// errIdle says that a source of work has nothing that could be posted.
+var errIdle = errors.New("nothing to post")
+
+func (l *lane) init(ep *Endpoint) { l.ep = ep }
+
+func (l *lane) open(t *transport) (err error) {
+	l.link, err = t.iface.NewEndpoint(uct.EndpointConfig{OnFailure: func(_ *uct.Endpoint, err error) { l.ep.lose(err) }})
+	l.waiter = &uct.Request{Run: l.pump}
+	return err
+}
+
+func (l *lane) close() {
+	if link := l.link; link != nil {
+		l.link, l.ready, l.busy = nil, false, false
+		_ = link.Close() // what is left of a link that will not close is the interface's
+	}
+}
+
+// kick posts what the endpoint's lanes can take.
+func (ep *Endpoint) kick() {
+	ep.main.kick()
+	ep.bulk.kick()
+}
+
+// kick posts what the lane can take now, and leaves the rest to Progress.
+func (l *lane) kick() {
+	if l.busy || !l.ready {
+		return
+	}
+	l.busy = true
+	if l.pump() != uct.Finished {
+		if err := l.link.Enqueue(l.waiter); err != nil {
+			l.ep.lose(err)
+		}
+	}
+}
+
+const (
+	// numSources counts the three channels and the transfers.
+	numSources = numChannels + 1
+	// maxPosts is how much one lane posts before others get their turn.
+	maxPosts = 64
+)
+
+// pump posts control messages first, and then one piece from each source of
+// work in turn, so that none starves another.
+func (l *lane) pump() uct.Outcome {
+	err := l.postControls()
+	for posts, idle := 0, 0; err == nil && idle < numSources; {
+		if posts == maxPosts {
+			return uct.Yielded
+		}
+		switch err = l.step(l.turn); err { //nolint:errorlint // never wrapped
+		case nil:
+			posts, idle, err = posts+1, 0, l.postControls()
+		case errIdle:
+			idle, err = idle+1, nil
+		default:
+			continue
+		}
+		l.turn = (l.turn + 1) % numSources
+	}
+	if err == ucs.ErrNoResource { //nolint:errorlint // never wrapped
+		return uct.Blocked
+	}
+	if err != nil {
+		l.ep.lose(err) // and the lane stays busy for good
+		return uct.Finished
+	}
+	l.busy = false
+	return uct.Finished
+}
+
+func (l *lane) postControls() error {
+	if l != &l.ep.main {
+		return nil
+	}
+	return l.ep.sendControls()
+}
+
+func (l *lane) step(source int) error {
+	ep := l.ep
+	if source == numChannels {
+		if r := l.transfers.head; r != nil && ep.phase >= open {
+			return l.transfer(r)
+		}
+		return errIdle
+	}
+	ch := ep.channels()[source]
+	switch r := ch.sends.head; {
+	case r == nil || l != &ep.main || ep.phase != open:
+		return errIdle
+	case source == channelStream:
+		return ep.stream.post(r)
+	default:
+		return ch.post(r)
+	}
+}
+
+// A bulkLane is a second queue pair for long transfers, so that small messages
+// need not wait behind them. It is opened on the first such transfer, which like
+// all others uses the main lane until this one is ready.
+type bulkLane struct {
+	lane
+	asked, joined bool
+}
+
+const (
+	// minBulk is the shortest transfer that takes the bulk lane.
+	minBulk = 8 << 10
+	// maxBulkLanes keeps the locked memory of a worker's second queue pairs small.
+	maxBulkLanes = 64
+)
+
+// laneFor returns the lane for a transfer of n bytes.
+func (ep *Endpoint) laneFor(n int) *lane {
+	if n < minBulk || ep.phase != open || !ep.transport.reliableConnected() {
+		return &ep.main
+	}
+	if ep.bulk.ready {
+		return &ep.bulk.lane
+	}
+	ep.askBulk()
+	return &ep.main
+}
+
+// askBulk tries, once, to make this side of the bulk lane. Both sides run the
+// same steps, so it does not matter if they begin together.
+func (ep *Endpoint) askBulk() {
+	b := &ep.bulk
+	if b.asked {
+		return
+	}
+	b.asked = true
+	b.init(ep)
+	if ep.w.bulkLanes < maxBulkLanes && b.open(ep.transport) == nil {
+		ep.w.bulkLanes++
+		ep.tell(control{kind: ctlLane, blob: b.link.Address()})
+	}
+}
+
+func (ep *Endpoint) joinBulk(address []byte) {
+	b := &ep.bulk
+	if b.joined || !ep.transport.reliableConnected() {
+		ep.violate("a lane too many")
+		return
+	}
+	b.joined = true
+	ep.askBulk()
+	if b.link != nil && b.link.Connect(address) != nil {
+		ep.closeBulk()
+	}
+	ep.tell(control{kind: ctlLaneReady, a: flag(b.link != nil)})
+}
+
+func (ep *Endpoint) bulkAnswered(ready bool) {
+	switch b := &ep.bulk; {
+	case b.ready || ready && !b.joined:
+		ep.violate("an answer about no lane")
+	case ready:
+		b.ready = b.link != nil
+	default:
+		ep.closeBulk()
+	}
+}
+
+func (ep *Endpoint) closeBulk() {
+	if ep.bulk.link != nil {
+		ep.w.bulkLanes--
+		ep.bulk.close()
+	}
+}

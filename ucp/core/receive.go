@@ -1,0 +1,214 @@
+package core
+
+import (
+	"math/bits"
+
+	"github.com/gouct/gouct/tagmatch"
+)
+
+// A header is what the first packet of a message says about it.
+type header struct {
+	tag          uint64
+	length       int
+	ticket       uint64 // the sender's, if it waits for the match
+	announced    bool   // the data stays with the sender
+	loan, offset uint64 // and can be read there, if loan is not zero
+}
+
+// eager returns how much data comes unasked.
+func (h *header) eager() int {
+	if h.announced {
+		return 0
+	}
+	return h.length
+}
+
+// arriveWhole is arrive for a message that is all there and wants no answer.
+func (ch *channel) arriveWhole(tag uint64, data []byte) {
+	r := ch.inbox.expected(tag)
+	if r == nil || len(data) > len(r.buf) {
+		ch.place(r, &header{tag: tag, length: len(data)}, data)
+		return
+	}
+	ep := ch.ep
+	r.tag, r.ep, r.length = tag, ep, copy(r.buf, data)
+	ep.counters.Received.add(len(data))
+	ep.w.complete(r)
+	ch.consume(len(data) + messageCost)
+}
+
+// arrive takes the first packet of a message, which fixes its place in the order.
+func (ch *channel) arrive(h *header, data []byte) {
+	ep := ch.ep
+	if h.length < 0 || h.eager() > maxEager || len(data) > h.eager() || ch.missing != 0 ||
+		h.announced && h.ticket == 0 || h.loan > maxLoans || ep.withdrawn[h.ticket] != nil {
+		ep.violate("a malformed message")
+		return
+	}
+	ch.missing = h.eager() - len(data)
+	ch.place(ch.inbox.expected(h.tag), h, data)
+}
+
+// place gives a message to its receive or, if that is nil, keeps it.
+func (ch *channel) place(r *Request, h *header, data []byte) {
+	ep := ch.ep
+	ep.counters.Received.add(h.length)
+	if r != nil {
+		ch.match(r, h, data)
+		return
+	}
+	if !ch.hold(h.eager() + messageCost) {
+		return
+	}
+	ep.counters.Unexpected++
+	m := ep.w.messages.get(h.eager())
+	m.ch, m.header, m.data = ch, *h, append(m.data, data...)
+	ch.inbox.matcher.Keep(&m.entry, h.tag)
+	if len(data) < h.eager() {
+		ch.partial = m
+	}
+	if h.ticket != 0 {
+		if ep.withdrawn == nil {
+			ep.withdrawn = map[uint64]*message{}
+		}
+		ep.withdrawn[h.ticket] = m
+	}
+}
+
+// match starts a receive on a message, of which data has arrived so far.
+func (ch *channel) match(r *Request, h *header, data []byte) {
+	ep := ch.ep
+	if r.limit > 0 {
+		r.buf = make([]byte, min(h.length, r.limit))
+	}
+	n, truncated := tagmatch.Fit(h.length, len(r.buf))
+	r.start(ep, kindPull, r.buf[:n])
+	r.tag, r.peerTicket, r.err, r.moved = h.tag, h.ticket, truncated, copy(r.buf, data)
+	switch {
+	case len(data) == h.length:
+		r.received()
+	case ep.phase > open:
+		r.abort(ep.err)
+	case h.announced:
+		ep.fetch(r, h)
+	default:
+		r.state, ch.receiver, ch.partial = assembling, r, nil
+	}
+	ch.consume(h.eager() + messageCost)
+}
+
+func (ch *channel) arriveMore(data []byte) {
+	if len(data) == 0 || len(data) > ch.missing {
+		ch.ep.violate("a fragment of no message")
+		return
+	}
+	ch.missing -= len(data)
+	r, m := ch.receiver, ch.partial
+	if ch.missing == 0 {
+		ch.receiver, ch.partial = nil, nil
+	}
+	if r != nil {
+		if r.moved += copy(r.buf[r.moved:], data); ch.missing == 0 {
+			r.received()
+		}
+	} else if m != nil {
+		m.data = append(m.data, data...)
+	}
+}
+
+// received ends a receive that has its data, and tells a sender that waits.
+func (r *Request) received() {
+	if ep := r.ep; r.peerTicket != 0 && ep.phase <= open {
+		ep.tell(control{kind: ctlTaken, a: r.peerTicket})
+	}
+	r.succeed()
+}
+
+// A message is one that no receive has taken yet. The stream and the active
+// messages also use the type for plain buffers.
+type message struct {
+	entry tagmatch.Entry[*message]
+	ch    *channel
+	header
+	data   []byte
+	serial uint64 // counts its lives
+}
+
+func (m *message) envelope() Envelope { return Envelope{m.tag, m.length, m.ch.ep} }
+
+// claim puts the message beyond other receives, and beyond its sender's Cancel.
+func (m *message) claim() {
+	m.ch.inbox.matcher.Take(&m.entry)
+	if m.ticket != 0 {
+		delete(m.ch.ep.withdrawn, m.ticket)
+	}
+}
+
+// deliver hands a claimed message to its receive.
+func (m *message) deliver(r *Request) {
+	ch := m.ch
+	ch.held -= m.eager() + messageCost
+	ch.match(r, &m.header, m.data)
+	ch.ep.w.messages.put(m)
+}
+
+// drop discards the message, unless it is claimed.
+func (m *message) drop() {
+	if m.entry.Queued() {
+		m.claim()
+		m.discard()
+	}
+}
+
+// discard frees a claimed message, and its credit.
+func (m *message) discard() {
+	ch, cost := m.ch, m.eager()+messageCost
+	if ch.partial == m {
+		ch.partial = nil
+	}
+	ch.ep.w.messages.put(m)
+	ch.held -= cost
+	ch.consume(cost)
+}
+
+// A messagePool keeps spare messages by the power of two that their data can
+// hold, up to a limit on their weight.
+type messagePool struct {
+	spare         [32][]*message
+	weight, limit int
+}
+
+const minBufferBits = 5
+
+func sizeClass(n int) int { return max(minBufferBits, bits.Len(uint(max(n, 1)-1))) }
+
+// get returns a message with no data, and room for n bytes.
+func (p *messagePool) get(n int) *message {
+	class := sizeClass(n)
+	spare := p.spare[class]
+	if len(spare) == 0 {
+		m := &message{data: make([]byte, 0, 1<<class)}
+		m.entry.Value = m
+		return m
+	}
+	last := len(spare) - 1
+	m := spare[last]
+	spare[last], p.spare[class] = nil, spare[:last]
+	p.weight -= cap(m.data) + messageCost
+	return m
+}
+
+func (p *messagePool) put(m *message) {
+	m.ch, m.data = nil, m.data[:0]
+	m.serial++
+	class := sizeClass(cap(m.data))
+	if p.weight >= p.limit {
+		if len(p.spare[class]) > 0 {
+			return
+		}
+		// Traffic has moved on to other sizes.
+		p.spare, p.weight = [32][]*message{}, 0
+	}
+	p.spare[class] = append(p.spare[class], m)
+	p.weight += cap(m.data) + messageCost
+}

@@ -1,0 +1,137 @@
+package core
+
+import (
+	"fmt"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// A Remote is memory of an endpoint's peer. Its operations are not ordered,
+// among themselves or with messages, except by Endpoint.Flush.
+type Remote struct {
+	ep   *Endpoint
+	key  *uct.RemoteKey
+	skew uint64 // the memory's address modulo wordSize
+}
+
+func (ep *Endpoint) checkConnected() error {
+	if ep.err == nil && ep.phase != open {
+		return ucs.ErrNotConnected
+	}
+	return ep.err
+}
+
+// Share returns the key with which the peer's Open gains m's access. It stays
+// valid until m is closed.
+func (ep *Endpoint) Share(m *Memory) ([]byte, error) {
+	if err := ep.checkConnected(); err != nil {
+		return nil, err
+	}
+	switch {
+	case m == nil || m.w != ep.w:
+		return nil, fmt.Errorf("%w: only memory of the endpoint's own worker can be shared", ucs.ErrInvalid)
+	case m.closed:
+		return nil, errMemoryClosed
+	}
+	region, err := m.region(ep.transport)
+	if err != nil {
+		return nil, err
+	}
+	key, err := region.PackKey()
+	return append(key, byte(mem.Addr(m.bytes)%wordSize)), err
+}
+
+// Open parses what the peer's Share returned.
+func (ep *Endpoint) Open(key []byte) (*Remote, error) {
+	if err := ep.checkConnected(); err != nil {
+		return nil, err
+	}
+	last := len(key) - 1
+	if last < 0 || key[last] >= wordSize {
+		return nil, fmt.Errorf("%w: these %d bytes are not a key", ucs.ErrInvalid, len(key))
+	}
+	unpacked, err := ep.transport.domain.UnpackKey(key[:last])
+	if err != nil {
+		return nil, err
+	}
+	m := &Remote{ep, unpacked, uint64(key[last])}
+	if ep.remotes == nil {
+		ep.remotes = map[*Remote]struct{}{}
+	}
+	ep.remotes[m] = struct{}{}
+	return m, nil
+}
+
+// Len returns the size of the memory.
+func (m *Remote) Len() int { return m.key.Len() }
+
+// Close releases the key; closing the endpoint does too. Operations that have
+// not finished may fail.
+func (m *Remote) Close() {
+	delete(m.ep.remotes, m)
+	closeKey(m.key)
+}
+
+// check says why an access cannot be posted, before any piece of it is.
+func (m *Remote) check(r *Request, access uct.Access, offset uint64, n int) error {
+	if err := m.ep.check(r); err != nil {
+		return err
+	}
+	switch size := uint64(m.key.Len()); {
+	case m.key.Access()&access == 0:
+		return fmt.Errorf("%w: the memory was not shared for it", ucs.ErrRemoteAccess)
+	case offset > size || uint64(n) > size-offset:
+		return fmt.Errorf("%w: %d bytes at offset %d do not fit memory of %d", ucs.ErrRemoteAccess, n, offset, size)
+	}
+	return nil
+}
+
+// Put writes buf at offset. r ends when buf may be reused; only Endpoint.Flush
+// tells that the data is visible at the peer.
+func (m *Remote) Put(buf []byte, offset uint64, r *Request) error {
+	if err := m.check(r, uct.RemoteWrite, offset, len(buf)); err != nil {
+		return err
+	}
+	ep := m.ep
+	ep.counters.Put.add(len(buf))
+	if len(buf) <= min(ep.transport.Put.MaxShort, minZcopy) && ep.main.link.PutShort(buf, m.key, offset) == nil {
+		r.buf, r.length, r.err = buf, len(buf), nil
+		ep.w.complete(r)
+		return nil
+	}
+	r.start(ep, kindPut, buf)
+	ep.startAccess(r, m.key, offset)
+	return nil
+}
+
+// Get fills buf from offset.
+func (m *Remote) Get(buf []byte, offset uint64, r *Request) error {
+	if err := m.check(r, uct.RemoteRead, offset, len(buf)); err != nil {
+		return err
+	}
+	m.ep.counters.Got.add(len(buf))
+	r.start(m.ep, kindGet, buf)
+	m.ep.startAccess(r, m.key, offset)
+	return nil
+}
+
+// Flush ends r when all earlier puts and atomics are visible at the peer. It
+// does not wait for messages.
+func (ep *Endpoint) Flush(r *Request) error {
+	if err := ep.check(r); err != nil {
+		return err
+	}
+	ep.flush(r)
+	return nil
+}
+
+func (ep *Endpoint) flush(r *Request) {
+	r.start(ep, kindFlush, nil)
+	if ep.bulk.ready {
+		ep.bulk.enqueue(r)
+	} else {
+		ep.main.enqueue(r)
+	}
+}

@@ -1,0 +1,215 @@
+package core
+
+import (
+	"slices"
+
+	"github.com/gouct/gouct/uct"
+)
+
+// A long message is announced, and moves once its receive is known. If it lies
+// in a Memory whose key can be lent, the receiver gets it. Otherwise the receiver
+// asks the sender to push it in fragments.
+
+// A loan is a Memory whose key the peer holds, so that no message repeats it.
+type loan struct {
+	memory *Memory
+	users  int
+}
+
+const (
+	maxLoans = 16
+	// minLent is the shortest message that is cheaper to get than to copy, where
+	// a get does not need the sender's CPU.
+	minLent = 16 << 10
+)
+
+// lend finds a key for a send if that pays. It returns true if the key has yet
+// to leave.
+func (ep *Endpoint) lend(r *Request) (queued bool) {
+	t, n := ep.transport, len(r.buf)
+	if n <= ep.eager && (n < minLent || t.NeedsTargetProgress && !t.mapsPeers()) {
+		return false
+	}
+	// A key that allows more than reading is given away only by Share.
+	m := ep.w.memoryOf(r.buf)
+	if m == nil || m.access&uct.RemoteAll != uct.RemoteRead || t.Get.MaxBcopy == 0 {
+		return false
+	}
+	i := slices.IndexFunc(ep.loans, func(l loan) bool { return l.memory == m })
+	if queued = i < 0; queued {
+		if i = ep.newLoan(m); i < 0 {
+			return false
+		}
+	}
+	ep.loans[i].users++
+	m.users++
+	r.loan, r.memory = i+1, m
+	return queued
+}
+
+// newLoan sends a Memory's key and returns its index, or -1.
+func (ep *Endpoint) newLoan(m *Memory) int {
+	region := m.usableRegion(ep.transport)
+	if region == nil {
+		return -1
+	}
+	key, err := region.PackKey()
+	if err != nil || len(key) > ep.room(idControl) {
+		return -1
+	}
+	i := slices.IndexFunc(ep.loans, func(l loan) bool { return l.memory == nil })
+	if i < 0 && len(ep.loans) < maxLoans {
+		i, ep.loans = len(ep.loans), append(ep.loans, loan{})
+	}
+	if i < 0 {
+		if i = slices.IndexFunc(ep.loans, func(l loan) bool { return l.users == 0 }); i < 0 {
+			return -1
+		}
+		delete(ep.loans[i].memory.borrowers, ep)
+	}
+	ep.loans[i].memory, m.borrowers[ep] = m, i
+	ep.tell(control{kind: ctlLend, a: uint64(i), blob: key})
+	return i
+}
+
+// recall ends a loan that no send uses.
+func (ep *Endpoint) recall(i int) {
+	delete(ep.loans[i].memory.borrowers, ep)
+	ep.loans[i].memory = nil
+	ep.tell(control{kind: ctlLend, a: uint64(i)})
+}
+
+func (ep *Endpoint) borrow(i uint64, packed []byte) {
+	if i >= maxLoans {
+		ep.violate("a key too many")
+		return
+	}
+	if ep.borrowed == nil {
+		ep.borrowed = make([]*uct.RemoteKey, maxLoans)
+	}
+	closeKey(ep.borrowed[i])
+	ep.borrowed[i] = nil
+	if len(packed) > 0 {
+		// Without the key, messages are pushed instead.
+		ep.borrowed[i], _ = ep.transport.domain.UnpackKey(packed)
+	}
+}
+
+func (ep *Endpoint) endLoans() {
+	for i, l := range ep.loans {
+		if l.memory != nil {
+			ep.recall(i)
+		}
+	}
+	for _, key := range ep.borrowed {
+		closeKey(key)
+	}
+	ep.borrowed = nil
+}
+
+func closeKey(key *uct.RemoteKey) {
+	if key != nil {
+		_ = key.Close() // what will not close stays with the domain
+	}
+}
+
+func (ch *channel) announce(r *Request) error {
+	ep := ch.ep
+	if ch.credit < messageCost {
+		return ch.starve()
+	}
+	if r.ticket == 0 {
+		ep.tickets.issue(r)
+	}
+	var offset uint64
+	if r.loan != 0 {
+		offset = r.memory.offsetOf(r.buf)
+	}
+	if err := ep.main.send(idAnnounce, nil, ch.number, r.tag, uint64(len(r.buf)), r.ticket, uint64(r.loan), offset); err != nil {
+		return err
+	}
+	ch.charge(len(r.buf), 0)
+	r.unlist()
+	r.state = offered
+	return nil
+}
+
+// fetch starts to bring an announced message to the receive that matched it.
+func (ep *Endpoint) fetch(r *Request, h *header) {
+	switch {
+	case len(r.buf) == 0:
+		r.received()
+	case h.loan != 0 && ep.borrowed != nil && ep.borrowed[h.loan-1] != nil:
+		ep.counters.Pulled++
+		r.state = begun
+		ep.startAccess(r, ep.borrowed[h.loan-1], h.offset)
+	default:
+		ep.counters.Pushed++
+		ep.tickets.issue(r)
+		r.state = pushed
+		ep.tell(control{kind: ctlPush, a: h.ticket, b: r.ticket, c: uint64(len(r.buf))})
+	}
+}
+
+// pulled follows the get of a message. A sender that gave up may have reused its
+// buffer, and where that cannot stop the get, its word is needed that it did not.
+func (r *Request) pulled() {
+	switch ep := r.ep; {
+	case !ep.transport.mapsPeers():
+		r.received()
+	case ep.phase > open:
+		r.abort(ep.err)
+	default:
+		ep.tickets.issue(r)
+		r.state = confirming
+		ep.tell(control{kind: ctlTaken, a: r.peerTicket, b: r.ticket})
+	}
+}
+
+func (ep *Endpoint) taken(ticket, confirm uint64) {
+	ep.settleTicket(ticket, offered, nil)
+	if confirm != 0 {
+		ep.tell(control{kind: ctlIntact, a: confirm})
+	}
+}
+
+func (ep *Endpoint) push(ticket, peerTicket, wanted uint64) {
+	r := ep.tickets.find(ticket, offered)
+	if r == nil || wanted == 0 || wanted > uint64(len(r.buf)) {
+		ep.violate("a request for data that was not announced")
+		return
+	}
+	r.kind, r.state, r.peerTicket, r.moved, r.length = kindPush, begun, peerTicket, 0, int(wanted)
+	ep.laneFor(r.length).enqueue(r)
+}
+
+func (l *lane) postPush(r *Request) error {
+	data := r.nextPiece(min(l.ep.room(idData), r.length-r.moved))
+	if err := l.send(idData, data, r.peerTicket); err != nil {
+		return err
+	}
+	if r.moved += len(data); r.moved == r.length {
+		r.succeed()
+	}
+	return nil
+}
+
+func (ep *Endpoint) arriveData(ticket uint64, data []byte) {
+	r := ep.tickets.find(ticket, pushed)
+	if r == nil || len(data) > len(r.buf)-r.moved {
+		ep.violate("data that was not asked for")
+		return
+	}
+	if r.moved += copy(r.buf[r.moved:], data); r.moved == len(r.buf) {
+		r.succeed()
+	}
+}
+
+// withdraw lets the peer take a message back, unless it has been matched.
+func (ep *Endpoint) withdraw(ticket uint64) {
+	if m := ep.withdrawn[ticket]; m != nil {
+		m.drop()
+		ep.tell(control{kind: ctlWithdrawn, a: ticket})
+		ep.active.deliver()
+	}
+}

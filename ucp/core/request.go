@@ -1,0 +1,249 @@
+package core
+
+import (
+	"fmt"
+
+	"github.com/gouct/gouct/tagmatch"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// A Request follows one operation at a time. The zero value is ready; reuse it,
+// and operations allocate nothing. It must not be copied.
+type Request struct {
+	// Done, if set, is called when the operation ends: inside Progress or a
+	// Close, never inside the call that posts it. Without it, an operation that
+	// finishes at once is not Pending on return.
+	Done func(*Request)
+
+	state  state
+	kind   kind
+	err    error
+	buf    []byte
+	tag    uint64
+	length int // the result
+	ep     *Endpoint
+
+	// A posted receive.
+	inbox *Inbox
+	limit int // the most that RecvNew allocates
+	entry tagmatch.Entry[*Request]
+
+	// An operation under way.
+	list               *requestList
+	prev, next         *Request
+	moved              int // bytes of buf that are done or posted
+	ticket, peerTicket uint64
+	loan               int // the index of a lent key, plus one
+
+	// Remote access.
+	lane    *lane
+	memory  *Memory // holds buf
+	key     *uct.RemoteKey
+	offset  uint64
+	round   int // bytes posted since comp was last idle
+	atomic  atomicState
+	comp    ucs.Completion
+	resumed func(error) // resume, bound once
+}
+
+type state uint8
+
+const (
+	idle       state = iota
+	ending           // waiting for Done to be called
+	posted           // in an Inbox
+	queued           // in a requestList, not begun
+	begun            // partly posted, and in its list until all is
+	aborted          // over but for what uct still holds
+	offered          // a send that waits for its receive
+	assembling       // a receive that waits for the rest of an eager message
+	pushed           // a receive that waits for the data it asked for
+	confirming       // a receive that waits to hear that what it read was intact
+	greeting         // a Try
+	leaving          // a Shutdown
+)
+
+type kind uint8
+
+const (
+	kindSend kind = iota
+	kindSendSync
+	kindWrite
+	kindCloseWrite
+	kindRead
+	kindPush // the sender's half of a rendezvous with no key
+	kindPull // the receiver's half of a rendezvous with one
+	kindPut
+	kindGet
+	kindAtomic
+	kindAtomicPost
+	kindFlush
+)
+
+var (
+	errRequestBusy = fmt.Errorf("%w: an operation needs a Request that is not pending", ucs.ErrInvalid)
+	errCanceled    = fmt.Errorf("request was %w", ucs.ErrCanceled)
+)
+
+// Pending reports whether the operation still owns the request and its buffer.
+// The other methods describe one that does not.
+func (r *Request) Pending() bool { return r.state != idle }
+
+// Err returns the operation's error.
+func (r *Request) Err() error { return r.err }
+
+// Len returns how many bytes were moved. After an error it is exact only for a
+// Write and for a truncated receive.
+func (r *Request) Len() int { return r.length }
+
+// Bytes returns the part of the buffer that was moved.
+func (r *Request) Bytes() []byte { return r.buf[:r.length] }
+
+// Tag returns the tag of the message that a receive matched.
+func (r *Request) Tag() uint64 { return r.tag }
+
+// Sender returns the endpoint of the message that a receive matched.
+func (r *Request) Sender() *Endpoint { return r.ep }
+
+// Value returns the old value that an atomic operation fetched.
+func (r *Request) Value() uint64 { return r.atomic.old | uint64(r.atomic.old32) }
+
+// Release lets go of the last operation's buffer and endpoint, for a request
+// that is kept for later.
+func (r *Request) Release() {
+	if r.state == idle {
+		r.buf, r.length, r.ep, r.inbox = nil, 0, nil, nil
+	}
+}
+
+// Cancel asks for the operation to end early, with ucs.ErrCanceled. A message
+// is never cut short or lost by it: one that is moving already ends as usual.
+// Where the peer or the device must answer first, the request stays Pending
+// until it has, or until the endpoint is closed.
+func (r *Request) Cancel() {
+	switch r.state {
+	case posted:
+		r.inbox.cancel(r)
+	case queued:
+		r.interrupt()
+	case begun:
+		r.cancelBegun()
+	case offered:
+		r.ep.tell(control{kind: ctlWithdraw, a: r.ticket})
+	case greeting:
+		r.ep.dropAttempt(errCanceled)
+	case leaving:
+		r.ep.Abort(errCanceled)
+	}
+}
+
+func (r *Request) cancelBegun() {
+	switch r.kind {
+	case kindWrite, kindPut, kindGet:
+		if r.moved < len(r.buf) {
+			r.interrupt()
+		}
+	case kindSendSync:
+		r.err = errCanceled // acted on once its last fragment has gone
+	}
+}
+
+// interrupt cancels a request in a list, and lets those behind it go on.
+func (r *Request) interrupt() {
+	ep := r.ep
+	r.abort(errCanceled)
+	ep.kick()
+}
+
+func (r *Request) unusable() bool { return r == nil || r.state != idle }
+
+// start readies a request for an operation that may not finish at once.
+func (r *Request) start(ep *Endpoint, k kind, buf []byte) {
+	r.ep, r.kind, r.buf, r.state = ep, k, buf, queued
+	r.err, r.length, r.moved = nil, 0, 0
+}
+
+// complete ends a request that holds nothing.
+func (w *Worker) complete(r *Request) {
+	if r.Done == nil {
+		r.state = idle
+		return
+	}
+	w.callLater(r)
+}
+
+func (w *Worker) callLater(r *Request) {
+	r.state, w.chores = ending, true
+	w.ended.Push(r)
+}
+
+// succeed ends a request that has moved all of its buffer.
+func (r *Request) succeed() {
+	r.length = len(r.buf)
+	r.finish()
+}
+
+// abort ends a request with an error, as soon as uct has let go of its buffer.
+func (r *Request) abort(err error) {
+	r.err, r.state = err, aborted
+	if r.kind == kindWrite {
+		r.length = r.moved
+	}
+	r.unlist()
+	if r.comp.Pending() == 0 {
+		r.finish()
+	}
+}
+
+func (r *Request) finish() {
+	r.unlist()
+	if r.ticket != 0 {
+		r.ep.tickets.release(r)
+	}
+	if r.loan != 0 {
+		r.ep.loans[r.loan-1].users--
+	}
+	if r.memory != nil {
+		r.memory.users--
+	}
+	r.loan, r.memory, r.key, r.lane = 0, nil, nil, nil
+	r.ep.w.complete(r)
+}
+
+// A requestList is a queue from which any request can leave.
+type requestList struct{ head, tail *Request }
+
+func (l *requestList) push(r *Request) {
+	r.list, r.prev = l, l.tail
+	if l.tail != nil {
+		l.tail.next = r
+	} else {
+		l.head = r
+	}
+	l.tail = r
+}
+
+func (l *requestList) abort(err error) {
+	for l.head != nil {
+		l.head.abort(err)
+	}
+}
+
+func (r *Request) unlist() {
+	l := r.list
+	if l == nil {
+		return
+	}
+	if r.prev != nil {
+		r.prev.next = r.next
+	} else {
+		l.head = r.next
+	}
+	if r.next != nil {
+		r.next.prev = r.prev
+	} else {
+		l.tail = r.prev
+	}
+	r.list, r.prev, r.next = nil, nil, nil
+}

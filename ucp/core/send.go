@@ -1,0 +1,148 @@
+package core
+
+import (
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// Send sends buf under a tag. r ends when buf may be reused, which for more than
+// 8 KiB, or a quarter of the peer's window, may be only after it is received.
+func (ep *Endpoint) Send(tag uint64, buf []byte, r *Request) error {
+	return ep.tags.send(tag, buf, r)
+}
+
+// SendSync is Send, but r ends only after a receive has matched the message.
+func (ep *Endpoint) SendSync(tag uint64, buf []byte, r *Request) error {
+	return ep.tags.enqueue(kindSendSync, tag, buf, r)
+}
+
+// TrySend sends a short message at once, or returns ucs.ErrNoResource. It keeps
+// nothing of buf, which may stay on the caller's stack.
+func (ep *Endpoint) TrySend(tag uint64, buf []byte) error {
+	switch ch := &ep.tags; {
+	case ch.canSendNow(len(buf)):
+		return ch.sendWhole(tag, buf)
+	case ep.err != nil:
+		return ep.err
+	case ep.phase == open && len(buf) > ep.wholeData:
+		return &ucs.LimitError{What: "the length of a TrySend", Need: len(buf), Limit: ep.wholeData}
+	}
+	return ucs.ErrNoResource
+}
+
+func (ch *channel) canSendNow(n int) bool {
+	return n <= ch.ep.wholeData && ch.credit >= n+messageCost && ch.sends.head == nil
+}
+
+func (ch *channel) send(tag uint64, buf []byte, r *Request) error {
+	if r.unusable() || !ch.canSendNow(len(buf)) || ch.sendWhole(tag, buf) != nil {
+		return ch.enqueue(kindSend, tag, buf, r)
+	}
+	r.buf, r.length, r.err = buf, len(buf), nil
+	ch.ep.w.complete(r)
+	return nil
+}
+
+func (ch *channel) enqueue(k kind, tag uint64, buf []byte, r *Request) error {
+	ep := ch.ep
+	if err := ep.check(r); err != nil {
+		return err
+	}
+	r.start(ep, k, buf)
+	r.tag = tag
+	if ch.sends.push(r); r.prev == nil {
+		ep.main.kick()
+	}
+	return nil
+}
+
+func (ch *channel) sendWhole(tag uint64, buf []byte) (err error) {
+	ep, id := ch.ep, idTagged+uct.AmID(ch.number)
+	if len(buf) <= ep.shortData {
+		err = ep.sendWord(id, tag, buf)
+	} else {
+		err = ep.main.send(id, buf, tag)
+	}
+	if err == nil {
+		ch.charge(len(buf), len(buf))
+	}
+	return err
+}
+
+// charge accounts for a message that has begun to leave.
+func (ch *channel) charge(length, eager int) {
+	ch.credit -= eager + messageCost
+	ch.ep.counters.Sent.add(length)
+}
+
+// post sends the next piece of the oldest message, choosing its protocol first.
+func (ch *channel) post(r *Request) error {
+	ep, n := ch.ep, len(r.buf)
+	if r.state == begun {
+		return ch.postMore(r)
+	}
+	if err := ep.active.refusal(ch, n); err != nil {
+		r.abort(err)
+		return nil
+	}
+	if r.loan == 0 && ep.lend(r) {
+		return nil // the key goes first
+	}
+	switch {
+	case r.loan != 0 || n > ep.eager:
+		return ch.announce(r)
+	case ch.credit < n+messageCost:
+		return ch.starve()
+	case r.kind == kindSend && n <= ep.room(idTagged):
+		err := ch.sendWhole(r.tag, r.buf)
+		if err == nil {
+			r.succeed()
+		}
+		return err
+	}
+	return ch.postFirst(r)
+}
+
+func (ch *channel) postFirst(r *Request) error {
+	ep := ch.ep
+	if r.kind == kindSendSync && r.ticket == 0 {
+		ep.tickets.issue(r)
+	}
+	n := min(len(r.buf), ep.room(idFirst))
+	if err := ep.main.send(idFirst, r.buf[:n], ch.number, r.tag, uint64(len(r.buf)), r.ticket); err != nil {
+		return err
+	}
+	ch.charge(len(r.buf), len(r.buf))
+	r.state = begun
+	r.sentEager(n)
+	return nil
+}
+
+func (ch *channel) postMore(r *Request) error {
+	data := r.nextPiece(ch.ep.room(idMore))
+	err := ch.ep.main.send(idMore, data, ch.number)
+	if err == nil {
+		r.sentEager(len(data))
+	}
+	return err
+}
+
+// nextPiece returns up to limit bytes of what is left of the buffer.
+func (r *Request) nextPiece(limit int) []byte {
+	rest := r.buf[r.moved:]
+	return rest[:min(len(rest), limit)]
+}
+
+func (r *Request) sentEager(n int) {
+	switch r.moved += n; {
+	case r.moved < len(r.buf):
+	case r.kind == kindSend:
+		r.succeed()
+	default:
+		r.unlist()
+		if r.state = offered; r.err != nil {
+			r.err = nil
+			r.Cancel()
+		}
+	}
+}

@@ -1,0 +1,95 @@
+package core
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// parting is the exchange of goodbyes that makes closing lose nothing: once the
+// peer's has arrived, it has all that was sent before ours.
+type parting struct {
+	request     *Request
+	said, heard bool
+	early       bool  // the peer's came before Commit
+	cause       error // of whichever side began
+	flush       Request
+	sent        ucs.Completion
+	linger      *uct.Timer
+}
+
+// lingerTime bounds the wait for the last goodbye to leave, since the peer may
+// close before it acknowledges that.
+const lingerTime = 250 * time.Millisecond
+
+// Shutdown ends unfinished requests as Close does, but r ends only when the peer
+// has everything that had finished here, and knows that the endpoint is closing.
+// The endpoint still needs Close.
+func (ep *Endpoint) Shutdown(r *Request) error {
+	if r.unusable() {
+		return errRequestBusy
+	}
+	p := &ep.parting
+	if p.request != nil {
+		return errEndpointClosed
+	}
+	r.start(ep, kindFlush, nil)
+	r.state, p.request = leaving, r
+	switch ep.phase {
+	case open:
+		ep.phase, p.cause = closing, errShutDown
+		ep.stop(errShutDown)
+		ep.abortTransfers(errShutDown)
+		p.flush.Done = func(*Request) { ep.sayGoodbye() }
+		ep.flush(&p.flush)
+	case closing:
+	case ended:
+		p.end(nil)
+	default:
+		ep.end(errShutDown)
+	}
+	ep.refuse(errEndpointClosed)
+	return nil
+}
+
+func (ep *Endpoint) sayGoodbye() {
+	if p := &ep.parting; !p.said {
+		p.said = true
+		ep.tell(control{kind: ctlGoodbye, a: flag(p.heard)})
+	}
+}
+
+func (ep *Endpoint) hearGoodbye(isReply bool) {
+	p := &ep.parting
+	if p.early = ep.phase < open; p.early || p.heard {
+		return
+	}
+	p.heard, p.cause = true, cmp.Or(p.cause, ErrPeerClosed)
+	if isReply {
+		ep.end(nil)
+		return
+	}
+	ep.phase = closing
+	ep.stop(ErrPeerClosed)
+	ep.abortTransfers(ErrPeerClosed)
+	ep.abortTickets(ErrPeerClosed)
+	p.sent.Done = ep.end
+	p.linger = ep.w.uct.NewTimer(func() { ep.end(nil) })
+	p.linger.Reset(lingerTime)
+	ep.sayGoodbye()
+	ep.tell(control{kind: ctlHangUp})
+}
+
+func (p *parting) end(err error) {
+	if p.linger != nil {
+		p.linger.Stop()
+	}
+	if r := p.request; r != nil {
+		if p.request = nil; !p.heard && r.ep.committed() {
+			r.err = err
+		}
+		r.finish()
+	}
+}

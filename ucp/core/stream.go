@@ -1,0 +1,172 @@
+package core
+
+import (
+	"fmt"
+	"io"
+
+	"github.com/gouct/gouct/ucs"
+)
+
+// A streamChannel is a byte stream. Bytes go straight to a waiting Read, and
+// otherwise to the backlog, whose size the credit bounds.
+type streamChannel struct {
+	channel
+	writeClosed bool
+
+	reads   requestList
+	backlog ucs.Queue[*message]
+	taken   int   // of the backlog's first buffer
+	end     error // what Read returns after the backlog
+}
+
+// minChunk is the smallest buffer of the backlog.
+const minChunk = 4 << 10
+
+var errWriteClosed = fmt.Errorf("the stream was closed for writing: %w", ucs.ErrClosed)
+
+// Write adds buf to the endpoint's byte stream. Writes do not interleave.
+func (ep *Endpoint) Write(buf []byte, r *Request) error {
+	s := &ep.stream
+	if s.writeClosed && ep.err == nil {
+		return errWriteClosed
+	}
+	if r.unusable() || len(buf) == 0 || !s.canSendNow(len(buf)) || s.sendBytes(buf) != nil {
+		return s.enqueue(kindWrite, 0, buf, r)
+	}
+	r.buf, r.length, r.err = buf, len(buf), nil
+	ep.w.complete(r)
+	return nil
+}
+
+// CloseWrite ends the stream after the Writes before it. The peer's Read then
+// gives io.EOF.
+func (ep *Endpoint) CloseWrite(r *Request) error {
+	err := ep.stream.enqueue(kindCloseWrite, 0, nil, r)
+	ep.stream.writeClosed = ep.stream.writeClosed || err == nil
+	return err
+}
+
+func (s *streamChannel) sendBytes(data []byte) error {
+	err := s.ep.main.sendBare(idStream, data)
+	if err == nil {
+		s.credit -= len(data)
+		s.ep.counters.Written += uint64(len(data))
+	}
+	return err
+}
+
+func (s *streamChannel) post(r *Request) (err error) {
+	data := r.nextPiece(min(s.credit, s.ep.room(idStream)))
+	switch {
+	case r.kind == kindCloseWrite:
+		err = s.ep.sendControl(&control{kind: ctlCloseWrite})
+	case len(data) > 0:
+		err = s.sendBytes(data)
+	case len(r.buf) > 0:
+		err = s.starve()
+	}
+	if err != nil {
+		return err
+	}
+	r.state = begun
+	if r.moved += len(data); r.moved == len(r.buf) {
+		r.succeed()
+	}
+	return nil
+}
+
+// Read reads from the endpoint's byte stream. r ends once there is at least one
+// byte, or with io.EOF if the peer has ended the stream or shut down.
+func (ep *Endpoint) Read(buf []byte, r *Request) error {
+	s := &ep.stream
+	switch {
+	case r.unusable():
+		return errRequestBusy
+	case s.backlog.Len() == 0 && s.end != nil:
+		return s.end
+	}
+	r.start(ep, kindRead, buf)
+	if s.backlog.Len() == 0 && len(buf) > 0 {
+		s.reads.push(r)
+		return nil
+	}
+	r.length = s.take(buf)
+	ep.w.complete(r)
+	return nil
+}
+
+func (s *streamChannel) take(buf []byte) (n int) {
+	for n < len(buf) && s.backlog.Len() > 0 {
+		chunk := *s.backlog.At(0)
+		copied := copy(buf[n:], chunk.data[s.taken:])
+		n, s.taken = n+copied, s.taken+copied
+		if s.taken == len(chunk.data) {
+			s.ep.w.messages.put(s.backlog.Pop())
+			s.taken = 0
+		}
+	}
+	s.held -= n
+	s.consume(n)
+	return n
+}
+
+func (s *streamChannel) arrive(data []byte) {
+	ep := s.ep
+	if s.end != nil {
+		ep.violate("bytes after the end of its stream")
+		return
+	}
+	ep.counters.Read += uint64(len(data))
+	for r := s.reads.head; r != nil && len(data) > 0; r = s.reads.head {
+		n := copy(r.buf[r.length:], data)
+		r.length, data = r.length+n, data[n:]
+		if r.length == len(r.buf) {
+			r.finish()
+		} else if r.state == queued {
+			// More may come in this same poll.
+			r.state, ep.w.chores = begun, true
+			ep.w.filling.Push(ep)
+		}
+		s.consume(n)
+	}
+	if len(data) > 0 && s.hold(len(data)) {
+		s.keep(data)
+	}
+}
+
+func (s *streamChannel) keep(data []byte) {
+	if n := s.backlog.Len(); n > 0 {
+		last := *s.backlog.At(n - 1)
+		fits := min(len(data), cap(last.data)-len(last.data))
+		last.data, data = append(last.data, data[:fits]...), data[fits:]
+	}
+	if len(data) > 0 {
+		chunk := s.ep.w.messages.get(max(len(data), minChunk))
+		chunk.data = append(chunk.data, data...)
+		s.backlog.Push(chunk)
+	}
+}
+
+// endRead ends a Read that has some bytes.
+func (ep *Endpoint) endRead() {
+	if r := ep.stream.reads.head; r != nil && r.state == begun {
+		r.finish()
+	}
+}
+
+func (s *streamChannel) arriveEnd() { s.stop(io.EOF) }
+
+func (s *streamChannel) stop(err error) {
+	if err == ErrPeerClosed { //nolint:errorlint // never wrapped here
+		err = io.EOF
+	}
+	if s.end == nil {
+		s.end = err
+	}
+	s.ep.endRead()
+	s.reads.abort(err)
+}
+
+func (s *streamChannel) discard() {
+	s.backlog, s.end = ucs.Queue[*message]{}, errEndpointClosed
+}

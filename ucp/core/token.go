@@ -1,0 +1,90 @@
+package core
+
+import (
+	"crypto/rand"
+	"encoding/binary"
+)
+
+// A tokenTable finds an endpoint by the random number that starts each message
+// to it. Only its peer knows the number, so no other peer of the same interface
+// can speak in its name.
+type tokenTable struct {
+	slots []tokenSlot // indexed by a token's low bits
+	used  int
+}
+
+type tokenSlot struct {
+	token uint64
+	ep    *Endpoint
+}
+
+func newTokenTable() tokenTable { return tokenTable{slots: make([]tokenSlot, 4)} }
+
+func (t *tokenTable) slot(token uint64) *tokenSlot { return &t.slots[token&uint64(len(t.slots)-1)] }
+
+func (t *tokenTable) find(token uint64) *Endpoint {
+	if s := t.slot(token); s.token == token {
+		return s.ep
+	}
+	return nil
+}
+
+func (t *tokenTable) add(ep *Endpoint) uint64 {
+	if t.used++; 2*t.used > len(t.slots) {
+		old := t.slots
+		t.slots = make([]tokenSlot, 2*len(old))
+		for _, s := range old {
+			if s.ep != nil {
+				*t.slot(s.token) = s
+			}
+		}
+	}
+	for {
+		var random [8]byte
+		_, _ = rand.Read(random[:]) // documented never to fail
+		if token := binary.LittleEndian.Uint64(random[:]); t.slot(token).ep == nil {
+			*t.slot(token) = tokenSlot{token, ep}
+			return token
+		}
+	}
+}
+
+func (t *tokenTable) remove(token uint64) {
+	*t.slot(token) = tokenSlot{}
+	t.used--
+}
+
+// A ticketTable numbers the requests of one endpoint that its peer must name.
+// A ticket is an index plus one, and a serial number above it.
+type ticketTable struct {
+	requests []*Request
+	free     []uint32
+	serial   uint32
+}
+
+func (t *ticketTable) issue(r *Request) {
+	if len(t.free) == 0 {
+		t.free = append(t.free, uint32(len(t.requests)))
+		t.requests = append(t.requests, nil)
+	}
+	last := len(t.free) - 1
+	i := t.free[last]
+	t.free, t.requests[i] = t.free[:last], r
+	t.serial++
+	r.ticket = uint64(t.serial)<<32 | uint64(i+1)
+}
+
+// find returns the request that holds a ticket, if it is in the given state.
+func (t *ticketTable) find(ticket uint64, s state) *Request {
+	if i := uint32(ticket) - 1; int64(i) < int64(len(t.requests)) {
+		if r := t.requests[i]; r != nil && r.ticket == ticket && r.state == s {
+			return r
+		}
+	}
+	return nil
+}
+
+func (t *ticketTable) release(r *Request) {
+	i := uint32(r.ticket) - 1
+	t.requests[i], t.free, r.ticket = nil, append(t.free, i), 0
+}

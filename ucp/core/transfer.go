@@ -1,0 +1,157 @@
+package core
+
+import (
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// A transfer is a request that waits in a lane: a put, get, atomic or flush, or
+// the data of a rendezvous. It leaves the lane's list when its last piece is
+// posted, so any number are in flight at once.
+
+const (
+	// minZcopy is the shortest transfer that is worth moving in place.
+	minZcopy = 1 << 10
+	// maxPiece bounds how long one uct operation keeps the worker or the wire.
+	maxPiece = 1 << 20
+	// maxRound bounds what one transfer has in flight, and so how long a
+	// canceled one takes to end.
+	maxRound = 8 << 20
+)
+
+// startAccess queues the put or get of r's buffer.
+func (ep *Endpoint) startAccess(r *Request, key *uct.RemoteKey, offset uint64) {
+	r.key, r.offset = key, offset
+	if r.memory = ep.w.memoryOf(r.buf); r.memory != nil {
+		r.memory.users++
+	}
+	ep.laneFor(len(r.buf)).enqueue(r)
+}
+
+func (l *lane) enqueue(r *Request) {
+	r.lane, r.round = l, 0
+	r.comp.Reset()
+	l.transfers.push(r)
+	l.kick()
+}
+
+// transfer posts the next piece of the lane's oldest transfer.
+func (l *lane) transfer(r *Request) error {
+	if r.kind == kindPush {
+		return l.postPush(r)
+	}
+	if r.comp.Pending() == 0 {
+		r.round = 0
+	} else if r.round >= maxRound || r.kind == kindAtomic {
+		return errIdle
+	}
+	r.comp.Done = nil // so that what finishes at once needs no callback
+	last, err := l.postPiece(r)
+	if r.comp.Pending() > 0 {
+		if r.resumed == nil {
+			r.resumed = r.resume
+		}
+		r.comp.Done = r.resumed
+	}
+	switch {
+	case err == nil:
+		if r.state = begun; last {
+			r.unlist()
+			r.proceed()
+		}
+	case err == ucs.ErrNoResource || l.link.Err() != nil: //nolint:errorlint // never wrapped
+		return err
+	default:
+		r.fail(err)
+	}
+	return nil
+}
+
+func (l *lane) postPiece(r *Request) (last bool, err error) {
+	var n int
+	switch r.kind {
+	case kindFlush:
+		return true, l.link.Flush(uct.FlushRemote, &r.comp)
+	case kindAtomic, kindAtomicPost:
+		return l.postAtomic(r)
+	case kindPut:
+		n, err = l.putPiece(r)
+	default:
+		n, err = l.getPiece(r)
+	}
+	if err == nil {
+		r.moved, r.round = r.moved+n, r.round+n
+	}
+	return r.moved == len(r.buf), err
+}
+
+// inPlace returns the region of r's buffer, or nil if it must be copied.
+func (r *Request) inPlace(limits *uct.Limits) *uct.Region {
+	m := r.memory
+	if m == nil || len(r.buf) < minZcopy || limits.MaxZcopy == 0 || r.kind != kindPut && m.access&uct.ReadOnly != 0 {
+		return nil
+	}
+	return m.usableRegion(r.ep.transport)
+}
+
+func (l *lane) putPiece(r *Request) (int, error) {
+	limits, offset := &l.ep.transport.Put, r.offset+uint64(r.moved)
+	if region := r.inPlace(limits); region != nil {
+		piece := r.nextPiece(min(limits.MaxZcopy, maxPiece))
+		return len(piece), l.link.PutZcopy(piece, region, r.key, offset, &r.comp)
+	}
+	piece := r.nextPiece(min(limits.MaxBcopy, maxPiece))
+	return l.link.PutBcopy(len(piece), func(dst []byte) int { return copy(dst, piece) }, r.key, offset)
+}
+
+func (l *lane) getPiece(r *Request) (int, error) {
+	limits, offset := &l.ep.transport.Get, r.offset+uint64(r.moved)
+	if region := r.inPlace(limits); region != nil {
+		piece := r.nextPiece(min(limits.MaxZcopy, maxPiece))
+		return len(piece), l.link.GetZcopy(piece, region, r.key, offset, &r.comp)
+	}
+	piece := r.nextPiece(min(limits.MaxBcopy, maxPiece))
+	return len(piece), l.link.GetBcopy(piece, r.key, offset, &r.comp)
+}
+
+// resume is called when uct has ended all that r had posted.
+func (r *Request) resume(err error) {
+	switch {
+	case r.state == aborted:
+		r.finish()
+	case err != nil:
+		if r.ep.phase == ended {
+			err = r.ep.cause
+		}
+		r.fail(err)
+	case r.list != nil:
+		r.lane.kick()
+	default:
+		r.proceed()
+	}
+}
+
+// fail ends a transfer with an error. A sender would wait for ever on a message
+// that could not be read, so that takes the endpoint with it.
+func (r *Request) fail(err error) {
+	ep := r.ep
+	if r.kind == kindPull {
+		ep.lose(err)
+	}
+	r.abort(err)
+}
+
+// proceed takes the step after the last piece, if that has ended.
+func (r *Request) proceed() {
+	switch ep := r.ep; {
+	case r.comp.Pending() > 0:
+	case r.kind == kindPull:
+		r.pulled()
+	case r.kind == kindFlush && r.lane != &ep.main && ep.phase == ended:
+		r.abort(ep.cause)
+	case r.kind == kindFlush && r.lane != &ep.main:
+		ep.main.enqueue(r)
+	default:
+		r.succeed()
+	}
+}

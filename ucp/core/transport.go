@@ -1,0 +1,66 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// A transport is one of a worker's transports, opened as far as it has been
+// needed, so that a device that is never chosen locks no memory.
+type transport struct {
+	uct.Transport
+	index  int
+	domain *uct.Domain
+	iface  *uct.Interface
+	uct.Attributes
+}
+
+func (w *Worker) transport(name string) (*transport, error) {
+	if w.closed {
+		return nil, errWorkerClosed
+	}
+	for _, t := range w.transports {
+		if t.Name() == name {
+			return t, nil
+		}
+	}
+	return nil, fmt.Errorf("%w: transport %q is not configured", ucs.ErrUnreachable, name)
+}
+
+func (t *transport) openDomain() (err error) {
+	if t.domain == nil {
+		t.domain, err = t.Open("")
+	}
+	return err
+}
+
+func (w *Worker) openInterface(t *transport) error {
+	if t.iface != nil {
+		return nil
+	}
+	if err := t.openDomain(); err != nil {
+		return err
+	}
+	iface, err := t.domain.OpenInterface(w.uct, w.config.Interface)
+	if err != nil {
+		return err
+	}
+	for id := range numIDs {
+		if err := iface.SetHandler(id, w.handler(id)); err != nil {
+			return errors.Join(err, iface.Close())
+		}
+	}
+	t.iface, t.Attributes = iface, iface.Attributes()
+	return nil
+}
+
+// reliableConnected reports whether each endpoint is an RDMA queue pair, on
+// which a small message waits for all the bulk that was posted before it.
+func (t *transport) reliableConnected() bool { return !t.ConnectToInterface }
+
+// mapsPeers reports whether peers map what the transport allocates. They can
+// then read it even after its owner has closed their endpoint.
+func (t *transport) mapsPeers() bool { return t.Name() == "shm" }

@@ -1,0 +1,159 @@
+package core
+
+import (
+	"encoding/binary"
+
+	"github.com/gouct/gouct/uct"
+)
+
+// Every message is the receiving endpoint's token, then the little-endian words
+// listed here, then any data.
+const (
+	idTagged   uct.AmID = iota // tag: a whole message
+	idActive                   // handler id: a whole message
+	idStream                   // nothing
+	idFirst                    // channel, tag, length, ticket: the start of an eager message
+	idMore                     // channel: more of it
+	idAnnounce                 // channel, tag, length, ticket, loan, offset: a rendezvous
+	idData                     // the receiver's ticket: data that it asked for
+	idControl                  // kind, a, b, c
+	numIDs
+)
+
+var wordsOf = [numIDs]int{idTagged: 1, idActive: 1, idFirst: 4, idMore: 1, idAnnounce: 6, idData: 1, idControl: 4}
+
+const (
+	wordSize = 8
+	// maxShort is the longest message that is worth a copy to make it a short one.
+	maxShort = 128
+)
+
+func word(b []byte, i int) uint64 { return binary.LittleEndian.Uint64(b[i*wordSize:]) }
+
+func flag(b bool) uint64 {
+	if b {
+		return 1
+	}
+	return 0
+}
+
+// room returns the most data that one message of a kind carries.
+func (ep *Endpoint) room(id uct.AmID) int { return ep.fragment - wordsOf[id]*wordSize }
+
+// sendWord is send on the main lane, for one word and up to shortData bytes.
+func (ep *Endpoint) sendWord(id uct.AmID, word uint64, data []byte) error {
+	b := ep.w.scratch[:wordSize+len(data)]
+	binary.LittleEndian.PutUint64(b, word)
+	copy(b[wordSize:], data)
+	return ep.main.link.AmShort(id, ep.peerToken, b)
+}
+
+// send posts one message, whose data must fit its room.
+func (l *lane) send(id uct.AmID, data []byte, words ...uint64) error {
+	ep := l.ep
+	size := (1+len(words))*wordSize + len(data)
+	if size <= ep.shortData+2*wordSize {
+		return l.link.AmShort(id, ep.peerToken, ep.w.scratch[:pack(ep.w.scratch[:], words, data)])
+	}
+	_, err := l.link.AmBcopy(id, size, func(dst []byte) int {
+		binary.LittleEndian.PutUint64(dst, ep.peerToken)
+		return wordSize + pack(dst[wordSize:], words, data)
+	})
+	return err
+}
+
+// sendBare is send for a message with no words, which needs no joining.
+func (l *lane) sendBare(id uct.AmID, data []byte) error {
+	if wordSize+len(data) <= l.ep.transport.Am.MaxShort {
+		return l.link.AmShort(id, l.ep.peerToken, data)
+	}
+	return l.send(id, data)
+}
+
+func pack(dst []byte, words []uint64, data []byte) int {
+	for i, w := range words {
+		binary.LittleEndian.PutUint64(dst[i*wordSize:], w)
+	}
+	n := len(words) * wordSize
+	return n + copy(dst[n:], data)
+}
+
+// handler returns the uct handler of one kind of message. What has no live
+// token is dropped: its endpoint has gone, or never was.
+func (w *Worker) handler(id uct.AmID) uct.Handler {
+	if id == idTagged {
+		return w.handleTagged
+	}
+	return func(m uct.Message) { w.dispatch(id, m.Data) }
+}
+
+// handleTagged is dispatch, cut short for the most frequent message.
+func (w *Worker) handleTagged(m uct.Message) {
+	if b := m.Data; len(b) >= 2*wordSize {
+		if ep := w.tokens.find(word(b, 0)); ep != nil && ep.phase == open {
+			ep.tags.arriveWhole(word(b, 1), b[2*wordSize:])
+			return
+		}
+	}
+	w.dispatch(idTagged, m.Data)
+}
+
+func (w *Worker) dispatch(id uct.AmID, b []byte) {
+	if len(b) < wordSize {
+		return
+	}
+	if ep := w.tokens.find(word(b, 0)); ep != nil {
+		ep.receive(id, b[wordSize:])
+	}
+}
+
+// receive acts on a message. The peer may still be able to write to body, so
+// each word is read once.
+func (ep *Endpoint) receive(id uct.AmID, body []byte) {
+	if len(body) < wordsOf[id]*wordSize {
+		ep.violate("a message that is cut short")
+		return
+	}
+	data := body[wordsOf[id]*wordSize:]
+	if id == idControl {
+		ep.obey(control{controlKind(word(body, 0)), word(body, 1), word(body, 2), word(body, 3), data})
+		return
+	}
+	if ep.phase > open {
+		return
+	}
+	switch id {
+	case idTagged:
+		ep.tags.arriveWhole(word(body, 0), data)
+	case idActive:
+		ep.active.arriveWhole(word(body, 0), data)
+	case idStream:
+		ep.stream.arrive(data)
+	case idData:
+		ep.arriveData(word(body, 0), data)
+	default:
+		ep.receivePart(id, body, data)
+	}
+}
+
+// receivePart acts on the messages that tagged and active messages share.
+func (ep *Endpoint) receivePart(id uct.AmID, body, data []byte) {
+	number := word(body, 0)
+	if number >= channelStream {
+		ep.violate("a message for an unknown channel")
+		return
+	}
+	ch := ep.channels()[number]
+	if id == idMore {
+		ch.arriveMore(data)
+	} else {
+		h := header{tag: word(body, 1), length: int(word(body, 2)), ticket: word(body, 3), announced: id == idAnnounce}
+		if h.announced {
+			h.loan, h.offset = word(body, 4), word(body, 5)
+		}
+		ch.arrive(&h, data)
+	}
+	if number == channelActive {
+		ep.active.deliver()
+	}
+}

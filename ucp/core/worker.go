@@ -1,0 +1,191 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gouct/gouct/internal/spin"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// A Worker drives a set of endpoints. Its Inbox receives the tagged messages of
+// all that have none of their own.
+type Worker struct {
+	Inbox
+	uct     *uct.Worker
+	tokens  tokenTable
+	inside  bool // Progress is on the stack
+	chores  bool // the lists below may hold work
+	closed  bool
+	scratch [maxShort]byte
+
+	ended   ucs.Queue[*Request]  // their Done is owed a call
+	filling ucs.Queue[*Endpoint] // their oldest Read has some bytes
+	lost    ucs.Queue[*Endpoint] // their links have failed
+	drained int                  // polls since the oldest of those did
+
+	config     Config
+	transports []*transport
+	endpoints  map[*Endpoint]struct{}
+	handlers   []Handler
+	memories   []*Memory // by address
+	messages   messagePool
+	bulkLanes  int
+	spin       spin.Policy
+}
+
+var (
+	errWorkerClosed   = fmt.Errorf("worker: %w", ucs.ErrClosed)
+	errInsideCallback = fmt.Errorf("the worker is %w: a callback cannot wait or close it", ucs.ErrBusy)
+)
+
+// NewWorker returns a worker with no endpoints.
+func NewWorker(config Config) (*Worker, error) {
+	config, err := config.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	w := &Worker{config: config, endpoints: map[*Endpoint]struct{}{}, tokens: newTokenTable()}
+	w.Inbox.w, w.messages.limit = w, 4*max(config.Window, defaultWindow)
+	for i, t := range config.Transports {
+		if _, err := w.transport(t.Name()); err == nil {
+			return nil, fmt.Errorf("%w: transport %s is listed twice", ucs.ErrInvalid, t.Name())
+		}
+		w.transports = append(w.transports, &transport{Transport: t, index: i})
+	}
+	if w.uct, err = uct.NewWorker(); err != nil {
+		return nil, err
+	}
+	return w, nil
+}
+
+// Progress moves all operations on and runs callbacks, without blocking. It
+// returns zero if it found nothing to do, as it does when called from a callback.
+func (w *Worker) Progress() int {
+	if w.inside {
+		return 0
+	}
+	w.inside = true
+	defer w.leave()
+	events := w.uct.Progress()
+	if w.chores {
+		events += w.doChores(events)
+	}
+	return events
+}
+
+func (w *Worker) leave() { w.inside = false }
+
+// maxDrainPolls bounds how long a busy worker waits for a lost peer's last
+// messages, which may lie behind the news of its loss.
+const maxDrainPolls = 1024
+
+func (w *Worker) doChores(arrived int) (events int) {
+	for ; w.filling.Len() > 0; events++ {
+		w.filling.Pop().endRead()
+	}
+	if w.lost.Len() > 0 {
+		events++
+		if w.drained++; arrived == 0 || w.drained >= maxDrainPolls {
+			for w.drained = 0; w.lost.Len() > 0; {
+				w.lost.Pop().settleLoss()
+			}
+		}
+	}
+	events += w.runCallbacks()
+	w.chores = w.lost.Len()+w.ended.Len()+w.filling.Len() > 0
+	return events
+}
+
+// runCallbacks leaves what its callbacks add to the next call, so that a chain
+// of operations cannot hold Progress for ever.
+func (w *Worker) runCallbacks() int {
+	n := w.ended.Len()
+	for range n {
+		r := w.ended.Pop()
+		r.state = idle
+		if r.Done != nil {
+			r.Done(r)
+		}
+	}
+	return n
+}
+
+// settle runs the callbacks of what a Close has ended, or from a callback leaves
+// them to Progress.
+func (w *Worker) settle() {
+	if !w.inside {
+		w.inside = true
+		defer w.leave()
+		w.runCallbacks()
+	}
+}
+
+// Arm returns false if Progress has work now. Otherwise the next Sleep ends once
+// it has.
+func (w *Worker) Arm() bool { return !w.chores && w.uct.Arm() }
+
+// Sleep follows an Arm that returned true, and uses no CPU until there may be
+// work, Wake is called or ctx ends. Another goroutine may use the worker
+// meanwhile, if it calls Wake afterwards.
+func (w *Worker) Sleep(ctx context.Context) error { return w.uct.Sleep(ctx) }
+
+// Wake ends the current Sleep, or else the next. Any goroutine may call it.
+func (w *Worker) Wake() { w.uct.Wake() }
+
+// ProgressUntil makes progress until done returns true or ctx ends. With nothing
+// to do it spins for some microseconds, and then sleeps.
+func (w *Worker) ProgressUntil(ctx context.Context, done func() bool) error {
+	if w.inside {
+		return errInsideCallback
+	}
+	for idle := w.spin.Begin(); !done(); {
+		switch {
+		case w.closed:
+			return errWorkerClosed
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case w.Progress() > 0:
+			idle.Worked()
+		case idle.Again():
+		case idle.Patient():
+			idle.Yield()
+		case w.Arm():
+			if err := w.Sleep(ctx); err != nil && !done() {
+				return err
+			}
+			idle.Woke()
+		}
+	}
+	return nil
+}
+
+// Close closes the worker's endpoints, as Endpoint.Close does, and its memory.
+// It cannot be called from a callback. Closing twice does nothing.
+func (w *Worker) Close() error {
+	if w.inside {
+		return errInsideCallback
+	}
+	if w.closed {
+		return nil
+	}
+	w.closed = true
+	for ep := range w.endpoints {
+		ep.close()
+	}
+	errs := []error{w.uct.Close()}
+	w.Inbox.close(errWorkerClosed)
+	w.settle()
+	for _, m := range slices.Clone(w.memories) {
+		errs = append(errs, m.Close())
+	}
+	for _, t := range w.transports {
+		if t.domain != nil {
+			errs = append(errs, t.domain.Close())
+		}
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,174 @@
+package ucp_test
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"log/slog"
+	"net"
+	"runtime"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/internal/testenv"
+	"github.com/gouct/gouct/mlx5sim"
+	"github.com/gouct/gouct/ucp"
+	"github.com/gouct/gouct/ucp/internal/testbed"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/tcp"
+)
+
+func requireEcho(t *testing.T, client *ucp.Conn) {
+	ctx, want := testbed.Context(t), testbed.Bytes(100, 1)
+	require.NoError(t, client.Send(ctx, 1, want))
+	_, got, err := client.RecvNew(ctx, 1, ucp.ExactTag, 100)
+	require.NoError(t, err)
+	testbed.SameBytes(t, want, got)
+}
+
+func TestDialFallsBackAndSaysWhy(t *testing.T) {
+	withTCP := func(bed testbed.Bed) ucp.Config {
+		config := on(bed, ucp.Config{ConnectTimeout: 5 * time.Second})
+		config.Transports = append(config.Transports, tcp.Transport{})
+		return config
+	}
+	for name, test := range map[string]struct {
+		reason string
+		spoil  func(bed testbed.Bed, dialer, listener *ucp.Config)
+	}{
+		"the listener lacks it": {"not configured", func(_ testbed.Bed, _, listener *ucp.Config) {
+			*listener = ucp.Config{Transports: []uct.Transport{tcp.Transport{}}}
+		}},
+		"the dialer has no such device": {"nonesuch", func(_ testbed.Bed, dialer, _ *ucp.Config) {
+			dialer.Devices["rc_mlx5"] = "nonesuch"
+		}},
+		"one queue pair will not connect": {"INIT2RTR", func(bed testbed.Bed, _, _ *ucp.Config) {
+			bed.Adapter.Fail(mlx5sim.Failure{Call: "INIT2RTR_QP", Errno: syscall.EINVAL})
+		}},
+		"nothing gets through": {"", func(bed testbed.Bed, _, _ *ucp.Config) {
+			bed.Adapter.SetFaults(mlx5sim.Faults{Stall: true})
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			testenv.CheckLeaks(t)
+			bed := testbed.Model(t, mlx5sim.Config{})
+			dialer, listener := withTCP(bed), withTCP(bed)
+			test.spoil(bed, &dialer, &listener)
+			client, server := connect(t, &ucp.Dialer{Config: dialer}, listen(t, listener))
+			for _, path := range []ucp.Path{client.Path(), server.Path()} {
+				require.Equal(t, "tcp", path.Transport)
+				require.Len(t, path.Rejected, 1)
+				require.Contains(t, path.String(), "not rc_mlx5: ")
+				require.Contains(t, path.String(), test.reason)
+			}
+			go echo(server)
+			requireEcho(t, client)
+		})
+	}
+}
+
+func TestDialListsWhatItTriedWhenNothingWorks(t *testing.T) {
+	testenv.CheckLeaks(t)
+	l := listen(t, on(testbed.Named(t, "tcp"), ucp.Config{}))
+	d := ucp.Dialer{Config: on(testbed.Named(t, "rc_mlx5"), ucp.Config{})}
+	_, err := d.Dial(t.Context(), l.Addr().String())
+	require.ErrorIs(t, err, ucs.ErrUnreachable)
+	require.ErrorContains(t, err, "not rc_mlx5: at the peer")
+}
+
+func TestStrangersDoNotHoldUpAccept(t *testing.T) {
+	testenv.CheckLeaks(t)
+	var log bytes.Buffer
+	l := listen(t, ucp.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	for junk, refused := range map[string]bool{
+		"":                                false,
+		"gouct u":                         false,
+		"GET / HTTP/1.1\r\n":              true,
+		"gouct ucp 1\n\xff\xff":           true,
+		"gouct ucp 1\n\x02\x00{]":         true,
+		"gouct ucp 1\n\x02\x00{}\x00\x00": true,
+	} {
+		stranger, err := net.Dial("tcp", l.Addr().String())
+		require.NoError(t, err)
+		defer func() { require.NoError(t, stranger.Close()) }()
+		_, err = io.WriteString(stranger, junk)
+		require.NoError(t, err)
+		if refused {
+			_, _ = io.ReadAll(stranger) // returns once it is shut out, by a close or a reset
+		}
+	}
+	client, server := connect(t, new(ucp.Dialer), l)
+	go echo(server)
+	requireEcho(t, client)
+	require.NoError(t, l.Close())
+	require.Contains(t, log.String(), "does not speak this version of ucp")
+	require.Contains(t, log.String(), "ucp: connected")
+	requireEcho(t, client) // it outlives its listener
+	_, err := l.Accept()
+	require.ErrorIs(t, err, net.ErrClosed)
+}
+
+func TestDialGivesUpOnASilentServer(t *testing.T) {
+	testenv.CheckLeaks(t)
+	silent, err := net.Listen("tcp", anyPort)
+	require.NoError(t, err)
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Millisecond)
+	defer cancel()
+	_, err = ucp.Dial(ctx, silent.Addr().String())
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+	require.NoError(t, silent.Close())
+}
+
+func TestBadSettingsAreNamed(t *testing.T) {
+	testenv.CheckLeaks(t)
+	for want, config := range map[string]ucp.Config{
+		"Window is 100":    {Window: 100},
+		"negative":         {CloseTimeout: -1},
+		`names "rc_mlx"`:   {Devices: map[string]string{"rc_mlx": "mlx5_0"}},
+		"needs transports": {Transports: []uct.Transport{}},
+		"listed twice":     {Transports: []uct.Transport{tcp.Transport{}, tcp.Transport{}}},
+	} {
+		_, err := config.Listen(anyPort)
+		require.ErrorIs(t, err, ucs.ErrInvalid)
+		require.ErrorContains(t, err, want)
+	}
+}
+
+func TestAThousandQuietConnectionsAreCheap(t *testing.T) {
+	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
+		config, count := on(bed, ucp.Config{}), 1000
+		if testbed.Race {
+			count = 100
+		}
+		d, l := &ucp.Dialer{Config: config}, listen(t, config)
+		connect(t, d, l)
+		heap, goroutines := testbed.HeapInUse(), runtime.NumGoroutine()
+		var conns []*ucp.Conn
+		for range count {
+			client, err := d.Dial(t.Context(), l.Addr().String())
+			require.NoError(t, err)
+			server, err := l.AcceptConn(t.Context())
+			require.NoError(t, err)
+			conns = append(conns, client, server)
+			require.NoError(t, client.Send(t.Context(), 1, []byte("hello")))
+			_, got, err := server.RecvNew(t.Context(), 1, ucp.ExactTag, 10)
+			require.NoError(t, err)
+			require.Equal(t, "hello", string(got))
+		}
+		each := (testbed.HeapInUse() - heap) / len(conns)
+		t.Log("heap bytes for each end:", each)
+		require.Less(t, each, 12<<10)
+		require.Less(t, runtime.NumGoroutine()-goroutines, 20)
+		var closing sync.WaitGroup
+		for _, c := range conns {
+			closing.Go(func() { assert.NoError(t, c.Close()) })
+		}
+		closing.Wait()
+	}, "shm", "tcp", "rc_mlx5")
+}

@@ -1,0 +1,114 @@
+package ucp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+
+	"github.com/gouct/gouct/ucs"
+)
+
+// A Listener accepts connections, which share their transports' queues and Memory.
+type Listener struct {
+	door
+	backlog chan *Conn
+	once    sync.Once
+}
+
+var _ net.Listener = (*Listener)(nil)
+
+// maxBacklog bounds the connections that wait for Accept.
+const maxBacklog = 4096
+
+var (
+	errBacklogFull = fmt.Errorf("the listener is %w: %d connections wait for Accept", ucs.ErrBusy, maxBacklog)
+	errNotAMesh    = fmt.Errorf("%w: this is a Listener, not a Mesh", ucs.ErrStale)
+)
+
+// Listen listens on a host and port, with the default settings. No other port is
+// opened.
+func Listen(address string) (*Listener, error) { return Config{}.Listen(address) }
+
+// Listen listens on a host and port, with these settings.
+func (c Config) Listen(address string) (*Listener, error) {
+	l := &Listener{backlog: make(chan *Conn, maxBacklog)}
+	if err := l.open(address, c); err != nil {
+		return nil, fmt.Errorf("ucp: listen on %s: %w", address, err)
+	}
+	l.serve(l.admit)
+	return l, nil
+}
+
+func (l *Listener) admit(h *handshake, intro note) error {
+	switch {
+	case intro.Secret != "":
+		return h.refuse(errNotAMesh)
+	case len(l.backlog) == maxBacklog:
+		return h.refuse(errBacklogFull)
+	}
+	if err := h.send("", note{}); err != nil {
+		return err
+	}
+	c, err := l.node.newConn(h.socket.LocalAddr(), h.socket.RemoteAddr())
+	if err != nil {
+		return err
+	}
+	if err = h.consider(c); err == nil {
+		select {
+		case l.backlog <- c:
+			return nil
+		default:
+			err = errBacklogFull
+		}
+	}
+	return errors.Join(err, c.Close())
+}
+
+// AcceptConn returns the next connection.
+func (l *Listener) AcceptConn(ctx context.Context) (*Conn, error) {
+	if l.ctx.Err() != nil {
+		return nil, ErrClosed
+	}
+	select {
+	case c := <-l.backlog:
+		return c, nil
+	case <-l.ctx.Done():
+		return nil, ErrClosed
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// Accept is AcceptConn for net.Listener. The connection is a *Conn.
+func (l *Listener) Accept() (net.Conn, error) {
+	c, err := l.AcceptConn(context.Background())
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+// Addr returns the host and port to dial.
+func (l *Listener) Addr() net.Addr { return l.socket.Addr() }
+
+// Close stops listening, and closes the connections that were not accepted. The
+// others go on. Closing twice does nothing.
+func (l *Listener) Close() (err error) {
+	l.once.Do(func() {
+		err = l.shut()
+		var unaccepted []*Conn
+		for drained := false; !drained; {
+			select {
+			case c := <-l.backlog:
+				unaccepted = append(unaccepted, c)
+			default:
+				drained = true
+			}
+		}
+		_ = closeAll(unaccepted) // the user has sent nothing on them that could be lost
+		err = errors.Join(err, l.node.release())
+	})
+	return err
+}

@@ -1,0 +1,81 @@
+package ucp
+
+import (
+	"github.com/gouct/gouct/ucp/core"
+	"github.com/gouct/gouct/uct"
+)
+
+// Access is what peers that are given a Memory's key may do to it.
+type Access = uct.Access
+
+// The kinds of access.
+const (
+	RemoteRead   = uct.RemoteRead
+	RemoteWrite  = uct.RemoteWrite
+	RemoteAtomic = uct.RemoteAtomic
+	RemoteAll    = uct.RemoteAll
+)
+
+// Memory is memory that moves without a copy, and that peers can be given access
+// to. It serves all connections of the Listener, Dialer or Mesh that it came
+// from: pass any slice of it to any call. It lasts until its own Close.
+type Memory struct {
+	node           *node
+	memory         *core.Memory
+	shared, closed bool
+}
+
+// An allocator gives a node's memory calls to the types that embed it.
+type allocator struct{ node *node }
+
+// Allocate returns size zeroed bytes of the fastest kind of memory. It is outside
+// the Go heap: touching it after Close crashes the program.
+//
+// If access is RemoteRead alone, a peer that is sent a long message from the
+// memory fetches it itself, and so gets the key to read all of the memory.
+func (a allocator) Allocate(size int, access Access) (*Memory, error) {
+	return a.adopt(func(w *core.Worker) (*core.Memory, error) { return w.Allocate(size, access) })
+}
+
+// Register is Allocate for memory that the caller has, such as a Go slice.
+func (a allocator) Register(buf []byte, access Access) (*Memory, error) {
+	return a.adopt(func(w *core.Worker) (*core.Memory, error) { return w.Register(buf, access) })
+}
+
+func (a allocator) adopt(create func(*core.Worker) (*core.Memory, error)) (*Memory, error) {
+	n := a.node
+	n.lock()
+	defer n.unlock()
+	if n.closed {
+		return nil, ErrClosed
+	}
+	memory, err := create(n.worker)
+	if err != nil {
+		return nil, err
+	}
+	n.users++
+	return &Memory{node: n, memory: memory}, nil
+}
+
+// Bytes returns the memory.
+func (m *Memory) Bytes() []byte { return m.memory.Bytes() }
+
+// Close revokes the memory's keys, and frees it if it came from Allocate. It
+// returns ucs.ErrBusy while a call needs it. Closing twice does nothing.
+func (m *Memory) Close() error {
+	n := m.node
+	n.lock()
+	if m.closed {
+		n.unlock()
+		return nil
+	}
+	err := m.memory.Close()
+	if m.closed = err == nil; m.closed && m.shared {
+		n.shared--
+	}
+	n.unlock()
+	if err != nil {
+		return err
+	}
+	return n.release()
+}

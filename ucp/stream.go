@@ -1,0 +1,143 @@
+package ucp
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"net"
+	"os"
+	"slices"
+	"time"
+)
+
+var _ net.Conn = (*Conn)(nil)
+
+// Read reads from the connection's byte stream. It returns io.EOF after the
+// peer's CloseWrite or Close, and an error that matches ucs.ErrPeerFailed if the
+// peer died.
+func (c *Conn) Read(buf []byte) (int, error) {
+	w := c.begin()
+	defer c.end(w)
+	if c.reading.expired {
+		return 0, c.streamError("read", os.ErrDeadlineExceeded)
+	}
+	return c.awaitStream("read", &c.reading, w, c.ep.Read(buf, &w.Request))
+}
+
+// Write writes to the connection's byte stream. Concurrent Writes do not
+// interleave.
+func (c *Conn) Write(buf []byte) (int, error) {
+	w := c.begin()
+	defer c.end(w)
+	if c.writing.expired {
+		return 0, c.streamError("write", os.ErrDeadlineExceeded)
+	}
+	return c.awaitStream("write", &c.writing, w, c.ep.Write(buf, &w.Request))
+}
+
+// CloseWrite ends the stream in this direction, after the Writes before it.
+// Messages and remote access go on.
+func (c *Conn) CloseWrite() error {
+	w := c.begin()
+	defer c.end(w)
+	_, err := c.awaitStream("close", &c.writing, w, c.ep.CloseWrite(&w.Request))
+	return err
+}
+
+func (c *Conn) awaitStream(op string, d *deadline, w *waiter, posted error) (int, error) {
+	if posted != nil {
+		return 0, c.streamError(op, posted)
+	}
+	if w.expired = false; w.Pending() {
+		d.waiters = append(d.waiters, w)
+		c.node.wait(context.Background(), w)
+		i := slices.Index(d.waiters, w)
+		d.waiters = slices.Delete(d.waiters, i, i+1)
+	}
+	err := w.Err()
+	if err == nil {
+		return w.Len(), nil
+	}
+	if w.expired {
+		err = os.ErrDeadlineExceeded
+	}
+	return w.Len(), c.streamError(op, err)
+}
+
+func (c *Conn) streamError(op string, err error) error {
+	if err = cmp.Or(c.closed, err); err == io.EOF { //nolint:errorlint // only the bare one ends a stream
+		return err
+	}
+	return &net.OpError{Op: op, Net: "ucp", Source: c.local, Addr: c.remote, Err: err}
+}
+
+// SetDeadline sets the deadline of Read and Write. Other calls take a context.
+func (c *Conn) SetDeadline(t time.Time) error { return c.setDeadlines(t, &c.reading, &c.writing) }
+
+// SetReadDeadline sets the deadline of Read.
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadlines(t, &c.reading) }
+
+// SetWriteDeadline sets the deadline of Write.
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadlines(t, &c.writing) }
+
+func (c *Conn) setDeadlines(t time.Time, deadlines ...*deadline) error {
+	n := c.node
+	n.lock()
+	defer n.mu.Unlock()
+	if c.closed != nil {
+		return c.streamError("set", ErrClosed)
+	}
+	for _, d := range deadlines {
+		d.set(n, t)
+	}
+	return nil
+}
+
+// A deadline cancels the calls in one direction of the stream. It does not move
+// the worker on, so it wakes them itself.
+type deadline struct {
+	at      time.Time
+	expired bool
+	timer   *time.Timer
+	waiters []*waiter
+}
+
+func (d *deadline) set(n *node, t time.Time) {
+	d.stop()
+	d.at, d.expired = t, false
+	d.check(n)
+}
+
+func (d *deadline) stop() {
+	if d.at = (time.Time{}); d.timer != nil {
+		d.timer.Stop()
+	}
+}
+
+func (d *deadline) check(n *node) {
+	switch left := time.Until(d.at); {
+	case d.at.IsZero():
+	case left <= 0:
+		d.expire()
+	case d.timer != nil:
+		d.timer.Reset(left)
+	default:
+		d.timer = time.AfterFunc(left, func() {
+			n.lock()
+			defer n.mu.Unlock()
+			d.check(n)
+		})
+	}
+}
+
+func (d *deadline) expire() {
+	d.expired = true
+	// Newest first, or canceling one Write would start the next.
+	for _, w := range slices.Backward(d.waiters) {
+		if w.Pending() {
+			w.expired, w.Done = true, nil
+			w.Cancel()
+			w.wake(nil)
+		}
+	}
+}

@@ -1,0 +1,234 @@
+package ucp
+
+import (
+	"context"
+	"runtime"
+	"time"
+
+	"github.com/gouct/gouct/ucp/core"
+)
+
+// A goroutine that must wait becomes the node's poller, displacing any other, so
+// that on the fast path it finds its own answer. With nothing to do it turns
+// into the sleeper, which the netpoller wakes directly. Displaced waiters park
+// until their requests end. When the last poller leaves, the keeper takes over.
+
+// A waiter is a request, and the means to wait for it.
+type waiter struct {
+	core.Request
+	wakeup  chan struct{}
+	wake    func(*core.Request)
+	expired bool // a deadline canceled the request
+}
+
+// maxSpare bounds what a burst of calls leaves behind.
+const maxSpare = 1024
+
+func (n *node) getWaiter() *waiter {
+	if last := len(n.spare) - 1; last >= 0 {
+		w := n.spare[last]
+		n.spare = n.spare[:last]
+		return w
+	}
+	return n.newWaiter()
+}
+
+func (n *node) newWaiter() *waiter {
+	w := &waiter{wakeup: make(chan struct{}, 1)}
+	w.wake = func(*core.Request) {
+		if n.woke = true; n.sleeper == w {
+			n.worker.Wake()
+		} else {
+			signal(w.wakeup)
+		}
+	}
+	return w
+}
+
+// putWaiter keeps a waiter for reuse, unless its request was left to end alone.
+func (n *node) putWaiter(w *waiter) {
+	if !w.Pending() && len(n.spare) < maxSpare {
+		w.Release()
+		n.spare = append(n.spare, w)
+	}
+}
+
+// wait returns when w's request or ctx has ended. The lock is held at both ends.
+func (n *node) wait(ctx context.Context, w *waiter) {
+	n.keeper.waits++
+	if n.poller = w; n.sleeper != nil {
+		n.rouse()
+	}
+	for w.Pending() && ctx.Err() == nil {
+		if n.poller == w {
+			n.poll(ctx, w)
+		} else {
+			n.park(ctx, w)
+		}
+	}
+	if n.poller == w {
+		n.poller = nil
+	}
+}
+
+// poll makes progress until w's wait is over, or it is not the poller any more.
+// The keeper's wait ends with the node.
+func (n *node) poll(ctx context.Context, w *waiter) {
+	idle, isKeeper := n.policy.Begin(), w == &n.keeper.waiter
+	for n.poller == w && (w.Pending() || isKeeper && !n.closed) && ctx.Err() == nil {
+		n.woke = false
+		switch {
+		case n.worker.Progress() > 0:
+			idle.Worked()
+			if !w.Pending() && !isKeeper {
+				return
+			}
+			if n.woke {
+				n.unlocked(runtime.Gosched)
+			}
+		case idle.Again():
+		case idle.Patient() && (!isKeeper || n.urgent()):
+			n.unlocked(idle.Yield)
+		case n.sleeper != nil: // it has been woken, and will poll
+			n.poller = nil
+		case n.worker.Arm():
+			n.sleep(ctx, w)
+			idle.Woke()
+			if isKeeper && n.roused && !n.urgent() {
+				return // a caller is about, and would only be in its way
+			}
+		}
+		if n.contenders.Load() > 0 {
+			n.unlocked(n.giveWay)
+		}
+	}
+}
+
+// giveWay waits a moment for a contender to take the lock.
+func (n *node) giveWay() {
+	for range 256 {
+		if n.contenders.Load() == 0 {
+			return
+		}
+	}
+	runtime.Gosched()
+}
+
+func (n *node) sleep(ctx context.Context, w *waiter) {
+	n.poller, n.sleeper, n.roused, w.Done = nil, w, false, w.wake
+	n.mu.Unlock()
+	_ = n.worker.Sleep(ctx) // the caller looks at ctx, and after any other error polls
+	n.lock()
+	if n.sleeper, w.Done = nil, nil; n.poller == nil {
+		n.poller = w
+	}
+}
+
+// rouse wakes the sleeper because a caller is using the worker.
+func (n *node) rouse() {
+	if !n.roused {
+		n.roused = true
+		n.worker.Wake()
+	}
+}
+
+func (n *node) park(ctx context.Context, w *waiter) {
+	w.Done = w.wake
+	n.parked++
+	if n.poller == nil && n.sleeper == nil {
+		n.poller = w // whoever displaced it has left already
+	} else {
+		n.mu.Unlock()
+		w.block(ctx)
+		n.lock()
+	}
+	n.parked--
+	w.Done = nil
+}
+
+func (w *waiter) block(ctx context.Context) {
+	done := ctx.Done()
+	if done == nil {
+		<-w.wakeup
+		return
+	}
+	select {
+	case <-w.wakeup:
+	case <-done:
+	}
+}
+
+// The keeper is the goroutine that makes progress when no caller does. Waking it
+// costs far more than a message, so it is called at once only if somebody depends
+// on it and callers have not been coming back by themselves. Otherwise it looks
+// in after a tick.
+type keeper struct {
+	waiter      waiter
+	nudge, gone chan struct{}
+	tick        *time.Timer
+	ticking     bool
+	trusting    bool // it has been nudged, or callers come back often
+	waits       int  // since the last tick
+}
+
+const (
+	tickTime = time.Millisecond
+	// trustedWaits in a tick leave gaps no longer than the keeper takes to wake.
+	trustedWaits = 20
+)
+
+// urgent reports whether anybody would notice a tick without progress.
+func (n *node) urgent() bool { return n.parked+n.shared+len(n.config.Handlers) > 0 }
+
+func (n *node) callKeeper() {
+	k := &n.keeper
+	if !k.ticking && !n.closed {
+		k.ticking = true
+		k.tick.Reset(tickTime)
+	}
+	if !k.trusting && n.urgent() {
+		k.trusting = true
+		signal(k.nudge)
+	}
+}
+
+func (n *node) keep() {
+	k := &n.keeper
+	defer close(k.gone)
+	for ticked := false; ; {
+		select {
+		case <-k.nudge:
+			ticked = false
+		case <-k.tick.C:
+			ticked = true
+		}
+		n.lock()
+		if n.closed {
+			k.tick.Stop()
+			n.mu.Unlock()
+			return
+		}
+		n.lookIn(ticked)
+		n.unlock()
+	}
+}
+
+func (n *node) lookIn(ticked bool) {
+	k := &n.keeper
+	abandoned := ticked && k.waits == 0
+	k.trusting = k.waits >= trustedWaits
+	if ticked {
+		k.ticking, k.waits = false, 0
+	}
+	if n.poller != nil || n.sleeper != nil || !abandoned && !n.urgent() {
+		return
+	}
+	n.poller = &k.waiter
+	k.tick.Stop()
+	k.ticking = true // no tick is needed while it polls
+	n.poll(context.Background(), &k.waiter)
+	k.ticking = false
+	if n.poller == &k.waiter {
+		n.poller = nil
+	}
+}
