@@ -28,7 +28,7 @@ func TestMain(m *testing.M) {
 }
 
 func TestSoftRoCE(t *testing.T) {
-	guest.Machine{Setup: guest.SoftRoCE, Commands: []string{"./examples/pingpong"}}.Run(t, func(t *testing.T) {
+	guest.Machine{Setup: guest.SoftRoCE, Commands: []string{"./examples/pingpong", "./cmd/uct_perf", "./cmd/uct_info"}}.Run(t, func(t *testing.T) {
 		t.Run("ABIMatchesKernelBTF", testABI)
 		group(t, "ibv", anyDriverTests...)
 		group(t, "rxe", rxeTests...)
@@ -36,6 +36,7 @@ func TestSoftRoCE(t *testing.T) {
 		group(t, "pingpong", pingpongTests...)
 		group(t, "rping", rpingTests...)
 		t.Run("rc_verbs", testRCVerbs)
+		group(t, "commands", commandTests...)
 	})
 }
 
