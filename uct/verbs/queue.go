@@ -26,9 +26,10 @@ type queue struct {
 	cq      *ibv.CQ
 	owned   []io.Closer
 
-	armed bool
-	wcs   [pollBatch]ibv.WC
-	early []ibv.WC // taken by Arm, since verbs cannot peek
+	failure error // why the queue cannot be armed any more
+	armed   bool
+	wcs     [pollBatch]ibv.WC
+	early   []ibv.WC // taken by Arm, since verbs cannot peek
 }
 
 // open leaves what it has made to Close, even if it fails.
@@ -68,35 +69,56 @@ func (q *queue) poll() ([]ibv.WC, error) {
 		return early, nil
 	}
 	n, err := q.cq.Poll(q.wcs[:])
+	if err == nil {
+		err = q.failure
+	}
 	return q.wcs[:n], err
 }
 
-// Arm is uct.InterfaceDriver.Arm for the completion queue. A device that has
-// failed wakes nobody, so then it keeps the worker polling.
+// Arm is uct.InterfaceDriver.Arm for the completion queue.
 func (q *queue) Arm() bool {
+	if q.failure != nil {
+		return true
+	}
+	if err := q.arm(); err != nil {
+		// The device is gone, and its descriptor would stay readable for ever.
+		q.failure = errors.Join(err, q.unwatch())
+		return false
+	}
+	return len(q.early) == 0
+}
+
+func (q *queue) arm() (err error) {
 	for {
 		cq, err := q.channel.TryNext()
 		if err != nil {
-			return false
+			return err
 		} else if cq == nil {
 			break
 		}
 		q.armed = false
 	}
-	if !q.armed && q.cq.Arm(false) != nil {
-		return false
+	if !q.armed {
+		if err := q.cq.Arm(false); err != nil {
+			return err
+		}
+		q.armed = true
 	}
-	q.armed = true
-	var err error
 	q.early, err = q.poll()
-	return len(q.early) == 0 && err == nil
+	return err
+}
+
+func (q *queue) unwatch() error {
+	host := q.host
+	if q.host = nil; host == nil {
+		return nil
+	}
+	return host.Unwatch(q.channel.Fd())
 }
 
 // Close closes the owned objects, newest first.
-func (q *queue) Close() (err error) {
-	if q.host != nil {
-		err = q.host.Unwatch(q.channel.Fd())
-	}
+func (q *queue) Close() error {
+	err := q.unwatch()
 	for _, object := range slices.Backward(q.owned) {
 		err = errors.Join(err, object.Close())
 	}
