@@ -3,7 +3,6 @@ package rdmacm
 import (
 	"context"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -110,16 +109,12 @@ func (i *id) isOn(device string, port uint8) bool {
 	if err != nil {
 		return false
 	}
-	attr, err := queryPort(device, port)
-	source := ibv.GID(addr.SrcAddr[8:]) // in a sockaddr_ib
-	return err == nil && slices.ContainsFunc(attr.GIDs, func(e ibv.GIDEntry) bool { return e.GID == source })
-}
-
-func queryPort(device string, port uint8) (ibv.PortAttr, error) {
 	c, err := ibv.Open(device)
 	if err != nil {
-		return ibv.PortAttr{}, err
+		return false
 	}
+	defer func() { _ = c.Close() }() // it was only looked at
 	attr, err := c.QueryPort(port)
-	return attr, errors.Join(err, c.Close())
+	source := ibv.GID(addr.SrcAddr[8:]) // in a sockaddr_ib
+	return err == nil && slices.ContainsFunc(attr.GIDs, func(e ibv.GIDEntry) bool { return e.GID == source })
 }

@@ -5,17 +5,22 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/ibv"
 	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/ucs"
 )
 
 // Listener receives connection requests. It is safe for concurrent use.
 type Listener struct {
 	id   *id
 	addr netip.AddrPort
+
+	mu      sync.Mutex
+	devices map[string]*ibv.Context // kept open to check each request's MTU; nil once closed
 }
 
 // Listen listens on "host:port". An empty host means every device, IPv4 and
@@ -29,7 +34,7 @@ func Listen(ctx context.Context, address string) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Listener{id: i}
+	l := &Listener{id: i, devices: map[string]*ibv.Context{}}
 	if err := l.listen(ips, port); err != nil {
 		return nil, errors.Join(fmt.Errorf("listen on %s: %w", address, err), l.Close())
 	}
@@ -65,7 +70,39 @@ func (l *Listener) Addr() netip.AddrPort { return l.addr }
 
 // Close refuses the requests that Next has not returned, and wakes its callers.
 // Connections stay open.
-func (l *Listener) Close() error { return l.id.file.Close() }
+func (l *Listener) Close() error {
+	err := l.id.file.Close()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, device := range l.devices {
+		err = errors.Join(err, device.Close())
+	}
+	l.devices = nil
+	return err
+}
+
+func (l *Listener) queryPort(name string, port uint8) (ibv.PortAttr, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.devices == nil {
+		return ibv.PortAttr{}, ucs.ErrClosed
+	}
+	if device := l.devices[name]; device != nil {
+		if attr, err := device.QueryPort(port); err == nil {
+			return attr, nil
+		}
+		delete(l.devices, name) // it may have been removed and added again
+		if err := device.Close(); err != nil {
+			return ibv.PortAttr{}, err
+		}
+	}
+	device, err := ibv.Open(name)
+	if err != nil {
+		return ibv.PortAttr{}, err
+	}
+	l.devices[name] = device
+	return device.QueryPort(port)
+}
 
 // Next waits for a request. Look at its [Conn.RequestData], and then call
 // [Conn.CreateQP] and [Conn.Accept], or [Conn.Reject]. A request that cannot be
@@ -86,7 +123,7 @@ func (l *Listener) Next(ctx context.Context) (*Conn, error) {
 			return nil, fmt.Errorf("take a connection request: %w", err)
 		}
 		c.request = event.Conn
-		if ok, err := c.screen(); ok {
+		if ok, err := l.screen(c); ok {
 			return c, nil
 		} else if err != nil {
 			return nil, fmt.Errorf("take a connection request from %v: %w", c.bound.remote, err)
@@ -96,12 +133,12 @@ func (l *Listener) Next(ctx context.Context) (*Conn, error) {
 
 // screen closes a request that cannot be served. Only a fault at this end is an
 // error.
-func (c *Conn) screen() (ok bool, err error) {
+func (l *Listener) screen(c *Conn) (ok bool, err error) {
 	attr, err := c.qpAttr(ibv.StateReadyToReceive)
 	if err != nil { // the peer has withdrawn it
 		return false, c.Close()
 	}
-	port, err := queryPort(c.bound.device, c.bound.port)
+	port, err := l.queryPort(c.bound.device, c.bound.port)
 	if err != nil {
 		return false, errors.Join(err, c.Close())
 	}

@@ -22,6 +22,7 @@ import (
 var cmTests = []func(*testing.T){
 	testConnectCarriesPrivateDataAndDisconnects,
 	testConnectAcrossMTUsUsesTheSmaller,
+	testDevicesThatShareAGUIDAreToldApart,
 	testRefusals,
 	testContextsEndWaits,
 	testKilledClientEndsConnection,
@@ -113,6 +114,19 @@ func testConnectAcrossMTUsUsesTheSmaller(t *testing.T) {
 		assert.Equal(t, client.conn.LocalAddr(), server.conn.RemoteAddr())
 		assert.Equal(t, ibv.MTU1024, must(client.qp.Query())(t).Path.MTU)
 		checkWriteAndRead(client.node, server.node, 1, 1025, 100000)
+	}
+}
+
+func testDevicesThatShareAGUIDAreToldApart(t *testing.T) {
+	t.Cleanup(func() { guest.Shell(t, "rdma link del twin; ip link del d0") })
+	guest.Shell(t, `ip link add d0 up address $(cat /sys/class/net/v0/address) type veth peer name d1; ip link set d1 up
+		ip address add 10.7.0.1/24 dev d0; rdma link add twin type rxe netdev d0`)
+	all := must(ibv.Devices())(t)
+	require.Equal(t, all[0].GUID, all[2].GUID)
+	for address, want := range map[string]string{"10.0.0.1:1": "rxe0", "10.7.0.1:1": "twin"} {
+		conn := must(rdmacm.Resolve(deadline(t), address, rdmacm.Options{}))(t)
+		assert.Equal(t, want, conn.Device())
+		assert.NoError(t, conn.Close())
 	}
 }
 
