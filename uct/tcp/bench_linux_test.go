@@ -4,12 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -30,14 +32,21 @@ func spin(step func(), measure func()) {
 	measure()
 }
 
+// bareSocket takes conn's socket away from the netpoller, and sets nothing.
+func bareSocket(b *testing.B, conn net.Conn) socket {
+	file, err := conn.(*net.TCPConn).File()
+	require.NoError(b, err)
+	fd, err := unix.Dup(int(file.Fd()))
+	require.NoError(b, errors.Join(err, file.Close(), conn.Close()))
+	b.Cleanup(func() { _ = socket(fd).close() })
+	return socket(fd)
+}
+
 // bareTransfer returns a function that moves count buffers of size bytes over
 // plain polled sockets, with the system's settings. With ask, each is requested.
 func bareTransfer(b *testing.B, size int, ask bool) func(count int) {
 	x, y := socketPair(b)
-	from, fromErr := takeSocket(x)
-	to, toErr := takeSocket(y)
-	require.NoError(b, errors.Join(fromErr, toErr, x.Close(), y.Close()))
-	b.Cleanup(func() { _, _ = from.close(), to.close() })
+	from, to := bareSocket(b, x), bareSocket(b, y)
 	src, dst, request := noise(size), make([]byte, size), make([]byte, 1)
 	return func(count int) {
 		left, unsent := count, src[:0]
@@ -125,7 +134,7 @@ func BenchmarkAgainstBareSockets(b *testing.B) {
 }
 
 func BenchmarkProgressWithQuietEndpoints(b *testing.B) {
-	for _, endpoints := range []int{1, 1000} {
+	for _, endpoints := range []int{1, 2, 1000} {
 		b.Run(fmt.Sprint(endpoints), func(b *testing.B) {
 			near, far := newNode(b, Transport{}, 0), newNode(b, Transport{}, 0)
 			before := liveHeap()
@@ -134,7 +143,9 @@ func BenchmarkProgressWithQuietEndpoints(b *testing.B) {
 			for b.Loop() {
 				near.Worker().Progress()
 			}
-			b.ReportMetric(float64(each), "B/endpoint")
+			if endpoints == 1000 { // enough to hide the interfaces' shared buffers
+				b.ReportMetric(float64(each), "B/endpoint")
+			}
 		})
 	}
 }

@@ -28,7 +28,7 @@ const (
 	maxMessage = 256 << 10
 	// maxAccess is the size of the pieces of a put or get. What a full socket
 	// leaves of one piece is copied, so this also bounds the outbox.
-	maxAccess = 256<<10 + softrma.PutOverhead
+	maxAccess = 1<<20 + softrma.PutOverhead
 )
 
 func putFrameHeader(b []byte, t frameType, length int) {

@@ -26,6 +26,7 @@ type iface struct {
 	streams   []*stream
 	freeSlots []int
 	open      int
+	lastSlot  int                // of the latest event
 	active    ucs.Queue[*stream] // those with something to send
 	peerCheck *uct.Timer
 

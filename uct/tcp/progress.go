@@ -51,7 +51,10 @@ func (i *iface) Progress() (events int) {
 		events += i.welcome()
 	}
 	if i.open > 0 {
-		events += i.poll()
+		n := i.poll()
+		if events += n; n > 0 && i.watched {
+			i.countAwake()
+		}
 	}
 	events += i.serviceActive(false)
 	i.progressing = false
@@ -59,26 +62,31 @@ func (i *iface) Progress() (events int) {
 }
 
 func (i *iface) poll() (events int) {
+	if s := i.streams[i.lastSlot]; i.open == 1 && s != nil && !s.wantsRoom {
+		return s.receive() // asking first would only add a system call
+	}
 	for _, e := range i.events.poll() {
 		slot, readable, writable := decodeEvent(e)
 		s := i.streams[slot]
 		if s == nil {
 			continue
 		}
-		if readable {
+		if i.lastSlot = slot; readable {
 			events += s.receive()
 		}
 		if writable && !s.ended {
 			events += s.roomCame()
 		}
 	}
-	if events > 0 && i.watched {
-		// While it is watched, each packet wakes a thread of the Go runtime.
-		if i.awake++; i.awake > awakeReads {
-			_ = i.watch(false) // which leaves it watched, and only slower
-		}
-	}
 	return events
+}
+
+// countAwake hides the event set from a worker that has stopped sleeping, since
+// while it is watched each packet wakes a thread of the Go runtime.
+func (i *iface) countAwake() {
+	if i.awake++; i.awake > awakeReads {
+		_ = i.watch(false) // a failure leaves it watched, which is only slower
+	}
 }
 
 func (i *iface) serviceActive(sleeping bool) (events int) {

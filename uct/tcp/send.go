@@ -20,8 +20,9 @@ const (
 	// clockEvery is how many held frames share a look at the clock, after the
 	// first few.
 	clockEvery = 16
-	// directBytes is the payload from which a copy costs more than it saves.
-	directBytes = 32 << 10
+	// directBytes is the payload from which a copy costs more than sharing saves.
+	// Only zcopy operations and the replies to gets are so large.
+	directBytes = 2 * maxCopy
 	// maxParts is what a write may gather: the outbox, two headers, the buffers.
 	maxParts = 3 + softrma.MaxIOV
 )
@@ -67,7 +68,7 @@ func (s *stream) sendParts(t frameType, header []byte, iov []uct.IOV) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	// The piece of a put or get can wait where it is, and so saves its copy.
-	if o.full || o.blocked && t == frameAccess && n > maxCopy+softrma.PutOverhead {
+	if o.full || o.blocked && t == frameAccess {
 		return s.refuse()
 	}
 	var frame [frameHeaderSize]byte

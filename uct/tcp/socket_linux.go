@@ -41,8 +41,20 @@ func takeSocket(conn net.Conn) (socket, error) {
 	if dupErr != nil {
 		return noSocket, os.NewSyscallError("fcntl", dupErr)
 	}
-	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1) // fails only where there is no delay
+	// The options only make it faster, so a socket that lacks them will do.
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
+	if staysOnHost(conn) {
+		// There is no network to be fair to, and an algorithm that paces, such as
+		// BBR, costs a timer for each packet. Reno is always built in and allowed.
+		_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+	}
 	return socket(fd), nil
+}
+
+func staysOnHost(conn net.Conn) bool {
+	local, _ := conn.LocalAddr().(*net.TCPAddr)
+	remote, _ := conn.RemoteAddr().(*net.TCPAddr)
+	return local != nil && remote != nil && (remote.IP.IsLoopback() || remote.IP.Equal(local.IP))
 }
 
 // transferred turns the result of a call into bytes moved: none if it would block.

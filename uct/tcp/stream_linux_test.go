@@ -90,7 +90,7 @@ func TestStoppedReceiverHoldsItsSenderBack(t *testing.T) {
 	out.mu.Lock()
 	held := cap(out.buf)
 	out.mu.Unlock()
-	require.Less(t, held, 1<<20)
+	require.Less(t, held, 2*outboxLimit)
 	require.NoError(t, flush(t, ab, a, b))
 	require.Len(t, b.received, accepted)
 	require.Equal(t, message, b.received[accepted-1])
