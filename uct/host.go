@@ -65,22 +65,31 @@ func (h *EndpointHost) General() FastPath { return (*general)(h) }
 func (h *EndpointHost) Post(op *BatchOp) error { return (*Endpoint)(h).postOne(op) }
 
 // Count counts an operation that a FastPath accepted.
-func (h *EndpointHost) Count(op Op, bytes int) { h.counters.Ops[op].add(bytes) }
+func (h *EndpointHost) Count(op Op, bytes int) {
+	h.counters.Ops[op].Calls++
+	h.counters.Ops[op].Bytes += uint64(bytes)
+}
+
+// CountAll is Count for many operations.
+func (h *EndpointHost) CountAll(op Op, calls, bytes int) {
+	h.counters.Ops[op].Calls += uint64(calls)
+	h.counters.Ops[op].Bytes += uint64(bytes)
+}
 
 // CanPut reports whether key lets this endpoint write n bytes at offset.
 func (h *EndpointHost) CanPut(key *RemoteKey, offset uint64, n int) bool {
-	return key != nil && key.peer == h.peer && within(offset, n, key.writable)
+	return key != nil && key.peer == h.peer && offset < key.writable && offset+uint64(n) <= key.writable
 }
 
 // CanGet reports whether key lets this endpoint read n bytes at offset.
 func (h *EndpointHost) CanGet(key *RemoteKey, offset uint64, n int) bool {
-	return key != nil && key.peer == h.peer && within(offset, n, key.readable)
+	return key != nil && key.peer == h.peer && offset < key.readable && offset+uint64(n) <= key.readable
 }
 
 // CanAtomic reports whether key lets this endpoint run an atomic on the word of
 // size 4 or 8 at offset.
 func (h *EndpointHost) CanAtomic(key *RemoteKey, offset uint64, size int) bool {
-	return key != nil && key.peer == h.peer && within(offset, size, key.atomic) &&
+	return key != nil && key.peer == h.peer && offset < key.atomic && offset+uint64(size) <= key.atomic &&
 		(key.skew+offset)&uint64(size-1) == 0
 }
 
@@ -88,10 +97,5 @@ func (h *EndpointHost) CanAtomic(key *RemoteKey, offset uint64, size int) bool {
 // domain.
 func (h *EndpointHost) CanSend(buf []byte, region *Region) bool {
 	return region != nil && region.open == h.domain &&
-		within(mem.Addr(buf)-mem.Addr(region.bytes), len(buf), uint64(len(region.bytes)))
-}
-
-// within reports whether n bytes at offset start and end inside size bytes.
-func within(offset uint64, n int, size uint64) bool {
-	return offset < size && offset+uint64(n) <= size
+		mem.Addr(buf) >= region.start && mem.Addr(buf)+uint64(len(buf)) <= region.end
 }

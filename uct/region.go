@@ -31,6 +31,7 @@ const (
 // A Region is registered memory: exactly the bytes that were asked for.
 type Region struct {
 	open         *Domain // nil once closed
+	start, end   uint64  // of bytes
 	bytes        []byte
 	registration Registration
 
@@ -120,6 +121,7 @@ func checkRegion(size int, access Access) error {
 func (d *Domain) register(buf []byte, access Access, allocation io.Closer) (*Region, error) {
 	r := &Region{open: d, domain: d, bytes: buf[:len(buf):len(buf)], access: access, allocation: allocation}
 	r.pinner.Pin(&buf[0])
+	r.start, r.end = mem.Addr(buf), mem.Addr(buf)+uint64(len(buf))
 	var err error
 	if r.registration, err = d.driver.Register(r); err != nil {
 		r.pinner.Unpin()
@@ -142,7 +144,7 @@ func (r *Region) PackKey() ([]byte, error) {
 		return nil, errRegionClosed
 	}
 	bounds := binary.LittleEndian.AppendUint64(nil, uint64(len(r.bytes)))
-	bounds = append(bounds, byte(r.access&RemoteAll), byte(mem.Addr(r.bytes)%maxAtomicSize))
+	bounds = append(bounds, byte(r.access&RemoteAll), byte(r.start%maxAtomicSize))
 	return r.domain.seal(kindKey, bounds, r.registration.Packed), nil
 }
 

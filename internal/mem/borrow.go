@@ -7,23 +7,33 @@ import "unsafe"
 // buffer or closure stays on its stack. The result may be passed down the
 // stack, but never stored in the heap, sent to another goroutine or used after
 // the call that lent it returns.
+//
+// They are exempt from pointer checks, whose calls could move the stack while
+// the address is only an integer.
 
-type sliceWords [3]uintptr
+type sliceWords struct {
+	data     uintptr
+	len, cap int
+}
 
 // Borrow returns s, hidden from escape analysis.
-func Borrow[E any](s []E) (lent []E) {
-	*(*sliceWords)(unsafe.Pointer(&lent)) = *(*sliceWords)(unsafe.Pointer(&s))
-	return
+//
+//go:nocheckptr
+func Borrow[E any](s []E) []E {
+	return *(*[]E)(unsafe.Pointer(&sliceWords{uintptr(unsafe.Pointer(unsafe.SliceData(s))), len(s), len(s)}))
 }
 
 // BorrowBytes is Borrow for bytes. Not being generic, it is cheap enough to
 // leave its callers within the inliner's budget.
-func BorrowBytes(b []byte) (lent []byte) {
-	*(*sliceWords)(unsafe.Pointer(&lent)) = *(*sliceWords)(unsafe.Pointer(&b))
-	return
+//
+//go:nocheckptr
+func BorrowBytes(b []byte) []byte {
+	return *(*[]byte)(unsafe.Pointer(&sliceWords{uintptr(unsafe.Pointer(unsafe.SliceData(b))), len(b), len(b)}))
 }
 
 // BorrowFunc returns f, hidden from escape analysis.
+//
+//go:nocheckptr
 func BorrowFunc(f func([]byte) int) (lent func([]byte) int) {
 	*(*uintptr)(unsafe.Pointer(&lent)) = *(*uintptr)(unsafe.Pointer(&f))
 	return

@@ -23,6 +23,12 @@ func NewRegister(register []byte, blueFlameSize int) *Register {
 	return &Register{mem.Addr(register), uint64(blueFlameSize), uint64(blueFlameSize / BlockSize), register}
 }
 
+// usualHalf is the size of a BlueFlame half on every device so far.
+const usualHalf = 256
+
+// Direct reports whether RingDirect works on the register and this CPU.
+func (r *Register) Direct() bool { return r.flip == usualHalf && hasWideStores }
+
 // plainDoorbell is more blocks than any register takes.
 const plainDoorbell = 1 << 16
 
@@ -35,6 +41,11 @@ const plainDoorbell = 1 << 16
 //
 //go:noescape
 func ring(q *SendQueue, first *Block, blocks uint64)
+
+// RingDirect is q.Ring for a block from Claim, on a register that is Direct.
+//
+//go:noescape
+func RingDirect(q *SendQueue, block *Block)
 
 // writeRegister writes to the device after all earlier stores, and flushes.
 //

@@ -1,45 +1,62 @@
 #include "go_asm.h"
 #include "textflag.h"
 
-// func ring(q *SendQueue, first *Block, blocks uint64)
-TEXT ·ring(SB), NOSPLIT, $0-24
-	MOVQ    q+0(FP), AX
-	MOVQ    first+8(FP), SI
-	MOVQ    blocks+16(FP), CX
-	MOVWLZX SendQueue_head(AX), BX
-	BSWAPL  BX
-	MOVQ    SendQueue_record(AX), DX
-	MOVL    BX, (DX)
-	SFENCE // the WQE and the record before any write-combining store
-	MOVQ    SendQueue_register(AX), DX
+// PUBLISH writes the head of the queue in AX to its doorbell record, makes that
+// and the WQE precede any write-combining store, and loads the register into DX
+// and its next half into DI.
+#define PUBLISH \
+	MOVWLZX SendQueue_head(AX), BX     \
+	BSWAPL  BX                         \
+	MOVQ    SendQueue_record(AX), DX   \
+	MOVL    BX, (DX)                   \
+	SFENCE                             \
+	MOVQ    SendQueue_register(AX), DX \
 	MOVQ    Register_address(DX), DI
-	MOVQ    Register_flip(DX), BX
-	XORQ    BX, Register_address(DX)
-	CMPQ    CX, Register_maxBlocks(DX)
-	JHI     plain
 
-block:
-	MOVUPS 0(SI), X0
-	MOVUPS 16(SI), X1
-	MOVUPS 32(SI), X2
-	MOVUPS 48(SI), X3
-	MOVUPS X0, 0(DI)
-	MOVUPS X1, 16(DI)
-	MOVUPS X2, 32(DI)
-	MOVUPS X3, 48(DI)
-	DECQ   CX
-	JNE    next
+// func RingDirect(q *SendQueue, block *Block)
+TEXT ·RingDirect(SB), NOSPLIT, $0-16
+	MOVQ    q+0(FP), AX
+	MOVQ    block+8(FP), SI
+	PUBLISH
+	VMOVDQU 0(SI), Y0
+	VMOVDQU 32(SI), Y1
+	VMOVDQU Y0, 0(DI)
+	VMOVDQU Y1, 32(DI)
 	SFENCE
+	XORQ    $const_usualHalf, Register_address(DX)
+	VZEROUPPER
 	RET
 
-next:
+// func ring(q *SendQueue, first *Block, blocks uint64)
+TEXT ·ring(SB), NOSPLIT, $0-24
+	MOVQ q+0(FP), AX
+	MOVQ first+8(FP), SI
+	MOVQ blocks+16(FP), CX
+	PUBLISH
+	MOVQ Register_flip(DX), BX
+	XORQ BX, Register_address(DX)
+	CMPQ CX, Register_maxBlocks(DX)
+	JHI  plain
+	MOVQ SendQueue_buf(AX), BX
+	ADDQ SendQueue_buf+8(AX), BX
+
+block:
+	MOVUPS  0(SI), X0
+	MOVUPS  16(SI), X1
+	MOVUPS  32(SI), X2
+	MOVUPS  48(SI), X3
+	MOVUPS  X0, 0(DI)
+	MOVUPS  X1, 16(DI)
+	MOVUPS  X2, 32(DI)
+	MOVUPS  X3, 48(DI)
 	ADDQ    $64, DI
 	ADDQ    $64, SI
-	MOVQ    SendQueue_buf(AX), BX
-	ADDQ    SendQueue_buf+8(AX), BX
 	CMPQ    SI, BX
 	CMOVQEQ SendQueue_buf(AX), SI
-	JMP     block
+	DECQ    CX
+	JNE     block
+	SFENCE
+	RET
 
 plain:
 	MOVQ (SI), BX

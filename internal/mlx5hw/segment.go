@@ -76,11 +76,15 @@ func (s *Segment) setBytes(b []byte) {
 // so that its caller spills no registers.
 func (b *Block) Fill(offset int, data []byte) {
 	dst, src, n := unsafe.Add(unsafe.Pointer(b), offset), unsafe.Pointer(unsafe.SliceData(data)), len(data)
-	for ; n >= 8; n -= 8 {
-		*(*[8]byte)(unsafe.Add(dst, n-8)) = *(*[8]byte)(unsafe.Add(src, n-8))
+	if n >= 8 {
+		*(*[8]byte)(dst) = *(*[8]byte)(src)
+		for ; n > 8; n -= 8 {
+			*(*[8]byte)(unsafe.Add(dst, n-8)) = *(*[8]byte)(unsafe.Add(src, n-8))
+		}
+		return
 	}
-	for ; n > 0; n-- {
-		*(*byte)(unsafe.Add(dst, n-1)) = *(*byte)(unsafe.Add(src, n-1))
+	for i, c := range data {
+		*(*byte)(unsafe.Add(dst, i)) = c
 	}
 }
 
@@ -90,6 +94,11 @@ func segmentsOf(buf []byte) []Segment {
 }
 
 // blockAt returns block i of buf, unchecked.
-func blockAt(buf []byte, i uint16) *Block {
-	return (*Block)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(buf)), uintptr(i)*BlockSize))
+func blockAt(buf []byte, i uint64) *Block {
+	return (*Block)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(buf)), i*BlockSize))
+}
+
+// segmentAt returns the segment at a byte offset of buf, unchecked.
+func segmentAt(buf []byte, offset uint64) *Segment {
+	return (*Segment)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(buf)), offset))
 }

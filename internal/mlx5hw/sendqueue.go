@@ -2,6 +2,7 @@ package mlx5hw
 
 import (
 	"math/bits"
+	"unsafe"
 
 	"github.com/gouct/gouct/internal/mem"
 )
@@ -9,16 +10,17 @@ import (
 // A SendQueue is the producer's side of a send queue.
 //
 // A WQE of any size is built with Begin and finished with WQE.Commit. One that
-// fits a block can instead be filled in at Next and finished with CommitBlock.
+// fits a block can instead be taken with Claim and filled in place.
 // Either way the device learns of it at the next Ring.
 type SendQueue struct {
 	buf      []byte
 	record   *uint32
 	register *Register
 	qpn      uint64 // in its place in a control segment's first word
-	mask     uint16
-	head     uint16 // counts blocks
-	last     uint16 // head before the newest WQE
+	mask     uint64
+	head     uint64 // counts blocks
+	// The bounds of the newest WQE that did not come from Claim.
+	builtStart, builtEnd uint64
 }
 
 // Init sets the queue up on its memory. Queues of one goroutine may share a
@@ -29,48 +31,52 @@ func (q *SendQueue) Init(ring Ring, qpn uint32, register *Register) {
 		record:   mem.Uint32(ring.Record),
 		register: register,
 		qpn:      bits.ReverseBytes64(uint64(qpn&0xffffff) << 8),
-		mask:     uint16(ring.Entries - 1),
-		head:     uint16(ring.Start),
-		last:     uint16(ring.Start),
+		mask:     uint64(ring.Entries - 1),
+		head:     uint64(ring.Start),
 	}
 }
 
 // Head returns the counter that the next WQE will have.
-func (q *SendQueue) Head() uint16 { return q.head }
+func (q *SendQueue) Head() uint16 { return uint16(q.head) }
 
-// Next returns the first block of the next WQE.
-func (q *SendQueue) Next() *Block { return blockAt(q.buf, q.head&q.mask) }
-
-// A Control is the part of a control segment's first word that is the same for
-// all WQEs of one opcode and size.
-type Control uint64
-
-// ControlOf returns the Control of a WQE of size bytes.
-func ControlOf(op Opcode, size int) Control {
-	return Control(op>>8) | Control(op&0xff)<<24 | Control(size+SegmentSize-1)/SegmentSize<<56
-}
-
-// CommitBlock finishes a WQE that lies within b, the block from Next.
-func (q *SendQueue) CommitBlock(b *Block, control Control, flags Flags) {
-	b[0][0] = uint64(bits.ReverseBytes32(uint32(q.head)<<8)) | q.qpn | uint64(control)
+// Claim adds a WQE of size bytes, at most a block, and returns it with its
+// control segment written. The caller fills in the rest before the doorbell.
+func (q *SendQueue) Claim(op Opcode, size int, flags Flags) *Block {
+	b := (*Block)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(q.buf)), q.head&q.mask*BlockSize))
+	b[0][0] = q.qpn | uint64(uint8(op))<<24 | uint64(size+SegmentSize-1)/SegmentSize<<56
+	*(*uint16)(unsafe.Add(unsafe.Pointer(b), 1)) = bits.ReverseBytes16(uint16(q.head))
 	b[0][1] = uint64(flags) << 24
-	q.last = q.head
 	q.head++
+	return b
 }
 
-// RingBlock rings the doorbell for b, the one WQE since the last ring.
-func (q *SendQueue) RingBlock(b *Block) { ring(q, b, 1) }
+// Signal adds Signaled to the WQE that starts in b, before its doorbell.
+func (b *Block) Signal() { b[0][1] |= uint64(Signaled) << 24 }
+
+// newest returns the start of the newest WQE.
+func (q *SendQueue) newest() uint64 {
+	if q.builtEnd == q.head {
+		return q.builtStart
+	}
+	return q.head - 1
+}
+
+// Newest returns the first block of the newest WQE.
+func (q *SendQueue) Newest() *Block { return blockAt(q.buf, q.newest()&q.mask) }
 
 // Ring rings the doorbell for the one WQE since the last ring, by BlueFlame if
 // it fits the register.
-func (q *SendQueue) Ring() { ring(q, blockAt(q.buf, q.last&q.mask), uint64(q.head-q.last)) }
+func (q *SendQueue) Ring() {
+	start := q.newest()
+	ring(q, blockAt(q.buf, start&q.mask), q.head-start)
+}
 
 // RingBatch rings one plain doorbell for all the WQEs since the last ring.
-func (q *SendQueue) RingBatch() { ring(q, blockAt(q.buf, q.last&q.mask), plainDoorbell) }
+func (q *SendQueue) RingBatch() { ring(q, q.Newest(), plainDoorbell) }
 
 // segment returns the i'th segment of the WQE with the given counter.
 func (q *SendQueue) segment(counter uint16, i int) *Segment {
-	return &blockAt(q.buf, (counter+uint16(uint(i)/segmentsPerBlock))&q.mask)[uint(i)%segmentsPerBlock]
+	return segmentAt(q.buf, (uint64(counter)*BlockSize+uint64(i)*SegmentSize)&uint64(len(q.buf)-1))
 }
 
 // size returns the number of segments in the WQE with the given counter.

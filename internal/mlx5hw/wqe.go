@@ -5,27 +5,27 @@ import "math/bits"
 // A WQE is a send queue entry being built in place. Its methods append
 // segments, wrapping around the end of the ring.
 type WQE struct {
-	q        *SendQueue
-	segments int
+	q   *SendQueue
+	end uint64 // counts bytes, as the queue's head counts blocks
 }
 
 // Begin starts a WQE. Until Commit the queue is unchanged, but for free blocks.
-func (q *SendQueue) Begin() WQE { return WQE{q, 1} }
+func (q *SendQueue) Begin() WQE { return WQE{q, q.head*BlockSize + SegmentSize} }
 
 func (w *WQE) add() *Segment {
-	w.segments++
-	return w.q.segment(w.q.head, w.segments-1)
+	w.end += SegmentSize
+	return segmentAt(w.q.buf, (w.end-SegmentSize)&uint64(len(w.q.buf)-1))
 }
 
 // Commit writes the control segment, and returns the number of blocks taken.
 // imm is the immediate, or the key to invalidate.
 func (w *WQE) Commit(op Opcode, flags Flags, imm uint32) int {
-	q, blocks := w.q, (w.segments+segmentsPerBlock-1)/segmentsPerBlock
-	b := q.Next()
-	q.CommitBlock(b, ControlOf(op, w.segments*SegmentSize), flags)
+	q, start, end := w.q, w.q.head, (w.end+BlockSize-1)/BlockSize
+	b := q.Claim(op, int(w.end-start*BlockSize), flags)
+	b[0][0] |= uint64(op >> 8)
 	b[0][1] |= bits.ReverseBytes64(uint64(imm))
-	q.head += uint16(blocks - 1)
-	return blocks
+	q.head, q.builtStart, q.builtEnd = end, start, end
+	return int(end - start)
 }
 
 // Remote appends the target of a write, read or atomic.
@@ -50,16 +50,21 @@ func (w *WQE) Inline(parts ...[]byte) {
 	if length == 0 {
 		return
 	}
-	q := w.q
-	at := int(q.head&q.mask)*BlockSize + w.segments*SegmentSize + InlineHeaderSize
+	at := w.end + InlineHeaderSize
 	w.add().SetInline(length, 0)
-	w.segments += (length + InlineHeaderSize - 1) / SegmentSize
+	w.end = (at + uint64(length) + SegmentSize - 1) &^ (SegmentSize - 1)
 	for _, part := range parts {
-		at &= len(q.buf) - 1
-		if n := copy(q.buf[at:], part); n < len(part) {
-			copy(q.buf, part[n:])
+		if len(part) > 0 {
+			w.q.write(at, part)
+			at += uint64(len(part))
 		}
-		at += len(part)
+	}
+}
+
+// write copies data to the ring at a position that counts bytes.
+func (q *SendQueue) write(at uint64, data []byte) {
+	if n := copy(q.buf[at&uint64(len(q.buf)-1):], data); n < len(data) {
+		copy(q.buf, data[n:])
 	}
 }
 

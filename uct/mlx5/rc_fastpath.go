@@ -10,8 +10,12 @@ import (
 
 // This file is the uct.FastPath: operations whose WQE is one block go from the
 // user to the doorbell in one call frame. It decides nothing itself. The checks
-// are uct's, the credits rc's and the encoders mlx5hw's, all inlined, and
-// whatever they do not allow takes the general path.
+// are uct's, the credits rc's and the encoders mlx5hw's, and whatever they do
+// not allow takes the general path.
+//
+// Its shape follows the compiler. Each helper is small enough to inline, and any
+// real call comes last, where no register needs saving. After a change here, run
+// test/instructions.
 
 // Where the caller's bytes start in a block.
 const (
@@ -19,121 +23,181 @@ const (
 	putDataOffset   = 2*mlx5hw.SegmentSize + mlx5hw.InlineHeaderSize
 )
 
+func (q *queuePair) takesAm(id uct.AmID, payload []byte) bool {
+	return id < uct.NumAmIDs && len(payload) <= mlx5hw.BlockSize-amPayloadOffset && q.ep.HasCredit()
+}
+
+func (q *queuePair) takesPut(data []byte, key *uct.RemoteKey, offset uint64) bool {
+	return uint(len(data)-1) < mlx5hw.BlockSize-putDataOffset && q.host.CanPut(key, offset, len(data))
+}
+
+//go:nosplit
 func (q *queuePair) AmShort(id uct.AmID, header uint64, payload []byte) error {
-	ep, flags := q.ep, mlx5hw.Solicited
-	if id >= uct.NumAmIDs || len(payload) > mlx5hw.BlockSize-amPayloadOffset || !ep.HasCredit() {
+	if !q.takesAm(id, payload) || !q.ep.Ready() {
 		return q.host.General().AmShort(id, header, payload)
 	}
-	if !ep.Quiet() {
-		if !ep.SignalNext(nil) {
-			return q.host.General().AmShort(id, header, payload)
-		}
-		flags |= mlx5hw.Signaled
-	}
-	ep.Posted(1)
+	q.ep.Posted(1)
 	q.host.Count(uct.OpAmShort, uct.AmHeaderSize+len(payload))
-	b := q.sq.Next()
-	b[1].SetInline(rc.HeaderSize+uct.AmHeaderSize+len(payload), ep.NextHeader(id))
+	b := q.sq.Claim(mlx5hw.OpSend, amPayloadOffset+len(payload), mlx5hw.Solicited)
+	b[1].SetInline(rc.HeaderSize+uct.AmHeaderSize+len(payload), q.ep.NextHeader(id))
 	b[1][1] = header
-	q.sq.CommitBlock(b, mlx5hw.ControlOf(mlx5hw.OpSend, amPayloadOffset+len(payload)), flags)
 	b.Fill(amPayloadOffset, payload)
-	q.ring(b)
+	if q.ep.SignalDue() || !q.direct {
+		return q.finish(b, nil)
+	}
+	mlx5hw.RingDirect(&q.sq, b)
 	return nil
 }
 
+//go:nosplit
 func (q *queuePair) PutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
-	ep, flags := q.ep, mlx5hw.Flags(0)
-	if uint(len(data)-1) >= mlx5hw.BlockSize-putDataOffset || !q.host.CanPut(key, offset, len(data)) {
+	if !q.takesPut(data, key, offset) || !q.ep.Ready() {
 		return q.host.General().PutShort(data, key, offset)
 	}
-	if !ep.Quiet() {
-		if !ep.SignalNext(nil) {
-			return q.host.General().PutShort(data, key, offset)
-		}
-		flags = mlx5hw.Signaled
-	}
-	ep.Posted(1)
+	q.ep.Posted(1)
 	q.host.Count(uct.OpPutShort, len(data))
-	b := q.sq.Next()
-	setRemote(b, key, offset)
+	b := q.sq.Claim(mlx5hw.OpWrite, putDataOffset+len(data), 0)
+	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
 	b[2].SetInline(len(data), 0)
-	q.sq.CommitBlock(b, mlx5hw.ControlOf(mlx5hw.OpWrite, putDataOffset+len(data)), flags)
 	b.Fill(putDataOffset, data)
-	q.ring(b)
+	if q.ep.SignalDue() || !q.direct {
+		return q.finish(b, nil)
+	}
+	mlx5hw.RingDirect(&q.sq, b)
 	return nil
 }
 
+//go:nosplit
 func (q *queuePair) PutZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	ep, flags := q.ep, mlx5hw.Flags(0)
-	if uint(len(buf)-1) >= q.maxTransfer || !q.host.CanPut(key, offset, len(buf)) || !q.host.CanSend(buf, region) {
+	if uint(len(buf)-1) >= q.maxTransfer || !q.host.CanPut(key, offset, len(buf)) || !q.host.CanSend(buf, region) || !q.ep.Ready() {
 		return q.host.General().PutZcopy(buf, region, key, offset, comp)
 	}
-	if comp != nil || !ep.Quiet() {
-		if !ep.SignalNext(comp) {
-			return q.host.General().PutZcopy(buf, region, key, offset, comp)
-		}
-		flags = mlx5hw.Signaled
-	}
-	ep.Posted(1)
+	q.ep.Posted(1)
 	q.host.Count(uct.OpPutZcopy, len(buf))
-	b := q.sq.Next()
-	setRemote(b, key, offset)
+	b := q.sq.Claim(mlx5hw.OpWrite, 3*mlx5hw.SegmentSize, 0)
+	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
 	b[2].SetData(mem.Addr(buf), uint32(len(buf)), region.Registration().LocalKey)
-	q.sq.CommitBlock(b, mlx5hw.ControlOf(mlx5hw.OpWrite, 3*mlx5hw.SegmentSize), flags)
-	q.ring(b)
+	if q.ep.SignalDue() || !q.direct || comp != nil {
+		return q.finish(b, comp)
+	}
+	mlx5hw.RingDirect(&q.sq, b)
 	return nil
 }
 
+// AtomicPost64 always signals, because the reply may come inside the CQE.
+//
+//go:nosplit
 func (q *queuePair) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64) error {
 	const size = 8
-	ep := q.ep
-	// An atomic is always signaled, because its reply may come inside the CQE.
-	if op != uct.AtomicAdd || !q.hasAdd || !q.host.CanAtomic(key, offset, size) || !ep.SignalQuiet() && !ep.SignalNext(nil) {
+	if op != uct.AtomicAdd || !q.hasAdd || !q.host.CanAtomic(key, offset, size) || !q.ep.Ready() {
 		return q.host.General().AtomicPost64(op, value, key, offset)
 	}
-	ep.Posted(1)
+	q.ep.Posted(1)
 	q.host.Count(uct.OpAtomicPost, size)
-	b, sink := q.sq.Next(), ep.Sink()
-	setRemote(b, key, offset)
+	b := q.sq.Claim(mlx5hw.OpFetchAdd, mlx5hw.BlockSize, mlx5hw.Signaled)
+	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
 	b[2].SetOperands(value, 0)
-	b[3].SetData(sink.Addr, size, sink.Key)
-	q.sq.CommitBlock(b, mlx5hw.ControlOf(mlx5hw.OpFetchAdd, mlx5hw.BlockSize), mlx5hw.Signaled)
-	q.ring(b)
+	b[3].SetData(q.ep.Sink().Addr, size, q.ep.Sink().Key)
+	q.ep.SignaledEarly()
+	if q.ep.SignalDue() || !q.direct {
+		return q.finish(b, nil)
+	}
+	mlx5hw.RingDirect(&q.sq, b)
 	return nil
 }
 
-func setRemote(b *mlx5hw.Block, key *uct.RemoteKey, offset uint64) {
-	to := rc.RemoteAt(key, offset)
-	b[1].SetRemote(to.Addr, to.Key)
-}
-
-func (q *queuePair) ring(b *mlx5hw.Block) {
-	if !q.batching {
-		q.sq.RingBlock(b)
+// finish ends a post that needs a signal, or another doorbell than BlueFlame.
+func (q *queuePair) finish(b *mlx5hw.Block, comp *ucs.Completion) error {
+	signal := comp != nil || q.ep.SignalDue()
+	if signal {
+		b.Signal()
 	}
+	if q.direct {
+		mlx5hw.RingDirect(&q.sq, b)
+	} else if !q.batching {
+		q.sq.Ring()
+	}
+	if signal {
+		q.ep.Signaled(comp)
+	}
+	return nil
 }
 
 func (q *queuePair) PostBatch(ops []uct.BatchOp) (n int, err error) {
+	direct := q.direct
+	q.batching, q.direct = true, false
 	q.ep.BeginBatch()
-	q.batching = true
-	for ; n < len(ops); n++ {
-		switch op := &ops[n]; {
-		case op.Op == uct.OpAmShort:
-			err = q.AmShort(op.ID, op.Header, op.Data)
-		case op.Op == uct.OpPutShort:
-			err = q.PutShort(op.Data, op.Key, op.Offset)
-		case op.Op == uct.OpPutZcopy:
-			err = q.PutZcopy(op.Data, op.Region, op.Key, op.Offset, nil)
-		case op.Op == uct.OpAtomicPost && op.Atomic.Size == 8:
-			err = q.AtomicPost64(op.Atomic.Op, op.Atomic.Value, op.Key, op.Offset)
-		default:
-			err = q.host.Post(op)
+	for n < len(ops) && err == nil {
+		run, posted := ops[n:min(len(ops), n+max(q.ep.Run(), 0))], 0
+		switch ops[n].Op {
+		case uct.OpAmShort:
+			posted = q.encodeAms(run)
+		case uct.OpPutShort:
+			posted = q.encodePuts(run)
 		}
-		if err != nil {
-			break
+		if posted == 0 {
+			if err = q.postOne(&ops[n]); err == nil {
+				n++
+			}
+			continue
+		}
+		n += posted
+		q.ep.Posted(posted)
+		if q.ep.SignalDue() {
+			q.sq.Newest().Signal()
+			q.ep.Signaled(nil)
 		}
 	}
-	q.batching = false
+	q.batching, q.direct = false, direct
 	q.ep.EndBatch()
 	return n, err
+}
+
+func (q *queuePair) postOne(op *uct.BatchOp) error {
+	switch {
+	case op.Op == uct.OpPutZcopy:
+		return q.PutZcopy(op.Data, op.Region, op.Key, op.Offset, nil)
+	case op.Op == uct.OpAtomicPost && op.Atomic.Size == 8:
+		return q.AtomicPost64(op.Atomic.Op, op.Atomic.Value, op.Key, op.Offset)
+	}
+	return q.host.Post(op)
+}
+
+// encodeAms encodes the leading operations that AmShort would, and returns how
+// many.
+func (q *queuePair) encodeAms(ops []uct.BatchOp) (n int) {
+	bytes := 0
+	for ; n < len(ops); n++ {
+		op := &ops[n]
+		payload := op.Data
+		if op.Op != uct.OpAmShort || !q.takesAm(op.ID, payload) {
+			break
+		}
+		bytes += len(payload)
+		b := q.sq.Claim(mlx5hw.OpSend, amPayloadOffset+len(payload), mlx5hw.Solicited)
+		b[1].SetInline(rc.HeaderSize+uct.AmHeaderSize+len(payload), q.ep.NextHeader(op.ID))
+		b[1][1] = op.Header
+		b.Fill(amPayloadOffset, payload)
+	}
+	q.host.CountAll(uct.OpAmShort, n, n*uct.AmHeaderSize+bytes)
+	return n
+}
+
+// encodePuts is encodeAms for PutShort.
+func (q *queuePair) encodePuts(ops []uct.BatchOp) (n int) {
+	bytes := 0
+	for ; n < len(ops); n++ {
+		op := &ops[n]
+		data, key, offset := op.Data, op.Key, op.Offset
+		if op.Op != uct.OpPutShort || !q.takesPut(data, key, offset) {
+			break
+		}
+		bytes += len(data)
+		b := q.sq.Claim(mlx5hw.OpWrite, putDataOffset+len(data), 0)
+		b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
+		b[2].SetInline(len(data), 0)
+		b.Fill(putDataOffset, data)
+	}
+	q.host.CountAll(uct.OpPutShort, n, bytes)
+	return n
 }

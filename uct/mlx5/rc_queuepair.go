@@ -19,6 +19,7 @@ type queuePair struct {
 	tail        uint16 // the counter of the oldest entry that has not completed
 	broken      bool   // an error has completed, so what follows is only flushed
 	batching    bool
+	direct      bool // not batching, and the register takes mlx5hw.RingDirect
 	maxTransfer uint
 	hasAdd      bool // the device has 64-bit fetch-and-add
 
@@ -42,7 +43,7 @@ func (dev *rcDevice) NewQueuePair(ep *rc.Endpoint) (rc.QueuePair, error) {
 	}
 	q := &queuePair{ep: ep, host: ep.Host(), dev: dev, object: object, hasAdd: dev.caps.Atomics.Plain, maxTransfer: uint(dev.caps.MaxMessage)}
 	q.sq.Init(mlx5hw.Ring(object.Send), object.Number(), dev.register)
-	q.tail = q.sq.Head()
+	q.tail, q.direct = q.sq.Head(), dev.register.Direct()
 	dev.pairs.Set(object.Number(), q)
 	q.host.UseFastPath(q)
 	return q, nil

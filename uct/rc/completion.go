@@ -9,7 +9,7 @@ import (
 
 // An operation is what waits for a signaled post to complete.
 type operation struct {
-	until  uint64
+	until  int
 	comp   *ucs.Completion
 	region *uct.Region // retained
 	dst    []byte      // where the slot's contents go
@@ -31,7 +31,7 @@ const (
 func (ep *Endpoint) track(comp *ucs.Completion) *operation {
 	comp.Begin()
 	op := ep.waiting.Extend()
-	op.until, op.comp = ep.posted, comp
+	op.until, op.comp = ep.posted(), comp
 	return op
 }
 
@@ -45,7 +45,7 @@ func (ep *Endpoint) trackBuffer(comp *ucs.Completion) *operation {
 
 // Retire reports that the oldest units have completed without error.
 func (ep *Endpoint) Retire(units int) {
-	ep.retired += uint64(units)
+	ep.retired += units
 	ep.iface.spare += units
 	ep.renew()
 	if ep.waiting.Len() > 0 && !ep.ripe {

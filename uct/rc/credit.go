@@ -9,48 +9,48 @@ import (
 
 // A back end's uct.FastPath posts one unit like this:
 //
-//	flags := Flags(0)
-//	if !ep.Quiet() {
-//		if !ep.SignalNext(nil) {
-//			return the general path's answer
-//		}
-//		flags = Signal
+//	if !ep.Ready() {
+//		return the general path's answer
 //	}
-//	encode, with NextHeader for an active message, if HasCredit
 //	ep.Posted(1)
+//	encode with no flags; an active message needs HasCredit and NextHeader
+//	if ep.SignalDue() || the operation needs a signal {
+//		add Signal, and call ep.Signaled
+//	}
 //	ring
 
-// Quiet reports whether a post of one unit has room and needs no flags.
-func (ep *Endpoint) Quiet() bool { return ep.posted < ep.quietUntil && ep.iface.spare > 0 }
+// Ready reports whether a post of one unit has room and needs no fence.
+func (ep *Endpoint) Ready() bool { return ep.run > 0 && ep.iface.spare > 0 }
 
-// SignalNext reports whether a post of one unit may go ahead with just Signal,
-// and if so ends comp when that post completes.
-func (ep *Endpoint) SignalNext(comp *ucs.Completion) bool {
-	if !ep.hasRoom() || ep.fenced {
-		return false
-	}
-	ep.signaled = ep.posted + 1
+// Run returns how many posts of one unit in a row would find the endpoint Ready.
+func (ep *Endpoint) Run() int { return min(ep.run, ep.iface.spare) }
+
+// Posted accounts for posts.
+func (ep *Endpoint) Posted(units int) {
+	ep.iface.spare -= units
+	ep.run -= units
+}
+
+// SignalDue reports whether the last post must be signaled.
+func (ep *Endpoint) SignalDue() bool { return ep.run <= 0 }
+
+// Signaled notes that the last post is signaled, and ends comp, if not nil, when
+// that completes.
+func (ep *Endpoint) Signaled(comp *ucs.Completion) {
+	ep.signaled = ep.posted()
 	ep.renew()
 	if comp != nil {
-		ep.track(comp).until++
+		ep.track(comp)
 	}
-	return true
 }
 
-// SignalQuiet is SignalNext(nil) for a Quiet endpoint, and small enough to inline.
-func (ep *Endpoint) SignalQuiet() bool {
-	if !ep.Quiet() {
-		return false
-	}
-	ep.signaled = ep.posted + 1
-	return true
-}
+// SignaledEarly is Signaled(nil), small enough to inline, for a post whose
+// signal is not due.
+func (ep *Endpoint) SignaledEarly() { ep.signaled = ep.posted() }
 
-// Posted accounts for a post.
-func (ep *Endpoint) Posted(units int) {
-	ep.posted += uint64(units)
-	ep.iface.spare -= units
-}
+// posted returns the units posted so far. It is derived, so that a post updates
+// one word of the endpoint's.
+func (ep *Endpoint) posted() int { return ep.runEnd - ep.run }
 
 // HasCredit reports whether the peer has room for an active message.
 func (ep *Endpoint) HasCredit() bool { return ep.credits > 0 }
@@ -75,41 +75,39 @@ func (ep *Endpoint) takeHeader(id uct.AmID) []byte {
 }
 
 func (ep *Endpoint) hasRoom() bool {
-	iface := ep.iface
-	need := iface.limits.MaxUnits
-	return int(ep.posted-ep.retired)+need <= iface.config.SendQueue && iface.spare+iface.config.SendCQ/2 >= need
+	return ep.posted()-ep.retired < ep.iface.maxPosted && ep.iface.spare >= ep.iface.minSpare
 }
 
 // hasBuffer reports whether the endpoint may take a send buffer. It may while it
 // holds fewer than are free, so a stalled peer leaves some for the others.
 func (ep *Endpoint) hasBuffer() bool { return ep.buffers < len(ep.iface.buffers.free) }
 
-// renew recomputes how far posts may go unsignaled.
+// renew starts a run that ends with the next signal or the send queue's room.
 func (ep *Endpoint) renew() {
+	posted, iface := ep.posted(), ep.iface
+	ep.runEnd = min(ep.signaled+iface.signalEvery, ep.retired+iface.maxPosted)
 	if ep.fenced {
-		ep.quietUntil = 0
-		return
+		ep.runEnd = posted
 	}
-	length := uint64(ep.iface.config.SendQueue)
-	ep.quietUntil = min(ep.signaled+length/4-1, ep.retired+length-uint64(ep.iface.limits.MaxUnits))
+	ep.run = ep.runEnd - posted
 }
 
 // flags returns the flags of the next post.
 func (ep *Endpoint) flags(signal bool) Flags {
-	if !signal && ep.Quiet() {
-		return 0
-	}
 	if ep.fenced {
 		return Signal | Fence
 	}
-	return Signal
+	if signal || ep.Run() <= ep.iface.limits.MaxUnits {
+		return Signal
+	}
+	return 0
 }
 
 // commit accounts for a post, and rings its doorbell unless a batch is open.
 func (ep *Endpoint) commit(flags Flags, units int) {
 	ep.Posted(units)
 	if flags != 0 {
-		ep.signaled, ep.fenced = ep.posted, false
+		ep.signaled, ep.fenced = ep.posted(), false
 		ep.renew()
 	}
 	if !ep.batching {
@@ -118,12 +116,12 @@ func (ep *Endpoint) commit(flags Flags, units int) {
 }
 
 // BeginBatch implements uct.Batcher.
-func (ep *Endpoint) BeginBatch() { ep.batching, ep.batchStart = true, ep.posted }
+func (ep *Endpoint) BeginBatch() { ep.batching, ep.batchStart = true, ep.posted() }
 
 // EndBatch implements uct.Batcher.
 func (ep *Endpoint) EndBatch() {
 	ep.batching = false
-	if ep.posted != ep.batchStart {
-		ep.qp.Ring(ep.posted-ep.batchStart > 1)
+	if ep.posted() != ep.batchStart {
+		ep.qp.Ring(ep.posted()-ep.batchStart > 1)
 	}
 }

@@ -10,13 +10,14 @@ import (
 
 // An Endpoint is the uct.EndpointDriver of an RC transport.
 type Endpoint struct {
-	// These count units from the endpoint's start.
-	posted     uint64
-	quietUntil uint64 // posts before this one need no flags and have room
-	signaled   uint64 // the end of the last signaled post
-	retired    uint64
-	visible    uint64 // the end of the last remote flush
-	batchStart uint64
+	// run is how many more units may be posted before one needs a signal, more
+	// room or a fence. The other counts are of units since the endpoint's start.
+	run        int
+	runEnd     int
+	signaled   int // the end of the last signaled post
+	retired    int
+	visible    int // the end of the last remote flush
+	batchStart int
 
 	credits int    // active messages that the peer has room for
 	owed    uint32 // credits of the peer's that have not gone back
@@ -131,7 +132,7 @@ func (ep *Endpoint) Close(reason error) error {
 	err = errors.Join(err, ep.qp.Close())
 	iface.collect()
 
-	iface.spare += int(ep.posted - ep.retired)
+	iface.spare += ep.posted() - ep.retired
 	ep.endRetired()
 	for ep.waiting.Len() > 0 {
 		ep.endOldest(reason)

@@ -15,18 +15,18 @@ func (ep *Endpoint) Fence() {
 // Flush implements uct.EndpointDriver.
 func (ep *Endpoint) Flush(scope uct.FlushScope, comp *ucs.Completion) error {
 	switch {
-	case scope == uct.FlushRemote && ep.visible != ep.posted:
+	case scope == uct.FlushRemote && ep.visible != ep.posted():
 		if !ep.hasRoom() {
 			return ucs.ErrNoResource
 		}
 		ep.readProbe()
-	case ep.signaled != ep.posted:
+	case ep.signaled != ep.posted():
 		if !ep.hasRoom() {
 			return ucs.ErrNoResource
 		}
 		flags := ep.flags(true)
 		ep.commit(flags, ep.qp.Nop(flags))
-	case ep.retired == ep.posted && ep.waiting.Len() == 0:
+	case ep.retired == ep.posted() && ep.waiting.Len() == 0:
 		ep.host.Finished(comp)
 		return nil
 	}
@@ -40,5 +40,5 @@ func (ep *Endpoint) Flush(scope uct.FlushScope, comp *ucs.Completion) error {
 // its way across the peer's PCIe bus, but a read cannot pass it there.
 func (ep *Endpoint) readProbe() {
 	ep.read(ep.probe, append(ep.iface.gather[:0], ep.iface.sink))
-	ep.visible = ep.posted
+	ep.visible = ep.posted()
 }

@@ -13,7 +13,12 @@ import (
 // An Interface is the uct.InterfaceDriver of an RC transport.
 type Interface struct {
 	// spare is the free units of the send CQ beyond half of it.
-	spare  int
+	spare int
+	// An endpoint may post while it has fewer than maxPosted units out, and
+	// there are minSpare.
+	maxPosted, minSpare int
+	signalEvery         int
+
 	device Device
 	host   *uct.InterfaceHost
 	config Config
@@ -55,6 +60,9 @@ func NewInterface(host *uct.InterfaceHost, common uct.InterfaceConfig, config Co
 		endpoints: map[*Endpoint]struct{}{},
 		keepalive: cmp.Or(common.Keepalive, defaultKeepalive),
 	}
+	iface.maxPosted = config.SendQueue - iface.limits.MaxUnits + 1
+	iface.minSpare = iface.limits.MaxUnits - config.SendCQ/2
+	iface.signalEvery = config.SendQueue / 4
 	if err := iface.allocate(); err != nil {
 		return nil, errors.Join(err, device.Close())
 	}

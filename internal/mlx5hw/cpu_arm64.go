@@ -1,5 +1,7 @@
 package mlx5hw
 
+const hasWideStores = true
+
 // toDeviceBarrier makes earlier stores visible to the device before later ones.
 func toDeviceBarrier()
 
