@@ -76,20 +76,21 @@ func (h *EndpointHost) CountAll(op Op, calls, bytes int) {
 	h.counters.Ops[op].Bytes += uint64(bytes)
 }
 
-// CanPut reports whether key lets this endpoint write n bytes at offset.
+// CanPut reports whether key lets this endpoint write n bytes, at least one, at
+// offset.
 func (h *EndpointHost) CanPut(key *RemoteKey, offset uint64, n int) bool {
-	return key != nil && key.peer == h.peer && offset < key.writable && offset+uint64(n) <= key.writable
+	return key != nil && key.peer == h.peer && int64(offset) >= 0 && offset+uint64(n) <= key.writable
 }
 
-// CanGet reports whether key lets this endpoint read n bytes at offset.
+// CanGet is CanPut for reading.
 func (h *EndpointHost) CanGet(key *RemoteKey, offset uint64, n int) bool {
-	return key != nil && key.peer == h.peer && offset < key.readable && offset+uint64(n) <= key.readable
+	return key != nil && key.peer == h.peer && int64(offset) >= 0 && offset+uint64(n) <= key.readable
 }
 
 // CanAtomic reports whether key lets this endpoint run an atomic on the word of
 // size 4 or 8 at offset.
 func (h *EndpointHost) CanAtomic(key *RemoteKey, offset uint64, size int) bool {
-	return key != nil && key.peer == h.peer && offset < key.atomic && offset+uint64(size) <= key.atomic &&
+	return key != nil && key.peer == h.peer && int64(offset) >= 0 && offset+uint64(size) <= key.atomic &&
 		(key.skew+offset)&uint64(size-1) == 0
 }
 

@@ -45,7 +45,8 @@ func (s *Segment) SetRemote(addr uint64, key uint32) {
 // SetData makes s a data pointer segment. length must not be zero, which the
 // device reads as 2 GiB.
 func (s *Segment) SetData(addr uint64, length, key uint32) {
-	s[0] = bits.ReverseBytes64(uint64(length)<<32 | uint64(key))
+	halves := (*[2]uint32)(unsafe.Pointer(s))
+	halves[0], halves[1] = bits.ReverseBytes32(length), bits.ReverseBytes32(key)
 	s[1] = bits.ReverseBytes64(addr)
 }
 

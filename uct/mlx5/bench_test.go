@@ -70,8 +70,9 @@ func burstPutShort(p *poster, n int) error {
 }
 
 func burstPutZcopy(p *poster, n int) error {
+	ep, data, region, key := p.ep, p.data, p.region, p.key
 	for ; n > 0; n-- {
-		if err := p.ep.PutZcopy(p.data, p.region, p.key, 0, nil); err != nil {
+		if err := ep.PutZcopy(data, region, key, 0, nil); err != nil {
 			return err
 		}
 	}

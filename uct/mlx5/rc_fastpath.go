@@ -36,8 +36,8 @@ func (q *queuePair) AmShort(id uct.AmID, header uint64, payload []byte) error {
 	if !q.takesAm(id, payload) || !q.ep.Ready() {
 		return q.host.General().AmShort(id, header, payload)
 	}
-	q.ep.Posted(1)
 	q.host.Count(uct.OpAmShort, uct.AmHeaderSize+len(payload))
+	q.ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpSend, amPayloadOffset+len(payload), mlx5hw.Solicited)
 	b[1].SetInline(rc.HeaderSize+uct.AmHeaderSize+len(payload), q.ep.NextHeader(id))
 	b[1][1] = header
@@ -54,8 +54,8 @@ func (q *queuePair) PutShort(data []byte, key *uct.RemoteKey, offset uint64) err
 	if !q.takesPut(data, key, offset) || !q.ep.Ready() {
 		return q.host.General().PutShort(data, key, offset)
 	}
-	q.ep.Posted(1)
 	q.host.Count(uct.OpPutShort, len(data))
+	q.ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpWrite, putDataOffset+len(data), 0)
 	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
 	b[2].SetInline(len(data), 0)
@@ -69,11 +69,11 @@ func (q *queuePair) PutShort(data []byte, key *uct.RemoteKey, offset uint64) err
 
 //go:nosplit
 func (q *queuePair) PutZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	if uint(len(buf)-1) >= q.maxTransfer || !q.host.CanPut(key, offset, len(buf)) || !q.host.CanSend(buf, region) || !q.ep.Ready() {
+	if !q.ep.Ready() || !q.host.CanSend(buf, region) || uint(len(buf)-1) >= q.maxTransfer || !q.host.CanPut(key, offset, len(buf)) {
 		return q.host.General().PutZcopy(buf, region, key, offset, comp)
 	}
-	q.ep.Posted(1)
 	q.host.Count(uct.OpPutZcopy, len(buf))
+	q.ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpWrite, 3*mlx5hw.SegmentSize, 0)
 	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
 	b[2].SetData(mem.Addr(buf), uint32(len(buf)), region.Registration().LocalKey)
@@ -92,8 +92,8 @@ func (q *queuePair) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteK
 	if op != uct.AtomicAdd || !q.hasAdd || !q.host.CanAtomic(key, offset, size) || !q.ep.Ready() {
 		return q.host.General().AtomicPost64(op, value, key, offset)
 	}
-	q.ep.Posted(1)
 	q.host.Count(uct.OpAtomicPost, size)
+	q.ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpFetchAdd, mlx5hw.BlockSize, mlx5hw.Signaled)
 	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
 	b[2].SetOperands(value, 0)

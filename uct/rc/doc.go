@@ -10,7 +10,7 @@
 // queue and one in the interface's send CQ, because after an error even
 // unsignaled work makes a CQE. Both return when later signaled work completes.
 //
-// Work is signaled when something waits for it, once in each quarter of the
+// Work is signaled when something waits for it, once in each half of the
 // send queue, and always while less than half of the CQ is free. So the
 // unsignaled tails of quiet endpoints can hold half of the CQ, but never all.
 //

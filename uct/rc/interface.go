@@ -62,7 +62,7 @@ func NewInterface(host *uct.InterfaceHost, common uct.InterfaceConfig, config Co
 	}
 	iface.maxPosted = config.SendQueue - iface.limits.MaxUnits + 1
 	iface.minSpare = iface.limits.MaxUnits - config.SendCQ/2
-	iface.signalEvery = config.SendQueue / 4
+	iface.signalEvery = config.SendQueue / 2
 	if err := iface.allocate(); err != nil {
 		return nil, errors.Join(err, device.Close())
 	}
