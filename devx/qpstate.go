@@ -93,6 +93,9 @@ type QPStatus struct {
 	// SendCounter counts the blocks, and RecvCounter the entries, that the
 	// device has taken from the QP's own rings. Only DEVX reports them.
 	SendCounter, RecvCounter uint16
+	// CounterSet is where the device counts the QP's retries and errors. Only
+	// DEVX reports it.
+	CounterSet uint8
 }
 
 // Query asks the device about the QP.
@@ -114,6 +117,7 @@ func (qp *QP) status() (QPStatus, error) {
 		State:       QPState(c.State().Get()),
 		RemoteQPN:   c.RemoteQPN().Get(),
 		SendCounter: uint16(c.HWSQWQEBBCounter().Get()),
+		CounterSet:  uint8(c.CounterSetID().Get()),
 		RecvCounter: uint16(c.HWRQCounter().Get()),
 	}, nil
 }
