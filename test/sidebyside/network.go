@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"strings"
 	"syscall"
+	"time"
 )
 
 // The runner re-executes itself in mount and network namespaces of its own, and
@@ -64,12 +65,28 @@ func setUpVeth() error {
 	if err := errors.Join(addSpace(serverSpace), addSpace(clientSpace)); err != nil {
 		return err
 	}
-	return ip(
+	err := ip(
 		"-n "+serverSpace+" link add name "+vethName+" type veth peer name "+vethName+" netns "+clientSpace,
 		"-n "+serverSpace+" address add "+vethServer+"/24 dev "+vethName,
 		"-n "+clientSpace+" address add "+vethClient+"/24 dev "+vethName,
 		"-n "+serverSpace+" link set dev "+vethName+" up",
 		"-n "+clientSpace+" link set dev "+vethName+" up")
+	if err != nil {
+		return err
+	}
+	return errors.Join(awaitCarrier(serverSpace), awaitCarrier(clientSpace))
+}
+
+// awaitCarrier waits out the second that the kernel may take to mark a link as
+// running. Until then UCX does not list it.
+func awaitCarrier(space string) error {
+	for range 100 {
+		if out, _ := exec.Command("ip", "-n", space, "link", "show", "dev", vethName).Output(); strings.Contains(string(out), "state UP") {
+			return nil
+		}
+		time.Sleep(50 * time.Millisecond)
+	}
+	return errors.New("the veth pair did not come up")
 }
 
 func addSpace(name string) error { return ip("netns add "+name, "-n "+name+" link set dev lo up") }
