@@ -29,7 +29,7 @@ func (c *command) runJobs(connect func() (*bench.Client, error)) (err error) {
 		if err := c.Check(); err != nil {
 			return err
 		}
-		if _, err := transports.Find(c.Transport); err != nil {
+		if _, err := transports.Find(c.Transport); err != nil && c.Transport != "" {
 			return err
 		}
 	}
@@ -92,6 +92,10 @@ func (c *command) runTest(client *bench.Client, j job, out report.Writer) error 
 	result, err := client.Run(j.Params, interim)
 	if err != nil {
 		return err
+	}
+	if used := result.Params.Transport + "/" + result.Params.Device; j.Transport == "" && used != c.chosen {
+		c.chosen = used
+		c.notef("the transport is %s; -x chooses another", used)
 	}
 	return out.Write(j.names, result)
 }

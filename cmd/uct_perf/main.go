@@ -32,6 +32,7 @@ type command struct {
 	*options
 	stdout, stderr io.Writer
 	failed         bool
+	chosen         string // the last transport that a test chose for itself
 }
 
 func run(args []string, stdout, stderr io.Writer) int {

@@ -47,10 +47,10 @@ func newFlagSet() *pflag.FlagSet {
 func (j *job) flags() *pflag.FlagSet {
 	f := newFlagSet()
 	f.FuncP("test", "t", "the `test` to run", into(&j.Test, bench.FindTest))
-	f.StringVarP(&j.Transport, "transport", "x", j.Transport, "the transport's `name`, as uct_info or UCX gives it")
+	f.StringVarP(&j.Transport, "transport", "x", j.Transport, "the transport's `name`, as uct_info or UCX gives it (default, for UCP tests: the best)")
 	f.StringVarP(&j.Device, "device", "d", j.Device, "the device's `name` (default: the transport's best, and never a model)")
 	f.FuncP("layout", "D", "the data `layout`: short, shortiov, bcopy or zcopy (default: the first that fits)",
-		into(&j.Layout, oneOf(bench.Short, bench.ShortIOV, bench.Bcopy, bench.Zcopy)))
+		into(&j.Layout, parseLayout))
 	f.FuncP("size", "s", "the message's size in `bytes`, or its pieces: 16,48,8k or 1024:16 (default 8)", into(&j.Sizes, parseSizes))
 	f.FuncP("stride", "i", "the `bytes` from one piece's start to the next's", into(&j.Stride, parseBytes))
 	f.FuncP("iterations", "n", "the `count` of iterations, or 0 for no end (default 1000000)", func(text string) error {
@@ -63,6 +63,14 @@ func (j *job) flags() *pflag.FlagSet {
 	f.FuncP("am-window", "W", "the greatest `count` of unacknowledged active messages (default 127)", into(&j.AmWindow, parseInt))
 	f.FuncP("am-header", "H", "the `bytes` of a zcopy active message that go as its header (default 8)", into(&j.AmHeader, parseBytes))
 	f.BoolVarP(&j.OneSided, "one-sided", "o", j.OneSided, "the target of puts and atomics does not make progress")
+	f.BoolVarP(&j.Wildcard, "wildcard", "C", j.Wildcard, "tagged receives match any tag")
+	f.BoolVarP(&j.Unexpected, "unexpected", "U", j.Unexpected, "probe for each tagged message before receiving it")
+	f.BoolVarP(&j.CopyActive, "am-copy", "y", j.CopyActive, "the handler of ucp_am_lat and ucp_am_bw copies each message")
+	f.FuncP("wait", "E", "the `mode` in which a UCP test waits: poll or sleep (default poll)", func(text string) error {
+		mode, err := oneOf("poll", "sleep")(text)
+		j.Sleep = mode == "sleep"
+		return err
+	})
 	f.Float64VarP(&j.Percentile, "percentile", "R", j.Percentile, "the `rank` of the percentile column")
 	f.BoolVarP(&j.Verify, "verify", "V", j.Verify, "check every payload byte and atomic result")
 	f.BoolVar(&j.GoMemory, "go-memory", j.GoMemory, "use ordinary Go slices, not the library's memory")
@@ -76,6 +84,7 @@ func (j *job) flags() *pflag.FlagSet {
 func addIdleFlags(f *pflag.FlagSet) {
 	idle := newFlagSet()
 	idle.FuncP("memory", "m", "", checking(oneOf("host", "host,host")))
+	idle.FuncP("receive-mode", "r", "", checking(oneOf("recv", "recv_data")))
 	idle.FuncP("threads", "T", "", checking(oneOf("1")))
 	idle.FuncP("async", "A", "", checking(oneOf("thread", "thread_spinlock", "thread_mutex", "signal")))
 	idle.FuncP("thread-mode", "M", "", checking(oneOf("single", "serialized", "multi")))
@@ -151,7 +160,7 @@ Usage:
 Tests:
 `)
 	for _, test := range bench.Tests {
-		fmt.Fprintf(&text, "  %-13s %s\n", test.Name, test.Description)
+		fmt.Fprintf(&text, "  %-13s %s: %s\n", test.Name, test.Layer, test.Description)
 	}
 	o := options{job: job{Params: bench.Defaults()}}
 	fmt.Fprintf(&text, "\nTest flags:\n%s\nRunning:\n%s\nOutput:\n%s",

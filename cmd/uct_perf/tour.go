@@ -23,7 +23,7 @@ type stop struct {
 var stops = []stop{
 	{"am_lat", bench.Short, 8}, {"am_bw", bench.Short, 8}, {"am_bw", bench.Bcopy, 512}, {"am_bw", bench.Zcopy, 512},
 	{"put_lat", bench.Short, 8}, {"put_bw", bench.Zcopy, 64 << 10}, {"get", bench.Bcopy, 8}, {"get_bw", bench.Zcopy, 64 << 10},
-	{"fadd", bench.Short, 8}, {"cswap", bench.Short, 8},
+	{"fadd", bench.Short, 8}, {"cswap", bench.Short, 8}, {"tag_lat", bench.Auto, 8}, {"tag_bw", bench.Auto, 64 << 10},
 }
 
 const stopTime = 20 * time.Millisecond
@@ -98,7 +98,7 @@ func (c *command) visit(transport, device string) error {
 		}
 		r, err := bench.Loopback().Run(p, nil)
 		switch {
-		case errors.Is(err, errors.ErrUnsupported): // datagrams have only active messages
+		case errors.Is(err, errors.ErrUnsupported): // some cards have no atomics
 		case err != nil:
 			return fmt.Errorf("%s %s: %w", s.test, s.layout, err)
 		case c.json:

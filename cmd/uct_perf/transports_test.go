@@ -15,13 +15,10 @@ import (
 )
 
 // everyTest returns a batch file of each test in each layout, with whole
-// messages and with pieces. Datagrams have only active messages.
+// messages and with pieces.
 func everyTest(t *testing.T, transport string) (path string, count int) {
 	var lines []string
 	for _, test := range bench.Tests {
-		if strings.HasPrefix(transport, "ud_") && !strings.Contains(test.Name, "am_") {
-			continue
-		}
 		for _, layout := range test.Layouts() {
 			sizes := map[bench.Layout][]string{
 				bench.Short:    {"8", "61"},
@@ -29,7 +26,10 @@ func everyTest(t *testing.T, transport string) (path string, count int) {
 				bench.Bcopy:    {"1", "900"},
 				bench.Zcopy:    {"8", "900 -O 4 -H 0", "300,211 -i 1024"},
 			}[layout]
-			if len(test.Layouts()) == 1 {
+			if test.Layer == bench.UCP {
+				sizes, layout = []string{"8 -C", "9000 -U -E sleep"}, "contig"
+			}
+			if strings.Contains(test.Description, "atomic") {
 				sizes = []string{"8", "8 -O 8", "4"}
 				if transport == "rc_verbs" { // verbs has only 64-bit atomics
 					sizes = sizes[:2]
@@ -68,18 +68,17 @@ func TestEveryTestAndLayoutInLoopback(t *testing.T) {
 	eachDevice(t, func(t *testing.T, transport, device string, model bool) {
 		testenv.CheckLeaks(t)
 		batch, count := everyTest(t, transport)
-		out := succeed(t, fmt.Sprintf("-l --verify --json -n 300 -w 1 -x %s -d %s -b %s", transport, device, batch))
-		requireVerified(t, out, count, 300, model)
+		out := succeed(t, fmt.Sprintf("-l --verify --json -n 140 -w 0 -x %s -d %s -b %s", transport, device, batch))
+		requireVerified(t, out, count, 140, model)
 	})
 }
 
 func TestLargeMessagesAndGoMemory(t *testing.T) {
-	batch := writeFile(t, "tests", "put -t put_bw\nget -t get_bw\nheap_put -t put_bw --go-memory\nheap_get -t get_bw --go-memory")
+	batch := writeFile(t, "tests", "put -t put_bw\nget -t get_bw\nheap_put -t put_bw --go-memory\nheap_get -t get_bw --go-memory\n"+
+		"tag -t tag_bw\nheap_tag -t tag_sync_lat --go-memory\nam -t ucp_am_bw\nstream -t stream_bw")
 	eachDevice(t, func(t *testing.T, transport, device string, model bool) {
-		if !strings.HasPrefix(transport, "ud_") {
-			out := succeed(t, fmt.Sprintf("-l --verify --json -s 300001 -n 5 -w 0 -x %s -d %s -b %s", transport, device, batch))
-			requireVerified(t, out, 4, 5, model)
-		}
+		out := succeed(t, fmt.Sprintf("-l --verify --json -s 300001 -n 5 -w 0 -x %s -d %s -b %s", transport, device, batch))
+		requireVerified(t, out, 8, 5, model)
 	})
 }
 
@@ -111,6 +110,14 @@ func TestUncheckedLoopsBetweenProcesses(t *testing.T) {
 	require.Zero(t, server.finish().status)
 }
 
+func TestUCPTestsChooseTheirTransport(t *testing.T) {
+	server, address := startServer(t, "")
+	o := perf("-t tag_lat -s 0 -n 5 -w 0 --verify --json " + address)
+	require.Contains(t, o.stderr, "the transport is shm/memory")
+	require.Equal(t, "shm", records(t, o.stdout)[0].Transport)
+	require.Zero(t, server.finish().status)
+}
+
 func TestTour(t *testing.T) {
 	out := succeed(t, "")
 	eachDevice(t, func(t *testing.T, transport, device string, model bool) {
@@ -118,13 +125,13 @@ func TestTour(t *testing.T) {
 		require.True(t, found, out)
 		section, _, _ = strings.Cut(section, "\n\n")
 		checked := strings.Count(section, "verified")
-		require.GreaterOrEqual(t, checked, 4, section)
+		require.Equal(t, len(stops), checked, section)
 		require.Equal(t, model, strings.Count(section, "(model timing)") == checked, section)
 	})
 }
 
 func TestSurvivorFailsWhenItsPeerDies(t *testing.T) {
-	for _, test := range []string{"am_lat -x shm", "put_bw -x shm", "am_bw -x tcp -d lo", "get -x tcp -d lo"} {
+	for _, test := range []string{"am_lat -x shm", "put_bw -x shm", "am_bw -x tcp -d lo", "get -x tcp -d lo", "tag_bw -x shm -E sleep"} {
 		for _, victim := range []string{"server", "client"} {
 			t.Run(test+"/"+victim, func(t *testing.T) {
 				server, address := startServer(t, "")

@@ -105,6 +105,14 @@ func parseSweep(text string) (sizes []int, err error) {
 	return append(sizes, most), nil
 }
 
+func parseLayout(text string) (bench.Layout, error) {
+	// The one kind of buffer that UCP tests have here.
+	if _, err := oneOf("contig", "contig,contig")(text); err == nil {
+		return bench.Auto, nil
+	}
+	return oneOf(bench.Short, bench.ShortIOV, bench.Bcopy, bench.Zcopy)(text)
+}
+
 func parsePort(text string) (int, error) {
 	port, err := strconv.ParseUint(text, 10, 16)
 	if err != nil {

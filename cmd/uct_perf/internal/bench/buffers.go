@@ -70,7 +70,7 @@ const (
 func newBuffers(p *Params, r role) *buffers {
 	b := &buffers{params: p, role: r}
 	last := len(p.Sizes) - 1
-	extent := max(p.Size(), b.stride()*last+p.Sizes[last])
+	extent := max(1, p.Size(), b.stride()*last+p.Sizes[last])
 	b.pitch = (extent + cacheLine - 1) &^ (cacheLine - 1)
 	slots := 1
 	if p.Verify {
@@ -131,6 +131,15 @@ func (b *buffers) flag(exposed []byte) *byte {
 	return &exposed[0]
 }
 
+// watched returns the exposed byte that an idle target reads. The race detector
+// would object to that on Go's heap.
+func (b *buffers) watched(at int) *byte {
+	if b.params.GoMemory {
+		return new(byte)
+	}
+	return &b.exposed[at]
+}
+
 // prepare readies the buffers for a round of n operations.
 func (b *buffers) prepare(n uint64) {
 	b.round++
@@ -142,7 +151,7 @@ func (b *buffers) prepare(n uint64) {
 	if b.params.Test.op.isAtomic() {
 		clear(s.exposed)
 	}
-	if b.params.Test.shape == pingPong {
+	if b.params.Test.shape == pingPong && b.params.Test.op.access() != 0 {
 		*b.flag(s.exposed) = 0
 		if b.params.Test.op == opAdd {
 			s.word = 1

@@ -14,8 +14,12 @@ import (
 
 // A side is one process's half of a test.
 type side interface {
-	offer() (offer, error)
-	connect(peer offer) error
+	address() []byte
+	// connect returns the key to this side's memory, if the test needs one. In
+	// loopback it is given the side's own address.
+	connect(peer []byte) (key []byte, err error)
+	// aim readies the operations, for the memory that the peer's key opens.
+	aim(key []byte) error
 	memory() *buffers
 	// model reports whether the device is a software model.
 	model() bool
@@ -35,6 +39,9 @@ type opener func(ctx context.Context, p *Params, r role) (side, error)
 func openSide(ctx context.Context, p *Params, r role) (side, error) {
 	if err := p.Check(); err != nil {
 		return nil, err
+	}
+	if p.Test.Layer == UCP {
+		return openUCP(ctx, p, r)
 	}
 	return openUCT(ctx, p, r)
 }
@@ -100,20 +107,46 @@ func (c *Client) context() context.Context {
 // Run runs a test. It calls report, if that is set, once a second meanwhile. The
 // error matches errors.ErrUnsupported if the transport lacks the operation or
 // the size.
-func (c *Client) Run(p Params, report func(Result)) (_ Result, err error) {
+func (c *Client) Run(p Params, report func(Result)) (Result, error) {
+	if p.Transport != "" || p.Test.Layer != UCP {
+		return c.runOn(p, report)
+	}
+	if err := p.Check(); err != nil {
+		return Result{}, err
+	}
+	errs := []error{errors.New("no transport can run the test")}
+	for _, p.Transport = range preferred {
+		result, err := c.runOn(p, report)
+		if _, unstarted := errors.AsType[startError](err); !unstarted || c.Broken() {
+			return result, err
+		}
+		errs = append(errs, fmt.Errorf("%s: %w", p.Transport, err))
+	}
+	return Result{}, errors.Join(errs...)
+}
+
+// preferred are the transports that a UCP test tries if none is named.
+var preferred = []string{"shm", "rc_mlx5", "rc_verbs", "tcp"}
+
+// A startError is that of a test which never began.
+type startError struct{ error }
+
+func (e startError) Unwrap() error { return e.error }
+
+func (c *Client) runOn(p Params, report func(Result)) (_ Result, err error) {
 	r := client
 	if c.control == nil {
 		r = loopback
 	}
 	s, err := c.open(c.context(), &p, r)
 	if err != nil {
-		return Result{}, err
+		return Result{}, startError{err}
 	}
 	defer func() { err = errors.Join(err, s.close()) }()
 	t := &trial{c, s, &p}
 	peer, err := t.propose()
 	if err != nil {
-		return Result{}, err
+		return Result{}, startError{err}
 	}
 	result, err := t.measure(peer, report)
 	if err != nil && c.control != nil {
@@ -137,24 +170,29 @@ func (t *trial) ask(m message) (message, error) {
 	return t.client.control.ask(m, t.side, t.params.Timeout)
 }
 
-// propose returns the peer's offer.
-func (t *trial) propose() (offer, error) {
-	mine, err := t.side.offer()
-	if err != nil {
-		return offer{}, err
+// propose returns the peer's address.
+func (t *trial) propose() ([]byte, error) {
+	reply, err := t.ask(message{Params: t.params, Address: t.side.address()})
+	if err == nil && reply.Address == nil {
+		err = fmt.Errorf("the server cannot run the test: %s", reply.Refusal)
 	}
-	reply, err := t.ask(message{Params: t.params, Offer: &mine})
-	switch {
-	case err != nil:
-		return offer{}, err
-	case reply.Offer == nil:
-		return offer{}, fmt.Errorf("the server cannot run the test: %s", reply.Refusal)
-	}
-	return *reply.Offer, nil
+	return reply.Address, err
 }
 
-func (t *trial) measure(peer offer, report func(Result)) (Result, error) {
-	if err := t.side.connect(peer); err != nil {
+func (t *trial) connect(peer []byte) error {
+	key, err := t.side.connect(peer)
+	if err != nil {
+		return err
+	}
+	reply, err := t.ask(message{Key: key})
+	if err != nil {
+		return err
+	}
+	return t.side.aim(reply.Key)
+}
+
+func (t *trial) measure(peer []byte, report func(Result)) (Result, error) {
+	if err := t.connect(peer); err != nil {
 		return Result{}, err
 	}
 	pace, err := t.warmUp()

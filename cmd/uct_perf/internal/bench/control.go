@@ -15,7 +15,8 @@ import (
 //
 //	client                     server
 //	Hello                      Hello
-//	  Params and Offer           Offer, or Refusal     for each test
+//	  Params and Address         Address, or Refusal   for each test
+//	  Key                        Key
 //	    Round                      (empty)             for each round: both are ready
 //	    (empty)                    (empty)                             both have flushed
 //	  End                        (empty)               both have checked
@@ -25,16 +26,14 @@ import (
 type message struct {
 	Hello   string  `json:",omitempty"`
 	Params  *Params `json:",omitempty"`
-	Offer   *offer  `json:",omitempty"`
+	Address []byte  `json:",omitempty"`
+	Key     []byte  `json:",omitempty"`
 	Refusal string  `json:",omitempty"`
 	Round   uint64  `json:",omitempty"`
 	End     bool    `json:",omitempty"`
 	Bye     bool    `json:",omitempty"`
 	Failure string  `json:",omitempty"`
 }
-
-// An offer is what a side needs to reach its peer.
-type offer struct{ Address, Key []byte }
 
 const (
 	greeting   = "uct_perf 1"

@@ -39,7 +39,8 @@ const (
 // Params describe one run of a test.
 type Params struct {
 	Test Test
-	// Device may be empty, for the transport's best.
+	// Device may be empty, for the transport's best. So may Transport in a UCP
+	// test, for the best that reaches the peer.
 	Transport, Device string
 	Layout            Layout
 	// Sizes are those of the pieces of one message, which start Stride bytes
@@ -59,6 +60,12 @@ type Params struct {
 	AmHeader int
 	// OneSided keeps the target of puts and atomics from making progress.
 	OneSided bool
+	// Wildcard receives match any tag, and Unexpected ones wait for their message.
+	Wildcard, Unexpected bool
+	// CopyActive makes a UCP test's handler copy each active message.
+	CopyActive bool
+	// Sleep makes a UCP test sleep, not spin, whenever it has nothing to do.
+	Sleep bool
 	// GoMemory takes buffers from the Go heap, not from the library.
 	GoMemory bool
 	Verify   bool
@@ -94,7 +101,7 @@ func (p *Params) Check() error {
 	switch {
 	case p.Test.Name == "":
 		return errors.New("no test is named: choose one with -t")
-	case p.Transport == "":
+	case p.Transport == "" && p.Test.Layer == UCT:
 		return errors.New("no transport is named: choose one with -x (uct_info lists them)")
 	case p.Outstanding < 0 || p.Outstanding > MaxOutstanding:
 		return fmt.Errorf("-O must be from 1 to %d", MaxOutstanding)
@@ -106,7 +113,7 @@ func (p *Params) Check() error {
 		return errors.New("-R must be from 0 to 100")
 	case p.Timeout <= 0:
 		return errors.New("--timeout must be above zero")
-	case p.Layout != Auto && !p.Test.op.isAtomic() && !slices.Contains(p.Test.Layouts(), p.Layout):
+	case p.Layout != Auto && p.Test.Layer == UCT && !p.Test.op.isAtomic() && !slices.Contains(p.Test.Layouts(), p.Layout):
 		return fmt.Errorf("%s has no layout %s: choose from %s", p.Test.Name, p.Layout, p.Test.Layouts())
 	}
 	return p.checkSizes()
@@ -116,10 +123,13 @@ func (p *Params) checkSizes() error {
 	if len(p.Sizes) < 1 || len(p.Sizes) > MaxPieces {
 		return fmt.Errorf("-s takes from 1 to %d sizes", MaxPieces)
 	}
-	largest := slices.Max(p.Sizes)
+	largest, least := slices.Max(p.Sizes), 1
+	if op := p.Test.op; p.Test.Layer == UCP && op.access() == 0 && op != opStream {
+		least = 0
+	}
 	switch {
-	case slices.Min(p.Sizes) < 1:
-		return errors.New("each size of -s must be at least 1")
+	case slices.Min(p.Sizes) < least:
+		return fmt.Errorf("each size of -s must be at least %d", least)
 	case p.Stride != 0 && p.Stride < largest:
 		return fmt.Errorf("a piece of %d bytes does not fit the stride (-i) of %d", largest, p.Stride)
 	case max(largest, p.Stride) > MaxSize || max(p.Size(), p.Stride*len(p.Sizes)) > MaxSize:

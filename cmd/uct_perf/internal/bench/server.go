@@ -83,7 +83,7 @@ func (sv Server) serveTest(c *control) (err error) {
 	if err != nil {
 		return err
 	}
-	if m.Params == nil || m.Offer == nil {
+	if m.Params == nil {
 		return c.abort(errOutOfOrder)
 	}
 	p := m.Params
@@ -93,26 +93,29 @@ func (sv Server) serveTest(c *control) (err error) {
 		return c.send(message{Refusal: err.Error()})
 	}
 	defer func() { err = errors.Join(err, s.close()) }()
-	mine, err := s.offer()
-	if err == nil {
-		err = s.connect(*m.Offer)
-	}
+	key, err := s.connect(m.Address)
 	if err != nil {
 		return c.send(message{Refusal: err.Error()})
 	}
 	if sv.Started != nil {
 		sv.Started(*p, s.model())
 	}
-	if err := serveRounds(c, s, mine); err != nil {
+	if err := serveRounds(c, s, key); err != nil {
 		return c.abort(err)
 	}
 	return nil
 }
 
-func serveRounds(c *control, s side, mine offer) error {
+func serveRounds(c *control, s side, key []byte) error {
+	m, err := c.ask(message{Address: s.address()}, s, 0)
+	if err != nil {
+		return err
+	}
+	if err := s.aim(m.Key); err != nil {
+		return err
+	}
 	unread := &meter{ctx: c.ctx}
-	m, err := c.ask(message{Offer: &mine}, s, 0)
-	for ; err == nil && !m.End; m, err = c.receive(s, 0) {
+	for m, err = c.ask(message{Key: key}, s, 0); err == nil && !m.End; m, err = c.receive(s, 0) {
 		if m.Round == 0 || m.Round > s.memory().longestRound() {
 			return errOutOfOrder
 		}

@@ -19,6 +19,9 @@ const (
 	opFetchAdd
 	opSwap
 	opCompareSwap
+	opTag
+	opTagSync
+	opStream
 )
 
 // atomic returns the operation as uct names it, if it is an atomic one.
@@ -39,6 +42,17 @@ func (op operation) isAtomic() bool {
 	return ok
 }
 
+func (op operation) fetchesWord() bool { return op.isAtomic() && op != opAdd }
+
+// A Layer is the API that a test measures.
+type Layer string
+
+// The layers, as ucx_perftest names them.
+const (
+	UCT Layer = "transport layer"
+	UCP Layer = "protocol layer"
+)
+
 // A shape is the form of a test's loop.
 type shape uint8
 
@@ -54,6 +68,7 @@ const (
 // A Test is one of the tests that -t names.
 type Test struct {
 	Name, Description string
+	Layer             Layer
 
 	op     operation
 	shape  shape
@@ -62,17 +77,33 @@ type Test struct {
 
 // Tests lists every test.
 var Tests = []Test{
-	{"am_lat", "active message latency", opAm, pingPong, 1},
-	{"put_lat", "put latency", opPut, pingPong, 1},
-	{"add_lat", "atomic add latency", opAdd, pingPong, 1},
-	{"get", "get latency / bandwidth / message rate", opGet, request, 1},
-	{"fadd", "atomic fetch-and-add latency / rate", opFetchAdd, request, 1},
-	{"swap", "atomic swap latency / rate", opSwap, request, 1},
-	{"cswap", "atomic compare-and-swap latency / rate", opCompareSwap, request, 1},
-	{"am_bw", "active message bandwidth / message rate", opAm, stream, 1},
-	{"put_bw", "put bandwidth / message rate", opPut, stream, 32},
-	{"get_bw", "get bandwidth / message rate", opGet, stream, 32},
-	{"add_mr", "atomic add message rate", opAdd, stream, 1},
+	{"am_lat", "active message latency", UCT, opAm, pingPong, 1},
+	{"put_lat", "put latency", UCT, opPut, pingPong, 1},
+	{"add_lat", "atomic add latency", UCT, opAdd, pingPong, 1},
+	{"get", "get latency / bandwidth / message rate", UCT, opGet, request, 1},
+	{"fadd", "atomic fetch-and-add latency / rate", UCT, opFetchAdd, request, 1},
+	{"swap", "atomic swap latency / rate", UCT, opSwap, request, 1},
+	{"cswap", "atomic compare-and-swap latency / rate", UCT, opCompareSwap, request, 1},
+	{"am_bw", "active message bandwidth / message rate", UCT, opAm, stream, 1},
+	{"put_bw", "put bandwidth / message rate", UCT, opPut, stream, 32},
+	{"get_bw", "get bandwidth / message rate", UCT, opGet, stream, 32},
+	{"add_mr", "atomic add message rate", UCT, opAdd, stream, 1},
+
+	{"tag_lat", "tag match latency", UCP, opTag, pingPong, 1},
+	{"tag_bw", "tag match bandwidth", UCP, opTag, stream, 32},
+	{"tag_sync_lat", "tag sync match latency", UCP, opTagSync, pingPong, 1},
+	{"tag_sync_bw", "tag sync match bandwidth", UCP, opTagSync, stream, 32},
+	{"ucp_put_lat", "put latency", UCP, opPut, pingPong, 1},
+	{"ucp_put_bw", "put bandwidth", UCP, opPut, stream, 32},
+	{"ucp_get", "get latency / bandwidth / message rate", UCP, opGet, request, 1},
+	{"ucp_add", "atomic add bandwidth / message rate", UCP, opAdd, stream, 1},
+	{"ucp_fadd", "atomic fetch-and-add latency / bandwidth / rate", UCP, opFetchAdd, request, 1},
+	{"ucp_swap", "atomic swap latency / bandwidth / rate", UCP, opSwap, request, 1},
+	{"ucp_cswap", "atomic compare-and-swap latency / bandwidth / rate", UCP, opCompareSwap, request, 1},
+	{"stream_bw", "stream bandwidth", UCP, opStream, stream, 1},
+	{"stream_lat", "stream latency", UCP, opStream, pingPong, 1},
+	{"ucp_am_lat", "am latency", UCP, opAm, pingPong, 1},
+	{"ucp_am_bw", "am bandwidth / message rate", UCP, opAm, stream, 32},
 }
 
 // FindTest returns the test with the given name, in any case.
@@ -103,6 +134,9 @@ func (t Test) MeasuresLatency() bool { return t.shape != stream }
 
 // Layouts returns the layouts that the test has.
 func (t Test) Layouts() []Layout {
+	if t.Layer == UCP {
+		return []Layout{Auto}
+	}
 	switch t.op {
 	case opAm:
 		return []Layout{Short, Bcopy, Zcopy, ShortIOV}

@@ -17,7 +17,6 @@ import (
 const postsPerProgress = 16
 
 func (s *uctSide) run(m *meter, n uint64) error {
-	s.patience.waiting = false
 	test := s.params.Test
 	var err error
 	m.start()
@@ -28,8 +27,10 @@ func (s *uctSide) run(m *meter, n uint64) error {
 		err = s.stream(m, n)
 	case test.op == opAm:
 		err = s.acknowledge(n)
+	case test.op == opGet:
+		err = s.beTarget(new(byte))
 	default:
-		err = s.beTarget()
+		err = s.beTarget(s.watched(0))
 	}
 	if err == nil {
 		err = s.flush()
@@ -39,7 +40,7 @@ func (s *uctSide) run(m *meter, n uint64) error {
 		err = s.endRound()
 	}
 	if err == nil {
-		err = context.Cause(s.patience.ctx)
+		err = context.Cause(s.ctx)
 	}
 	return err
 }
@@ -73,24 +74,7 @@ func (s *uctSide) receive(number uint64) error {
 	if s.params.Test.op == opAm {
 		return s.awaitArrival(number)
 	}
-	for flag := s.flag(s.slot(number).exposed); ; {
-		if err := s.pollAsTarget(); err != nil || *flag != byte(number-1) {
-			return err
-		}
-	}
-}
-
-func (s *uctSide) awaitArrival(number uint64) error {
-	for s.arrived < number {
-		s.worker.Progress()
-		if s.arrived >= number {
-			break
-		}
-		if err := s.spun(); err != nil {
-			return err
-		}
-	}
-	return nil
+	return s.awaitWrite(number)
 }
 
 // stream is the sender of every test that goes one way.
@@ -137,25 +121,6 @@ func (s *uctSide) acknowledge(n uint64) error {
 			if err := s.send(acknowledged); err != nil {
 				return err
 			}
-		}
-	}
-	return nil
-}
-
-// beTarget serves a stream of one-sided operations. ucx_perftest's target
-// watches its buffer for the end of a stream of writes, and so takes the cache
-// line from the sender again and again. This one does the same to its sender.
-func (s *uctSide) beTarget() error {
-	watches := s.params.Test.op != opGet && !s.params.GoMemory
-	// Only the sender can tell whether the stream is moving.
-	defer func() { s.patience.timeout = s.params.Timeout }()
-	s.patience.timeout = math.MaxInt64
-	for !s.ended {
-		if err := s.pollAsTarget(); err != nil {
-			return err
-		}
-		if watches {
-			s.seen = s.exposed[0]
 		}
 	}
 	return nil
@@ -209,35 +174,4 @@ func (s *uctSide) flush() error {
 		}
 	}
 	return s.comp.Err()
-}
-
-// poll is one turn of a wait.
-func (s *uctSide) poll() error {
-	s.worker.Progress()
-	return s.spun()
-}
-
-// pollsPerUpkeep is how rarely a one-sided target makes progress. It cannot stop
-// altogether: keepalive and the end of the round would go unheard.
-const pollsPerUpkeep = 1 << 16
-
-func (s *uctSide) pollAsTarget() error {
-	if !s.params.OneSided || s.polls%pollsPerUpkeep == 0 {
-		s.worker.Progress()
-	}
-	return s.spun()
-}
-
-func (s *uctSide) spun() error {
-	if s.polls++; s.polls%pollsPerPause != 0 {
-		return nil
-	}
-	return s.pause()
-}
-
-func (s *uctSide) pause() error {
-	if err := s.comp.Err(); err != nil {
-		return err
-	}
-	return s.patience.pause(s.posted + s.arrived)
 }

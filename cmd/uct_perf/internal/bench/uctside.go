@@ -18,17 +18,10 @@ const (
 
 // uctSide is one side of a test of package uct.
 type uctSide struct {
-	post     func(s *slot, number uint64) error
-	comp     ucs.Completion
-	posted   uint64 // the number of the round's last operation
-	arrived  uint64 // of its last message, or the last that was acknowledged
-	polls    uint64
-	seen     byte // takes the reads that ucx_perftest's loops make
-	ended    bool
-	patience patience
-	*buffers
+	spinner
+	post func(s *slot, number uint64) error
+	comp ucs.Completion
 
-	fail           context.CancelCauseFunc
 	worker         *uct.Worker
 	domain         *uct.Domain
 	iface          *uct.Interface
@@ -39,7 +32,7 @@ type uctSide struct {
 // openUCT opens the transport, and settles p's layout and device.
 func openUCT(ctx context.Context, p *Params, r role) (_ side, err error) {
 	s := &uctSide{}
-	ctx, s.fail = context.WithCancelCause(ctx)
+	s.ctx, s.fail = context.WithCancelCause(ctx)
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, s.close())
@@ -51,8 +44,7 @@ func openUCT(ctx context.Context, p *Params, r role) (_ side, err error) {
 	if p.Layout, err = chooseLayout(p, s.iface.Attributes()); err != nil {
 		return nil, fmt.Errorf("%v: %w", s.domain, err)
 	}
-	s.patience = patience{ctx: ctx, timeout: p.Timeout, inProcess: s.model()}
-	s.buffers = newBuffers(p, r)
+	s.buffers, s.progress, s.onModel = newBuffers(p, r), s.worker.Progress, s.domain.Device().Model
 	if err := s.allocate(); err != nil {
 		return nil, err
 	}
@@ -102,35 +94,30 @@ func (s *uctSide) newRegion(access uct.Access) (*uct.Region, error) {
 	return s.domain.Allocate(s.areaSize(), access)
 }
 
-func (s *uctSide) memory() *buffers { return s.buffers }
-func (s *uctSide) model() bool      { return s.domain.Device().Model }
+func (s *uctSide) address() []byte { return s.ep.Address() }
 
-func (s *uctSide) offer() (o offer, err error) {
-	o.Address = s.ep.Address()
-	if s.target.Access() != 0 {
-		o.Key, err = s.target.PackKey()
-	}
-	return o, err
-}
-
-func (s *uctSide) connect(peer offer) (err error) {
+func (s *uctSide) connect(peer []byte) (key []byte, err error) {
 	if s.role == loopback {
 		// Not every transport lets an endpoint connect to itself.
 		mirror, err := s.newEndpoint()
 		if err != nil {
-			return err
+			return nil, err
 		}
-		if err := mirror.Connect(peer.Address); err != nil {
-			return err
+		if err := mirror.Connect(peer); err != nil {
+			return nil, err
 		}
-		peer.Address = mirror.Address()
+		peer = mirror.Address()
 	}
-	if err := s.ep.Connect(peer.Address); err != nil {
-		return err
+	if err := s.ep.Connect(peer); err != nil || s.target.Access() == 0 {
+		return nil, err
 	}
+	return s.target.PackKey()
+}
+
+func (s *uctSide) aim(packed []byte) (err error) {
 	var key *uct.RemoteKey
 	if s.target.Access() != 0 {
-		if key, err = s.domain.UnpackKey(peer.Key); err != nil {
+		if key, err = s.domain.UnpackKey(packed); err != nil {
 			return err
 		}
 	}
@@ -152,20 +139,9 @@ func (s *uctSide) handler() uct.Handler {
 		return receive
 	}
 	return func(m uct.Message) {
-		if len(m.Data) != s.params.Size() {
-			s.fail(fmt.Errorf("%w: a message has %d bytes, not %d", ErrCorrupt, len(m.Data), s.params.Size()))
-			return
-		}
 		receive(m)
-		slot := s.slot(s.arrived)
-		copy(slot.exposed, m.Data)
-		slot.arrived = true
+		s.land(m.Data)
 	}
-}
-
-func (s *uctSide) prepare(n uint64) {
-	s.buffers.prepare(n)
-	s.posted, s.arrived, s.ended = 0, 0, false
 }
 
 func (s *uctSide) await(ctx context.Context) {

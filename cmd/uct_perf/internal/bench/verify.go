@@ -50,7 +50,7 @@ func lastByte(pieces [][]byte) *byte {
 // presetExposed writes what owner's i'th exposed slot holds before a round.
 func (b *buffers) presetExposed(dst []byte, owner role, i int) {
 	fill(dst, b.seed(owner, i)+1)
-	if b.params.Test.shape == pingPong {
+	if b.params.Test.shape == pingPong && b.params.Test.op.access() != 0 {
 		*b.flag(dst) = byte(i)
 	}
 }
@@ -105,7 +105,7 @@ func (b *buffers) check(n uint64) error {
 func (b *buffers) expectLocal(want, theirs []byte, i int) {
 	b.presetLocal(want, b.role, i)
 	op := b.params.Test.op
-	if fetches := op == opGet || op.isAtomic() && op != opAdd; !fetches || b.role == server {
+	if op != opGet && !op.fetchesWord() || b.role == server {
 		return
 	}
 	b.presetExposed(theirs, b.role.peer(), i)

@@ -2,6 +2,7 @@ package bench
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"testing"
@@ -10,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/internal/testenv"
+	"github.com/gouct/gouct/ucp/core"
 )
 
 func params(t *testing.T, test string) Params {
@@ -31,6 +33,9 @@ func faulty(victim uint64, f fault) opener {
 		if err != nil {
 			return nil, err
 		}
+		if ucp, ok := s.(*ucpSide); ok {
+			return faultyUCPSide{ucp, victim, f}, nil
+		}
 		return faultySide{s.(*uctSide), victim, f}, nil
 	}
 }
@@ -41,14 +46,32 @@ type faultySide struct {
 	fault  fault
 }
 
-func (s faultySide) connect(peer offer) error {
-	err := s.uctSide.connect(peer)
+func (s faultySide) aim(key []byte) error {
+	err := s.uctSide.aim(key)
 	post := s.post
 	s.post = func(m *slot, number uint64) error {
 		if number != s.victim {
 			return post(m, number)
 		}
 		return s.fault(m, func() error { return post(m, number) })
+	}
+	return err
+}
+
+type faultyUCPSide struct {
+	*ucpSide
+	victim uint64
+	fault  fault
+}
+
+func (s faultyUCPSide) aim(key []byte) error {
+	err := s.ucpSide.aim(key)
+	post := s.post
+	s.post = func(m *slot, number uint64, r *core.Request) error {
+		if number != s.victim {
+			return post(m, number, r)
+		}
+		return s.fault(m, func() error { return errors.Join(post(m, number, r), s.wait(r)) })
 	}
 	return err
 }
@@ -100,6 +123,14 @@ func TestVerifyCatchesOneBitInAnyByte(t *testing.T) {
 		{"swap", Short, 4, 0, 4, flipOnReturn},
 		{"cswap", Short, 8, 0, 8, flipInFlight},
 		{"cswap", Short, 8, 0, 8, flipOnReturn},
+		{"tag_lat", Auto, 21, 0, 21, flipInFlight},
+		{"tag_bw", Auto, 21, 0, 21, flipInFlight},
+		{"stream_bw", Auto, 21, 0, 21, flipInFlight},
+		{"ucp_am_bw", Auto, 21, 0, 21, flipInFlight},
+		{"ucp_put_bw", Auto, 21, 0, 21, flipInFlight},
+		{"ucp_get", Auto, 21, 0, 21, flipOnReturn},
+		{"ucp_add", Auto, 4, 0, 4, flipInFlight},
+		{"ucp_fadd", Auto, 8, 0, 8, flipInFlight},
 	} {
 		p := params(t, c.test)
 		p.Layout, p.Sizes = c.layout, []int{c.size}
@@ -162,16 +193,20 @@ func TestLoopsAllocateNothing(t *testing.T) {
 			p.Layout, p.Verify = layout, false
 			s, err := openSide(t.Context(), &p, loopback)
 			require.NoError(t, err)
-			mine, err := s.offer()
+			key, err := s.connect(s.address())
 			require.NoError(t, err)
-			require.NoError(t, s.connect(mine))
+			require.NoError(t, s.aim(key))
 			m := &meter{ctx: t.Context()}
-			require.Zero(t, testing.AllocsPerRun(5, func() {
+			round := func() {
 				s.prepare(100)
 				if err := s.run(m, 100); err != nil {
 					t.Fatal(err)
 				}
-			}), "%s %s", test.Name, layout)
+			}
+			for range 10 { // queues grow to their size
+				round()
+			}
+			require.Zero(t, testing.AllocsPerRun(20, round), "%s %s", test.Name, layout)
 			require.NoError(t, s.close())
 		}
 	}

@@ -1,6 +1,7 @@
 package report
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"slices"
@@ -40,7 +41,7 @@ func bannerTop(p bench.Params, model bool, size, layout string) string {
 	}
 	text := rule(innerWidth)
 	for _, line := range [][2]string{
-		{"API", "transport layer"}, {"Test", p.Test.Description}, {"Device", device}, {"Data layout", layout},
+		{"API", string(p.Test.Layer)}, {"Test", p.Test.Description}, {"Device", device}, {"Data layout", cmp.Or(layout, "(automatic)")},
 		{"Send memory", memory}, {"Recv memory", memory}, {"Message size", size}, {"Window size", strconv.Itoa(p.Window())},
 	} {
 		text += fmt.Sprintf("| %-14s%-91s|\n", line[0]+":", line[1])
