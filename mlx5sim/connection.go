@@ -11,6 +11,7 @@ type attributes struct {
 	migration       uint32
 	remoteQPN       uint32
 	qkey            uint32
+	counterSet      uint32
 	mtu             ibpath.MTU
 	maxMessage      int
 
@@ -90,14 +91,18 @@ func (q *qp) migrate() {
 	q.raise(eventPathMigrated)
 }
 
-// connectedPeer returns the queue pair at the other end, if it points back.
+// connectedPeer returns the queue pair at the other end of either path, if it
+// points back. Arming over the alternate one lets a test start with a dead
+// primary, since the model's ports have no links to cut one by one.
 func (q *qp) connectedPeer() *qp {
-	if !q.isConnected() || !q.path.loaded {
-		return nil
-	}
-	if to := q.adapter.route(&q.path.destination); to != nil {
-		if peer := to.qps.get(q.remoteQPN); peer != nil && peer.isReceiving() && peer.remoteQPN == q.num {
-			return peer
+	for _, p := range [...]*path{&q.path, &q.alternate} {
+		if !p.loaded {
+			continue
+		}
+		if to := q.adapter.route(&p.destination); to != nil {
+			if peer := to.qps.get(q.remoteQPN); peer != nil && peer.isReceiving() && peer.remoteQPN == q.num {
+				return peer
+			}
 		}
 	}
 	return nil

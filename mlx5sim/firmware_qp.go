@@ -15,7 +15,8 @@ func (a *Adapter) createQP(c *command) {
 		userIndex: qpc.UserIndex().Get(), offloadsRendezvous: qpc.OffloadType().Get() == mlx5ifc.QPCOffloadTypeRndv,
 		polled: !a.host.trapsDoorbells(),
 	}
-	c.require(q.isConnected() || q.isDatagram() || q.kind == mlx5ifc.QPTypeRegUMR, "the model has no transport %d", q.kind)
+	privileged := q.kind == mlx5ifc.QPTypeQP0 || q.kind == mlx5ifc.QPTypeQP1 || q.kind == mlx5ifc.QPTypeRegUMR
+	c.require(q.isConnected() || q.kind == mlx5ifc.QPTypeUD || privileged && c.fromKernel(), "transport %d is not available", q.kind)
 	c.require(!qpc.WQSignature().Get(), "the model has no entry signatures")
 	if q.kind != mlx5ifc.QPTypeRegUMR { // which learns its PD later
 		a.pds.use(c, q.pd)
@@ -131,7 +132,10 @@ func (a *Adapter) modifyQP(c *command) {
 	c.require(options&^(t.optional|t.implied) == 0, "this change of state does not take the options %#x", options)
 	switch c.op {
 	case mlx5ifc.OpRST2InitQP:
-		next.migration = mlx5ifc.MigrationMigrated
+		next.migration, next.counterSet = mlx5ifc.MigrationMigrated, in.QPC().CounterSetID().Get()
+		if next.counterSet != 0 {
+			a.counters.find(c, next.counterSet)
+		}
 	case mlx5ifc.OpInit2RTRQP:
 		q.prepareToReceive(c, &next, in.QPC())
 	case mlx5ifc.OpRTR2RTSQP:
@@ -265,6 +269,7 @@ func (a *Adapter) queryQP(c *command) {
 	qpc.MTU().Set(uint32(q.mtu))
 	qpc.RemoteQPN().Set(q.remoteQPN)
 	qpc.QKey().Set(q.qkey)
+	qpc.CounterSetID().Set(q.counterSet)
 	qpc.NextSendPSN().Set(q.sendPSN)
 	qpc.NextRcvPSN().Set(q.recvPSN)
 	qpc.RetryCount().Set(q.retries)

@@ -52,6 +52,7 @@ type node struct {
 	t testing.TB
 	*mlx5sim.Adapter
 	fabric *mlx5sim.Fabric
+	tap    *tap
 	dev    *devx.Device
 	local  *devx.Local
 	pd     *devx.PD
@@ -63,7 +64,8 @@ type node struct {
 
 func newNode(t testing.TB, f *mlx5sim.Fabric, cfg mlx5sim.Config) *node {
 	n := &node{t: t, fabric: f, Adapter: must(f.NewAdapter(cfg))}
-	n.dev = must(devx.Open(must(n.Open())))
+	n.tap = &tap{Driver: must(n.Open())}
+	n.dev = must(devx.Open(n.tap))
 	t.Cleanup(func() {
 		require.NoError(t, n.dev.Close())
 		require.Zero(t, n.Objects())

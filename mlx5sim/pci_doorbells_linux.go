@@ -39,7 +39,7 @@ type sendRegister struct {
 	qp      *qp
 	written int
 	bytes   [blueFlameHalf]byte
-	entry   []byte // as memory held it at the doorbell, if it was still the device's
+	entry   []byte // as memory held it at the doorbell
 	buffer  [blueFlameHalf]byte
 }
 
@@ -69,26 +69,24 @@ func (c *card) writeSendRegister(offset uint64, b []byte) {
 	}
 }
 
+// ring fetches up to the entry that the doorbell names, and not on to the
+// doorbell record as a card may: the machine's memory is ahead of its writes to
+// the BAR, and later entries could send device memory that is yet to be written.
 func (r *sendRegister) ring(a *Adapter, page uint32) {
 	doorbell := (*control)(r.bytes[:])
 	q, index := a.qps.get(doorbell.qpn()), doorbell.index()
+	end := index + doorbell.blocks()
 	switch {
 	case q == nil || q.sq.ring.size == 0 || q.uar != page:
 		a.violate("UAR %#x has no send queue %#x to ring", page, doorbell.qpn())
-		return
-	case int16(uint16(q.sq.posted.load())-index) <= 0:
+	case !q.fetching:
+		a.violate("QP %#x was rung in state %d", q.num, q.state)
+	case int16(uint16(q.sq.posted.load())-end) < 0:
 		a.violate("QP %#x: entry %#x was rung before the doorbell record covered it", q.num, index)
-		return
-	}
-	r.qp = q
-	q.activate()
-	if q.kind == qpTypeEthernet && q.fetching { // no further than the doorbell, for takeSignal
-		q.fetchUpTo(index + doorbell.blocks())
-		return
-	}
-	q.sq.rung = true
-	if int16(index-q.sq.released) >= 0 {
-		r.entry = r.buffer[:min(doorbell.size(), blueFlameHalf)]
+	case int16(end-q.sq.fetched) > 0:
+		q.activate()
+		q.fetchUpTo(end)
+		r.qp, r.entry = q, r.buffer[:min(doorbell.size(), blueFlameHalf)]
 		q.sq.read(r.entry, index)
 	}
 }

@@ -101,7 +101,6 @@ func (q *qp) enterError() {
 	}
 	q.setState(mlx5ifc.QPStateErr)
 	q.lastWQEIsDue = q.srq != nil
-	q.sq.rung = true
 	q.activate()
 }
 

@@ -11,7 +11,6 @@ type sendQueue struct {
 	logSize uint8
 	posted  word
 
-	rung     bool   // a doorbell has been heard since the last fetch
 	fetched  uint16 // the ring's counter after the last entry in entries
 	released uint16 // and after the last entry that a CQE gave back
 
@@ -69,10 +68,11 @@ func (q *qp) intact(e *sendEntry) bool {
 	return false
 }
 
-// hasPosts reports whether the device would know of new entries.
+// hasPosts reports whether the doorbell record shows new entries. Where doorbells
+// are heard it is they that start a fetch, unless all is to be flushed.
 func (q *qp) hasPosts() bool {
 	sq := &q.sq
-	return q.fetching && (sq.rung || q.polled) && uint16(sq.posted.load()) != sq.fetched
+	return q.fetching && (q.polled || q.isFlushing()) && uint16(sq.posted.load()) != sq.fetched
 }
 
 // fetch notes the entries up to the doorbell record.
@@ -80,7 +80,6 @@ func (q *qp) fetch() bool {
 	if !q.hasPosts() {
 		return false
 	}
-	q.sq.rung = false
 	q.fetchUpTo(uint16(q.sq.posted.load()))
 	return true
 }

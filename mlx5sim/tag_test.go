@@ -25,6 +25,7 @@ type matcher struct {
 	sender, offloaded, commands *endpoint
 	xrq                         *receives
 	nextIndex, seen             uint16
+	mayViolate                  bool
 }
 
 func newMatcher(t *testing.T) *matcher {
@@ -39,7 +40,11 @@ func newMatcher(t *testing.T) *matcher {
 	for i := range 8 {
 		m.xrq.post(pointer(m.memory, 60000+i*256, 256))
 	}
-	t.Cleanup(func() { assert.NoError(t, f.Violations()) })
+	t.Cleanup(func() {
+		if !m.mayViolate {
+			assert.NoError(t, f.Violations())
+		}
+	})
 	return m
 }
 
