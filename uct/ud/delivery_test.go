@@ -102,6 +102,7 @@ func TestEveryMessageArrivesOnceAndInOrder(t *testing.T) {
 		t.Run(fmt.Sprintf("seed %d loss %.2f", seed, loss), func(t *testing.T) {
 			n := newNetwork(t, seed)
 			n.loss, n.duplication, n.refusal = loss, float64(seed%3)*0.1, float64(seed%2)*0.02
+			n.holding = seed >= 10
 			n.jitter = []time.Duration{0, 20 * time.Microsecond, time.Millisecond, 20 * time.Millisecond}[seed%4]
 			a, b, c := n.add(nodeOptions{mtu: ibpath.MTU2048}), n.add(nodeOptions{}), n.add(nodeOptions{mtu: ibpath.MTU256})
 			flows := []*flow{

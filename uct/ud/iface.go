@@ -150,7 +150,7 @@ func (i *iface) release() {
 	for n := i.ready.Len(); n > 0 && !i.stalled; n-- {
 		s := i.ready.Pop()
 		s.ready = false
-		s.transmit()
+		s.transmit(false)
 	}
 	i.ring()
 }
@@ -164,12 +164,15 @@ func (i *iface) ring() {
 
 // send queues a packet on the link, for the next ring.
 func (i *iface) send(route Route, qpn uint32, packet []byte) bool {
-	if !route.Send(qpn, packet) {
+	return i.took(route.Send(qpn, packet))
+}
+
+// took notes whether the link has taken a packet.
+func (i *iface) took(taken bool) bool {
+	if i.unrung = true; !taken {
 		i.stalled = true
-		return false
 	}
-	i.unrung = true
-	return true
+	return taken
 }
 
 // receive drops whatever it does not understand, as a network might.

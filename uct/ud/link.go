@@ -75,3 +75,14 @@ type Route interface {
 	// Close releases the route. Queued packets still leave.
 	Close()
 }
+
+// A Holder is a Route on which a packet costs so much that it pays to wait for
+// more messages to put in it.
+type Holder interface {
+	// Hold is Send, but the packet may wait until the next Send, Receive or Arm,
+	// or else for about a millisecond.
+	Hold(qpn uint32, packet []byte) bool
+	// Extend appends to the packet of the route's last Hold, and returns false if
+	// that has left.
+	Extend(more []byte) bool
+}

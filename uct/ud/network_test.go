@@ -27,6 +27,7 @@ type network struct {
 
 	loss, duplication float64
 	refusal           float64 // of a Send, as by a full queue
+	holding           bool    // routes are Holders
 	jitter            time.Duration
 	filter            func(from *simLink, qpn uint32, packet []byte) bool // false drops
 }
@@ -130,16 +131,33 @@ type simLink struct {
 	qpn     uint32
 	inbox   [][]byte
 	queued  []flight // until Ring
+	held    flight
+	holder  *simRoute
 	routes  int
 	failure error
 }
 
 func (l *simLink) Address() (ibpath.Address, uint32) { return l.port, l.qpn }
-func (l *simLink) Arm() bool                         { return len(l.inbox) == 0 && l.failure == nil }
+
+func (l *simLink) Arm() bool {
+	l.letGo()
+	return len(l.inbox) == 0 && l.failure == nil
+}
+
+func (l *simLink) letGo() {
+	if l.holder != nil {
+		l.holder, l.queued = nil, append(l.queued, l.held)
+		l.Ring()
+	}
+}
 
 func (l *simLink) Route(to ibpath.Address) (Route, error) {
 	l.routes++
-	return &simRoute{l, min(l.port.MTU, to.MTU).Bytes()}, nil
+	r := &simRoute{l, min(l.port.MTU, to.MTU).Bytes()}
+	if l.net.holding {
+		return holdingRoute{r}, nil
+	}
+	return r, nil
 }
 
 func (l *simLink) Ring() {
@@ -157,6 +175,7 @@ func (l *simLink) Ring() {
 }
 
 func (l *simLink) Receive() (packets [][]byte, err error) {
+	l.letGo()
 	n := min(len(l.inbox), 16)
 	packets, l.inbox = l.inbox[:n], l.inbox[n:]
 	return packets, l.failure
@@ -186,8 +205,33 @@ func (r *simRoute) Send(qpn uint32, packet []byte) bool {
 	if n.rng.Float64() < n.refusal {
 		return false
 	}
+	r.link.letGo()
 	r.link.queued = append(r.link.queued, flight{qpn: qpn, packet: bytes.Clone(packet)})
 	return true
+}
+
+type holdingRoute struct{ *simRoute }
+
+func (r holdingRoute) Hold(qpn uint32, packet []byte) bool {
+	l := r.link
+	if !r.Send(qpn, packet) {
+		return false
+	}
+	last := len(l.queued) - 1
+	l.holder, l.held, l.queued = r.simRoute, l.queued[last], l.queued[:last]
+	return true
+}
+
+func (r holdingRoute) Extend(more []byte) bool {
+	l := r.link
+	if l.net.rng.IntN(8) == 0 {
+		l.letGo() // as a timer would
+	}
+	if l.holder == r.simRoute {
+		l.held.packet = append(l.held.packet, more...)
+		require.LessOrEqual(l.net.t, len(l.held.packet), r.mtu)
+	}
+	return l.holder == r.simRoute
 }
 
 // A node is a process with one interface.

@@ -63,6 +63,9 @@ func (s *session) fits(size int) bool {
 
 // commit sends the first size bytes of a draft.
 func (s *session) commit(d draft, kind recordKind, size int) {
+	if s.extensible != nil && s.extend(d.packet.mark(kind, size)) {
+		return
+	}
 	if p := d.packet; p != s.open && (s.fits(size) || size > s.maxRecord()) {
 		// The record is far smaller than its draft, or too large for the path.
 		s.iface.pool.take()
@@ -72,6 +75,16 @@ func (s *session) commit(d draft, kind recordKind, size int) {
 		s.add(p, kind, size)
 	}
 	s.push()
+}
+
+// extend adds a record to the last packet, if that is sent but has not left.
+func (s *session) extend(record []byte) bool {
+	p := s.extensible
+	if p.size+len(record) > s.mtu || !s.holder.Extend(record) {
+		return false
+	}
+	p.size += copy(p.buf[p.size:], record)
+	return true
 }
 
 func (s *session) maxRecord() int { return s.mtu - headerSize - recordHeaderSize }
@@ -85,14 +98,20 @@ func (s *session) copyIn(kind recordKind, body []byte) {
 	s.add(d.packet, kind, copy(d.body, body))
 }
 
-// add makes a record of the size bytes that a draft has put in p.
+// mark puts a header before the size bytes that a draft has put in p, and returns
+// the record.
+func (p *packet) mark(kind recordKind, size int) []byte {
+	record := p.buf[p.size:][:recordHeaderSize+size]
+	record[0] = byte(kind)
+	le.PutUint16(record[1:], uint16(size))
+	return record
+}
+
+// add takes a draft's record into the queue.
 func (s *session) add(p *packet, kind recordKind, size int) {
-	b := p.buf[p.size:][:recordHeaderSize]
-	b[0] = byte(kind)
-	le.PutUint16(b[1:], uint16(size))
-	p.size += recordHeaderSize + size
+	p.size += len(p.mark(kind, size))
 	if p != s.open {
-		s.open, p.lane = s.iface.pool.take(), s.iface.lane
+		s.open, s.extensible, p.lane = s.iface.pool.take(), nil, s.iface.lane
 		s.queued[p.lane]++
 		s.queue.Push(p)
 	}

@@ -16,6 +16,7 @@ import (
 type sender struct {
 	queue       ucs.Queue[*packet] // from acked on
 	open        *packet            // the last of queue, until it is sent
+	extensible  *packet            // the last of queue, if the holder may still have it
 	queued      [numLanes]int
 	sentSubject uint64
 	mtu         int
@@ -58,7 +59,7 @@ func (s *session) push() {
 	if i := s.iface; i.holds > 0 {
 		s.schedule()
 	} else {
-		s.transmit()
+		s.transmit(s.holder != nil)
 		i.ring()
 	}
 }
@@ -72,11 +73,12 @@ func (s *session) schedule() {
 }
 
 // transmit sends what the windows allow, and then any ack that is still due.
-func (s *session) transmit() {
+// With hold, new data goes through the holder.
+func (s *session) transmit(hold bool) {
 	if s.remote == 0 || s.ended {
 		return
 	}
-	sent := (s.lost == 0 || s.resendLost()) && s.sendNew() && (!s.mustAck && !s.asking || s.sendAck())
+	sent := (s.lost == 0 || s.resendLost()) && s.sendNew(hold) && (!s.mustAck && !s.asking || s.sendAck())
 	if !sent {
 		s.schedule()
 	}
@@ -90,9 +92,10 @@ func (s *session) transmit() {
 func (s *session) resendLost() bool {
 	for n := 0; s.lost > 0 && s.congestion.open(); n++ {
 		if p := *s.queue.At(n); p.state == stateLost {
-			if !s.sendData(p, s.acked+uint32(n), true) {
+			if !s.iface.send(s.route, s.peer.qpn, s.seal(p, s.acked+uint32(n), true)) {
 				return false
 			}
+			s.launched(p, true)
 			p.resent = true
 			s.lost--
 		}
@@ -100,13 +103,19 @@ func (s *session) resendLost() bool {
 	return true
 }
 
-func (s *session) sendNew() bool {
+func (s *session) sendNew(hold bool) bool {
 	for n := s.outstanding(); n < min(s.queue.Len(), window) && s.congestion.open(); n++ {
 		p := *s.queue.At(n)
-		if !s.sendData(p, s.sent, p.urgent || n == window-1 || s.congestion.wantsAck(s.unasked)) {
+		ask := p.urgent || n == window-1 || s.congestion.wantsAck(s.unasked)
+		if data := s.seal(p, s.sent, ask); hold && p == s.open {
+			if !s.iface.took(s.holder.Hold(s.peer.qpn, data)) {
+				return false
+			}
+			s.extensible = p
+		} else if !s.iface.send(s.route, s.peer.qpn, data) {
 			return false
 		}
-		if p == s.open {
+		if s.launched(p, ask); p == s.open {
 			s.open = nil
 		}
 		if s.roundTrip.wants(s.sent) {
@@ -117,22 +126,25 @@ func (s *session) sendNew() bool {
 	return true
 }
 
-func (s *session) sendData(p *packet, seq uint32, ask bool) bool {
-	h := header{s.remote, s.stamp + 1, seq, s.expected.Load(), kindData}
+// seal returns p as its next transmission. ask asks for an ack at once.
+func (s *session) seal(p *packet, seq uint32, ask bool) []byte {
+	kind := kindData
 	if ask {
-		h.kind |= flagAnswer
+		kind |= flagAnswer
 	}
-	h.put(p.buf)
-	if !s.iface.send(s.route, s.peer.qpn, p.buf[:p.size]) {
-		return false
-	}
-	s.stamp, p.stamp, p.state = h.stamp, h.stamp, stateFlying
+	header{s.remote, s.stamp + 1, seq, s.expected.Load(), kind}.put(p.buf)
+	return p.buf[:p.size]
+}
+
+// launched records that the link has taken what seal returned.
+func (s *session) launched(p *packet, asked bool) {
+	s.stamp++
+	p.stamp, p.state = s.stamp, stateFlying
 	s.congestion.flying++
-	if s.unasked++; ask {
+	if s.unasked++; asked {
 		s.unasked = 0
 	}
 	s.unacknowledged = false
-	return true
 }
 
 // acknowledge frees the packets before ack. It returns false if ack is out of
@@ -278,6 +290,6 @@ func (s *session) dropUnacknowledged() {
 	for s.queue.Len() > 0 {
 		s.iface.pool.give(s.queue.Pop())
 	}
-	s.open, s.sent = nil, s.acked
+	s.open, s.extensible, s.sent = nil, nil, s.acked
 	s.queued = [numLanes]int{laneLimit, laneLimit} // so that begin refuses
 }

@@ -17,8 +17,9 @@ import (
 // number in it. Which side began makes no difference, so crossed connects are
 // not a special case.
 type session struct {
-	iface *iface
-	route Route
+	iface  *iface
+	route  Route
+	holder Holder // route, if it is one
 	// remote is zero until the handshake ends. The sentry reads it, so it is
 	// written under the directory's lock.
 	local, remote token
@@ -59,6 +60,7 @@ func (i *iface) sessionWith(peer *address) (s *session, opened bool, err error) 
 		return nil, false, fmt.Errorf("%w: %w", ucs.ErrUnreachable, err)
 	}
 	s = &session{iface: i, route: route, peer: *peer}
+	s.holder, _ = route.(Holder)
 	s.local = token(i.random.Uint64()&tokenMask&^(maxSlots-1)) | maxSlots | token(i.takeSlot())
 	s.sender.init(uint32(i.random.Uint64()), min(i.pool.mtu, peer.port.MTU.Bytes()))
 	s.retry.Ring, s.lateAck.Ring, s.liveness.Ring = s.onRetry, s.onLateAck, s.checkLiveness

@@ -16,7 +16,10 @@ type link struct {
 	inlets  []*inlet // one a queue; a sentry has none
 	inbox   *inbox
 	out     *queue
-	queued  bool // out has frames of ours to start
+	queued  bool          // out has frames of ours to start
+	started time.Duration // when Ring last did so, since origin
+	holding bool          // hold may have something
+	hold    hold
 	packets [][]byte
 
 	waiter  ud.Waiter
@@ -40,11 +43,20 @@ func (l *link) Ring() {
 		if l.queued, err = l.out.start(); err != nil {
 			l.failure = err
 		}
+		l.started = time.Since(origin)
 	}
 }
 
+// flush sends what is held, and what the driver could not take at once.
+func (l *link) flush() {
+	if l.holding {
+		l.letGo()
+	}
+	l.Ring()
+}
+
 func (l *link) Receive() ([][]byte, error) {
-	l.Ring() // for what the driver could not take at once
+	l.flush()
 	packets := l.packets[:0]
 	for _, in := range l.inlets {
 		if in.taken > 0 {
@@ -76,6 +88,7 @@ func (l *link) Receive() ([][]byte, error) {
 }
 
 func (l *link) Arm() bool {
+	l.flush()
 	l.awake = 0
 	for ; l.watched < len(l.inlets); l.watched++ {
 		if err := l.waiter.Watch(l.inlets[l.watched].fd); err != nil {
@@ -102,6 +115,10 @@ func (l *link) unwatch() (err error) {
 }
 
 func (l *link) Close() error {
+	l.flush()
+	if l.hold.timer != nil {
+		l.hold.timer.Stop()
+	}
 	for start := time.Now(); (l.queued || !l.out.tx.drained()) && l.failure == nil && time.Since(start) < ud.DrainPatience; {
 		l.Ring()
 		time.Sleep(time.Millisecond)
@@ -158,6 +175,9 @@ func (r *route) Send(qpn uint32, packet []byte) bool {
 	if !r.resolved {
 		return true
 	}
+	if l.holding {
+		l.letGo()
+	}
 	l.queued = true
 	if l.out.send(&r.template, qpn, packet) {
 		return true
@@ -169,7 +189,10 @@ func (r *route) Send(qpn uint32, packet []byte) bool {
 
 // Refresh keeps the old next hop if there is no better. A peer that stays out of
 // reach times out.
-func (r *route) Refresh() { _ = r.resolve() }
+func (r *route) Refresh() {
+	r.link.flush() // the hold's timer reads the template
+	_ = r.resolve()
+}
 
 func (r *route) Close() {}
 

@@ -228,3 +228,26 @@ func TestRemovedInterfaceFailsItsEndpoints(t *testing.T) {
 	p.Until("the endpoint fails", func() bool { return p.Endpoint.Err() != nil })
 	assert.ErrorIs(t, p.Endpoint.Err(), ucs.ErrDevice)
 }
+
+func TestBurstLeavesWithoutProgress(t *testing.T) {
+	a, b := cable(t, "")
+	p := ucttest.NewPair(t, between(a, b, quick, quick))
+	back := 0
+	require.NoError(t, p.Interface.SetHandler(1, func(uct.Message) { back++ }))
+	worker, err := uct.NewWorker()
+	require.NoError(t, err)
+	sender, err := b.hold(t, quick).OpenInterface(worker, uct.InterfaceConfig{})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, worker.Close()) })
+	ep, err := sender.Connect(p.Interface.Address(), uct.EndpointConfig{})
+	require.NoError(t, err)
+	require.NoError(t, ep.AmShort(1, 0, nil))
+	p.Until("the connection", func() bool { return worker.Progress() >= 0 && back == 1 })
+
+	for n := range uint64(20) {
+		if err := ep.AmShort(1, n, nil); err != nil { // require would be too slow for a burst
+			t.Fatal(err)
+		}
+	}
+	p.Until("the burst", func() bool { return back == 21 })
+}
