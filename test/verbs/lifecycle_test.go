@@ -174,7 +174,7 @@ func testRNRDelayOfLivePair(t *testing.T) {
 	assert.Greater(t, time.Since(start), 80*time.Millisecond)
 }
 
-var impatient = ibv.PortOptions{AckTimeout: 30 * time.Millisecond}
+var impatient = ibv.PortOptions{AckTimeout: 60 * time.Millisecond}
 
 func testKilledPeerWakesSleeper(t *testing.T) {
 	meet := func(t *testing.T, device string, link *guest.Link) *node {

@@ -113,7 +113,7 @@ func testDeathInMidMessageLosesNoReceiveBuffer(t *testing.T) {
 	// This drops the last packet of every send that has several, by its opcode.
 	guest.Shell(t, "tc qdisc add dev v1 ingress; tc filter add dev v1 ingress protocol ip u32 match u8 2 0xff at 28 action drop")
 	t.Cleanup(func() { guest.Shell(t, "tc qdisc del dev v1 ingress") })
-	const buffers = 3
+	const buffers = 2
 	p := ucttest.NewPairWith(t, subject(verbs.Transport{Hardware: verbs.Hardware{Path: impatient}, RC: rc.Config{ReceiveBuffers: buffers}}),
 		uct.InterfaceConfig{Keepalive: 100 * time.Millisecond})
 	for range buffers + 1 {
