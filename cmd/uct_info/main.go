@@ -15,6 +15,11 @@ import (
 	"github.com/gouct/gouct/uct"
 )
 
+const usage = `Lists gouct's transports, devices and limits, and why any is unusable.
+
+Usage: uct_info [-x TRANSPORT] [--json]
+`
+
 func main() {
 	if err := run(os.Args[1:], os.Stdout); err != nil {
 		fmt.Fprintln(os.Stderr, "uct_info:", err)
@@ -30,7 +35,7 @@ func run(args []string, stdout io.Writer) error {
 	flags.BoolP("devices", "d", false, "list the devices, as ucx_info -d does; this is the default")
 	switch err := flags.Parse(args); {
 	case errors.Is(err, pflag.ErrHelp):
-		_, err := io.WriteString(stdout, "Lists gouct's transports, devices and limits, and why any is unusable.\n\nUsage: uct_info [flags]\n"+flags.FlagUsages())
+		_, err := io.WriteString(stdout, usage)
 		return err
 	case err != nil:
 		return err

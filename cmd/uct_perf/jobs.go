@@ -11,7 +11,6 @@ import (
 	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
 	"github.com/gouct/gouct/cmd/uct_perf/internal/report"
 	"github.com/gouct/gouct/internal/transports"
-	"github.com/gouct/gouct/uct"
 )
 
 // sweepTime is how long each size of a sweep runs, unless flags say otherwise.
@@ -128,8 +127,7 @@ func namesModel(jobs []job) bool {
 			continue
 		}
 		asked[where] = true
-		devices, _ := transport.Devices() // a failure shows when the job runs
-		if slices.ContainsFunc(devices, func(d uct.Device) bool { return d.Model && d.Name == j.Device }) {
+		if slices.Contains(transports.Models(transport), j.Device) {
 			return true
 		}
 	}

@@ -160,10 +160,10 @@ Usage:
 Tests:
 `)
 	for _, test := range bench.Tests {
-		fmt.Fprintf(&text, "  %-13s %s: %s\n", test.Name, test.Layer, test.Description)
+		fmt.Fprintf(&text, "  %-13s %s %s\n", test.Name, test.Layer, test.Description)
 	}
 	o := options{job: job{Params: bench.Defaults()}}
 	fmt.Fprintf(&text, "\nTest flags:\n%s\nRunning:\n%s\nOutput:\n%s",
 		o.flags().FlagUsages(), o.runFlags().FlagUsages(), o.outputFlags().FlagUsages())
-	return text.String()
+	return strings.ReplaceAll(text.String(), "[=true|false]", "             ")
 }

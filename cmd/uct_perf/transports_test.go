@@ -19,6 +19,9 @@ import (
 func everyTest(t *testing.T, transport string) (path string, count int) {
 	var lines []string
 	for _, test := range bench.Tests {
+		if transport == "rc_verbs" && test.Name == "swap" { // verbs has no such atomic
+			continue
+		}
 		for _, layout := range test.Layouts() {
 			sizes := map[bench.Layout][]string{
 				bench.Short:    {"8", "61"},
@@ -116,6 +119,18 @@ func TestUCPTestsChooseTheirTransport(t *testing.T) {
 	require.Contains(t, o.stderr, "the transport is shm/memory")
 	require.Equal(t, "shm", records(t, o.stdout)[0].Transport)
 	require.Zero(t, server.finish().status)
+}
+
+func TestModelRunsOnlyByNameAndIsMarked(t *testing.T) {
+	o := perf("-l -t am_lat -x rc_mlx5 -n 5 -w 0 -v")
+	require.NotContains(t, o.stdout, "model")
+	if o.status != 0 { // there is no card
+		require.Contains(t, o.stderr, "-d sim runs the software model")
+	}
+	for _, format := range []string{"", "-f", "-v", "--json", "--sweep 8:8", "-t tag_bw -v"} {
+		lines := strings.Split(strings.TrimSpace(succeed(t, "-l -t am_lat -x rc_mlx5 -d sim -n 5 -w 0 "+format)), "\n")
+		require.Contains(t, lines[len(lines)-1], "model", format)
+	}
 }
 
 func TestTour(t *testing.T) {

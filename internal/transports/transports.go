@@ -41,3 +41,14 @@ func Find(name string) (uct.Transport, error) {
 // OnlyByName reports whether opening the transport changes the machine, so that
 // a command must not do it unasked: ud_xdp attaches a program to an interface.
 func OnlyByName(t uct.Transport) bool { return t.Name() == "ud_xdp" }
+
+// Models returns the names of a transport's software models.
+func Models(t uct.Transport) (names []string) {
+	devices, _ := t.Devices() // Open reports a failure
+	for _, d := range devices {
+		if d.Model {
+			names = append(names, d.Name)
+		}
+	}
+	return names
+}

@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,7 +10,6 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/internal/transports"
-	"github.com/gouct/gouct/uct"
 )
 
 // A side is one process's half of a test.
@@ -40,14 +40,6 @@ func openSide(ctx context.Context, p *Params, r role) (side, error) {
 	if err := p.Check(); err != nil {
 		return nil, err
 	}
-	if p.Test.Layer == UCP {
-		return openUCP(ctx, p, r)
-	}
-	return openUCT(ctx, p, r)
-}
-
-// findTransport gives p our name for its transport.
-func findTransport(p *Params, r role) (uct.Transport, error) {
 	transport, err := transports.Find(p.Transport)
 	if err != nil {
 		return nil, err
@@ -55,7 +47,17 @@ func findTransport(p *Params, r role) (uct.Transport, error) {
 	if p.Transport = transport.Name(); p.Transport == "tcp" && p.Device == "" && r == loopback {
 		p.Device = "lo" // the default would listen on the network
 	}
-	return transport, nil
+	open := openUCT
+	if p.Test.Layer == UCP {
+		open = openUCP
+	}
+	s, err := open(ctx, transport, p, r)
+	if err != nil && p.Device == "" && r == loopback {
+		if models := transports.Models(transport); len(models) > 0 {
+			err = fmt.Errorf("%w; -d %s runs the software model", err, models[0])
+		}
+	}
+	return s, err
 }
 
 // A Client runs tests, one at a time.
@@ -195,19 +197,21 @@ func (t *trial) measure(peer []byte, report func(Result)) (Result, error) {
 	if err := t.connect(peer); err != nil {
 		return Result{}, err
 	}
-	pace, err := t.warmUp()
-	if err != nil {
+	warmupTime := maxWarmupTime
+	if d := t.params.Duration; d > 0 {
+		warmupTime = min(warmupTime, d/2)
+	}
+	if err := t.ramp(t.newMeter(nil), t.params.Warmup, warmupTime, 2); err != nil {
 		return Result{}, err
 	}
-	p := t.params
-	if p.Iterations == 0 {
-		p.Iterations = math.MaxInt64
+	m, n := t.newMeter(report), cmp.Or(t.params.Iterations, math.MaxInt64)
+	var err error
+	if t.params.Duration > 0 {
+		err = t.ramp(m, n, t.params.Duration, 32)
+	} else {
+		err = t.iterate(m, n)
 	}
-	if p.Duration > 0 {
-		p.Iterations = min(p.Iterations, max(uint64(float64(p.Duration)/pace), 1))
-	}
-	m := t.newMeter(report)
-	if err := t.iterate(m, p.Iterations); err != nil {
+	if err != nil {
 		return Result{}, err
 	}
 	if _, err := t.ask(message{End: true}); err != nil {
@@ -222,24 +226,26 @@ func (t *trial) newMeter(report func(Result)) *meter {
 	return &meter{ctx: t.client.context(), subject: Result{Params: *t.params, Model: t.side.model()}, report: report}
 }
 
-const warmupTime = 100 * time.Millisecond
+const maxWarmupTime = 100 * time.Millisecond
 
-// warmUp runs 1, 2, 4... iterations, and returns the nanoseconds that each of
-// the last took.
-func (t *trial) warmUp() (pace float64, err error) {
-	total, limit := t.params.Warmup, warmupTime
-	if d := t.params.Duration; d > 0 {
-		total, limit = max(total, 1), min(limit, d/2)
-	}
-	m, start := t.newMeter(nil), time.Now()
-	for n := uint64(1); n <= total && (n == 1 || time.Since(start) < limit); n *= 2 {
+// ramp runs up to total iterations in about the given time. The peer must know
+// each batch's length beforehand, so they start at one and grow by a factor.
+func (t *trial) ramp(m *meter, total uint64, limit time.Duration, factor uint64) error {
+	start := time.Now()
+	for n := min(1, total); n > 0; {
 		before := time.Now()
 		if err := t.iterate(m, n); err != nil {
-			return 0, err
+			return err
 		}
-		pace = float64(max(time.Since(before), 1)) / float64(n)
+		left := limit - time.Since(start)
+		if left < limit/10 {
+			break
+		}
+		total -= n
+		fit := float64(n) * float64(left) / float64(max(time.Since(before), 1))
+		n = min(total, uint64(min(float64(n*factor), fit)))
 	}
-	return pace, nil
+	return nil
 }
 
 // iterate runs n iterations, in as few rounds as the slots allow.

@@ -59,8 +59,9 @@ type meter struct {
 	ctx      context.Context
 	subject  Result
 	report   func(Result) // nil for no reports
-	reported span
-	ticks    uint64 // the counter's share of total.elapsed
+	reported span         // the total at the last report
+	before   span         // and at the one before
+	ticks    uint64       // the counter's share of total.elapsed
 	lapTime  time.Time
 	lapTicks uint64
 }
@@ -118,12 +119,10 @@ func (m *meter) countTails() {
 	m.counted, m.full = m.total.iterations, m.total.iterations+recentSamples
 }
 
-// reportIfDue leaves the last iteration to the final report.
 func (m *meter) reportIfDue() {
-	if m.report != nil && m.total.elapsed-m.reported.elapsed >= reportInterval &&
-		m.total.iterations != m.subject.Params.Iterations {
+	if m.report != nil && m.total.elapsed-m.reported.elapsed >= reportInterval {
 		m.report(m.result())
-		m.reported = m.total
+		m.before, m.reported = m.reported, m.total
 	}
 }
 
@@ -131,7 +130,11 @@ func (m *meter) result() Result {
 	r := m.subject
 	r.Iterations, r.Elapsed = m.total.iterations, m.total.elapsed
 	r.Overall = m.total.rates(&r.Params)
-	r.Recent = span{m.total.iterations - m.reported.iterations, m.total.elapsed - m.reported.elapsed}.rates(&r.Params)
+	from := m.reported
+	if from.iterations == r.Iterations { // the last iteration brought a report
+		from = m.before
+	}
+	r.Recent = span{r.Iterations - from.iterations, r.Elapsed - from.elapsed}.rates(&r.Params)
 
 	secondsPerTick := m.total.elapsed.Seconds() / float64(max(m.ticks, 1)) / r.Params.Test.messages()
 	recent := slices.Sorted(slices.Values(m.recent[:min(r.Iterations, recentSamples)]))

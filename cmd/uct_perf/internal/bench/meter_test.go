@@ -65,6 +65,7 @@ func TestMeterReportsEachSecondAndStopsWhenCalledOff(t *testing.T) {
 	}
 	require.Len(t, reports, 3)
 	require.EqualValues(t, 2, reports[1].Iterations)
+	require.InEpsilon(t, reports[2].Recent.Latency, m.result().Recent.Latency, 1e-9, "a final result right after a report")
 
 	cancel()
 	m.due = math.MaxUint64

@@ -49,7 +49,7 @@ type Params struct {
 	Stride int
 	// Iterations is unlimited if zero.
 	Iterations uint64
-	// Duration, if set, lowers Iterations to what the warm-up says will fit.
+	// Duration, if set, ends the test after about that time, unless Iterations does.
 	Duration time.Duration
 	Warmup   uint64
 	// Outstanding limits unfinished operations. Zero is the test's default.

@@ -47,10 +47,10 @@ func (op operation) fetchesWord() bool { return op.isAtomic() && op != opAdd }
 // A Layer is the API that a test measures.
 type Layer string
 
-// The layers, as ucx_perftest names them.
+// The layers.
 const (
-	UCT Layer = "transport layer"
-	UCP Layer = "protocol layer"
+	UCT Layer = "UCT"
+	UCP Layer = "UCP"
 )
 
 // A shape is the form of a test's loop.

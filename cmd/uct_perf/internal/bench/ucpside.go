@@ -36,11 +36,7 @@ type windowEntry struct {
 }
 
 // openUCP opens the transport, and settles p's device.
-func openUCP(ctx context.Context, p *Params, r role) (_ side, err error) {
-	transport, err := findTransport(p, r)
-	if err != nil {
-		return nil, err
-	}
+func openUCP(ctx context.Context, transport uct.Transport, p *Params, r role) (_ side, err error) {
 	p.Layout = Auto
 	s := &ucpSide{mask: ^uint64(0)}
 	if p.Wildcard {

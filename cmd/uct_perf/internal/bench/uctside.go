@@ -30,7 +30,7 @@ type uctSide struct {
 }
 
 // openUCT opens the transport, and settles p's layout and device.
-func openUCT(ctx context.Context, p *Params, r role) (_ side, err error) {
+func openUCT(ctx context.Context, transport uct.Transport, p *Params, r role) (_ side, err error) {
 	s := &uctSide{}
 	s.ctx, s.fail = context.WithCancelCause(ctx)
 	defer func() {
@@ -38,7 +38,7 @@ func openUCT(ctx context.Context, p *Params, r role) (_ side, err error) {
 			err = errors.Join(err, s.close())
 		}
 	}()
-	if err := s.openInterface(p, r); err != nil {
+	if err := s.openInterface(transport, p); err != nil {
 		return nil, err
 	}
 	if p.Layout, err = chooseLayout(p, s.iface.Attributes()); err != nil {
@@ -56,11 +56,7 @@ func openUCT(ctx context.Context, p *Params, r role) (_ side, err error) {
 		s.iface.SetHandler(endID, func(uct.Message) { s.ended = true }))
 }
 
-func (s *uctSide) openInterface(p *Params, r role) error {
-	transport, err := findTransport(p, r)
-	if err != nil {
-		return err
-	}
+func (s *uctSide) openInterface(transport uct.Transport, p *Params) (err error) {
 	if s.domain, err = transport.Open(p.Device); err != nil {
 		return err
 	}

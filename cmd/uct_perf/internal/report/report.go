@@ -108,7 +108,7 @@ type Record struct {
 	Transport         string   `json:"transport"`
 	Device            string   `json:"device"`
 	Timing            string   `json:"timing"`
-	Layout            string   `json:"layout"`
+	Layout            string   `json:"layout,omitempty"`
 	Size              int      `json:"size"`
 	Outstanding       int      `json:"outstanding"`
 	Verified          bool     `json:"verified"`

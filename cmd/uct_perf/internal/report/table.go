@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
 )
@@ -15,6 +16,8 @@ import (
 var columns = []int{14, 14, 10, 9, 9, 10, 10, 11, 11}
 
 const innerWidth = 106
+
+var layerNames = map[bench.Layer]string{bench.UCT: "transport layer", bench.UCP: "protocol layer"}
 
 // rule returns a horizontal line over columns of the given widths.
 func rule(widths ...int) string {
@@ -41,7 +44,7 @@ func bannerTop(p bench.Params, model bool, size, layout string) string {
 	}
 	text := rule(innerWidth)
 	for _, line := range [][2]string{
-		{"API", string(p.Test.Layer)}, {"Test", p.Test.Description}, {"Device", device}, {"Data layout", cmp.Or(layout, "(automatic)")},
+		{"API", layerNames[p.Test.Layer]}, {"Test", p.Test.Description}, {"Device", device}, {"Data layout", cmp.Or(layout, "(automatic)")},
 		{"Send memory", memory}, {"Recv memory", memory}, {"Message size", size}, {"Window size", strconv.Itoa(p.Window())},
 	} {
 		text += fmt.Sprintf("| %-14s%-91s|\n", line[0]+":", line[1])
@@ -115,8 +118,8 @@ func (w *tableWriter) row(name string, r bench.Result) string {
 	case !w.FinalOnly:
 		name = "Final:"
 	}
-	return fmt.Sprintf("%-10s %17s %10.3f %9.3f %9.3f %11.2f %10.2f %11s %11s",
-		name, iterations, r.Percentile/microsecond, r.Recent.Latency/microsecond, r.Overall.Latency/microsecond,
+	return fmt.Sprintf("%s %*s %10.3f %9.3f %9.3f %11.2f %10.2f %11s %11s",
+		name, max(27-utf8.RuneCountInString(name), 0), iterations, r.Percentile/microsecond, r.Recent.Latency/microsecond, r.Overall.Latency/microsecond,
 		r.Recent.BytesPerSecond/mebibyte, r.Overall.BytesPerSecond/mebibyte, w.whole(r.Recent.MessagesPerSecond), rate)
 }
 
