@@ -1,0 +1,106 @@
+//go:build linux
+
+package ucp_test
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"testing"
+
+	"github.com/gouct/gouct/ucp"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/tcp"
+)
+
+// Each benchmark talks to a server in another process, over ucp and over the
+// plain socket that it would replace.
+var contenders = []struct {
+	name, network string
+	transports    []uct.Transport
+}{
+	{"unix-socket", "unix", nil},
+	{"ucp-shm", "ucp", nil},
+	{"tcp-socket", "tcp", nil},
+	{"ucp-tcp", "ucp", []uct.Transport{tcp.Transport{}}},
+}
+
+// inParallel shares b.N calls of a step among goroutines.
+func inParallel(b *testing.B, steps []func() error) {
+	b.ReportAllocs()
+	b.ResetTimer()
+	var wg sync.WaitGroup
+	for i, step := range steps {
+		wg.Go(func() {
+			for range (b.N + i) / len(steps) {
+				if err := step(); err != nil {
+					b.Error(err)
+					return
+				}
+			}
+		})
+	}
+	wg.Wait()
+	b.StopTimer()
+}
+
+// benchmarkStreams gives each caller a connection of its own.
+func benchmarkStreams(b *testing.B, mode byte, size int, step func(net.Conn, []byte) error) {
+	for _, callers := range []int{1, 8, 64} {
+		for _, c := range contenders {
+			b.Run(fmt.Sprintf("callers=%d/%s", callers, c.name), func(b *testing.B) {
+				s, d := startServer(b, c.network), &ucp.Dialer{Config: ucp.Config{Transports: c.transports}}
+				var steps []func() error
+				for range callers {
+					conn, buf := s.dial(b, d, mode), make([]byte, size)
+					for i := range buf {
+						buf[i] = byte(i) // untouched pages would all be one
+					}
+					steps = append(steps, func() error { return step(conn, buf) })
+				}
+				b.SetBytes(int64(size))
+				inParallel(b, steps)
+			})
+		}
+	}
+}
+
+func BenchmarkRoundTrip(b *testing.B) {
+	benchmarkStreams(b, echoStream, 8, func(c net.Conn, buf []byte) error {
+		_, err := c.Write(buf)
+		if err == nil {
+			_, err = io.ReadFull(c, buf)
+		}
+		return err
+	})
+}
+
+func BenchmarkWrite1MiB(b *testing.B) {
+	benchmarkStreams(b, sinkStream, 1<<20, func(c net.Conn, buf []byte) error {
+		_, err := c.Write(buf)
+		return err
+	})
+}
+
+// BenchmarkTaggedRoundTrip has all callers share one connection.
+func BenchmarkTaggedRoundTrip(b *testing.B) {
+	for _, callers := range []uint64{1, 8, 64} {
+		b.Run(fmt.Sprintf("callers=%d", callers), func(b *testing.B) {
+			ctx, c := context.Background(), startServer(b, "ucp").dial(b, new(ucp.Dialer), echoTags).(*ucp.Conn)
+			var steps []func() error
+			for tag := range callers {
+				buf := make([]byte, 8)
+				steps = append(steps, func() error {
+					err := c.Send(ctx, tag, buf)
+					if err == nil {
+						_, err = c.Recv(ctx, tag, ucp.ExactTag, buf)
+					}
+					return err
+				})
+			}
+			inParallel(b, steps)
+		})
+	}
+}
