@@ -75,6 +75,9 @@ func (m *Matcher[R, M]) searchReceives(tag uint64) (oldest *Entry[R]) {
 // canceled.
 func (m *Matcher[R, M]) Remove(receive *Entry[R]) { m.receives.remove(receive) }
 
+// Waiting reports whether any receive is posted.
+func (m *Matcher[R, M]) Waiting() bool { return m.receives.oldest != nil }
+
 // Keep queues a message for which Expected has found nothing.
 func (m *Matcher[R, M]) Keep(message *Entry[M], tag uint64) { m.messages.push(message, tag, Exact) }
 

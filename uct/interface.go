@@ -25,6 +25,7 @@ type Interface struct {
 	driver    InterfaceDriver
 	waiting   ucs.Queue[*Endpoint] // those with queued requests, in turn
 	unserved  bool                 // some request has not been tried since it could run
+	enough    bool                 // a handler has asked for the burst to end
 	counters  InterfaceCounters
 	receivers [NumAmIDs]Handler // never nil
 

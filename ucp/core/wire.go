@@ -84,27 +84,44 @@ func (w *Worker) handler(id uct.AmID) uct.Handler {
 	if id == idTagged {
 		return w.handleTagged
 	}
-	return func(m uct.Message) { w.dispatch(id, m.Data) }
+	return func(m uct.Message) { w.dispatch(id, m) }
 }
 
 // handleTagged is dispatch, cut short for the most frequent message.
 func (w *Worker) handleTagged(m uct.Message) {
 	if b := m.Data; len(b) >= 2*wordSize {
 		if ep := w.tokens.find(word(b, 0)); ep != nil && ep.phase == open {
-			ep.tags.arriveWhole(word(b, 1), b[2*wordSize:])
+			if ep.tags.arriveWhole(word(b, 1), b[2*wordSize:]) && !ep.tags.inbox.matcher.Waiting() {
+				m.Enough()
+			}
 			return
 		}
 	}
-	w.dispatch(idTagged, m.Data)
+	w.dispatch(idTagged, m)
 }
 
-func (w *Worker) dispatch(id uct.AmID, b []byte) {
-	if len(b) < wordSize {
+func (w *Worker) dispatch(id uct.AmID, m uct.Message) {
+	if len(m.Data) < wordSize {
 		return
 	}
-	if ep := w.tokens.find(word(b, 0)); ep != nil {
-		ep.receive(id, b[wordSize:])
+	ep := w.tokens.find(word(m.Data, 0))
+	if ep == nil {
+		return
 	}
+	expecting := ep.expecting(id)
+	ep.receive(id, m.Data[wordSize:])
+	if expecting && !ep.expecting(id) {
+		m.Enough()
+	}
+}
+
+// expecting reports whether a buffer waits for messages of a kind. When the last
+// one is used, what follows is better left in the transport than copied twice.
+func (ep *Endpoint) expecting(id uct.AmID) bool {
+	if id == idStream {
+		return ep.stream.reads.head != nil
+	}
+	return ep.tags.receiver != nil || ep.tags.inbox.matcher.Waiting()
 }
 
 // receive acts on a message. The peer may still be able to write to body, so
