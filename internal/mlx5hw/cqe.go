@@ -174,6 +174,16 @@ var tagEventNames = map[TagEvent]string{
 
 func (e TagEvent) String() string { return nameOf(tagEventNames, e, "tag event") }
 
+// Matches reports whether the event takes a receive off the list.
+func (e TagEvent) Matches() bool {
+	return e == TagConsumed || e == TagConsumedSoftware || e.Delivers() && e != TagExpected
+}
+
+// Delivers reports whether the event gives a matched receive's buffer back.
+func (e TagEvent) Delivers() bool {
+	return e == TagExpected || e == TagConsumedExpected || e == TagExpectedSoftware || e == TagCompletionCanceled
+}
+
 // TagEvent returns TagNoEvent unless the entry is from a tag matching queue.
 func (c *CQE) TagEvent() TagEvent {
 	const tagMatching = 1

@@ -38,11 +38,19 @@ const (
 )
 
 func (t Transport) newInterface(d *domain, host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+	dev, err := t.newDevice(d, host)
+	if err != nil {
+		return nil, err
+	}
+	return rc.NewInterface(host, config, t.RC, dev)
+}
+
+func (t Transport) newDevice(d *domain, host *uct.InterfaceHost) (*rcDevice, error) {
 	dev := &rcDevice{config: t.RC, caps: d.device.Caps(), serials: map[uint64]*queuePair{}}
 	if err := dev.open(t, d, host); err != nil {
 		return nil, errors.Join(err, dev.Close())
 	}
-	return rc.NewInterface(host, config, t.RC, dev)
+	return dev, nil
 }
 
 func (dev *rcDevice) open(t Transport, d *domain, host *uct.InterfaceHost) (err error) {

@@ -57,7 +57,15 @@ func (dev *rcDevice) received(iface *rc.Interface, cqe *mlx5hw.CQE) {
 		return
 	}
 	iface.Unused(buffer)
-	if from != nil && !from.Stopped() {
+	receiveFailed(from, cqe)
+}
+
+func receiveFailed(from *rc.Endpoint, cqe *mlx5hw.CQE) {
+	switch {
+	case from == nil || from.Stopped():
+	case cqe.Failed() && cqe.Syndrome() == mlx5hw.SyndromeFlushed:
+		from.Suspect() // the send queue knows the cause
+	default:
 		from.Fail(completionError(cqe, ""))
 	}
 }

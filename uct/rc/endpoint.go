@@ -95,6 +95,12 @@ func (ep *Endpoint) Probe() {
 	ep.doChores()
 }
 
+// Suspect makes the next Progress probe the peer.
+func (ep *Endpoint) Suspect() {
+	ep.probing = true
+	ep.listChores()
+}
+
 func (ep *Endpoint) listChores() {
 	if !ep.listed {
 		ep.listed = true

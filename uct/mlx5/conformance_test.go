@@ -1,0 +1,58 @@
+package mlx5_test
+
+import (
+	"math"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/mlx5sim"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/mlx5"
+	"github.com/gouct/gouct/uct/rc"
+	"github.com/gouct/gouct/uct/ucttest"
+)
+
+func TestConformance(t *testing.T) {
+	for name, c := range map[string]struct {
+		transport mlx5.Transport
+		model     mlx5sim.Config
+		faults    mlx5sim.Faults
+		slow      bool
+	}{
+		"defaults": {},
+		"a slow and unlucky RoCE card near its counters' wrap": {
+			model:  mlx5sim.Config{RoCE: true, MTU: 1024, BigEndianAtomics: true, WQCounter: math.MaxUint16 - 20, CQCounter: 1<<24 - 20},
+			faults: mlx5sim.Faults{Delay: 4, FlushReceives: true},
+			slow:   true,
+		},
+		"a card with few features, and the smallest queues": {
+			transport: mlx5.Transport{
+				Hardware: mlx5.Hardware{CQESize: 64},
+				RC:       rc.Config{SendQueue: 16, SendCQ: 16, SendBuffers: 2, ReceiveBuffers: 7, Window: 2, ReadBytes: 100},
+			},
+			model: mlx5sim.Config{NoBlueFlame: true, NoMaskedAtomics: true, NoDeviceMemory: true},
+			slow:  true,
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			fabric := mlx5sim.NewFabric(mlx5sim.FabricConfig{Seed: 1})
+			var adapters [2]*mlx5sim.Adapter
+			for side := range adapters {
+				var err error
+				adapters[side], err = fabric.NewAdapter(c.model)
+				require.NoError(t, err)
+				adapters[side].SetFaults(c.faults)
+			}
+			ucttest.Run(t, ucttest.Subject{Slow: c.slow, Open: func(side ucttest.Side) (*uct.Domain, error) {
+				transport := c.transport
+				transport.Sim, transport.Path.AckTimeout = adapters[side].Open, 100*time.Millisecond
+				return transport.Open(mlx5.SimDevice)
+			}})
+			require.NoError(t, fabric.Violations())
+			require.Zero(t, adapters[0].Objects())
+			require.Zero(t, adapters[1].Objects())
+		})
+	}
+}

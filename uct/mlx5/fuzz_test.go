@@ -1,0 +1,165 @@
+package mlx5_test
+
+import (
+	"bytes"
+	"encoding/binary"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/mlx5sim"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/mlx5"
+	"github.com/gouct/gouct/uct/rc"
+)
+
+// FuzzOperations drives the WQE builders from the public endpoint. The model
+// decodes what they write, and plain Go says what should come of it.
+func FuzzOperations(f *testing.F) {
+	for seed := range uint64(20) {
+		f.Add(uint16(0xffff-seed*7), seed%2 == 0, random(seed, 1200))
+	}
+	f.Fuzz(func(t *testing.T, counter uint16, noBlueFlame bool, script []byte) {
+		const size = 4096
+		r := newRig(t)
+		a, b, ep := r.pair(mlx5sim.Config{WQCounter: counter, NoBlueFlame: noBlueFlame},
+			mlx5.Transport{RC: rc.Config{SendQueue: 16, SendBuffers: 4, ReceiveBuffers: 15}})
+		s := scripted{rig: r, ep: ep, source: a.allocate(size), sink: a.allocate(size), want: make([]byte, size)}
+		copy(s.source.Bytes(), random(9, size))
+		var target []byte
+		target, s.key = b.expose(size, a)
+		for ; len(script) >= 4; script = script[4:] {
+			length := int(script[1]) // mostly within the inline limits
+			if script[0]&0x80 != 0 {
+				length *= 7
+			}
+			s.run(script[0]&0x7f, length, uint64(script[2])*8, int(script[3]))
+		}
+		r.flush(ep, uct.FlushRemote)
+		r.settle()
+		require.Equal(t, s.want, target)
+		require.Equal(t, s.messages, b.inbox)
+	})
+}
+
+type scripted struct {
+	*rig
+	ep           *uct.Endpoint
+	source, sink *uct.Region
+	key          *uct.RemoteKey
+	want         []byte
+	messages     [][]byte
+}
+
+func (s *scripted) run(kind byte, length int, offset uint64, variety int) {
+	ep, data := s.ep, s.source.Bytes()[variety:][:length]
+	header := binary.LittleEndian.AppendUint64(nil, offset)
+	pack := func(dst []byte) int { return copy(dst, data) }
+	sent := func(parts ...[]byte) { s.messages = append(s.messages, append([]byte{}, bytes.Join(parts, nil)...)) }
+	switch kind % 9 {
+	case 0:
+		s.post(func() error { return ep.AmShort(0, offset, data) })
+		sent(header, data)
+	case 1:
+		s.post(func() error { _, err := ep.AmBcopy(0, length, pack); return err })
+		sent(data)
+	case 2:
+		head := s.source.Bytes()[:variety/2]
+		s.post(func() error { return ep.AmZcopy(0, head, split(data, s.source, variety%6+1), nil) })
+		sent(head, data)
+	case 3:
+		s.post(func() error { return ep.PutShort(data, s.key, offset) })
+		copy(s.want[offset:], data)
+	case 4:
+		s.post(func() error { _, err := ep.PutBcopy(length, pack, s.key, offset); return err })
+		copy(s.want[offset:], data)
+	case 5:
+		s.post(func() error {
+			if variety%2 == 0 {
+				return ep.PutZcopy(data, s.source, s.key, offset, nil)
+			}
+			return ep.PutZcopyV(split(data, s.source, variety%14+1), s.key, offset, nil)
+		})
+		copy(s.want[offset:], data)
+	case 6:
+		s.get(length, offset, variety)
+	case 7:
+		s.atomic(uct.AtomicOp(length)%uct.NumAtomicOps, binary.LittleEndian.Uint64(s.source.Bytes()[variety:]), offset, variety)
+	case 8:
+		ops := []uct.BatchOp{
+			{Op: uct.OpAmShort, Header: offset, Data: data[:length%40]},
+			{Op: uct.OpAmShort, Header: offset, Data: data},
+			{Op: uct.OpPutZcopy, Data: data, Region: s.source, Key: s.key, Offset: offset},
+			{Op: uct.OpPutShort, Data: data[:length%40], Key: s.key, Offset: offset + 1},
+		}
+		s.post(func() error {
+			n, err := ep.PostBatch(ops)
+			ops = ops[n:]
+			return err
+		})
+		sent(header, data[:length%40])
+		sent(header, data)
+		copy(s.want[offset:], data)
+		copy(s.want[offset+1:], data[:length%40])
+	}
+}
+
+func (s *scripted) get(length int, offset uint64, variety int) {
+	got := s.sink.Bytes()[:length]
+	s.post(func() error {
+		switch variety % 3 {
+		case 0:
+			return s.ep.GetBcopy(got, s.key, offset, nil)
+		case 1:
+			return s.ep.GetZcopy(got, s.sink, s.key, offset, nil)
+		}
+		return s.ep.GetZcopyV(split(got, s.sink, variety%14+1), s.key, offset, nil)
+	})
+	s.flush(s.ep, uct.FlushLocal)
+	require.Equal(s, s.want[offset:][:length], got)
+}
+
+func (s *scripted) atomic(op uct.AtomicOp, value, offset uint64, variety int) {
+	word := s.want[offset:][:4<<(variety&1)]
+	var padded [8]byte
+	copy(padded[:], word)
+	old := binary.LittleEndian.Uint64(padded[:])
+	compare := old + uint64(variety>>1&1)
+	next := [...]uint64{old + value, old & value, old | value, old ^ value, value, value}[op]
+	if op == uct.AtomicCompareSwap && compare != old {
+		next = old
+	}
+	copy(word, binary.LittleEndian.AppendUint64(nil, next))
+
+	var got64 uint64
+	var got32 uint32
+	fetch := op >= uct.AtomicSwap || variety&4 != 0
+	s.post(func() error {
+		switch wide := len(word) == 8; {
+		case op == uct.AtomicCompareSwap && wide:
+			return s.ep.CompareSwap64(compare, value, s.key, offset, &got64, nil)
+		case op == uct.AtomicCompareSwap:
+			return s.ep.CompareSwap32(uint32(compare), uint32(value), s.key, offset, &got32, nil)
+		case fetch && wide:
+			return s.ep.AtomicFetch64(op, value, s.key, offset, &got64, nil)
+		case fetch:
+			return s.ep.AtomicFetch32(op, uint32(value), s.key, offset, &got32, nil)
+		case wide:
+			return s.ep.AtomicPost64(op, value, s.key, offset)
+		}
+		return s.ep.AtomicPost32(op, uint32(value), s.key, offset)
+	})
+	if fetch {
+		s.flush(s.ep, uct.FlushLocal)
+		require.Equal(s, old, got64|uint64(got32))
+	} else {
+		require.NoError(s, s.ep.Fence())
+	}
+}
+
+func split(buf []byte, region *uct.Region, parts int) (iov []uct.IOV) {
+	for i := range parts {
+		iov = append(iov, uct.IOV{Buf: buf[len(buf)*i/parts : len(buf)*(i+1)/parts], Region: region})
+	}
+	return iov
+}
