@@ -8,5 +8,5 @@
 // slow and unlucky as InfiniBand allows. Its timings say nothing about a card's.
 //
 // An adapter is used in process through [Adapter.Open], or served to a virtual
-// machine as a PCI function, on which Linux's own drivers run.
+// machine as a [PCIFunction], on which Linux's own drivers run.
 package mlx5sim

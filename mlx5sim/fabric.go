@@ -14,8 +14,8 @@ import (
 type FabricConfig struct {
 	// Stepped makes the adapters work only inside [Fabric.Step] and
 	// [Fabric.Settle], on a clock of their own, so that a run repeats exactly.
-	// Only a command that moves a queue pair to the error state flushes it at once.
-	// Otherwise a goroutine runs them for as long as any is open.
+	// The exception is the command that fails a queue pair, which flushes it at
+	// once. Without Stepped, a goroutine runs the adapters while any is open.
 	Stepped bool
 	// Seed seeds the random choices of [Faults].
 	Seed uint64

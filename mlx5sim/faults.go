@@ -68,8 +68,8 @@ type Failure struct {
 	Call string
 	// After is how many such calls succeed first.
 	After int
-	// Errno is the kernel's refusal. If it is 0, the firmware refuses instead,
-	// with Syndrome and Status, which is "bad parameter" if 0.
+	// Errno is the kernel's refusal. If it is 0, or over PCI, the firmware refuses
+	// instead, with Syndrome and Status, which is "bad parameter" if 0.
 	Errno    syscall.Errno
 	Status   uint8
 	Syndrome uint32

@@ -170,7 +170,7 @@ func (a *Adapter) execute(in, out []byte) *command {
 	a.dispatch(c)
 	if r := c.refusal; r != nil {
 		clear(out)
-		if r.errno == 0 {
+		if r.errno == 0 || a.host.trapsDoorbells() { // where the kernel is not ours to play
 			mlx5ifc.MboxOut(out).Status().Set(uint32(r.status))
 			mlx5ifc.MboxOut(out).Syndrome().Set(r.syndrome)
 		}

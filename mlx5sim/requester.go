@@ -229,8 +229,8 @@ func (q *qp) takeResponse(e *sendEntry, entry *cqe) syndrome {
 // peer that failed on a later request of ours had answered this one first.
 func (q *qp) fetchRead(r *request, length int) (*iovec, syndrome) {
 	peer := q.peer
-	stopped := !peer.isReceiving() && !(q.sq.halted && peer.state == mlx5ifc.QPStateErr)
-	if stopped || q.adapter.faults.Unreachable || peer.adapter.faults.Unreachable {
+	answers := peer.isReceiving() || q.sq.halted && peer.state == mlx5ifc.QPStateErr
+	if !answers || q.adapter.faults.Unreachable || peer.adapter.faults.Unreachable {
 		return nil, q.fail(errRetryExceeded, "QP %#x never answered a read", q.remoteQPN)
 	}
 	if length > 0 {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"runtime"
+	"syscall"
 	"testing"
 	"time"
 
@@ -80,4 +81,20 @@ func BenchmarkRoundTrip(b *testing.B) {
 			}
 		})
 	}
+}
+
+// BenchmarkIdle reports the share of a core that an idle fabric takes.
+func BenchmarkIdle(b *testing.B) {
+	running(b, 1000)
+	time.Sleep(200 * time.Millisecond) // for the naps to grow
+	cpuTime := func() time.Duration {
+		var usage syscall.Rusage
+		require.NoError(b, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+	}
+	before := cpuTime()
+	for b.Loop() {
+		time.Sleep(time.Second)
+	}
+	b.ReportMetric(100*float64(cpuTime()-before)/float64(b.Elapsed()), "%CPU")
 }

@@ -1,8 +1,6 @@
 package mlx5sim
 
-import (
-	"hash/maphash"
-)
+import "hash/maphash"
 
 // sendQueue is a ring of send entries, and the device's notes on those that
 // software has rung and not yet been told about.
@@ -91,7 +89,7 @@ func (q *qp) fetchUpTo(posted uint16) {
 			size, posted, sq.released)
 		return
 	}
-	if q.adapter.faults.RetireOnly && sq.entries.len() == 0 {
+	if q.adapter.faults.RetireOnly && sq.entries.len() == 0 && !q.isFlushing() {
 		q.skipUpTo(posted)
 		return
 	}
