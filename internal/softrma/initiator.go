@@ -245,12 +245,8 @@ func (l *Link) continueReply(read func(dst []byte) int) {
 func (l *Link) endOldest() {
 	for more := true; more; more = l.awaited.Len() > 0 && l.awaited.At(0).kind == 0 {
 		op := l.awaited.Pop()
-		switch op.kind {
-		case kindGet:
+		if op.kind == kindGet {
 			l.gets--
-		case kindFlush, 0:
-			// The host may still owe earlier puts their callbacks: queue behind them.
-			l.host.Finished(op.comp)
 		}
 		l.liftFence()
 		op.end(nil)

@@ -81,6 +81,7 @@ type Link struct {
 	table      *Table
 	maxPayload int
 	runnable   bool // sending stopped at the end of a burst
+	ownFirst   bool // operations go before replies
 
 	unsent  ucs.Queue[operation] // the rest of one put or get, and a flush
 	awaited ucs.Queue[operation]
@@ -122,7 +123,15 @@ func (l *Link) Runnable() bool { return l.runnable && l.Busy() }
 // was. It may end completions.
 func (l *Link) Progress() int {
 	l.runnable = false
-	return l.sendReplies() + l.sendOperations()
+	var sent int
+	if l.ownFirst {
+		sent = l.sendOperations() + l.sendReplies()
+	} else {
+		sent = l.sendReplies() + l.sendOperations()
+	}
+	// Whichever goes first may take all the room, so they take turns.
+	l.ownFirst = l.ownFirst != (sent > 0)
+	return sent
 }
 
 func (l *Link) send(header, payload []byte) error {

@@ -244,6 +244,24 @@ func TestPeerCannotHoldRegionOpen(t *testing.T) {
 	require.NoError(t, local.Close())
 }
 
+func TestLongReplyDoesNotStarveOwnPut(t *testing.T) {
+	r := newRig(t)
+	r.initiator.table, r.target.host = &r.table, noHost{}
+	landed := make([]byte, 1000)
+	_, long := r.share(t, make([]byte, 1<<20), uct.RemoteRead)
+	_, short := r.share(t, landed, uct.RemoteWrite)
+	var get ucs.Completion
+	require.NoError(t, r.initiator.GetBcopy(make([]byte, 1<<20), long, 0, &get))
+	require.NoError(t, r.out.deliver(r.target))
+	data := bytes.Repeat([]byte{7}, len(landed))
+	require.NoError(t, r.target.PutZcopy([]uct.IOV{{Buf: data}}, short, 0, nil))
+	for range 30 {
+		require.NoError(t, r.step())
+	}
+	require.Equal(t, data, landed)
+	require.Equal(t, 1, get.Pending())
+}
+
 func TestUnreadRepliesAreBounded(t *testing.T) {
 	r := newRig(t)
 	for range maxReplies + len(r.back.slots) {

@@ -55,7 +55,7 @@ var (
 	errVersion    = fmt.Errorf("%w: the other side speaks another version than %d", ucs.ErrProtocol, protocolVersion)
 	errStranger   = fmt.Errorf("%w: another interface listens there, perhaps that of a restarted peer", ucs.ErrStale)
 	errNoEndpoint = fmt.Errorf("%w: the peer has closed its endpoint", ucs.ErrStale)
-	errTaken      = fmt.Errorf("%w: the peer's endpoint is connected to another", ucs.ErrStale)
+	errTaken      = fmt.Errorf("%w: the peer's endpoint is closed, or connected to another", ucs.ErrStale)
 )
 
 func (g greeting) pack() []byte {
