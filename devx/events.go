@@ -11,6 +11,7 @@ import (
 
 // Events is a channel on which the device reports the events subscribed to,
 // each as the subscriber's cookie. Unread events of one subscription may merge.
+// Once the device is gone, reading gives ucs.ErrDevice.
 type Events struct {
 	object
 	conn syscall.RawConn
@@ -83,18 +84,21 @@ func (e *Events) Wait(ctx context.Context) (cookie uint64, err error) {
 		defer close(woken)
 		_ = e.file.SetReadDeadline(time.Unix(1, 0)) // fails only once closed, as Read then does
 	})
-	_, err = e.file.Read(e.cookie[:])
+	err = e.conn.Read(func(fd uintptr) bool {
+		e.poll(fd)
+		return !errors.Is(e.pollErr, syscall.EAGAIN)
+	})
 	if !stop() {
 		<-woken
 		_ = e.file.SetReadDeadline(time.Time{})
 	}
 	switch {
-	case err == nil:
-		return binary.NativeEndian.Uint64(e.cookie[:]), nil
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return 0, context.Cause(ctx)
-	case errors.Is(err, os.ErrClosed):
+	case err != nil:
 		return 0, errClosed
+	case e.pollErr != nil:
+		return 0, stepError("read event", e.pollErr)
 	}
-	return 0, stepError("read event", err)
+	return binary.NativeEndian.Uint64(e.cookie[:]), nil
 }

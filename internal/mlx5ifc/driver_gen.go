@@ -142,11 +142,9 @@ func (b CmdHCACap) NumPorts() Field              { return Field{b, 0x1b8, 8} }
 func (b CmdHCACap) PortType() Field              { return Field{b, 0x1b6, 2} }
 func (b CmdHCACap) CQEVersion() Field            { return Field{b, 0x1fc, 4} }
 func (b CmdHCACap) SctrDataCQE() Flag            { return Flag{b, 0x215} }
-func (b CmdHCACap) CacheLine128Byte() Flag       { return Flag{b, 0x164} }
 func (b CmdHCACap) CompactAddressVector() Flag   { return Flag{b, 0x200} }
 func (b CmdHCACap) BF() Flag                     { return Flag{b, 0x260} }
 func (b CmdHCACap) LogBFRegSize() Field          { return Field{b, 0x26b, 5} }
-func (b CmdHCACap) UAR4K() Flag                  { return Flag{b, 0x240} }
 func (b CmdHCACap) RC() Flag                     { return Flag{b, 0x23f} }
 func (b CmdHCACap) UD() Flag                     { return Flag{b, 0x23d} }
 func (b CmdHCACap) Roce() Flag                   { return Flag{b, 0x21d} }
@@ -256,7 +254,6 @@ const WQSize = 192
 
 func (b WQ) WQType() Field         { return Field{b, 0x0, 4} }
 func (b WQ) WQSignature() Flag     { return Flag{b, 0x4} }
-func (b WQ) EndPaddingMode() Field { return Field{b, 0x5, 2} }
 func (b WQ) PageOffset() Field     { return Field{b, 0x2b, 5} }
 func (b WQ) Lwm() Field            { return Field{b, 0x30, 16} }
 func (b WQ) PD() Field             { return Field{b, 0x48, 24} }
@@ -276,7 +273,6 @@ func (b WQ) PAS() []byte           { return b[192:] }
 
 const (
 	RMPStateRdy = 0x1
-	RMPStateErr = 0x3
 )
 
 type RMPC []byte
@@ -383,28 +379,23 @@ const (
 
 const (
 	ScatterResScatData32CQE = 0x1
-	ScatterResScatData64CQE = 0x2
 	ScatterReqScatData32CQE = 0x11
-	ScatterReqScatData64CQE = 0x22
 )
 
 type ADS []byte
 
 const ADSSize = 44
 
-func (b ADS) Fl() Flag            { return Flag{b, 0x0} }
 func (b ADS) PkeyIndex() Field    { return Field{b, 0x10, 16} }
 func (b ADS) GRH() Flag           { return Flag{b, 0x28} }
 func (b ADS) MLID() Field         { return Field{b, 0x29, 7} }
 func (b ADS) RLID() Field         { return Field{b, 0x30, 16} }
 func (b ADS) AckTimeout() Field   { return Field{b, 0x40, 5} }
 func (b ADS) SrcAddrIndex() Field { return Field{b, 0x48, 8} }
-func (b ADS) StatRate() Field     { return Field{b, 0x54, 4} }
 func (b ADS) HopLimit() Field     { return Field{b, 0x58, 8} }
 func (b ADS) Tclass() Field       { return Field{b, 0x64, 8} }
 func (b ADS) FlowLabel() Field    { return Field{b, 0x6c, 20} }
 func (b ADS) RGIDRip() []byte     { return b[16:32] }
-func (b ADS) Ecn() Field          { return Field{b, 0x108, 2} }
 func (b ADS) DSCP() Field         { return Field{b, 0x10a, 6} }
 func (b ADS) UDPSport() Field     { return Field{b, 0x110, 16} }
 func (b ADS) EthPrio() Field      { return Field{b, 0x121, 3} }
@@ -422,7 +413,6 @@ func (b QPC) LAGTXPortAffinity() Field  { return Field{b, 0x4, 4} }
 func (b QPC) ST() Field                 { return Field{b, 0x8, 8} }
 func (b QPC) PMState() Field            { return Field{b, 0x13, 2} }
 func (b QPC) OffloadType() Field        { return Field{b, 0x18, 4} }
-func (b QPC) EndPaddingMode() Field     { return Field{b, 0x1c, 2} }
 func (b QPC) WQSignature() Flag         { return Flag{b, 0x20} }
 func (b QPC) PD() Field                 { return Field{b, 0x28, 24} }
 func (b QPC) MTU() Field                { return Field{b, 0x40, 3} }
@@ -432,7 +422,6 @@ func (b QPC) LogRQStride() Field        { return Field{b, 0x4d, 3} }
 func (b QPC) NoSQ() Flag                { return Flag{b, 0x50} }
 func (b QPC) LogSQSize() Field          { return Field{b, 0x51, 4} }
 func (b QPC) TSFormat() Field           { return Field{b, 0x58, 2} }
-func (b QPC) Rlky() Flag                { return Flag{b, 0x5b} }
 func (b QPC) CounterSetID() Field       { return Field{b, 0x60, 8} }
 func (b QPC) UARPage() Field            { return Field{b, 0x68, 24} }
 func (b QPC) UserIndex() Field          { return Field{b, 0x88, 24} }
