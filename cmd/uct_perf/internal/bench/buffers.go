@@ -34,6 +34,7 @@ type slot struct {
 	// is the same for the layouts that take a list.
 	local  []byte
 	pieces [][]byte
+	last   *byte // of the last piece
 	iov    []uct.IOV
 	// exposed is what the peer sends to or reads, at offset in its area. The
 	// peer's slot is at the same offset.
@@ -46,9 +47,15 @@ type slot struct {
 	arrived bool
 }
 
+// A slotRing is a power of two long.
+type slotRing []slot
+
+// of returns the slot of a round's operation. They are numbered from 1.
+func (r slotRing) of(number uint64) *slot { return &r[(number-1)&uint64(len(r)-1)] }
+
 // buffers are the two areas of one side, cut into slots.
 type buffers struct {
-	slots []slot // a power of two
+	slots slotRing
 
 	params         *Params
 	role           role
@@ -103,6 +110,9 @@ func (b *buffers) attach(local, exposed []byte) {
 			local: local[at : at+size], pieces: b.cut(local[at:]),
 			exposed: exposed[at : at+size], offset: uint64(at),
 		}
+		if b.params.Test.op == opPut {
+			b.slots[i].last = lastByte(b.slots[i].pieces)
+		}
 	}
 }
 
@@ -115,11 +125,6 @@ func (b *buffers) cut(memory []byte) [][]byte {
 		at += max(size, b.stride())
 	}
 	return pieces
-}
-
-// slot returns the slot of a round's operation. They are numbered from 1.
-func (b *buffers) slot(number uint64) *slot {
-	return &b.slots[(number-1)&uint64(len(b.slots)-1)]
 }
 
 // flag returns the byte of an exposed slot that a ping-pong of puts or atomics

@@ -86,18 +86,16 @@ func (m *meter) lap() {
 	m.lapTime, m.lapTicks = now, ticks
 }
 
-// tick ends an iteration. It fails once the test has been called off.
-func (m *meter) tick() error {
-	now := cycles.Now()
+// tick ends an iteration at the given count, and reports whether a checkpoint is
+// due. It leaves both calls to the loop, so that it is inlined there.
+func (m *meter) tick(now uint64) bool {
 	m.recent[m.total.iterations%recentSamples] = now - m.last
 	m.last = now
 	m.total.iterations++
-	if now < m.due && m.total.iterations != m.full {
-		return nil
-	}
-	return m.checkpoint()
+	return now >= m.due || m.total.iterations == m.full
 }
 
+// checkpoint fails once the test has been called off.
 func (m *meter) checkpoint() error {
 	m.countTails()
 	m.lap()

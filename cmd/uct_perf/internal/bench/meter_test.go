@@ -9,7 +9,17 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
+
+	"github.com/gouct/gouct/internal/cycles"
 )
+
+// step ends an iteration, as the loops do.
+func (m *meter) step() error {
+	if m.tick(cycles.Now()) {
+		return m.checkpoint()
+	}
+	return nil
+}
 
 func TestHistogramAgreesWithSorting(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
@@ -61,7 +71,7 @@ func TestMeterReportsEachSecondAndStopsWhenCalledOff(t *testing.T) {
 	m.start()
 	for range 3 {
 		m.lapTime, m.due = m.lapTime.Add(-reportInterval), 0
-		require.NoError(t, m.tick())
+		require.NoError(t, m.step())
 	}
 	require.Len(t, reports, 3)
 	require.EqualValues(t, 2, reports[1].Iterations)
@@ -69,9 +79,9 @@ func TestMeterReportsEachSecondAndStopsWhenCalledOff(t *testing.T) {
 
 	cancel()
 	m.due = math.MaxUint64
-	require.NoError(t, m.tick())
+	require.NoError(t, m.step())
 	m.due = 0
-	require.ErrorIs(t, m.tick(), context.Canceled)
+	require.ErrorIs(t, m.step(), context.Canceled)
 }
 
 func TestTailsCountEveryIterationOnce(t *testing.T) {
@@ -79,7 +89,7 @@ func TestTailsCountEveryIterationOnce(t *testing.T) {
 	m.subject.Params.Tails = true
 	m.start()
 	for range 3*recentSamples + 5 {
-		require.NoError(t, m.tick())
+		require.NoError(t, m.step())
 		require.Less(t, m.total.iterations-m.counted, uint64(recentSamples))
 	}
 	m.result()
@@ -94,7 +104,7 @@ func BenchmarkTick(b *testing.B) {
 	m := &meter{ctx: b.Context()}
 	m.start()
 	for b.Loop() {
-		if err := m.tick(); err != nil {
+		if err := m.step(); err != nil {
 			b.Fatal(err)
 		}
 	}

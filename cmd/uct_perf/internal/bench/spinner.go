@@ -109,15 +109,6 @@ func (s *spinner) awaitArrival(number uint64) error {
 	return nil
 }
 
-// awaitWrite waits for the peer's put or atomic in a ping-pong.
-func (s *spinner) awaitWrite(number uint64) error {
-	for flag := s.flag(s.slot(number).exposed); ; {
-		if err := s.pollAsTarget(); err != nil || *flag != byte(number-1) {
-			return err
-		}
-	}
-}
-
 // beTarget serves a stream of one-sided operations. ucx_perftest's target watches
 // a byte of its buffer for the end of the stream, and so takes that cache line
 // from the sender again and again. This one does the same to its sender.
@@ -138,7 +129,7 @@ func (s *spinner) land(data []byte) {
 	if len(data) != s.params.Size() {
 		s.fail(fmt.Errorf("%w: a message has %d bytes, not %d", ErrCorrupt, len(data), s.params.Size()))
 	}
-	slot := s.slot(s.arrived)
+	slot := s.slots.of(s.arrived)
 	copy(slot.exposed, data)
 	slot.arrived = true
 }

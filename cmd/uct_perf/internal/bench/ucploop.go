@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/gouct/gouct/internal/cycles"
 	"github.com/gouct/gouct/ucp/core"
 )
 
@@ -49,8 +50,8 @@ func (s *ucpSide) pingPong(m *meter, n uint64) (err error) {
 		if err == nil && s.role == client {
 			err = s.send(number)
 		}
-		if err == nil {
-			err = m.tick()
+		if err == nil && m.tick(cycles.Now()) {
+			err = m.checkpoint()
 		}
 	}
 	return err
@@ -68,8 +69,10 @@ func (s *ucpSide) stream(m *meter, n uint64) error {
 				return err
 			}
 		}
-		if err := m.tick(); err != nil {
-			return err
+		if m.tick(cycles.Now()) {
+			if err := m.checkpoint(); err != nil {
+				return err
+			}
 		}
 	}
 	return nil
@@ -82,8 +85,10 @@ func (s *ucpSide) receiveStream(m *meter, n uint64) error {
 		if err := s.receive(number); err != nil {
 			return err
 		}
-		if err := m.tick(); err != nil {
-			return err
+		if m.tick(cycles.Now()) {
+			if err := m.checkpoint(); err != nil {
+				return err
+			}
 		}
 	}
 	if err := s.awaitReceives(n); err != nil {
@@ -118,10 +123,12 @@ func (s *ucpSide) endRound() error {
 
 func (s *ucpSide) send(number uint64) error {
 	e := s.sends.take()
-	if err := s.reapSend(e); err != nil {
-		return err
+	if s.needsReaping(e) {
+		if err := s.reapSend(e); err != nil {
+			return err
+		}
 	}
-	e.slot, s.posted = s.slot(number), number
+	e.slot, s.posted = s.slots.of(number), number
 	return s.post(e.slot, number, &e.Request)
 }
 
@@ -146,6 +153,15 @@ func (s *ucpSide) receiveNow(number uint64) error {
 	return s.awaitReceives(number)
 }
 
+// awaitWrite waits for the peer's put in a ping-pong.
+func (s *ucpSide) awaitWrite(number uint64) error {
+	for flag := s.flag(s.slots.of(number).exposed); ; {
+		if err := s.pollAsTarget(); err != nil || *flag != byte(number-1) {
+			return err
+		}
+	}
+}
+
 // awaitReceives waits for all messages up to the one with that number.
 func (s *ucpSide) awaitReceives(number uint64) error {
 	if s.params.Test.op == opAm {
@@ -156,8 +172,10 @@ func (s *ucpSide) awaitReceives(number uint64) error {
 
 func (s *ucpSide) receiveTagged(number uint64) error {
 	e := s.receives.take()
-	if err := s.reapReceive(e); err != nil {
-		return err
+	if s.needsReaping(e) {
+		if err := s.reapReceive(e); err != nil {
+			return err
+		}
 	}
 	for s.params.Unexpected {
 		if _, found := s.worker.Probe(tag, s.mask); found {
@@ -167,12 +185,12 @@ func (s *ucpSide) receiveTagged(number uint64) error {
 			return err
 		}
 	}
-	e.slot = s.slot(number)
+	e.slot, s.arrived = s.slots.of(number), number
 	return s.worker.Recv(tag, s.mask, e.slot.exposed, &e.Request)
 }
 
 func (s *ucpSide) read(number uint64) error {
-	for rest := s.slot(number).exposed; len(rest) > 0; rest = rest[s.lone.Len():] {
+	for rest := s.slots.of(number).exposed; len(rest) > 0; rest = rest[s.lone.Len():] {
 		if err := s.complete(func(r *core.Request) error { return s.incoming.Read(rest, r) }); err != nil {
 			return err
 		}
@@ -188,6 +206,11 @@ func (w *window) take() *windowEntry {
 		w.next = 0
 	}
 	return e
+}
+
+// needsReaping spares a plain run the call for a request that has succeeded.
+func (s *ucpSide) needsReaping(e *windowEntry) bool {
+	return e.Pending() || e.Err() != nil || s.params.Verify
 }
 
 // drain reaps the entries that are in use, which are the newest.
@@ -228,7 +251,7 @@ func (s *ucpSide) reapReceive(e *windowEntry) error {
 	if err := s.wait(&e.Request); err != nil {
 		return err
 	}
-	if s.arrived++; e.Len() != len(m.exposed) || e.Tag() != tag {
+	if e.Len() != len(m.exposed) || e.Tag() != tag {
 		return fmt.Errorf("%w: a message has %d bytes and tag %#x, not %d and %#x", ErrCorrupt, e.Len(), e.Tag(), len(m.exposed), tag)
 	}
 	return nil
@@ -244,7 +267,8 @@ func (s *ucpSide) complete(post func(*core.Request) error) error {
 
 func (s *ucpSide) wait(r *core.Request) error {
 	for r.Pending() {
-		if err := s.poll(); err != nil {
+		s.progress()
+		if err := s.spun(); err != nil {
 			return err
 		}
 	}

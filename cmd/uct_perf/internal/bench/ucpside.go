@@ -178,7 +178,7 @@ func (s *ucpSide) poster(remote *core.Remote) func(*slot, uint64, *core.Request)
 		return func(m *slot, _ uint64, r *core.Request) error { return remote.Get(m.local, m.offset, r) }
 	case test.op == opPut && test.shape == pingPong:
 		return func(m *slot, number uint64, r *core.Request) error {
-			*lastByte(m.pieces) = byte(number)
+			*m.last = byte(number)
 			return remote.Put(m.local, m.offset, r)
 		}
 	case test.op == opPut:

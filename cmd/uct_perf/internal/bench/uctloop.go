@@ -5,6 +5,8 @@ import (
 	"errors"
 	"math"
 
+	"github.com/gouct/gouct/internal/cycles"
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
@@ -45,23 +47,49 @@ func (s *uctSide) run(m *meter, n uint64) error {
 	return err
 }
 
-// pingPong starts with the server's message.
+// pingPong starts with the server's message. All that lies between seeing the
+// peer's operation and posting the next is part of the latency, so the loop calls
+// nothing there but the transport.
 func (s *uctSide) pingPong(m *meter, n uint64) error {
-	answers := s.role == client
-	for number := uint64(1); number <= n; number++ {
-		if answers {
-			if err := s.receive(number); err != nil {
-				return err
+	post, worker, slots, oneSided := s.post, s.worker, s.slots, s.params.OneSided && s.params.Test.op != opAm
+	// The client has one more message to wait for before each of its own.
+	var lead uint64
+	if s.role == client {
+		lead = 1
+	}
+	for number := 1 - lead; number <= n; number++ {
+		if number > 0 {
+			if err := post(slots.of(number), number); err != nil {
+				if err := s.resend(number, err); err != nil {
+					return err
+				}
+			}
+			if s.sent(number) {
+				s.worker.Progress()
+			}
+			if m.tick(cycles.Now()) {
+				if err := m.checkpoint(); err != nil {
+					return err
+				}
 			}
 		}
-		if err := s.send(number); err != nil {
-			return err
+		awaited := number + lead
+		if awaited > n {
+			break
 		}
-		if err := m.tick(); err != nil {
-			return err
+		// Either way, one byte counts what has arrived.
+		flag, before := &mem.BytesOf(&s.arrived)[0], byte(awaited-1)
+		if s.params.Test.op != opAm {
+			flag = s.flag(slots.of(awaited).exposed)
 		}
-		if !answers {
-			if err := s.receive(number); err != nil {
+		for {
+			if !oneSided || s.polls%pollsPerUpkeep == 0 {
+				worker.Progress()
+			}
+			if *flag != before {
+				break
+			}
+			if err := s.spun(); err != nil {
 				return err
 			}
 		}
@@ -69,16 +97,9 @@ func (s *uctSide) pingPong(m *meter, n uint64) error {
 	return nil
 }
 
-// receive waits for one operation of the peer's in a ping-pong.
-func (s *uctSide) receive(number uint64) error {
-	if s.params.Test.op == opAm {
-		return s.awaitArrival(number)
-	}
-	return s.awaitWrite(number)
-}
-
 // stream is the sender of every test that goes one way.
 func (s *uctSide) stream(m *meter, n uint64) error {
+	post, slots := s.post, s.slots
 	outstanding, ahead := s.params.Window(), uint64(math.MaxInt64)
 	if s.params.Test.op == opAm {
 		ahead = uint64(s.params.AmWindow)
@@ -89,14 +110,18 @@ func (s *uctSide) stream(m *meter, n uint64) error {
 				return err
 			}
 		}
-		if err := s.post(s.slot(number), number); err != nil {
+		if err := post(slots.of(number), number); err != nil {
 			if err := s.resend(number, err); err != nil {
 				return err
 			}
 		}
-		s.sent(number)
-		if err := m.tick(); err != nil {
-			return err
+		if s.sent(number) {
+			s.worker.Progress()
+		}
+		if m.tick(cycles.Now()) {
+			if err := m.checkpoint(); err != nil {
+				return err
+			}
 		}
 	}
 	if s.params.Test.op == opAm {
@@ -118,8 +143,11 @@ func (s *uctSide) acknowledge(n uint64) error {
 		}
 		if due := s.arrived >= n || s.arrived > acknowledged+half; due && s.comp.Pending() < outstanding {
 			acknowledged = s.arrived
-			if err := s.send(acknowledged); err != nil {
+			if err := s.resend(acknowledged, s.post(s.slots.of(acknowledged), acknowledged)); err != nil {
 				return err
+			}
+			if s.sent(acknowledged) {
+				s.worker.Progress()
 			}
 		}
 	}
@@ -137,31 +165,20 @@ func (s *uctSide) endRound() error {
 	}
 }
 
-func (s *uctSide) send(number uint64) error {
-	if err := s.post(s.slot(number), number); err != nil {
-		if err := s.resend(number, err); err != nil {
-			return err
-		}
-	}
-	s.sent(number)
-	return nil
-}
-
 // resend posts an operation again for as long as it lacks resources.
 func (s *uctSide) resend(number uint64, err error) error {
 	for err == ucs.ErrNoResource { //nolint:errorlint // never wrapped, and on the timed path
 		if err = s.poll(); err == nil {
-			err = s.post(s.slot(number), number)
+			err = s.post(s.slots.of(number), number)
 		}
 	}
 	return err
 }
 
-func (s *uctSide) sent(number uint64) {
+// sent counts a posted operation, and reports whether progress is due.
+func (s *uctSide) sent(number uint64) bool {
 	s.posted = number
-	if number%postsPerProgress == 0 || s.comp.Pending() > 0 {
-		s.worker.Progress()
-	}
+	return number%postsPerProgress == 0 || s.comp.Pending() > 0
 }
 
 func (s *uctSide) flush() error {

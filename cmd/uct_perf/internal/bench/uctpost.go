@@ -63,10 +63,16 @@ func (s *uctSide) poster(key *uct.RemoteKey) func(*slot, uint64) error {
 	switch op := s.params.Test.op; {
 	case op == opAm:
 		return s.amPoster(comp)
+	case op == opPut && s.params.Test.shape == pingPong && s.params.Layout == Short:
+		ep := s.ep // here even one more call would show
+		return func(m *slot, number uint64) error {
+			*m.last = byte(number)
+			return ep.PutShort(m.local, key, m.offset)
+		}
 	case op == opPut && s.params.Test.shape == pingPong:
 		put := s.putPoster(key, comp)
 		return func(m *slot, number uint64) error {
-			*lastByte(m.pieces) = byte(number)
+			*m.last = byte(number)
 			return put(m, number)
 		}
 	case op == opPut:
