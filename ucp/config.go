@@ -31,6 +31,9 @@ type Config struct {
 	// MaxActive is the longest active message that peers may send. Zero means
 	// 16 MiB.
 	MaxActive int
+	// NoEagerRings keeps busy RDMA peers from putting their short messages into
+	// memory that this side polls.
+	NoEagerRings bool
 
 	// Keepalive is how often quiet peers are checked on. Zero is the transport's
 	// default, and a negative value turns the checks off.
@@ -75,7 +78,10 @@ func (c Config) withDefaults() (Config, error) {
 }
 
 func (c *Config) core() core.Config {
-	config := core.Config{Window: c.Window, MaxActive: c.MaxActive, Interface: uct.InterfaceConfig{Keepalive: c.Keepalive}}
+	config := core.Config{
+		Window: c.Window, MaxActive: c.MaxActive, NoEagerRings: c.NoEagerRings,
+		Interface: uct.InterfaceConfig{Keepalive: c.Keepalive},
+	}
 	for _, t := range c.Transports {
 		config.Transports = append(config.Transports, core.OnDevice(withoutListener(t), c.Devices[t.Name()]))
 	}

@@ -131,6 +131,13 @@ func (n *node) waitFor(timeout time.Duration, w *waiter) bool {
 	return !w.Pending()
 }
 
+// Err returns why the connection has ended, or nil if it has not.
+func (c *Conn) Err() error {
+	c.node.lock()
+	defer c.node.mu.Unlock()
+	return cmp.Or(c.closed, c.ep.Err())
+}
+
 // Wait returns when the connection has ended and its handlers have run, with the
 // reason: ErrPeerClosed, ErrClosed or a failure. A handler must not call it.
 func (c *Conn) Wait(ctx context.Context) error {

@@ -63,6 +63,7 @@ func (ch *channel) repay() {
 	if ep := ch.ep; ch.refund > ep.w.config.Window {
 		ep.lose(errOverdrawn)
 	} else {
+		ep.considerRing()
 		ep.main.kick()
 	}
 }

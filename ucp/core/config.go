@@ -21,6 +21,9 @@ type Config struct {
 	// MaxActive is the longest active message that peers may send. Zero means
 	// 16 MiB.
 	MaxActive int
+	// NoEagerRings keeps busy RDMA peers from putting their short messages into
+	// memory that this worker polls.
+	NoEagerRings bool
 }
 
 const (

@@ -27,6 +27,11 @@ const (
 	ctlWithdrawn              // the sender's ticket
 	ctlLane                   // the address of a bulk lane
 	ctlLaneReady              // whether it could be connected
+	ctlRingOffer              // the key of an eager ring
+	ctlRingStart              // the count of active messages starts after this
+	ctlRingRoom               // half the ring is free again
+	ctlRingStop
+	ctlRingStopped
 
 	ctlHangUp // not sent: it closes the link once all before it has left
 )
@@ -63,7 +68,11 @@ func (ep *Endpoint) sendControl(c *control) error {
 	if c.kind == ctlHangUp {
 		return ep.main.link.Flush(uct.FlushLocal, &ep.parting.sent)
 	}
-	return ep.main.send(idControl, c.blob, uint64(c.kind), c.a, c.b, c.c)
+	err := ep.main.send(idControl, c.blob, uint64(c.kind), c.a, c.b, c.c)
+	if err == nil {
+		ep.ringControlSent(c.kind)
+	}
+	return err
 }
 
 func (ep *Endpoint) obey(c control) {
@@ -98,6 +107,8 @@ func (ep *Endpoint) obey(c control) {
 		ep.joinBulk(c.blob)
 	case ctlLaneReady:
 		ep.bulkAnswered(c.a != 0)
+	case ctlRingOffer, ctlRingStart, ctlRingRoom, ctlRingStop, ctlRingStopped:
+		ep.obeyRing(c)
 	default:
 		ep.violate("an unknown control message")
 	}

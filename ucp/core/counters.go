@@ -18,6 +18,8 @@ type Counters struct {
 	// Pulled and Pushed count the long messages that were received by a get, and
 	// in fragments.
 	Pulled, Pushed uint64
+	// ByRing counts the packets that came through an eager ring.
+	ByRing uint64
 	// Written and Read count the stream's bytes that have left and arrived.
 	Written, Read uint64
 	Put, Got      Tally

@@ -49,6 +49,11 @@ type Endpoint struct {
 	borrowed  []*uct.RemoteKey
 	remotes   map[*Remote]struct{}
 
+	ringIn      *ringReader
+	ringOut     *ringWriter
+	ringAt      uint64 // how many messages had come when the last ring closed
+	ringsClosed uint8
+
 	watches requestList
 	greeted bool
 	trial   *Request
@@ -218,6 +223,8 @@ func (ep *Endpoint) end(err error) {
 	ep.dropLinks(err)
 	ep.abortTickets(err)
 	ep.endLoans()
+	ep.closeRingIn()
+	ep.closeRingOut()
 	for remote := range ep.remotes {
 		remote.Close()
 	}

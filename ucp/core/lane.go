@@ -12,6 +12,7 @@ import (
 type lane struct {
 	link      *uct.Endpoint
 	ep        *Endpoint
+	ring      *ringWriter
 	ready     bool // link is connected
 	busy      bool // pump is running, or queued in uct
 	turn      int

@@ -58,7 +58,7 @@ func (ch *channel) enqueue(k kind, tag uint64, buf []byte, r *Request) error {
 
 func (ch *channel) sendWhole(tag uint64, buf []byte) (err error) {
 	ep, id := ch.ep, idTagged+uct.AmID(ch.number)
-	if len(buf) <= ep.shortData {
+	if len(buf) <= ep.shortData && ep.main.ring == nil {
 		err = ep.sendWord(id, tag, buf)
 	} else {
 		err = ep.main.send(id, buf, tag)

@@ -12,6 +12,7 @@ import (
 type streamChannel struct {
 	channel
 	writeClosed bool
+	packets     uint64 // that have arrived
 
 	reads   requestList
 	backlog ucs.Queue[*message]
@@ -116,6 +117,7 @@ func (s *streamChannel) arrive(data []byte) {
 		ep.violate("bytes after the end of its stream")
 		return
 	}
+	s.packets++
 	ep.counters.Read += uint64(len(data))
 	for r := s.reads.head; r != nil && len(data) > 0; r = s.reads.head {
 		n := copy(r.buf[r.length:], data)

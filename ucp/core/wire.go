@@ -50,6 +50,13 @@ func (ep *Endpoint) sendWord(id uct.AmID, word uint64, data []byte) error {
 
 // send posts one message, whose data must fit its room.
 func (l *lane) send(id uct.AmID, data []byte, words ...uint64) error {
+	if l.ring != nil {
+		return l.ring.send(l, id, data, words)
+	}
+	return l.sendAm(id, data, words)
+}
+
+func (l *lane) sendAm(id uct.AmID, data []byte, words []uint64) error {
 	ep := l.ep
 	size := (1+len(words))*wordSize + len(data)
 	if size <= ep.shortData+2*wordSize {
@@ -64,7 +71,7 @@ func (l *lane) send(id uct.AmID, data []byte, words ...uint64) error {
 
 // sendBare is send for a message with no words, which needs no joining.
 func (l *lane) sendBare(id uct.AmID, data []byte) error {
-	if wordSize+len(data) <= l.ep.transport.Am.MaxShort {
+	if wordSize+len(data) <= l.ep.transport.Am.MaxShort && l.ring == nil {
 		return l.link.AmShort(id, l.ep.peerToken, data)
 	}
 	return l.send(id, data)
@@ -90,7 +97,7 @@ func (w *Worker) handler(id uct.AmID) uct.Handler {
 // handleTagged is dispatch, cut short for the most frequent message.
 func (w *Worker) handleTagged(m uct.Message) {
 	if b := m.Data; len(b) >= 2*wordSize {
-		if ep := w.tokens.find(word(b, 0)); ep != nil && ep.phase == open {
+		if ep := w.tokens.find(word(b, 0)); ep != nil && ep.phase == open && ep.ringIn == nil {
 			if ep.tags.arriveWhole(word(b, 1), b[2*wordSize:]) && !ep.tags.inbox.matcher.Waiting() {
 				m.Enough()
 			}
@@ -107,6 +114,9 @@ func (w *Worker) dispatch(id uct.AmID, m uct.Message) {
 	ep := w.tokens.find(word(m.Data, 0))
 	if ep == nil {
 		return
+	}
+	if ep.ringIn != nil && id != idData { // data may come by either lane
+		ep.ringIn.precede()
 	}
 	expecting := ep.expecting(id)
 	ep.receive(id, m.Data[wordSize:])

@@ -18,7 +18,7 @@ type Worker struct {
 	uct     *uct.Worker
 	tokens  tokenTable
 	inside  bool // Progress is on the stack
-	chores  bool // the lists below may hold work
+	chores  bool // the lists below may hold work, or there are rings to poll
 	closed  bool
 	scratch [maxShort]byte
 
@@ -26,6 +26,9 @@ type Worker struct {
 	filling ucs.Queue[*Endpoint] // their oldest Read has some bytes
 	lost    ucs.Queue[*Endpoint] // their links have failed
 	drained int                  // polls since the oldest of those did
+
+	rings     []*ringReader
+	ringTimer *uct.Timer
 
 	config     Config
 	transports []*transport
@@ -83,7 +86,9 @@ func (w *Worker) leave() { w.inside = false }
 // messages, which may lie behind the news of its loss.
 const maxDrainPolls = 1024
 
-func (w *Worker) doChores(arrived int) (events int) {
+func (w *Worker) doChores(arrived int) int {
+	events := w.pollRings()
+	arrived += events
 	for ; w.filling.Len() > 0; events++ {
 		w.filling.Pop().endRead()
 	}
@@ -96,9 +101,11 @@ func (w *Worker) doChores(arrived int) (events int) {
 		}
 	}
 	events += w.runCallbacks()
-	w.chores = w.lost.Len()+w.ended.Len()+w.filling.Len() > 0
+	w.chores = w.busy() || len(w.rings) > 0
 	return events
 }
+
+func (w *Worker) busy() bool { return w.lost.Len()+w.ended.Len()+w.filling.Len() > 0 }
 
 // runCallbacks leaves what its callbacks add to the next call, so that a chain
 // of operations cannot hold Progress for ever.
@@ -126,7 +133,12 @@ func (w *Worker) settle() {
 
 // Arm returns false if Progress has work now. Otherwise the next Sleep ends once
 // it has.
-func (w *Worker) Arm() bool { return !w.chores && w.uct.Arm() }
+func (w *Worker) Arm() bool {
+	if len(w.rings) > 0 {
+		w.stopRings()
+	}
+	return !w.busy() && w.uct.Arm()
+}
 
 // Sleep follows an Arm that returned true, and uses no CPU until there may be
 // work, Wake is called or ctx ends. Another goroutine may use the worker
