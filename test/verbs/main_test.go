@@ -36,6 +36,7 @@ func TestSoftRoCE(t *testing.T) {
 		group(t, "pingpong", pingpongTests...)
 		group(t, "rping", rpingTests...)
 		t.Run("rc_verbs", testRCVerbs)
+		t.Run("ud_verbs", testUDVerbs)
 		group(t, "commands", commandTests...)
 	})
 }

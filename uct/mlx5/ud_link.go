@@ -37,8 +37,8 @@ const (
 	udBlocks = 4
 	// udInline is what that holds after a control segment and a global address.
 	udInline = (udBlocks-1)*mlx5hw.BlockSize - mlx5hw.InlineHeaderSize
-	// udBlockInline is what one block holds after a compact address.
-	udBlockInline = mlx5hw.BlockSize - 2*mlx5hw.SegmentSize - mlx5hw.InlineHeaderSize
+	// udBlockOffset is where inline data starts after a compact address.
+	udBlockOffset = 2*mlx5hw.SegmentSize + mlx5hw.InlineHeaderSize
 	// udSignal is how many sends share a completion. Every depth is a multiple.
 	udSignal = 16
 	udBurst  = 32
@@ -90,6 +90,13 @@ func (l *udLink) post(vector *mlx5hw.AddressVector, packet []byte) bool {
 	}
 	l.unrung++
 	l.lastVector = vector
+	if vector.Compact() && len(packet) <= mlx5hw.BlockSize-udBlockOffset {
+		b := l.sq.Claim(mlx5hw.OpSend, udBlockOffset+len(packet), flags)
+		b[1] = vector[0]
+		b[2].SetInline(len(packet), 0)
+		b.Fill(udBlockOffset, packet)
+		return true
+	}
 	w := l.sq.Begin()
 	w.Address(vector)
 	if len(packet) <= udInline {

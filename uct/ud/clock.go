@@ -34,21 +34,34 @@ func (c *workerClock) wakeAt(at time.Duration) {
 	}
 }
 
-// maxAlarms bounds the alarms of one Progress, so that the answers to a burst
-// of probes are read before they overflow the link.
-const maxAlarms = 64
+const (
+	// maxAlarms bounds the alarms of one Progress, so that the answers to a burst
+	// of probes are read before they overflow the link.
+	maxAlarms = 64
+	// wakeSlack is how late an alarm may ring for a worker that neither spins nor
+	// sleeps.
+	wakeSlack = 8 * time.Millisecond
+)
 
 // alarms keeps an interface's alarms on one request to the clock.
+//
+// A runtime timer takes a spinning worker's CPU for tens of microseconds. So
+// Progress looks at the clock now and then, and the request is late enough to be
+// moved on before it fires. Only a worker that goes to sleep asks for the exact
+// time.
 type alarms struct {
 	due       bool
-	clock     clock
+	polls     uint8
+	next      time.Duration // of the first alarm, or earlier
 	requested time.Duration
+	clock     clock
 	wheel     ucs.Wheel
 }
 
 func (a *alarms) set(alarm *ucs.Alarm, after time.Duration) {
-	if at := a.wheel.Set(alarm, a.clock.now()+after); at < a.requested && !a.due {
-		a.request(at)
+	a.next = min(a.next, a.wheel.Set(alarm, a.clock.now()+after))
+	if a.next+wakeSlack < a.requested && !a.due {
+		a.request(a.next + wakeSlack)
 	}
 }
 
@@ -59,14 +72,33 @@ func (a *alarms) request(at time.Duration) {
 	a.clock.wakeAt(at)
 }
 
+// poll reports whether to call expire.
+func (a *alarms) poll() bool {
+	if a.polls++; a.polls == 0 {
+		a.look()
+	}
+	return a.due
+}
+
+func (a *alarms) look() { a.due = a.due || a.next != never && a.next <= a.clock.now() }
+
+// sleep has the clock wake the worker in time for the first alarm.
+func (a *alarms) sleep() {
+	if a.next < a.requested {
+		a.request(a.next)
+	}
+}
+
 func (a *alarms) expire() int {
 	rung := a.wheel.Expire(a.clock.now(), maxAlarms)
 	if a.due = rung == maxAlarms; a.due {
 		return rung
 	}
-	if at, ok := a.wheel.Next(); ok {
-		a.request(at)
+	var set bool
+	if a.next, set = a.wheel.Next(); set {
+		a.request(a.next + wakeSlack)
 	} else {
+		a.next = never
 		a.request(never)
 	}
 	return rung

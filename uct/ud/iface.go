@@ -52,7 +52,7 @@ func newIface(d *domain, host *uct.InterfaceHost, config uct.InterfaceConfig, li
 	i := &iface{
 		link: link, host: host, domain: d, sentry: watch, random: random, keepalive: config.Keepalive,
 		endpoints: map[uint64]*endpoint{}, lastID: random.Uint64() >> 1,
-		alarms: alarms{clock: clock, requested: never},
+		alarms: alarms{clock: clock, next: never, requested: never},
 	}
 	if i.keepalive == 0 {
 		i.keepalive = defaultKeepalive
@@ -81,7 +81,8 @@ func (i *iface) Attributes() uct.Attributes {
 	if i.keepalive > 0 {
 		// A peer may fall silent just after a check has found that it spoke.
 		step, jitter := i.probeInterval()
-		attr.PeerTimeout = 2*(i.keepalive+ucs.WheelTick) + livenessProbes*(step+jitter+ucs.WheelTick)
+		const late = ucs.WheelTick + wakeSlack
+		attr.PeerTimeout = 2*(i.keepalive+late) + livenessProbes*(step+jitter+late)
 	}
 	return attr
 }
@@ -113,7 +114,7 @@ func (i *iface) Progress() int {
 			return 1
 		}
 	}
-	if i.interrupted() || i.ready.Len() > 0 || i.busyMayRun || i.alarms.due {
+	if i.alarms.poll() || i.interrupted() || i.ready.Len() > 0 || i.busyMayRun {
 		return i.work()
 	}
 	return 0
@@ -216,6 +217,7 @@ func (i *iface) Arm() bool {
 		// A full send queue drains in microseconds, or else is stuck for long.
 		i.alarms.set(&i.unstall, 0)
 	}
+	i.alarms.sleep()
 	return i.broken != nil || i.link.Arm()
 }
 

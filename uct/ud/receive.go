@@ -99,7 +99,7 @@ func (s *session) takeEarly(seq uint32) *packet {
 
 func (s *session) sendAck() bool {
 	expected := s.expected.Load()
-	h := header{token: s.remote, stamp: s.stamp, ack: expected, kind: kindAck}
+	h := header{token: s.remote, stamp: s.stamp, position: position{ack: expected}, kind: kindAck}
 	if s.asking {
 		h.kind |= flagAnswer
 	}

@@ -63,10 +63,12 @@ func (s *session) fits(size int) bool {
 
 // commit sends the first size bytes of a draft.
 func (s *session) commit(d draft, kind recordKind, size int) {
-	if s.extensible != nil && s.extend(d.packet.mark(kind, size)) {
+	p := d.packet
+	if s.unhindered() && size <= s.maxRecord() && s.sendAlone(p, len(p.mark(kind, size))) ||
+		s.extensible != nil && s.extend(p.mark(kind, size)) {
 		return
 	}
-	if p := d.packet; p != s.open && (s.fits(size) || size > s.maxRecord()) {
+	if p != s.open && (s.fits(size) || size > s.maxRecord()) {
 		// The record is far smaller than its draft, or too large for the path.
 		s.iface.pool.take()
 		s.copyIn(kind, d.body[:size])
@@ -111,10 +113,17 @@ func (p *packet) mark(kind recordKind, size int) []byte {
 func (s *session) add(p *packet, kind recordKind, size int) {
 	p.size += len(p.mark(kind, size))
 	if p != s.open {
-		s.open, s.extensible, p.lane = s.iface.pool.take(), nil, s.iface.lane
-		s.queued[p.lane]++
-		s.queue.Push(p)
+		s.open, s.extensible = p, nil
+		s.enqueueTop()
 	}
+}
+
+// enqueueTop moves the pool's top packet to the queue.
+func (s *session) enqueueTop() {
+	p := s.iface.pool.take()
+	p.lane = s.iface.lane
+	s.queued[p.lane]++
+	s.queue.Push(p)
 }
 
 // notify sends a recordOpened or a recordClosed.

@@ -25,7 +25,7 @@ func crowd(t testing.TB, n *network, a *node, count int) {
 			reply := hello{header{token: hi.sender, kind: kindHello}, hi.from.incarnation, 1, address{qpn, qpn + 1, hi.target, hi.from.port}}
 			n.carry(a.options.qpn, reply.encode(&answer))
 		} else if h.kind&kindMask == kindData {
-			header{token: locals[peer], ack: h.seq + 1, kind: kindAck}.put(answer[:])
+			header{token: locals[peer], position: position{ack: h.seq + 1}, kind: kindAck}.put(answer[:])
 			n.carry(a.options.qpn, answer[:ackSize])
 		}
 		return false

@@ -64,6 +64,29 @@ func (s *session) push() {
 	}
 }
 
+// unhindered reports whether a new packet would be the only thing to transmit.
+func (s *session) unhindered() bool {
+	return s.holder == nil && s.iface.holds == 0 && s.lost == 0 && s.congestion.open() &&
+		s.queue.Len() == s.outstanding() && s.outstanding() < window-1 && s.retry.IsSet() && s.remote != 0
+}
+
+// sendAlone is a short cut through add and push, for an unhindered session and a
+// record of size bytes in the pool's top packet. It rings the doorbell before it
+// keeps the books, and returns false if the link is full.
+func (s *session) sendAlone(p *packet, size int) bool {
+	ask := s.congestion.wantsAck(s.unasked)
+	s.header(s.sent, ask).put(p.buf)
+	if !s.route.Send(s.peer.qpn, p.buf[:headerSize+size]) {
+		return false
+	}
+	s.iface.link.Ring()
+	p.size += size
+	s.enqueueTop()
+	s.launched(p, ask)
+	s.advance()
+	return true
+}
+
 // schedule has transmit called when the current hold, or the next Progress, ends.
 func (s *session) schedule() {
 	if !s.ready {
@@ -118,25 +141,34 @@ func (s *session) sendNew(hold bool) bool {
 		if s.launched(p, ask); p == s.open {
 			s.open = nil
 		}
-		if s.roundTrip.wants(s.sent) {
-			s.roundTrip.start(s.sent, s.iface.alarms.clock.now())
-		}
-		s.sent++
+		s.advance()
 	}
 	return true
 }
 
-// seal returns p as its next transmission. ask asks for an ack at once.
-func (s *session) seal(p *packet, seq uint32, ask bool) []byte {
+// advance counts a packet's first transmission.
+func (s *session) advance() {
+	if s.roundTrip.wants(s.sent) {
+		s.roundTrip.start(s.sent, s.iface.alarms.clock.now())
+	}
+	s.sent++
+}
+
+// header returns that of the next transmission. ask asks for an ack at once.
+func (s *session) header(seq uint32, ask bool) header {
 	kind := kindData
 	if ask {
 		kind |= flagAnswer
 	}
-	header{s.remote, s.stamp + 1, seq, s.expected.Load(), kind}.put(p.buf)
+	return header{s.remote, s.stamp + 1, position{seq, s.expected.Load()}, kind}
+}
+
+func (s *session) seal(p *packet, seq uint32, ask bool) []byte {
+	s.header(seq, ask).put(p.buf)
 	return p.buf[:p.size]
 }
 
-// launched records that the link has taken what seal returned.
+// launched records that the link has taken a transmission of p.
 func (s *session) launched(p *packet, asked bool) {
 	s.stamp++
 	p.stamp, p.state = s.stamp, stateFlying

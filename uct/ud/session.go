@@ -84,7 +84,7 @@ func (i *iface) takeSlot() int {
 // sendHello sends a hello to the peer's queue pair qpn, naming its token to.
 func (s *session) sendHello(qpn uint32, to token, flags packetKind) {
 	i := s.iface
-	h := hello{header{token: to, seq: s.acked, kind: kindHello | flags}, s.peer.incarnation, s.local, i.address}
+	h := hello{header{token: to, position: position{seq: s.acked}, kind: kindHello | flags}, s.peer.incarnation, s.local, i.address}
 	i.send(s.route, qpn, h.encode(&i.control))
 }
 

@@ -60,12 +60,17 @@ const (
 	flagAcks packetKind = 0x20
 )
 
+// A header has four fields, the most that the compiler keeps in registers.
 type header struct {
 	token token  // the receiver's; zero in a hello whose sender knows none
 	stamp uint16 // counts the sender's transmissions, repeats included
-	seq   uint32 // of data; in a hello, that of the first data to come
-	ack   uint32 // the sender has received all data before this
-	kind  packetKind
+	position
+	kind packetKind
+}
+
+type position struct {
+	seq uint32 // of data; in a hello, that of the first data to come
+	ack uint32 // the sender has received all data before this
 }
 
 func (h header) put(packet []byte) {
@@ -79,7 +84,7 @@ func (h header) put(packet []byte) {
 func headerOf(packet []byte) header {
 	b := packet[:headerSize]
 	first := le.Uint64(b)
-	return header{token(first & tokenMask), uint16(first >> 48), le.Uint32(b[8:]), le.Uint32(b[12:]), packetKind(b[16])}
+	return header{token(first & tokenMask), uint16(first >> 48), position{le.Uint32(b[8:]), le.Uint32(b[12:])}, packetKind(b[16])}
 }
 
 // A recordKind is an active message's id, or one of these.

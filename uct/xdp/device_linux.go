@@ -64,7 +64,7 @@ func listDevices(s settings) (list []uct.Device, err error) {
 func admit(n *netdev, s settings) (*device, error) {
 	switch d := devices.open[n.id]; {
 	case d != nil && d.settings != s:
-		return nil, fmt.Errorf("%w: this process has the interface open with another Address, TrafficClass or MaxInterfaces", ucs.ErrInvalid)
+		return nil, fmt.Errorf("%w: this process has the interface open with other settings", ucs.ErrInvalid)
 	case d != nil:
 		return d, nil
 	case n.hasProgram:
@@ -107,7 +107,7 @@ func openDevice(name string, s settings) (ud.Backend, string, error) {
 
 // start may leave the device for stop when it fails.
 func (d *device) start() (err error) {
-	if err := d.program.attach(d.netdev, d.slots); err != nil {
+	if err := d.program.attach(d.netdev, d.settings); err != nil {
 		return err
 	}
 	if d.frames, err = mem.Map(d.netdev.queues * (receiveFrames(d.slots) + sendRing) * d.frameSize); err != nil {

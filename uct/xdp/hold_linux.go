@@ -34,7 +34,7 @@ var origin = time.Now()
 // Hold implements ud.Holder.
 func (r *route) Hold(qpn uint32, packet []byte) bool {
 	l, h := r.link, &r.link.hold
-	if !r.resolved || !l.holding && time.Since(origin)-l.started > burstGap {
+	if !r.resolved || !l.holding && (l.started == 0 || time.Since(origin)-l.started > burstGap) {
 		return r.Send(qpn, packet)
 	}
 	h.mu.Lock()

@@ -56,7 +56,9 @@ func (l *link) flush() {
 }
 
 func (l *link) Receive() ([][]byte, error) {
-	l.flush()
+	if l.holding || l.queued {
+		l.flush()
+	}
 	packets := l.packets[:0]
 	for _, in := range l.inlets {
 		if in.taken > 0 {
@@ -82,7 +84,7 @@ func (l *link) Receive() ([][]byte, error) {
 		packets = append(packets, l.inbox.take()...)
 	}
 	if len(packets) > 0 {
-		l.packets = packets
+		l.packets, l.started = packets, 0 // an answer is no part of a burst
 	}
 	return packets, l.failure
 }

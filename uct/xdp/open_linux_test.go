@@ -66,7 +66,7 @@ func TestUnusableInterfacesSayWhy(t *testing.T) {
 	assert.NotContains(t, a.shell(t, "ip link"), "xdp")
 
 	a.hold(t, Transport{})
-	assert.ErrorContains(t, open(Transport{MaxInterfaces: 1}, "eth0"), "has the interface open with another")
+	assert.ErrorContains(t, open(Transport{MaxInterfaces: 1}, "eth0"), "has the interface open with other settings")
 }
 
 func TestPeerWithoutARouteIsUnreachable(t *testing.T) {

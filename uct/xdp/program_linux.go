@@ -28,8 +28,8 @@ type program struct {
 	native     bool
 }
 
-func (p *program) attach(n *netdev, slots int) (err error) {
-	p.sockets, err = ebpf.NewMap(&ebpf.MapSpec{Name: "gouct_sockets", Type: ebpf.XSKMap, KeySize: 4, ValueSize: 4, MaxEntries: uint32(n.queues * slots)})
+func (p *program) attach(n *netdev, s settings) (err error) {
+	p.sockets, err = ebpf.NewMap(&ebpf.MapSpec{Name: "gouct_sockets", Type: ebpf.XSKMap, KeySize: 4, ValueSize: 4, MaxEntries: uint32(n.queues * s.slots)})
 	if err != nil {
 		return bpfError("create the socket map", err)
 	}
@@ -40,14 +40,18 @@ func (p *program) attach(n *netdev, slots int) (err error) {
 	if p.sentries, err = ringbuf.NewReader(p.toSentries); err != nil {
 		return err
 	}
-	code, err := ebpf.NewProgram(&ebpf.ProgramSpec{Name: "gouct_ud", Type: ebpf.XDP, AttachType: ebpf.AttachXDP, License: "BSD", Instructions: p.instructions(n, slots)})
+	code, err := ebpf.NewProgram(&ebpf.ProgramSpec{Name: "gouct_ud", Type: ebpf.XDP, AttachType: ebpf.AttachXDP, License: "BSD", Instructions: p.instructions(n, s.slots)})
 	if err != nil {
 		return bpfError("load the XDP program", err)
 	}
 	defer func() { _ = code.Close() }() // the attachment holds it
 
 	// Unlike one made by netlink, this attachment ends with its descriptor.
-	for _, mode := range []bpflink.XDPAttachFlags{bpflink.XDPDriverMode, bpflink.XDPGenericMode} {
+	modes := []bpflink.XDPAttachFlags{bpflink.XDPDriverMode, bpflink.XDPGenericMode}
+	if s.generic {
+		modes = modes[1:]
+	}
+	for _, mode := range modes {
 		p.native = mode == bpflink.XDPDriverMode
 		p.attached, err = bpflink.AttachXDP(bpflink.XDPOptions{Program: code, Interface: n.Index, Flags: mode})
 		if err == nil {

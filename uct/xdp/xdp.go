@@ -35,6 +35,9 @@ type Transport struct {
 	// device. Each locks 512 KiB a receive queue, or twice that with an MTU above
 	// 1,750. Zero means 4, and the limit is 128.
 	MaxInterfaces int
+	// Generic runs the program in the kernel's generic mode even if the driver has
+	// a native one. That is slower on a card, but does not restart its queues.
+	Generic bool
 }
 
 const (
@@ -69,8 +72,9 @@ type settings struct {
 	address      string
 	trafficClass uint8
 	slots        int
+	generic      bool
 }
 
 func (t Transport) settings() settings {
-	return settings{strings.TrimSpace(t.Address), t.TrafficClass, cmp.Or(t.MaxInterfaces, defaultMaxInterfaces)}
+	return settings{strings.TrimSpace(t.Address), t.TrafficClass, cmp.Or(t.MaxInterfaces, defaultMaxInterfaces), t.Generic}
 }

@@ -206,7 +206,8 @@ func TestBusyWorkerIsNotDead(t *testing.T) {
 
 func TestPeerIsFollowedToANewMACAddress(t *testing.T) {
 	a, router, b := routed(t)
-	p := exchange(t, between(a, b, Transport{}, Transport{}), 10)
+	p := exchange(t, between(a, b, Transport{Generic: true}, Transport{}), 10)
+	assert.Contains(t, p.Domain.Device().Description, "generic mode")
 	router.shell(t, "ip link set port0 address 02:00:00:00:00:99")
 	a.shell(t, "ip neighbour flush dev eth0")
 	p.Works(p.Endpoint)

@@ -1,0 +1,29 @@
+package xdp
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestPerfVerifiesEveryTest(t *testing.T) {
+	a, b := cable(t, "")
+	const batch = "../ud/testdata/perf.batch"
+	tests, err := os.ReadFile(batch)
+	require.NoError(t, err)
+	perf := filepath.Join(t.TempDir(), "uct_perf")
+	out, err := exec.Command("go", "build", "-o", perf, "../../cmd/uct_perf").CombinedOutput()
+	require.NoError(t, err, "%s", out)
+
+	server := exec.CommandContext(t.Context(), perf, "--server")
+	require.NoError(t, b.do(server.Start))
+	b.shell(t, "for i in $(seq 3000); do ss -ltn | grep -q :13337 && exit; sleep 0.01; done; exit 1")
+	results := a.shell(t, "%s 10.0.0.2 -x ud_xdp -d eth0 --verify --json -n 50 -w 0 -b %s", perf, batch)
+	assert.Equal(t, strings.Count(string(tests), " -t "), strings.Count(results, `"verified":true,"iterations":50,`), results)
+	assert.NoError(t, server.Wait())
+}
