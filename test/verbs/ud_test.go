@@ -49,7 +49,9 @@ func testUDOutlivesALostRoute(t *testing.T) {
 	p := ucttest.NewPair(t, at("fd00::1"))
 	far := p.Connect(ucttest.StartPeer(t, at("fd00::2"), 0))
 	guest.Shell(t, "ip -6 rule add pref 100 lookup local; ip -6 rule del pref 0; ip -6 rule add pref 5 to fd00::2 unreachable")
-	t.Cleanup(func() { guest.Shell(t, "ip -6 rule add pref 0 lookup local; ip -6 rule del pref 5; ip -6 rule del pref 100") })
+	t.Cleanup(func() {
+		guest.Shell(t, "ip -6 rule add pref 0 lookup local; ip -6 rule del pref 5; ip -6 rule del pref 100")
+	})
 	p.Post(func() error { return far.AmShort(0, 0, nil) })
 	p.Until("the far endpoint fails", func() bool {
 		p.Works(p.Endpoint)
