@@ -37,6 +37,8 @@ type Attributes struct {
 	MaxAmHeader int
 	// Atomic32 and Atomic64 are the atomic operations of each size.
 	Atomic32, Atomic64 AtomicSet
+	// Tag is zero unless the device matches tags.
+	Tag TagLimits
 	// CPUAtomics says that atomics are also atomic against the target's own
 	// sync/atomic operations, not only against each other.
 	CPUAtomics bool

@@ -51,22 +51,22 @@ func (ep *Endpoint) checkIOV(op Op, iov []IOV, limit int) ([]IOV, error) {
 			continue
 		}
 		if !ep.host().CanSend(v.Buf, v.Region) || op == OpGetZcopy && v.Region.access&ReadOnly != 0 {
-			return nil, ep.badBuffer(op, v)
+			return nil, ep.domain.badBuffer(op, v)
 		}
 		list = append(list, v)
 	}
 	return list, nil
 }
 
-func (ep *Endpoint) badBuffer(op Op, v IOV) error {
+func (d *Domain) badBuffer(op Op, v IOV) error {
 	switch {
 	case v.Region == nil:
 		return fmt.Errorf("%w: %v needs the region of each buffer", ucs.ErrInvalid, op)
-	case v.Region.domain != ep.domain:
+	case v.Region.domain != d:
 		return fmt.Errorf("%w: %v was given a region of another domain", ucs.ErrInvalid, op)
 	case v.Region.open == nil:
 		return fmt.Errorf("%v: %w", op, errRegionClosed)
-	case ep.host().CanSend(v.Buf, v.Region):
+	case v.Region.holds(d, v.Buf):
 		return fmt.Errorf("%w: %v cannot write to a ReadOnly region", ucs.ErrInvalid, op)
 	}
 	return fmt.Errorf("%w: a buffer of %d bytes in %v lies outside its region", ucs.ErrInvalid, len(v.Buf), op)

@@ -18,7 +18,7 @@ type Counters struct {
 
 // InterfaceCounters are what an interface has received.
 type InterfaceCounters struct {
-	// Received tallies the active messages that arrived.
+	// Received tallies the active messages and unexpected tagged ones that arrived.
 	Received Tally
 	// Dropped counts those among them that had no handler.
 	Dropped uint64

@@ -26,6 +26,7 @@ type Endpoint struct {
 	counters Counters
 
 	shortcut FastPath
+	tags     TagSender
 	requests ucs.Queue[*Request]
 	waiting  bool // in iface.waiting
 	serving  bool // the oldest request is running

@@ -1,7 +1,6 @@
 package uct
 
 import (
-	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -97,6 +96,5 @@ func (h *EndpointHost) CanAtomic(key *RemoteKey, offset uint64, size int) bool {
 // CanSend reports whether buf lies in region, an open one of this endpoint's
 // domain.
 func (h *EndpointHost) CanSend(buf []byte, region *Region) bool {
-	return region != nil && region.open == h.domain &&
-		mem.Addr(buf) >= region.start && mem.Addr(buf)+uint64(len(buf)) <= region.end
+	return region.holds(h.domain, buf)
 }

@@ -29,6 +29,8 @@ type Interface struct {
 	counters  InterfaceCounters
 	receivers [NumAmIDs]Handler // never nil
 
+	unexpected TagHandlers
+
 	worker     *Worker
 	domain     *Domain
 	attributes Attributes

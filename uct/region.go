@@ -131,6 +131,11 @@ func (d *Domain) register(buf []byte, access Access, allocation io.Closer) (*Reg
 	return r, nil
 }
 
+// holds reports whether r, which may be nil, is open in d and has all of buf.
+func (r *Region) holds(d *Domain, buf []byte) bool {
+	return r != nil && r.open == d && mem.Addr(buf) >= r.start && mem.Addr(buf)+uint64(len(buf)) <= r.end
+}
+
 // Bytes returns the region's memory.
 func (r *Region) Bytes() []byte { return r.bytes }
 

@@ -9,10 +9,10 @@ import (
 type Trace struct {
 	// Endpoint is the sender, or nil for an arrival.
 	Endpoint *Endpoint
-	// Op means nothing for an arrival.
+	// Op means nothing for an arrival, unless it is OpTag.
 	Op     Op
 	Length int
-	// Offset is where a put, get or atomic lands in the peer's region.
+	// Offset is where a put, get or atomic lands in the peer's region, or a tag.
 	Offset uint64
 	// ID and Data are those of an active message. Data is valid only during the
 	// call to the tracer.
@@ -26,6 +26,10 @@ const traceBytes = 32
 func (t Trace) String() string {
 	shown := t.Data[:min(len(t.Data), traceBytes)]
 	switch {
+	case t.Op == OpTag && t.Endpoint == nil:
+		return fmt.Sprintf("recv unexpected tag %#x len %d", t.Offset, t.Length)
+	case t.Op == OpTag:
+		return fmt.Sprintf("send tag %#x len %d", t.Offset, t.Length)
 	case t.Endpoint == nil:
 		return fmt.Sprintf("recv am id %d len %d data %x", t.ID, t.Length, shown)
 	case t.Op <= OpAmZcopy:

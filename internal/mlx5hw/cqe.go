@@ -3,6 +3,8 @@ package mlx5hw
 import (
 	"encoding/binary"
 	"fmt"
+
+	"github.com/gouct/gouct/internal/tmh"
 )
 
 // CQESize is the size of a CQE. In a queue of 128-byte entries it is the second
@@ -197,7 +199,7 @@ func (c *CQE) TagEvent() TagEvent {
 func (c *CQE) TagIndex() uint16 { return binary.BigEndian.Uint16(c[42:]) }
 
 // TagHeader returns the header of the message that consumed a receive.
-func (c *CQE) TagHeader() TagHeader { return ParseTagHeader(c[:]) }
+func (c *CQE) TagHeader() tmh.Header { return tmh.ParseHeader(c[:]) }
 
 // ListResult returns whether a list operation took effect, and the device's
 // count of unexpected messages.

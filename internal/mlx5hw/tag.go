@@ -1,54 +1,5 @@
 package mlx5hw
 
-import "encoding/binary"
-
-// A TagOp is the first byte of every message to a tag matching queue.
-type TagOp uint8
-
-// The kinds of message.
-const (
-	TagNone TagOp = iota
-	TagRendezvous
-	TagFin
-	TagEager
-)
-
-// The sizes of the headers that a matching device parses.
-const (
-	TagHeaderSize        = 16
-	RendezvousHeaderSize = 16
-)
-
-// A TagHeader starts every message but those of TagNone.
-type TagHeader struct {
-	Op      TagOp
-	Context uint32
-	Tag     uint64
-}
-
-// Put writes the header to the start of b.
-func (h TagHeader) Put(b []byte) {
-	binary.BigEndian.PutUint64(b, uint64(h.Op)<<56|uint64(h.Context))
-	binary.BigEndian.PutUint64(b[8:], h.Tag)
-}
-
-// ParseTagHeader reads the header at the start of b.
-func ParseTagHeader(b []byte) TagHeader {
-	return TagHeader{TagOp(b[0]), binary.BigEndian.Uint32(b[4:]), binary.BigEndian.Uint64(b[8:])}
-}
-
-// PutRendezvous writes the header that follows the TagHeader of a rendezvous,
-// and tells the receiver what to read.
-func PutRendezvous(b []byte, source Data) {
-	binary.BigEndian.PutUint64(b, source.Addr)
-	binary.BigEndian.PutUint64(b[8:], pair32(uint64(source.Key), uint64(source.Length)))
-}
-
-// ParseRendezvous reads what PutRendezvous wrote.
-func ParseRendezvous(b []byte) Data {
-	return Data{Addr: binary.BigEndian.Uint64(b), Key: binary.BigEndian.Uint32(b[8:]), Length: binary.BigEndian.Uint32(b[12:])}
-}
-
 // A ListAction is what an OpTagList WQE does.
 type ListAction uint8
 

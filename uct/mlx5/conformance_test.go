@@ -21,7 +21,8 @@ func TestConformance(t *testing.T) {
 		faults    mlx5sim.Faults
 		slow      bool
 	}{
-		"defaults": {},
+		"defaults":    {},
+		"tag offload": {transport: mlx5.Transport{TagOffload: true}, slow: true},
 		"a slow and unlucky RoCE card near its counters' wrap": {
 			model:  mlx5sim.Config{RoCE: true, MTU: 1024, BigEndianAtomics: true, WQCounter: math.MaxUint16 - 20, CQCounter: 1<<24 - 20},
 			faults: mlx5sim.Faults{Delay: 4, FlushReceives: true},

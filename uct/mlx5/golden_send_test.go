@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/internal/tmh"
 	"github.com/gouct/gouct/uct"
 )
 
@@ -76,7 +77,7 @@ type segmentVector struct {
 }
 
 type tagHeaderVector struct {
-	Op      mlx5hw.TagOp
+	Op      tmh.Op
 	Context uint32 `json:"app_ctx"`
 	Tag     hexWord
 }
@@ -234,17 +235,14 @@ func (s segmentVector) data() mlx5hw.Data {
 }
 
 func (s segmentVector) inline() []byte {
-	var headers [mlx5hw.TagHeaderSize + mlx5hw.RendezvousHeaderSize]byte
-	n := 0
+	var b []byte
 	if s.TMH != nil {
-		mlx5hw.TagHeader{Op: s.TMH.Op, Context: s.TMH.Context, Tag: uint64(s.TMH.Tag)}.Put(headers[:])
-		n = mlx5hw.TagHeaderSize
+		b = tmh.Header{Op: s.TMH.Op, Context: s.TMH.Context, Tag: uint64(s.TMH.Tag)}.Append(b)
 	}
 	if s.RVH != nil {
-		mlx5hw.PutRendezvous(headers[n:], mlx5hw.Data{Addr: uint64(s.RVH.VA), Length: s.RVH.Len, Key: s.RVH.RKey})
-		n += mlx5hw.RendezvousHeaderSize
+		b = tmh.Source{Addr: uint64(s.RVH.VA), Length: s.RVH.Len, Key: s.RVH.RKey}.Append(b)
 	}
-	return append(headers[:n], s.Data...)
+	return append(b, s.Data...)
 }
 
 func (s segmentVector) destination(t *testing.T) mlx5hw.Destination {

@@ -23,11 +23,13 @@ type rcDevice struct {
 	srqObject *devx.SRQ
 	stage     *devx.MKey // device memory, or nil
 	staged    bool
+	tags      int              // the receives that the device can match
+	commands  mlx5hw.SendQueue // changes the list of them
 
 	// drained reports, by serial number, the failed queue pairs that take no
 	// more from srq.
 	drained *devx.Events
-	serials map[uint64]*queuePair
+	serials map[uint64]*queuePair // one for each connected devx.QP
 	serial  uint64
 }
 
@@ -58,13 +60,16 @@ func (dev *rcDevice) open(t Transport, d *domain, host *uct.InterfaceHost) (err 
 		return fmt.Errorf("the device has no RC queue pairs with entries of %d bytes: %w", maxBlocks*mlx5hw.BlockSize, errors.ErrUnsupported)
 	}
 	slots := dev.config.ReceiveBuffers + 1 // one stays free, as the list's tail
-	if err := dev.queues.open(d, host, dev.config.SendCQ, slots); err != nil {
+	completions, openQueue := slots, dev.openPlainQueue
+	if t.TagOffload {
+		completions, openQueue = slots+tagCompletions, dev.openTagQueue
+	}
+	if err := dev.queues.open(d, host, dev.config.SendCQ, completions); err != nil {
 		return err
 	}
-	if dev.srqObject, err = d.pd.CreateRMP(devx.SRQConfig{Entries: slots}); err != nil {
+	if err := openQueue(devx.SRQConfig{Entries: slots}); err != nil {
 		return err
 	}
-	dev.own(dev.srqObject)
 	dev.srq = mlx5hw.NewSharedQueue(mlx5hw.Ring(dev.srqObject.Ring))
 	dev.buffers = make([]int, dev.srqObject.Entries)
 
@@ -83,6 +88,13 @@ func (dev *rcDevice) open(t Transport, d *domain, host *uct.InterfaceHost) (err 
 	return nil
 }
 
+func (dev *rcDevice) openPlainQueue(config devx.SRQConfig) (err error) {
+	if dev.srqObject, err = dev.pd.CreateRMP(config); err == nil {
+		dev.own(dev.srqObject)
+	}
+	return err
+}
+
 func (dev *rcDevice) Limits() rc.Limits {
 	const (
 		segment   = mlx5hw.SegmentSize
@@ -96,6 +108,7 @@ func (dev *rcDevice) Limits() rc.Limits {
 		MaxInlineHeader: headerMax,
 		MaxSendGather:   (room - headerMax - mlx5hw.InlineHeaderSize) / segment,
 		MaxGather:       room/segment - 1,
+		MaxTags:         dev.tags,
 		MaxTransfer:     dev.caps.MaxMessage,
 		BigEndian32:     true,
 		BigEndian64:     dev.caps.Atomics.BigEndian64,

@@ -26,7 +26,7 @@ func (dev *rcDevice) Poll(iface *rc.Interface) int {
 		if cqe == nil {
 			break
 		}
-		if q := dev.pairs.Get(cqe.QPN()); q != nil {
+		if q := dev.pairs.Get(cqe.QPN()); q != nil && q.number == cqe.QPN() {
 			q.completed(cqe)
 		}
 		dev.sendCQ.Consume()
@@ -42,22 +42,30 @@ func (dev *rcDevice) received(iface *rc.Interface, cqe *mlx5hw.CQE) {
 	if q := dev.pairs.Get(cqe.QPN()); q != nil {
 		from = q.ep
 	}
+	if dev.tags > 0 && dev.listEvent(iface, from, cqe) {
+		return
+	}
 	slot := cqe.Counter()
 	buffer := dev.buffers[dev.srq.Index(slot)]
-	kind := cqe.Kind()
-	ok := kind == mlx5hw.KindReceived
+	unexpected := dev.tags > 0 && cqe.TagEvent() == mlx5hw.TagUnexpected
+	ok := cqe.Kind() == mlx5hw.KindReceived || unexpected && cqe.Kind() == mlx5hw.KindReceivedImm
 	if ok && cqe.HasPayload() {
 		var payload []byte
 		payload, ok = dev.recvCQ.Scattered(cqe)
 		ok = ok && dev.srq.Scatter(slot, payload)
 	}
 	dev.srq.Free(slot)
-	if ok {
+	switch {
+	case !ok:
+		iface.Unused(buffer)
+		receiveFailed(from, cqe)
+	case unexpected:
+		event := tagEventOf(from, cqe)
+		event.Kind, event.Buffer = rc.TagUnexpected, buffer
+		iface.Tagged(event)
+	default:
 		iface.Arrived(from, buffer, int(cqe.Length()))
-		return
 	}
-	iface.Unused(buffer)
-	receiveFailed(from, cqe)
 }
 
 func receiveFailed(from *rc.Endpoint, cqe *mlx5hw.CQE) {

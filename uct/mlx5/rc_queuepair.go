@@ -3,6 +3,7 @@ package mlx5
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/gouct/gouct/devx"
@@ -23,45 +24,66 @@ type queuePair struct {
 	maxTransfer uint
 	hasAdd      bool // the device has 64-bit fetch-and-add
 
-	dev     *rcDevice
-	object  *devx.QP
-	serial  uint64 // zero until connected
-	drained bool
+	dev    *rcDevice
+	number uint32
+	// objects is the queue pair and, with tag offload, the device's own beside it.
+	objects []*devx.QP
+	// draining has the serial numbers of those that are connected, and may still
+	// take from the shared queue.
+	draining []uint64
 }
 
 // rc's flags are the device's own.
 var _ = [1]struct{}{}[(rc.Signal^rc.Flags(mlx5hw.Signaled))|(rc.Fence^rc.Flags(mlx5hw.Fenced))]
 
 func (dev *rcDevice) NewQueuePair(ep *rc.Endpoint) (rc.QueuePair, error) {
-	object, err := dev.pd.CreateRC(devx.QPConfig{
-		Local: dev.local, UAR: dev.uar, SendCQ: dev.sendCQ.object, RecvCQ: dev.recvCQ.object,
-		SendBlocks: dev.config.SendQueue, SRQ: dev.srqObject,
-		ScatterRecv: dev.caps.ScatterToCQE, ScatterSend: dev.caps.ScatterToCQE,
-	})
-	if err != nil {
-		return nil, err
+	q := &queuePair{
+		ep: ep, host: ep.Host(), dev: dev,
+		direct: dev.register.Direct(), hasAdd: dev.caps.Atomics.Plain, maxTransfer: uint(dev.caps.MaxMessage),
 	}
-	q := &queuePair{ep: ep, host: ep.Host(), dev: dev, object: object, hasAdd: dev.caps.Atomics.Plain, maxTransfer: uint(dev.caps.MaxMessage)}
-	q.sq.Init(mlx5hw.Ring(object.Send), object.Number(), dev.register)
-	q.tail, q.direct = q.sq.Head(), dev.register.Direct()
-	dev.pairs.Set(object.Number(), q)
+	err := q.create(dev.config.SendQueue)
+	if err == nil && dev.tags > 0 {
+		err = q.create(0)
+	}
+	if err != nil {
+		return nil, errors.Join(err, q.Close())
+	}
+	q.number = q.objects[0].Number()
+	q.sq.Init(mlx5hw.Ring(q.objects[0].Send), q.number, dev.register)
+	q.tail = q.sq.Head()
 	q.host.UseFastPath(q)
 	return q, nil
 }
 
-func (q *queuePair) Number() uint32 { return q.object.Number() }
+func (q *queuePair) create(sendBlocks int) error {
+	dev := q.dev
+	object, err := dev.pd.CreateRC(devx.QPConfig{
+		Local: dev.local, UAR: dev.uar, SendCQ: dev.sendCQ.object, RecvCQ: dev.recvCQ.object,
+		SendBlocks: sendBlocks, SRQ: dev.srqObject,
+		ScatterRecv: dev.caps.ScatterToCQE, ScatterSend: dev.caps.ScatterToCQE && sendBlocks > 0,
+	})
+	if err == nil {
+		q.objects = append(q.objects, object)
+		dev.pairs.Set(object.Number(), q)
+	}
+	return err
+}
 
-func (q *queuePair) Connect(peer rc.Peer) error {
+func (q *queuePair) Number() uint32 { return q.number }
+
+func (q *queuePair) Connect(peer rc.Peer) error { return q.connect(q.objects[0], peer) }
+
+func (q *queuePair) connect(object *devx.QP, peer rc.Peer) error {
 	dev := q.dev
 	// A failure can come at any time after the connection, so subscribe before.
 	dev.serial++
-	if err := dev.drained.SubscribeQP(q.object, devx.EventLastWQE, dev.serial); err != nil {
+	if err := dev.drained.SubscribeQP(object, devx.EventLastWQE, dev.serial); err != nil {
 		return err
 	}
-	if err := q.object.Connect(devx.Peer(peer)); err != nil {
+	if err := object.Connect(devx.Peer(peer)); err != nil {
 		return err
 	}
-	q.serial, dev.serials[dev.serial] = dev.serial, q
+	q.draining, dev.serials[dev.serial] = append(q.draining, dev.serial), q
 	return nil
 }
 
@@ -99,10 +121,14 @@ func (q *queuePair) Nop(flags rc.Flags) int {
 }
 
 func commit(w *mlx5hw.WQE, op mlx5hw.Opcode, flags mlx5hw.Flags, data []rc.Segment) int {
+	appendData(w, data)
+	return w.Commit(op, flags, 0)
+}
+
+func appendData(w *mlx5hw.WQE, data []rc.Segment) {
 	for _, d := range data {
 		w.Data(mlx5hw.Data(d))
 	}
-	return w.Commit(op, flags, 0)
 }
 
 func (q *queuePair) Ring(batch bool) {
@@ -118,15 +144,14 @@ func (q *queuePair) Ring(batch bool) {
 const drainTimeout = time.Second
 
 func (q *queuePair) Stop() error {
-	if q.serial == 0 {
-		return nil
-	}
-	if err := q.object.Fail(); err != nil {
-		return err
+	for _, object := range q.objects {
+		if err := object.Fail(); err != nil {
+			return err
+		}
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), drainTimeout)
 	defer cancel()
-	for !q.drained {
+	for len(q.draining) > 0 {
 		serial, err := q.dev.drained.Wait(ctx)
 		if errors.Is(err, context.DeadlineExceeded) {
 			return nil
@@ -134,14 +159,21 @@ func (q *queuePair) Stop() error {
 			return err
 		}
 		if other := q.dev.serials[serial]; other != nil {
-			other.drained = true
+			other.draining = slices.DeleteFunc(other.draining, func(s uint64) bool { return s == serial })
+			delete(q.dev.serials, serial)
 		}
 	}
 	return nil
 }
 
 func (q *queuePair) Close() error {
-	delete(q.dev.serials, q.serial)
-	q.dev.pairs.Set(q.Number(), nil)
-	return q.object.Close()
+	for _, serial := range q.draining {
+		delete(q.dev.serials, serial)
+	}
+	var errs []error
+	for _, object := range q.objects {
+		q.dev.pairs.Set(object.Number(), nil)
+		errs = append(errs, object.Close())
+	}
+	return errors.Join(errs...)
 }

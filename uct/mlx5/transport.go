@@ -14,6 +14,9 @@ type Transport struct {
 	// NoDeviceMemory keeps short operations within the inline limit, rather than
 	// send those of up to 2 KiB through the device's own memory.
 	NoDeviceMemory bool
+	// TagOffload has the device match tagged messages. It needs DEVX, and locks
+	// 0.6 MiB more for an interface.
+	TagOffload bool
 }
 
 // Name returns "rc_mlx5".

@@ -10,12 +10,16 @@ import (
 
 // AmShort implements uct.EndpointDriver.
 func (ep *Endpoint) AmShort(id uct.AmID, header uint64, payload []byte) error {
-	inline := HeaderSize+uct.AmHeaderSize+len(payload) <= ep.iface.limits.MaxInlineSend
-	if !ep.HasCredit() || !ep.hasRoom() || !inline && !ep.hasBuffer() {
+	if !ep.HasCredit() || !ep.canSend(HeaderSize+uct.AmHeaderSize+len(payload)) {
 		return ucs.ErrNoResource
 	}
 	ep.send(binary.LittleEndian.AppendUint64(ep.takeHeader(id), header), payload)
 	return nil
+}
+
+// canSend reports whether send can take n bytes.
+func (ep *Endpoint) canSend(n int) bool {
+	return ep.hasRoom() && (n <= ep.iface.limits.MaxInlineSend || ep.hasBuffer())
 }
 
 // send sends a copy of head and payload.

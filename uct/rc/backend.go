@@ -51,6 +51,8 @@ type Limits struct {
 	// MaxSendGather limits the segments of a send, and MaxGather those of a
 	// write or a read.
 	MaxSendGather, MaxGather int
+	// MaxTags is zero unless the Device is a TagDevice.
+	MaxTags int
 	// MaxTransfer limits the bytes of a write or a read.
 	MaxTransfer int
 	// MaxCopiedReply is the size up to which Poll, rather than the device, may

@@ -1,6 +1,7 @@
 package rc
 
 import (
+	"cmp"
 	"errors"
 
 	"github.com/gouct/gouct/internal/ibpath"
@@ -32,9 +33,12 @@ type Endpoint struct {
 	psn     uint32
 	probe   Remote // the peer's
 
+	tagPair TagQueuePair // qp, with tag offload
+	offers  offers
+	reason  error // why the endpoint stopped
+
 	fenced, batching, probing bool
 	ripe, listed              bool // in the interface's queues
-	stopped                   bool
 }
 
 // NewEndpoint implements uct.InterfaceDriver.
@@ -47,6 +51,9 @@ func (iface *Interface) NewEndpoint(host *uct.EndpointHost) (uct.EndpointDriver,
 	if ep.qp, err = iface.device.NewQueuePair(ep); err != nil {
 		return nil, err
 	}
+	if iface.tags != nil {
+		ep.tagPair = ep.qp.(TagQueuePair)
+	}
 	return ep, nil
 }
 
@@ -55,7 +62,11 @@ func (ep *Endpoint) Host() *uct.EndpointHost { return ep.host }
 
 // Address implements uct.EndpointDriver.
 func (ep *Endpoint) Address() []byte {
-	return endpointAddress{ep.qp.Number(), ep.psn, uint32(ep.iface.config.Window), ep.iface.probe}.encode()
+	address := endpointAddress{qpn: ep.qp.Number(), psn: ep.psn, window: uint32(ep.iface.config.Window), probe: ep.iface.probe}
+	if ep.tagPair != nil {
+		address.tagQPN = ep.tagPair.TagNumber()
+	}
+	return address.encode()
 }
 
 // Connect implements uct.EndpointDriver.
@@ -68,7 +79,14 @@ func (ep *Endpoint) Connect(peer uct.Peer) error {
 	if err != nil {
 		return err
 	}
-	if err := ep.qp.Connect(Peer{QPN: address.qpn, SendPSN: ep.psn, RecvPSN: address.psn, Path: path}); err != nil {
+	other := Peer{QPN: address.qpn, SendPSN: ep.psn, RecvPSN: address.psn, Path: path}
+	if ep.tagPair != nil && address.tagQPN != 0 {
+		err = ep.tagPair.ConnectTags(other, address.tagQPN)
+		ep.host.UseTags(ep)
+	} else {
+		err = ep.qp.Connect(other)
+	}
+	if err != nil {
 		// The queue pair is left between states.
 		ep.Fail(err)
 		return err
@@ -81,13 +99,13 @@ func (ep *Endpoint) Connect(peer uct.Peer) error {
 
 // Fail reports an error completion, or any other end of the queue pair.
 func (ep *Endpoint) Fail(err error) {
-	ep.stopped = true
+	ep.reason = cmp.Or(ep.reason, err)
 	ep.host.Fail(err)
 }
 
 // Stopped reports whether the endpoint has failed or is closing, so that a back
 // end need not describe the errors that follow the first.
-func (ep *Endpoint) Stopped() bool { return ep.stopped }
+func (ep *Endpoint) Stopped() bool { return ep.reason != nil }
 
 // Probe implements uct.EndpointDriver.
 func (ep *Endpoint) Probe() {
@@ -111,7 +129,7 @@ func (ep *Endpoint) listChores() {
 // doChores sends a pure grant and a probe if they are due. What finds no room is
 // tried again after the next completion.
 func (ep *Endpoint) doChores() {
-	if ep.stopped {
+	if ep.Stopped() {
 		return
 	}
 	if ep.owed >= ep.grantAt && ep.hasRoom() {
@@ -129,7 +147,7 @@ func (ep *Endpoint) doChores() {
 // Close implements uct.EndpointDriver.
 func (ep *Endpoint) Close(reason error) error {
 	iface := ep.iface
-	ep.stopped = true
+	ep.reason = reason
 	delete(iface.endpoints, ep)
 
 	// No CQE may outlive the queue pair's number, which the device will reuse.
@@ -142,6 +160,9 @@ func (ep *Endpoint) Close(reason error) error {
 	ep.endRetired()
 	for ep.waiting.Len() > 0 {
 		ep.endOldest(reason)
+	}
+	if ep.tagPair != nil {
+		ep.closeTags()
 	}
 	return err
 }

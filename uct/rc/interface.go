@@ -41,6 +41,8 @@ type Interface struct {
 	head      [HeaderSize + maxAmHeader]byte
 	gather    []Segment
 
+	tags *tagList // nil without tag offload
+
 	endpoints map[*Endpoint]struct{} // the connected ones
 	keepalive time.Duration
 	timer     *uct.Timer
@@ -90,8 +92,14 @@ func (iface *Interface) allocate() error {
 	iface.gather = make([]Segment, max(iface.limits.MaxGather, iface.limits.MaxSendGather))
 
 	word := mem.BytesOf(new(uint64))
-	_, key, err = iface.device.Register(word, true)
+	if _, key, err = iface.device.Register(word, true); err != nil {
+		return err
+	}
 	iface.probe = Remote{mem.Addr(word), key}
+
+	if iface.limits.MaxTags > 0 {
+		iface.tags, err = newTagList(iface.host, iface.device, iface.limits.MaxTags)
+	}
 	return err
 }
 
@@ -109,6 +117,7 @@ func (iface *Interface) Attributes() uct.Attributes {
 		},
 		Get:         uct.Limits{MaxBcopy: MaxMessage, MaxZcopy: l.MaxTransfer, MaxIOV: l.MaxGather},
 		MaxAmHeader: maxAmHeader,
+		Tag:         iface.tagLimits(),
 		Atomic32:    l.Atomic32, Atomic64: l.Atomic64,
 	}
 	if l.MaxInlineHeader == 0 {
@@ -150,11 +159,14 @@ func (iface *Interface) Progress() int {
 	for iface.ripe.Len() > 0 {
 		iface.ripe.Pop().endRetired()
 	}
-	for iface.inbox.Len() > 0 {
+	for range iface.inbox.Len() {
 		iface.deliver(iface.inbox.Pop())
 	}
 	if len(iface.receives.free) >= min(refillBatch, iface.config.ReceiveBuffers/4) {
 		iface.refill()
+	}
+	if iface.tags != nil {
+		iface.tags.syncIfDue()
 	}
 	for range iface.chores.Len() {
 		ep := iface.chores.Pop()
@@ -188,5 +200,9 @@ func (iface *Interface) probeAll() {
 // Close implements uct.InterfaceDriver.
 func (iface *Interface) Close() error {
 	iface.timer.Stop()
-	return iface.device.Close()
+	err := iface.device.Close()
+	if iface.tags != nil {
+		iface.tags.endAll(ucs.ErrCanceled, func(*tagEntry) bool { return true })
+	}
+	return err
 }

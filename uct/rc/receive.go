@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gouct/gouct/internal/tmh"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
@@ -46,13 +47,23 @@ func (iface *Interface) refill() {
 }
 
 func (iface *Interface) deliver(a arrival) {
+	if a.buffer == tagArrival {
+		iface.deliverTagEvent()
+		return
+	}
 	// The buffer is posted again only after the handler, and is not lost if that
 	// panics.
 	iface.receives.put(a.buffer)
 	message := iface.receives.bytes(a.buffer)
 	h := binary.LittleEndian.Uint32(message)
 	id, credits := uint8(h>>8), int(h>>16)
-	if a.length < HeaderSize || a.length > HeaderSize+MaxMessage || uint8(h) != 0 || id >= uct.NumAmIDs && id != idGrant {
+	if tmh.Op(h) == tmh.Fin && a.length >= tmh.HeaderSize {
+		if a.from != nil {
+			a.from.endRendezvous(tmh.ParseHeader(message).Context, nil)
+		}
+		return
+	}
+	if a.length < HeaderSize || a.length > HeaderSize+MaxMessage || tmh.Op(h) != tmh.NoTag || id >= uct.NumAmIDs && id != idGrant {
 		a.from.violation(fmt.Sprintf("a message of %d bytes with the header %#08x", a.length, h))
 		return
 	}

@@ -30,17 +30,19 @@ const (
 
 // An endpointAddress is, little-endian:
 //
-//	version:1 qpn:4 psn:4 window:4 probe address:8 probe key:4
+//	version:1 qpn:4 psn:4 window:4 tag qpn:4 probe address:8 probe key:4
+//
+// The tag qpn is zero without tag offload.
 type endpointAddress struct {
-	qpn, psn, window uint32
-	probe            Remote
+	qpn, psn, window, tagQPN uint32
+	probe                    Remote
 }
 
-const endpointAddressSize = 25
+const endpointAddressSize = 29
 
 func (a endpointAddress) encode() []byte {
 	b := []byte{wireVersion}
-	for _, word := range []uint32{a.qpn, a.psn, a.window} {
+	for _, word := range []uint32{a.qpn, a.psn, a.window, a.tagQPN} {
 		b = binary.LittleEndian.AppendUint32(b, word)
 	}
 	return appendRemote(b, a.probe)
@@ -51,8 +53,8 @@ func parseEndpointAddress(b []byte) (endpointAddress, error) {
 		return endpointAddress{}, fmt.Errorf("%w: not an RC endpoint address of version %d", ucs.ErrInvalid, wireVersion)
 	}
 	le := binary.LittleEndian
-	a := endpointAddress{le.Uint32(b[1:]), le.Uint32(b[5:]), le.Uint32(b[9:]), parseRemote(b[13:])}
-	if a.qpn > numberMask || a.psn > numberMask || a.window == 0 || a.window > math.MaxInt32 {
+	a := endpointAddress{le.Uint32(b[1:]), le.Uint32(b[5:]), le.Uint32(b[9:]), le.Uint32(b[13:]), parseRemote(b[17:])}
+	if a.qpn|a.psn|a.tagQPN > numberMask || a.window == 0 || a.window > math.MaxInt32 {
 		return endpointAddress{}, fmt.Errorf("%w: the RC endpoint address has a field out of range", ucs.ErrInvalid)
 	}
 	return a, nil

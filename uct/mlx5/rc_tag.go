@@ -1,0 +1,133 @@
+package mlx5
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gouct/gouct/devx"
+	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/rc"
+)
+
+// This file makes an rcDevice an rc.TagDevice, and its queue pairs
+// rc.TagQueuePairs.
+
+// maxTags is the length of the device's list, less its tail. rc keeps an 8 KiB
+// buffer for each entry.
+const maxTags = 63
+
+// An entry has at most an append and a remove under way, and two completions of
+// its message. One sync may be under way too.
+const (
+	commandBlocks  = 2*maxTags + 1
+	tagCompletions = 4*(maxTags+1) + 1
+)
+
+// openTagQueue makes the XRQ, and the queue pair that changes its list.
+func (dev *rcDevice) openTagQueue(config devx.SRQConfig) (err error) {
+	if dev.tags = min(dev.caps.MaxTags, maxTags); dev.tags == 0 || !dev.caps.Rendezvous {
+		why := errors.ErrUnsupported
+		if fallback := dev.device.Fallback(); fallback != nil {
+			why = fmt.Errorf("%w without DEVX: %w", why, fallback)
+		}
+		return fmt.Errorf("tag offload on %s: %w", dev.info.Name, why)
+	}
+	if dev.srqObject, err = dev.pd.CreateXRQ(config, dev.tags, dev.recvCQ.object); err != nil {
+		return err
+	}
+	dev.own(dev.srqObject)
+	qp, err := dev.pd.CreateCommandQP(dev.srqObject, dev.local, dev.uar, commandBlocks, 0)
+	if err != nil {
+		return err
+	}
+	dev.own(qp)
+	dev.commands.Init(mlx5hw.Ring(qp.Send), qp.Number(), dev.register)
+	return nil
+}
+
+func (dev *rcDevice) AppendTag(next uint16, tag, mask uint64, buffer rc.Segment, unexpected uint16) {
+	dev.command(mlx5hw.ListOp{Action: mlx5hw.ListAppend, Index: next, Tag: tag, Mask: mask, Buffer: mlx5hw.Data(buffer)}, unexpected)
+}
+
+func (dev *rcDevice) RemoveTag(entry, unexpected uint16) {
+	dev.command(mlx5hw.ListOp{Action: mlx5hw.ListRemove, Index: entry}, unexpected)
+}
+
+func (dev *rcDevice) SyncTags(unexpected uint16) {
+	dev.command(mlx5hw.ListOp{Action: mlx5hw.ListSync}, unexpected)
+}
+
+func (dev *rcDevice) command(op mlx5hw.ListOp, unexpected uint16) {
+	op.Signaled, op.Counted, op.Unexpected = true, true, unexpected
+	w := dev.commands.Begin()
+	w.TagList(op)
+	w.Commit(mlx5hw.OpTagList, 0, 0)
+	dev.commands.Ring()
+}
+
+// RemoteKey returns the local key, since one mlx5 key serves as both.
+func (dev *rcDevice) RemoteKey(region *uct.Region) uint32 { return region.Registration().LocalKey }
+
+// listEvent reports a CQE that is about the list or one of its entries, and so
+// holds no slot of the shared queue. It returns false for any other.
+func (dev *rcDevice) listEvent(iface *rc.Interface, from *rc.Endpoint, cqe *mlx5hw.CQE) bool {
+	what := cqe.TagEvent()
+	event := tagEventOf(from, cqe)
+	switch {
+	case what == mlx5hw.TagAppended || what == mlx5hw.TagRemoved || what == mlx5hw.TagSynced:
+		event.Kind = rc.TagListDone
+		event.Removed, _ = cqe.ListResult()
+	case !what.Matches() && !what.Delivers():
+		return false
+	case cqe.Failed():
+		receiveFailed(from, cqe)
+		event.Kind = rc.TagAbandoned
+	case what == mlx5hw.TagCompletionCanceled:
+		event.Kind = rc.TagAbandoned
+	default:
+		if what.Matches() {
+			event.Kind, event.Header = rc.TagMatched, cqe.TagHeader()
+			iface.Tagged(event)
+		}
+		if !what.Delivers() {
+			return true
+		}
+		if event.Kind = rc.TagStored; what == mlx5hw.TagExpectedSoftware {
+			event.Kind = rc.TagLeftToSoftware
+		}
+		payload, ok := dev.recvCQ.Scattered(cqe)
+		if copy(iface.TagBuffer(event.Entry), payload); !ok {
+			receiveFailed(from, cqe)
+			event.Kind = rc.TagAbandoned
+		}
+	}
+	iface.Tagged(event)
+	return true
+}
+
+func tagEventOf(from *rc.Endpoint, cqe *mlx5hw.CQE) rc.TagEvent {
+	event := rc.TagEvent{From: from, Entry: cqe.TagIndex(), Length: int(cqe.Length())}
+	if cqe.Kind() == mlx5hw.KindReceivedImm {
+		event.Imm, event.HasImm = cqe.Immediate(), true
+	}
+	return event
+}
+
+func (q *queuePair) TagNumber() uint32 { return q.objects[1].Number() }
+
+// ConnectTags crosses the queue pairs: each of ours talks to the peer's other.
+func (q *queuePair) ConnectTags(peer rc.Peer, peerTagQPN uint32) error {
+	if err := q.connect(q.objects[1], peer); err != nil {
+		return err
+	}
+	peer.QPN = peerTagQPN
+	return q.Connect(peer)
+}
+
+func (q *queuePair) SendImm(flags rc.Flags, imm uint32, head, inline []byte, gather []rc.Segment) int {
+	w := q.sq.Begin()
+	w.Inline(head, inline)
+	appendData(&w, gather)
+	return w.Commit(mlx5hw.OpSendImm, mlx5hw.Flags(flags)|mlx5hw.Solicited, imm)
+}
