@@ -11,6 +11,7 @@ import (
 	"github.com/gouct/gouct/devx"
 	"github.com/gouct/gouct/internal/mlx5hw"
 	"github.com/gouct/gouct/internal/testenv"
+	"github.com/gouct/gouct/internal/tmh"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -237,9 +238,8 @@ func tagMatching(t *testing.T, r *Rig) {
 	})
 	require.Equal(t, mlx5hw.TagAppended, r.next(&r.rx).TagEvent())
 
-	var request [mlx5hw.TagHeaderSize + mlx5hw.RendezvousHeaderSize]byte
-	mlx5hw.TagHeader{Op: mlx5hw.TagRendezvous, Context: 7, Tag: tag}.Put(request[:])
-	mlx5hw.PutRendezvous(request[mlx5hw.TagHeaderSize:], whole(from))
+	data := whole(from)
+	request := tmh.Source{Addr: data.Addr, Key: data.Key, Length: data.Length}.Append(tmh.Header{Op: tmh.Rendezvous, Context: 7, Tag: tag}.Append(nil))
 	a.succeed(func(w *mlx5hw.WQE) mlx5hw.Opcode {
 		w.Inline(request[:])
 		return mlx5hw.OpSend
@@ -247,7 +247,7 @@ func tagMatching(t *testing.T, r *Rig) {
 	seen := []mlx5hw.TagEvent{r.next(&r.rx).TagEvent(), r.next(&r.rx).TagEvent(), r.next(&r.rx).TagEvent()}
 	require.ElementsMatch(t, []mlx5hw.TagEvent{mlx5hw.TagConsumed, mlx5hw.TagExpected, mlx5hw.TagUntagged}, seen)
 	require.True(t, bytes.Equal(from.Bytes, to.Bytes), "the device did not fetch the data")
-	require.Equal(t, mlx5hw.TagHeader{Op: mlx5hw.TagFin, Context: 7, Tag: tag}, mlx5hw.ParseTagHeader(fin.Bytes))
+	require.Equal(t, tmh.Header{Op: tmh.Fin, Context: 7, Tag: tag}, tmh.ParseHeader(fin.Bytes))
 }
 
 func objectInUse(t *testing.T, r *Rig) {
