@@ -11,7 +11,7 @@ import (
 const (
 	spinTime   = 100 * time.Microsecond
 	napDivisor = 8
-	maxNap     = 20 * time.Millisecond
+	maxNap     = 50 * time.Millisecond
 	busySweep  = 32 // quiet queue pairs looked at in each pass
 	yieldEvery = 16 // passes, when all of them find work
 )

@@ -86,7 +86,7 @@ func BenchmarkRoundTrip(b *testing.B) {
 // BenchmarkIdle reports the share of a core that an idle fabric takes.
 func BenchmarkIdle(b *testing.B) {
 	running(b, 1000)
-	time.Sleep(200 * time.Millisecond) // for the naps to grow
+	time.Sleep(500 * time.Millisecond) // for the naps to grow
 	cpuTime := func() time.Duration {
 		var usage syscall.Rusage
 		require.NoError(b, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
