@@ -112,7 +112,7 @@ func (d *devxDriver) OpenEvents() (*os.File, error) {
 }
 
 func (d *devxDriver) Subscribe(channel *os.File, h Handle, event EventType, cookie uint64) error {
-	return withFD(channel, func(fd int) error {
+	return uverbs.WithFD(channel, func(fd int) error {
 		attrs := []uverbs.Attr{uverbs.Handle(private, uint32(fd)), uverbs.In(private+2, abi.Bytes(&event)), uverbs.Uint64(private+4, cookie)}
 		if h != NoHandle {
 			attrs = append(attrs, uverbs.Handle(private+1, d.handle(h)))
@@ -172,7 +172,7 @@ func (d *devxDriver) findCounterSet(port uint8) (set uint32, err error) {
 	}
 	h := d.addVerbs(uverbs.QP, qp.QPHandle)
 	made = append(made, h)
-	if err := d.ctx.ModifyQP(&abi.ModifyQP{QPHandle: qp.QPHandle, AttrMask: maskInit | maskAccess, QPState: verbsInit, PortNum: port}); err != nil {
+	if err := d.ctx.ModifyQP(&abi.ModifyQP{QPHandle: qp.QPHandle, AttrMask: abi.MaskState | abi.MaskConnectedInit, QPState: verbsInit, PortNum: port}); err != nil {
 		return 0, err
 	}
 	in, out := newCommand(mlx5ifc.OpQueryQP, mlx5ifc.MboxInSize), make(mlx5ifc.QueryQPOut, mlx5ifc.QueryQPOutSize)

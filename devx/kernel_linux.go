@@ -210,15 +210,3 @@ func (k *kernel) ResolveMAC(pd Handle, route Route) ([6]byte, error) {
 	}
 	return mac, k.ctx.Destroy(uverbs.AH, ah)
 }
-
-// withFD runs f on a file's descriptor without making it blocking, as Fd would.
-func withFD(file *os.File, f func(fd int) error) error {
-	conn, err := file.SyscallConn()
-	if err != nil {
-		return err
-	}
-	if closed := conn.Control(func(fd uintptr) { err = f(int(fd)) }); closed != nil {
-		return closed
-	}
-	return err
-}

@@ -15,17 +15,6 @@ const (
 	verbsSQD, verbsSQE, verbsError            = 4, 5, 6
 )
 
-// The attributes that each change of state takes, from enum ib_qp_attr_mask.
-const (
-	maskState   = 1 << 0
-	maskAccess  = 1 << 3
-	maskQKey    = 1 << 6
-	maskSendPSN = 1 << 16
-	maskInit    = maskState | 1<<4 | 1<<5                                 // partition, port
-	maskRTR     = maskState | 1<<7 | 1<<8 | 1<<12 | 1<<15 | 1<<17 | 1<<20 // route, MTU, PSN, RNR timer, read depth, QPN
-	maskRTS     = maskState | maskSendPSN | 1<<9 | 1<<10 | 1<<11 | 1<<13  // timeout, retries, RNR retries, read depth
-)
-
 func (d *verbsDriver) Create(in, out []byte) (Handle, error) {
 	o := &kernelObject{token: d.relay.newToken()}
 	var n numbered
@@ -99,7 +88,7 @@ func (d *verbsDriver) createQP(o *kernelObject, in mlx5ifc.CreateQPIn) (numbered
 
 func (d *verbsDriver) Modify(h Handle, in, _ []byte) error {
 	o := d.object(h)
-	req := abi.ModifyQP{AttrMask: maskState}
+	req := abi.ModifyQP{}
 	switch opcode := mlx5ifc.MboxIn(in).Opcode().Get(); opcode {
 	case mlx5ifc.Op2RSTQP:
 		req.QPState = verbsReset
@@ -114,7 +103,7 @@ func (d *verbsDriver) Modify(h Handle, in, _ []byte) error {
 	default:
 		return needsDEVX("this change")
 	}
-	req.QPHandle = o.handle
+	req.QPHandle, req.AttrMask = o.handle, req.AttrMask|abi.MaskState
 	return d.ctx.ModifyQP(&req)
 }
 
@@ -122,11 +111,11 @@ func verbsTransition(opcode uint32, datagram bool) (state uint8, mask uint32) {
 	var rc, ud uint32
 	switch opcode {
 	case mlx5ifc.OpRST2InitQP:
-		state, rc, ud = verbsInit, maskInit|maskAccess, maskInit|maskQKey
+		state, rc, ud = verbsInit, abi.MaskConnectedInit, abi.MaskDatagramInit
 	case mlx5ifc.OpInit2RTRQP:
-		state, rc, ud = verbsRTR, maskRTR, maskState
+		state, rc, ud = verbsRTR, abi.MaskReliableRecv, 0
 	default:
-		state, rc, ud = verbsRTS, maskRTS, maskState|maskSendPSN
+		state, rc, ud = verbsRTS, abi.MaskReliableSend, abi.MaskSendPSN
 	}
 	if datagram {
 		return state, ud

@@ -86,7 +86,7 @@ func (r *eventRelay) close() error {
 func (r *eventRelay) newToken() uint64 { return r.tokens.Add(1) }
 
 func (r *eventRelay) open() (*os.File, error) {
-	r.closePipes(func(channel *os.File) bool { return withFD(channel, func(int) error { return nil }) != nil })
+	r.closePipes(func(channel *os.File) bool { return uverbs.WithFD(channel, func(int) error { return nil }) != nil })
 	channel, w, err := os.Pipe()
 	if err == nil {
 		r.mu.Lock()
@@ -131,7 +131,7 @@ func (r *eventRelay) deliver(token uint64, event EventType) {
 			continue
 		}
 		record := binary.NativeEndian.AppendUint64(nil, s.cookie)
-		err := withFD(w, func(fd int) error { _, err := unix.Write(fd, record); return err })
+		err := uverbs.WithFD(w, func(fd int) error { _, err := unix.Write(fd, record); return err })
 		if errors.Is(err, unix.EAGAIN) {
 			// A full channel must neither lose the event nor hold up the others.
 			go func() { _, _ = w.Write(record) }() // fails only if the channel is closed

@@ -31,40 +31,12 @@ func (s QPState) String() string {
 	return enumName(s, "state", "reset", "init", "ready to receive", "ready to send", "send drained", "send error", "error")
 }
 
-// The bits of abi.ModifyQP.AttrMask.
-const (
-	maskState           = 1 << 0
-	maskAccess          = 1 << 3
-	maskPkeyIndex       = 1 << 4
-	maskPort            = 1 << 5
-	maskQKey            = 1 << 6
-	maskRoute           = 1 << 7
-	maskMTU             = 1 << 8
-	maskAckTimeout      = 1 << 9
-	maskRetries         = 1 << 10
-	maskRNRRetries      = 1 << 11
-	maskRecvPSN         = 1 << 12
-	maskRequesterDepth  = 1 << 13
-	maskAltPath         = 1 << 14
-	maskRNRTimer        = 1 << 15
-	maskSendPSN         = 1 << 16
-	maskResponderDepth  = 1 << 17
-	maskMigrationState  = 1 << 18
-	maskDestQPN         = 1 << 20
-	maskConnectedInit   = maskPkeyIndex | maskPort | maskAccess
-	maskConnectedRecv   = maskPkeyIndex | maskRoute | maskMTU | maskDestQPN | maskRecvPSN
-	maskReliableRecv    = maskConnectedRecv | maskResponderDepth | maskRNRTimer
-	maskReliableSend    = maskSendPSN | maskAckTimeout | maskRetries | maskRNRRetries | maskRequesterDepth
-	maskDatagramInit    = maskPkeyIndex | maskPort | maskQKey
-	maskXRCResponderAck = maskSendPSN | maskAckTimeout
-)
-
 // transitionMasks gives the attributes that each type of queue pair takes on
 // entering a state. A transition fills in all that it knows, and this picks.
 var transitionMasks = [StateError + 1][XRCRecv + 1]uint32{
-	StateInit:           {RC: maskConnectedInit, UC: maskConnectedInit, UD: maskDatagramInit, XRCSend: maskConnectedInit, XRCRecv: maskConnectedInit},
-	StateReadyToReceive: {RC: maskReliableRecv, UC: maskConnectedRecv, XRCSend: maskConnectedRecv, XRCRecv: maskReliableRecv},
-	StateReadyToSend:    {RC: maskReliableSend, UC: maskSendPSN, UD: maskSendPSN, XRCSend: maskReliableSend, XRCRecv: maskXRCResponderAck},
+	StateInit:           {RC: abi.MaskConnectedInit, UC: abi.MaskConnectedInit, UD: abi.MaskDatagramInit, XRCSend: abi.MaskConnectedInit, XRCRecv: abi.MaskConnectedInit},
+	StateReadyToReceive: {RC: abi.MaskReliableRecv, UC: abi.MaskConnectedRecv, XRCSend: abi.MaskConnectedRecv, XRCRecv: abi.MaskReliableRecv},
+	StateReadyToSend:    {RC: abi.MaskReliableSend, UC: abi.MaskSendPSN, UD: abi.MaskSendPSN, XRCSend: abi.MaskReliableSend, XRCRecv: abi.MaskXRCResponderAck},
 }
 
 // The unexported methods in this file are called under both of the pair's locks.
@@ -78,7 +50,7 @@ func (qp *QP) modify(req *abi.ModifyQP) error {
 }
 
 func (qp *QP) enter(state QPState, req *abi.ModifyQP) error {
-	req.QPState, req.AttrMask = uint8(state), maskState|transitionMasks[state][qp.cfg.Type]
+	req.QPState, req.AttrMask = uint8(state), abi.MaskState|transitionMasks[state][qp.cfg.Type]
 	if err := qp.modify(req); err != nil {
 		return fmt.Errorf("from %v to %v: %w", qp.state, state, err)
 	}
@@ -194,7 +166,7 @@ func (qp *QP) SetRNRDelay(d time.Duration) error {
 		if err := qp.expect(StateReadyToSend); err != nil {
 			return err
 		}
-		return qp.modify(&abi.ModifyQP{AttrMask: maskRNRTimer, MinRNRTimer: uint8(ibpath.RNRTimerFor(d))})
+		return qp.modify(&abi.ModifyQP{AttrMask: abi.MaskRNRTimer, MinRNRTimer: uint8(ibpath.RNRTimerFor(d))})
 	})
 }
 
@@ -218,7 +190,7 @@ func (qp *QP) SetAlternatePath(path Path) error {
 			return err
 		}
 		return qp.modify(&abi.ModifyQP{
-			AttrMask: maskAltPath | maskMigrationState, PathMigState: uint8(Rearming),
+			AttrMask: abi.MaskAltPath | abi.MaskMigrationState, PathMigState: uint8(Rearming),
 			AltDest: uverbs.QPDest(&path.Route), AltPortNum: path.Port, AltPkeyIndex: path.PkeyIndex, AltTimeout: uint8(path.AckTimeout),
 		})
 	})
@@ -227,7 +199,7 @@ func (qp *QP) SetAlternatePath(path Path) error {
 // Migrate moves an [Armed] pair to its alternate path. The peer follows.
 func (qp *QP) Migrate() error {
 	return qp.migration(func() error {
-		return qp.modify(&abi.ModifyQP{AttrMask: maskMigrationState, PathMigState: uint8(Migrated)})
+		return qp.modify(&abi.ModifyQP{AttrMask: abi.MaskMigrationState, PathMigState: uint8(Migrated)})
 	})
 }
 

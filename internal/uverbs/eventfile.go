@@ -128,3 +128,15 @@ func (f *EventFile) TryRead(b []byte) (int, error) {
 	}
 	return 0, ucs.ErrClosed
 }
+
+// WithFD runs f on a file's descriptor without making it blocking, as Fd would.
+func WithFD(file *os.File, f func(fd int) error) error {
+	conn, err := file.SyscallConn()
+	if err != nil {
+		return err
+	}
+	if closed := conn.Control(func(fd uintptr) { err = f(int(fd)) }); closed != nil {
+		return closed
+	}
+	return err
+}

@@ -27,8 +27,8 @@ import (
 	"github.com/gouct/gouct/uct/ucttest"
 )
 
-// transport has the default sizes, and gives up on a peer after about a second.
-var transport = mlx5.Transport{Hardware: mlx5.Hardware{Path: devx.PathOptions{AckTimeout: 130 * time.Millisecond}}}
+// transport has the default sizes, and gives up on a peer within a third of a second.
+var transport = mlx5.Transport{Hardware: mlx5.Hardware{Path: devx.PathOptions{AckTimeout: 30 * time.Millisecond}}}
 
 func TestMain(m *testing.M) {
 	ucttest.ServePeer(transport.Open)
