@@ -15,7 +15,6 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/ucttest"
 )
 
 // spin runs step on another goroutine while measure runs.
@@ -171,22 +170,4 @@ func BenchmarkHeldMessage(b *testing.B) {
 		require.NoError(b, errors.Join(ep.AmShort(1, 0, nil), ep.AmShort(1, 0, nil)))
 		require.NoError(b, far.Worker().ProgressUntil(context.Background(), func() bool { return len(far.received) == 2 }))
 	}
-}
-
-// TestSleeperLearnsOfAKilledPeer logs how long that takes, from before the signal.
-func TestSleeperLearnsOfAKilledPeer(t *testing.T) {
-	p := ucttest.NewPair(t, acrossProcesses)
-	p.Works(p.Endpoint)
-	killed := make(chan struct{})
-	var start atomic.Int64
-	time.AfterFunc(20*time.Millisecond, func() {
-		start.Store(int64(now()))
-		p.Peer.Kill()
-		close(killed)
-	})
-	require.NoError(t, p.Worker.ProgressUntil(t.Context(), func() bool { return len(p.Failures) > 0 }))
-	t.Logf("noticed after %v", now()-time.Duration(start.Load()))
-	<-killed
-	require.Len(t, p.Failures, 1)
-	require.ErrorIs(t, p.Failures[0], ucs.ErrPeerFailed)
 }

@@ -31,15 +31,28 @@ type outcome struct {
 	memory   []byte
 }
 
-// feed gives input to a new stream of n, step bytes for each read.
-func feed(t *testing.T, n *node, input []byte, step int) outcome {
-	const guard, size = 64, 256
-	memory := make([]byte, guard+size+guard)
-	region := n.register(memory[guard:][:size])
-	input = bytes.ReplaceAll(input, placeholderKey, region.Registration().Packed)
+// A target is a node with one region, between guard bytes.
+type target struct {
+	*node
+	iface       *iface
+	memory, key []byte
+}
+
+const guard, size = 64, 256
+
+func newTarget(tb testing.TB) target {
+	n, memory := newNode(tb, Transport{NoListener: true}, -1), make([]byte, guard+size+guard)
+	return target{n, n.driver(), memory, n.register(memory[guard:][:size]).Registration().Packed}
+}
+
+// feed gives input to a new stream, step bytes for each read.
+func (n target) feed(t *testing.T, input []byte, step int) outcome {
+	memory := n.memory
+	clear(memory)
+	input = bytes.ReplaceAll(input, placeholderKey, n.key)
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	require.NoError(t, err)
-	i := n.driver()
+	i := n.iface
 	out := newOutbox(&i.buffers)
 	out.start(socket(fds[0]), 0)
 	i.arrivals.add(arrival{out: out})
@@ -58,45 +71,34 @@ func feed(t *testing.T, n *node, input []byte, step int) outcome {
 	until(t, func() bool { return n.Worker().Progress() == 0 && i.open == 0 })
 	require.Equal(t, make([]byte, guard), memory[:guard])
 	require.Equal(t, make([]byte, guard), memory[guard+size:])
-
-	secret := region.Registration().Packed
-	require.NoError(t, region.Close())
-	for j, m := range n.received {
-		n.received[j] = bytes.ReplaceAll(m, secret, placeholderKey)
-	}
-	return outcome{n.received, memory[guard:][:size]}
+	return outcome{n.received, bytes.Clone(memory[guard:][:size])}
 }
 
 func TestFramesSurviveAnySplit(t *testing.T) {
-	n := newNode(t, Transport{NoListener: true}, -1)
+	n := newTarget(t)
 	input := bytes.Join([][]byte{
 		frame(1, nil), putFrame(3, noise(200)), frame(frameHeartbeat, nil), frame(1, noise(70)), putFrame(255, []byte{9}),
 		putFrame(200, noise(57)), frame(1, []byte("after a refused put")),
 	}, nil)
-	want := outcome{[][]byte{nil, noise(70)}, make([]byte, 256)}
+	want := outcome{[][]byte{{}, noise(70)}, make([]byte, size)}
 	copy(want.memory[3:], noise(200))
 	want.memory[255] = 9
 	for step := 1; step <= len(input); step++ {
-		require.Equal(t, want, feed(t, n, input, step), "step %d", step)
+		require.Equal(t, want, n.feed(t, input, step), "step %d", step)
 	}
 }
 
 // FuzzFrames checks that no input writes outside the region or wedges the
-// stream, and that how it is cut into reads changes no message.
+// stream, and that how it is cut into reads changes nothing.
 func FuzzFrames(f *testing.F) {
 	f.Add(append(frame(1, []byte("hello")), putFrame(8, noise(100))...), uint8(3))
 	f.Add(append(putFrame(1<<64-4, noise(60)), frame(1, nil)...), uint8(50))
 	f.Add(append(frame(frameGoodbye, make([]byte, goodbyeSize)), frame(1, nil)...), uint8(0))
 	f.Add([]byte{255, 255, 255, 1}, uint8(1))
 	f.Add([]byte("GET / HTTP/1.1\r\n\r\n"), uint8(4))
-	n := newNode(f, Transport{NoListener: true}, -1)
+	n := newTarget(f)
 	f.Fuzz(func(t *testing.T, input []byte, step uint8) {
-		n.tb = t
-		whole, pieces := feed(t, n, input, len(input)), feed(t, n, input, int(step)+1)
-		require.Len(t, pieces.messages, len(whole.messages))
-		if !bytes.Contains(input, placeholderKey) { // else a message may hold part of a secret
-			require.Equal(t, whole, pieces)
-		}
+		require.Equal(t, n.feed(t, input, len(input)), n.feed(t, input, int(step)+1))
 	})
 }
 

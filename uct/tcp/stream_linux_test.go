@@ -17,6 +17,7 @@ import (
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/ucttest"
 )
 
 func connected(tb testing.TB, keepalive time.Duration) (a, b *node, ab, ba *uct.Endpoint) {
@@ -209,6 +210,24 @@ func TestSleeperLearnsOfARelayThatStopsForwarding(t *testing.T) {
 	require.ErrorIs(t, ep.Err(), ucs.ErrPeerFailed)
 	require.Equal(t, []error{ep.Err(), ep.Err(), ep.Err()}, ends)
 	until(t, func() bool { return b.driver().open == 0 }, b)
+}
+
+// TestSleeperLearnsOfAKilledPeer logs how long that takes, from before the signal.
+func TestSleeperLearnsOfAKilledPeer(t *testing.T) {
+	p := ucttest.NewPair(t, acrossProcesses)
+	p.Works(p.Endpoint)
+	killed := make(chan struct{})
+	var start atomic.Int64
+	time.AfterFunc(20*time.Millisecond, func() {
+		start.Store(int64(now()))
+		p.Peer.Kill()
+		close(killed)
+	})
+	require.NoError(t, p.Worker.ProgressUntil(t.Context(), func() bool { return len(p.Failures) > 0 }))
+	t.Logf("noticed after %v", now()-time.Duration(start.Load()))
+	<-killed
+	require.Len(t, p.Failures, 1)
+	require.ErrorIs(t, p.Failures[0], ucs.ErrPeerFailed)
 }
 
 func liveHeap() int {
