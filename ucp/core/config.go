@@ -11,7 +11,8 @@ import (
 
 // Config holds a worker's settings. Only Transports is needed.
 type Config struct {
-	// Transports are what endpoints may use. Each is opened on first use.
+	// Transports are what endpoints may use. Each is opened on first use. If one
+	// has tag offload turned on, its device matches for the worker's Inbox.
 	Transports []uct.Transport
 	// Interface is passed to each transport.
 	Interface uct.InterfaceConfig

@@ -14,6 +14,9 @@ type offer struct {
 	Version                      uint8
 	Token                        uint64
 	Window, MaxActive, MaxPacket uint32
+	// Offload asks for tagged messages to go through the device. Gated says that
+	// any others must wait for their first credit.
+	Offload, Gated bool
 }
 
 const (
@@ -53,9 +56,11 @@ func (ep *Endpoint) Offer(transport string) ([]byte, error) {
 		return nil, err
 	}
 	ep.transport, ep.token, ep.phase = t, w.tokens.add(ep), linking
+	ep.offerOffload()
 	b, err := binary.Append(nil, binary.LittleEndian, offer{
 		Version: wireVersion, Token: ep.token, MaxPacket: uint32(min(t.Am.MaxBcopy, maxPacket)),
 		Window: uint32(w.config.Window), MaxActive: uint32(w.config.MaxActive),
+		Offload: ep.offload.offered, Gated: ep.offload.gated,
 	})
 	return append(b, ep.main.link.Address()...), err
 }
@@ -103,7 +108,9 @@ func (ep *Endpoint) Commit() error {
 	ep.wholeData = min(maxWhole, ep.eager, ep.fragment-wordSize)
 	ep.shortData = min(ep.transport.Am.MaxShort, maxShort) - 2*wordSize
 	for _, ch := range ep.channels() {
-		ch.credit += int(ep.peer.Window)
+		if ch != &ep.tags || !ep.peer.Gated || ep.offload.sends {
+			ch.credit += int(ep.peer.Window)
+		}
 	}
 	ep.kick()
 	if ep.parting.early {
@@ -135,6 +142,7 @@ func (ep *Endpoint) connect(peerOffer []byte) error {
 		return err
 	}
 	ep.phase, ep.peerToken, ep.main.ready = trying, ep.peer.Token, true
+	ep.joinOffload()
 	ep.tell(control{kind: ctlHello})
 	ep.kick() // for replies to what arrived early
 	return nil
@@ -156,6 +164,7 @@ func (ep *Endpoint) dropLinks(err error) {
 	if ep.main.link != nil {
 		ep.w.tokens.remove(ep.token)
 	}
+	ep.leaveOffload()
 	ep.controls = ucs.Queue[control]{}
 	ep.main.close()
 	ep.closeBulk()

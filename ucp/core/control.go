@@ -116,12 +116,14 @@ func (ep *Endpoint) obey(c control) {
 
 // settleTicket ends the request that the peer names.
 func (ep *Endpoint) settleTicket(ticket uint64, s state, err error) {
-	switch r := ep.tickets.find(ticket, s); {
-	case r == nil:
+	r := ep.tickets.find(ticket, s)
+	if r == nil {
 		ep.violate("an answer to no request")
-	case err != nil:
+		return
+	}
+	if r.leaveDevice(); err != nil {
 		r.abort(err)
-	default:
+	} else {
 		r.succeed()
 	}
 }

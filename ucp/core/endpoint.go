@@ -26,6 +26,7 @@ type Endpoint struct {
 	shortData int // the longest data that sendWord takes, or -1
 	wholeData int // the longest message that is sent without choosing a protocol
 	phase     phase
+	offload   offloadState
 	tags      channel
 	counters  Counters
 	active    activeChannel

@@ -12,7 +12,8 @@ import (
 type Inbox struct {
 	w       *Worker
 	matcher tagmatch.Matcher[*Request, *message]
-	err     error // why no more messages will come
+	offload *offload // of the worker's own, if a device matches for it
+	err     error    // why no more messages will come
 }
 
 // Recv receives a matching message into buf. Of one that is too long it keeps
@@ -49,7 +50,11 @@ func (in *Inbox) recv(tag, mask uint64, r *Request) error {
 		return in.err
 	}
 	r.state, r.inbox, r.entry.Value = posted, in, r
-	in.matcher.Post(&r.entry, tag, mask)
+	if in.offload != nil {
+		in.offload.Post(&r.entry, tag, mask)
+	} else {
+		in.matcher.Post(&r.entry, tag, mask)
+	}
 	return nil
 }
 
@@ -102,18 +107,25 @@ func (c Claim) Recv(buf []byte, r *Request) error {
 
 // expected takes the receive for a message that has arrived, or returns nil.
 func (in *Inbox) expected(tag uint64) *Request {
-	e := in.matcher.Expected(tag)
+	var e *tagmatch.Entry[*Request]
+	if in.offload != nil {
+		e = in.offload.Unexpected(tag)
+	} else if e = in.matcher.Expected(tag); e != nil {
+		in.matcher.Remove(e)
+	}
 	if e == nil {
 		return nil
 	}
-	in.matcher.Remove(e)
 	return e.Value
 }
 
-func (in *Inbox) cancel(r *Request) { in.unpost(r, errCanceled) }
-
+// unpost ends a posted receive, or asks the device for it.
 func (in *Inbox) unpost(r *Request, err error) {
-	in.matcher.Remove(&r.entry)
+	if in.offload == nil {
+		in.matcher.Remove(&r.entry)
+	} else if !in.offload.Cancel(&r.entry) {
+		return
+	}
 	r.err = err
 	in.w.complete(r)
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/mlx5sim"
 	"github.com/gouct/gouct/ucp/core"
 	"github.com/gouct/gouct/ucp/internal/testbed"
@@ -201,4 +202,15 @@ func runMixed(t *testing.T, bed testbed.Bed, config core.Config) {
 
 func TestMixedTrafficMatchesAsAPlainListDoes(t *testing.T) {
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) { runMixed(t, bed, core.Config{}) })
+}
+
+func TestOffloadChangesNoResult(t *testing.T) {
+	testenv.CheckLeaks(t)
+	bed := testbed.Model(t, mlx5sim.Config{}).WithTagOffload()
+	runMixed(t, bed, core.Config{})
+	stats := bed.Adapter.Stats()
+	t.Logf("%d matched by the device, %d of them fetched; %d left to software", stats.TagMatches, stats.TagRendezvous, stats.TagUnexpected)
+	require.Greater(t, stats.TagMatches, uint64(50))
+	require.NotZero(t, stats.TagRendezvous)
+	require.NotZero(t, stats.TagUnexpected)
 }

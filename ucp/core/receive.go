@@ -41,14 +41,20 @@ func (ch *channel) arriveWhole(tag uint64, data []byte) bool {
 
 // arrive takes the first packet of a message, which fixes its place in the order.
 func (ch *channel) arrive(h *header, data []byte) {
-	ep := ch.ep
-	if h.length < 0 || h.eager() > maxEager || len(data) > h.eager() || ch.missing != 0 ||
-		h.announced && h.ticket == 0 || h.loan > maxLoans || ep.withdrawn[h.ticket] != nil {
-		ep.violate("a malformed message")
-		return
+	if ch.admits(h, data) {
+		ch.missing = h.eager() - len(data)
+		ch.place(ch.inbox.expected(h.tag), h, data)
 	}
-	ch.missing = h.eager() - len(data)
-	ch.place(ch.inbox.expected(h.tag), h, data)
+}
+
+// admits checks a first packet, and fails the endpoint if it is wrong.
+func (ch *channel) admits(h *header, data []byte) bool {
+	if h.length < 0 || h.eager() > maxEager || len(data) > h.eager() || ch.missing != 0 ||
+		h.announced && h.ticket == 0 || h.loan > maxLoans || ch.ep.withdrawn[h.ticket] != nil {
+		ch.ep.violate("a malformed message")
+		return false
+	}
+	return true
 }
 
 // place gives a message to its receive or, if that is nil, keeps it.
@@ -80,12 +86,8 @@ func (ch *channel) place(r *Request, h *header, data []byte) {
 // match starts a receive on a message, of which data has arrived so far.
 func (ch *channel) match(r *Request, h *header, data []byte) {
 	ep := ch.ep
-	if r.limit > 0 {
-		r.buf = make([]byte, min(h.length, r.limit))
-	}
-	n, truncated := tagmatch.Fit(h.length, len(r.buf))
-	r.start(ep, kindPull, r.buf[:n])
-	r.tag, r.peerTicket, r.err, r.moved = h.tag, h.ticket, truncated, copy(r.buf, data)
+	ep.accept(r, h)
+	r.moved = copy(r.buf, data)
 	switch {
 	case len(data) == h.length:
 		r.received()
@@ -97,6 +99,16 @@ func (ch *channel) match(r *Request, h *header, data []byte) {
 		r.state, ch.receiver, ch.partial = assembling, r, nil
 	}
 	ch.consume(h.eager() + messageCost)
+}
+
+// accept cuts a receive's buffer to what it will hold of a message.
+func (ep *Endpoint) accept(r *Request, h *header) {
+	if r.limit > 0 {
+		r.buf = make([]byte, min(h.length, r.limit))
+	}
+	n, truncated := tagmatch.Fit(h.length, len(r.buf))
+	r.start(ep, kindPull, r.buf[:n])
+	r.tag, r.peerTicket, r.err = h.tag, h.ticket, truncated
 }
 
 func (ch *channel) arriveMore(data []byte) {

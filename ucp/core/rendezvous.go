@@ -125,7 +125,13 @@ func (ch *channel) announce(r *Request) error {
 	if r.loan != 0 {
 		offset = r.memory.offsetOf(r.buf)
 	}
-	if err := ep.main.send(idAnnounce, nil, ch.number, r.tag, uint64(len(r.buf)), r.ticket, uint64(r.loan), offset); err != nil {
+	var err error
+	if ch.byDevice() {
+		err = ep.announceByDevice(r, offset)
+	} else {
+		err = ep.main.send(idAnnounce, nil, ch.number, r.tag, uint64(len(r.buf)), r.ticket, uint64(r.loan), offset)
+	}
+	if err != nil {
 		return err
 	}
 	ch.charge(len(r.buf), 0)
@@ -179,6 +185,7 @@ func (ep *Endpoint) push(ticket, peerTicket, wanted uint64) {
 		ep.violate("a request for data that was not announced")
 		return
 	}
+	r.leaveDevice()
 	r.kind, r.state, r.peerTicket, r.moved, r.length = kindPush, begun, peerTicket, 0, int(wanted)
 	ep.laneFor(r.length).enqueue(r)
 }

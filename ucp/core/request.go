@@ -25,9 +25,10 @@ type Request struct {
 	ep     *Endpoint
 
 	// A posted receive.
-	inbox *Inbox
-	limit int // the most that RecvNew allocates
-	entry tagmatch.Entry[*Request]
+	inbox  *Inbox
+	limit  int // the most that RecvNew allocates
+	entry  tagmatch.Entry[*Request]
+	device *deviceReceive
 
 	// An operation under way.
 	list               *requestList
@@ -35,6 +36,7 @@ type Request struct {
 	moved              int // bytes of buf that are done or posted
 	ticket, peerTicket uint64
 	loan               int // the index of a lent key, plus one
+	rendezvous         uct.RendezvousID
 
 	// Remote access.
 	lane    *lane
@@ -53,9 +55,10 @@ const (
 	idle       state = iota
 	ending           // waiting for Done to be called
 	posted           // in an Inbox
+	consumed         // a receive that the device is filling
 	queued           // in a requestList, not begun
 	begun            // partly posted, and in its list until all is
-	aborted          // over but for what uct still holds
+	settling         // over but for what uct still holds
 	offered          // a send that waits for its receive
 	assembling       // a receive that waits for the rest of an eager message
 	pushed           // a receive that waits for the data it asked for
@@ -124,7 +127,7 @@ func (r *Request) Release() {
 func (r *Request) Cancel() {
 	switch r.state {
 	case posted:
-		r.inbox.cancel(r)
+		r.inbox.unpost(r, errCanceled)
 	case queued:
 		r.interrupt()
 	case begun:
@@ -184,20 +187,20 @@ func (r *Request) succeed() {
 	r.finish()
 }
 
-// abort ends a request with an error, as soon as uct has let go of its buffer.
+// abort ends a request with an error.
 func (r *Request) abort(err error) {
-	r.err, r.state = err, aborted
-	if r.kind == kindWrite {
+	if r.err = err; r.kind == kindWrite {
 		r.length = r.moved
 	}
-	r.unlist()
-	if r.comp.Pending() == 0 {
-		r.finish()
-	}
+	r.finish()
 }
 
+// finish ends a request, as soon as uct has let go of its buffer.
 func (r *Request) finish() {
-	r.unlist()
+	if r.unlist(); r.comp.Pending() > 0 {
+		r.state = settling
+		return
+	}
 	if r.ticket != 0 {
 		r.ep.tickets.release(r)
 	}

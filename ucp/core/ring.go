@@ -144,7 +144,7 @@ type ringReader struct {
 // considerRing offers a ring to a peer that has earned one.
 func (ep *Endpoint) considerRing() {
 	w, t := ep.w, ep.transport
-	if ep.phase != open || !t.reliableConnected() || w.config.NoEagerRings || ep.ringIn != nil ||
+	if ep.phase != open || !t.reliableConnected() || w.config.NoEagerRings || ep.ringIn != nil || ep.main.link.OffloadsTags() ||
 		ep.counters.Received.Count+ep.stream.packets < ep.ringAt+firstRingAt<<ep.ringsClosed || len(w.rings) == maxRings {
 		return
 	}

@@ -58,9 +58,12 @@ func (ch *channel) enqueue(k kind, tag uint64, buf []byte, r *Request) error {
 
 func (ch *channel) sendWhole(tag uint64, buf []byte) (err error) {
 	ep, id := ch.ep, idTagged+uct.AmID(ch.number)
-	if len(buf) <= ep.shortData && ep.main.ring == nil {
+	switch {
+	case ch.byDevice():
+		err = ep.sendEagerByDevice(tag, 0, buf)
+	case len(buf) <= ep.shortData && ep.main.ring == nil:
 		err = ep.sendWord(id, tag, buf)
-	} else {
+	default:
 		err = ep.main.send(id, buf, tag)
 	}
 	if err == nil {
@@ -89,7 +92,7 @@ func (ch *channel) post(r *Request) error {
 		return nil // the key goes first
 	}
 	switch {
-	case r.loan != 0 || n > ep.eager:
+	case r.loan != 0 || n > ep.eager || ch.byDevice() && n > ep.transport.Tag.MaxBcopy:
 		return ch.announce(r)
 	case ch.credit < n+messageCost:
 		return ch.starve()
@@ -108,8 +111,15 @@ func (ch *channel) postFirst(r *Request) error {
 	if r.kind == kindSendSync && r.ticket == 0 {
 		ep.tickets.issue(r)
 	}
-	n := min(len(r.buf), ep.room(idFirst))
-	if err := ep.main.send(idFirst, r.buf[:n], ch.number, r.tag, uint64(len(r.buf)), r.ticket); err != nil {
+	var err error
+	n := len(r.buf)
+	if ch.byDevice() {
+		err = ep.sendEagerByDevice(r.tag, r.ticket, r.buf)
+	} else {
+		n = min(n, ep.room(idFirst))
+		err = ep.main.send(idFirst, r.buf[:n], ch.number, r.tag, uint64(len(r.buf)), r.ticket)
+	}
+	if err != nil {
 		return err
 	}
 	ch.charge(len(r.buf), len(r.buf))

@@ -17,6 +17,8 @@ import (
 
 const exact = tagmatch.Exact
 
+var matchers = []string{"shm", "tcp", "rc_mlx5", "ud_mlx5", "offload"}
+
 func TestTaggedMessagesOfEverySizeArriveWhole(t *testing.T) {
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
 		p, longest := newPair(t, bed, core.Config{}), slices.Max(sizes)
@@ -44,7 +46,7 @@ func TestTaggedMessagesOfEverySizeArriveWhole(t *testing.T) {
 		require.NotZero(t, counters.Pushed)
 		require.Zero(t, counters.Held)
 		require.Equal(t, p.a.Counters().Sent, counters.Received)
-	})
+	}, matchers...)
 }
 
 func TestTruncationKeepsTheStartAndTheNextMessage(t *testing.T) {
@@ -63,7 +65,7 @@ func TestTruncationKeepsTheStartAndTheNextMessage(t *testing.T) {
 				p.succeed(sent)
 			}
 		}
-	})
+	}, matchers...)
 }
 
 func TestSynchronousSendWaitsForTheMatch(t *testing.T) {
@@ -78,7 +80,7 @@ func TestSynchronousSendWaitsForTheMatch(t *testing.T) {
 			p.succeed(got, sent)
 			testbed.SameBytes(t, want, got.Bytes())
 		}
-	})
+	}, matchers...)
 }
 
 func TestClaimedMessagesKeepTheirFragmentsWhenReceivedInReverse(t *testing.T) {
@@ -98,7 +100,7 @@ func TestClaimedMessagesKeepTheirFragmentsWhenReceivedInReverse(t *testing.T) {
 			testbed.SameBytes(t, testbed.Bytes(sizes[i], uint64(i)), got.Bytes())
 			require.ErrorIs(t, claim.Recv(nil, got), ucs.ErrInvalid)
 		}
-	})
+	}, matchers...)
 }
 
 func TestCanceledSendIsNeverReceived(t *testing.T) {
@@ -111,7 +113,7 @@ func TestCanceledSendIsNeverReceived(t *testing.T) {
 		_, found := p.wb.Probe(0, 0)
 		require.False(t, found)
 		require.Zero(t, p.b.Counters().Held)
-	})
+	}, matchers...)
 }
 
 func TestAFloodIsHeldBackAndStarvesNothing(t *testing.T) {
@@ -165,7 +167,7 @@ func TestAFloodIsHeldBackAndStarvesNothing(t *testing.T) {
 			}
 		}
 		p.succeed(blocked)
-	})
+	}, matchers...)
 }
 
 func TestOwnInboxesKeepPeersApart(t *testing.T) {

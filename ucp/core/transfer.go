@@ -48,10 +48,7 @@ func (l *lane) transfer(r *Request) error {
 	r.comp.Done = nil // so that what finishes at once needs no callback
 	last, err := l.postPiece(r)
 	if r.comp.Pending() > 0 {
-		if r.resumed == nil {
-			r.resumed = r.resume
-		}
-		r.comp.Done = r.resumed
+		r.resumeLater()
 	}
 	switch {
 	case err == nil:
@@ -114,11 +111,19 @@ func (l *lane) getPiece(r *Request) (int, error) {
 	return len(piece), l.link.GetBcopy(piece, r.key, offset, &r.comp)
 }
 
+func (r *Request) resumeLater() {
+	if r.resumed == nil {
+		r.resumed = r.resume
+	}
+	r.comp.Done = r.resumed
+}
+
 // resume is called when uct has ended all that r had posted.
 func (r *Request) resume(err error) {
 	switch {
-	case r.state == aborted:
+	case r.state == settling:
 		r.finish()
+	case r.kind == kindPush: // the device was told to leave it alone
 	case err != nil:
 		if r.ep.phase == ended {
 			err = r.ep.cause

@@ -53,6 +53,11 @@ func (w *Worker) openInterface(t *transport) error {
 			return errors.Join(err, iface.Close())
 		}
 	}
+	if iface.Attributes().Tag.MaxReceives > 0 && w.offload == nil {
+		if err := w.startOffload(t, iface); err != nil {
+			return errors.Join(err, iface.Close())
+		}
+	}
 	t.iface, t.Attributes = iface, iface.Attributes()
 	return nil
 }

@@ -97,7 +97,7 @@ func (w *Worker) handler(id uct.AmID) uct.Handler {
 // handleTagged is dispatch, cut short for the most frequent message.
 func (w *Worker) handleTagged(m uct.Message) {
 	if b := m.Data; len(b) >= 2*wordSize {
-		if ep := w.tokens.find(word(b, 0)); ep != nil && ep.phase == open && ep.ringIn == nil {
+		if ep := w.tokens.find(word(b, 0)); ep != nil && ep.phase == open && ep.ringIn == nil && w.offload == nil {
 			if ep.tags.arriveWhole(word(b, 1), b[2*wordSize:]) && !ep.tags.inbox.matcher.Waiting() {
 				m.Enough()
 			}
@@ -151,7 +151,9 @@ func (ep *Endpoint) receive(id uct.AmID, body []byte) {
 	}
 	switch id {
 	case idTagged:
-		ep.tags.arriveWhole(word(body, 0), data)
+		if ep.mayBypass() {
+			ep.tags.arriveWhole(word(body, 0), data)
+		}
 	case idActive:
 		ep.active.arriveWhole(word(body, 0), data)
 	case idStream:
@@ -168,6 +170,9 @@ func (ep *Endpoint) receivePart(id uct.AmID, body, data []byte) {
 	number := word(body, 0)
 	if number >= channelStream {
 		ep.violate("a message for an unknown channel")
+		return
+	}
+	if number == channelTags && !ep.mayBypass() {
 		return
 	}
 	ch := ep.channels()[number]

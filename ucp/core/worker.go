@@ -18,7 +18,7 @@ type Worker struct {
 	uct     *uct.Worker
 	tokens  tokenTable
 	inside  bool // Progress is on the stack
-	chores  bool // the lists below may hold work, or there are rings to poll
+	chores  bool // the lists below may hold work, or there are rings or an offload to see to
 	closed  bool
 	scratch [maxShort]byte
 
@@ -89,6 +89,9 @@ const maxDrainPolls = 1024
 func (w *Worker) doChores(arrived int) int {
 	events := w.pollRings()
 	arrived += events
+	if w.offload != nil {
+		w.offload.progress()
+	}
 	for ; w.filling.Len() > 0; events++ {
 		w.filling.Pop().endRead()
 	}
@@ -101,7 +104,7 @@ func (w *Worker) doChores(arrived int) int {
 		}
 	}
 	events += w.runCallbacks()
-	w.chores = w.busy() || len(w.rings) > 0
+	w.chores = w.busy() || len(w.rings) > 0 || w.offload != nil
 	return events
 }
 

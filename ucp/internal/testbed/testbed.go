@@ -37,10 +37,21 @@ func Model(tb testing.TB, config mlx5sim.Config) Bed {
 	return Bed{mlx5.Transport{Hardware: mlx5.Hardware{Sim: adapter.Open}}, mlx5.SimDevice, adapter}
 }
 
-// Named returns the bed of a transport.
+// WithTagOffload turns the offload of a Model on.
+func (b Bed) WithTagOffload() Bed {
+	t := b.Transport.(mlx5.Transport)
+	t.TagOffload = true
+	b.Transport = t
+	return b
+}
+
+// Named returns the bed of a transport, or for "offload" rc_mlx5 with tag offload.
 func Named(tb testing.TB, name string) Bed {
-	if name == "rc_mlx5" {
+	switch name {
+	case "rc_mlx5":
 		return Model(tb, mlx5sim.Config{})
+	case "offload":
+		return Model(tb, mlx5sim.Config{}).WithTagOffload()
 	}
 	t, err := transports.Find(name)
 	require.NoError(tb, err)
