@@ -57,7 +57,7 @@ func (ep *Endpoint) postOne(op *BatchOp) error {
 	case OpPutZcopy:
 		return g.PutZcopy(op.Data, op.Region, op.Key, op.Offset, nil)
 	case OpGetZcopy:
-		return ep.GetZcopy(op.Data, op.Region, op.Key, op.Offset, nil)
+		return g.GetZcopy(op.Data, op.Region, op.Key, op.Offset, nil)
 	case OpAtomicPost:
 		return ep.atomicPost(op.Atomic, op.Key, op.Offset)
 	}

@@ -163,6 +163,7 @@ type FastPath interface {
 	AmShort(id AmID, header uint64, payload []byte) error
 	PutShort(data []byte, key *RemoteKey, offset uint64) error
 	PutZcopy(buf []byte, region *Region, key *RemoteKey, offset uint64, comp *ucs.Completion) error
+	GetZcopy(buf []byte, region *Region, key *RemoteKey, offset uint64, comp *ucs.Completion) error
 	AtomicPost64(op AtomicOp, value uint64, key *RemoteKey, offset uint64) error
 	PostBatch(ops []BatchOp) (int, error)
 }

@@ -98,3 +98,8 @@ func (h *EndpointHost) CanAtomic(key *RemoteKey, offset uint64, size int) bool {
 func (h *EndpointHost) CanSend(buf []byte, region *Region) bool {
 	return region.holds(h.domain, buf)
 }
+
+// CanReceive is CanSend for a buffer that is to be written.
+func (h *EndpointHost) CanReceive(buf []byte, region *Region) bool {
+	return region.holds(h.domain, buf) && region.access&ReadOnly == 0
+}

@@ -67,7 +67,11 @@ func (ep *Endpoint) GetBcopy(dst []byte, key *RemoteKey, offset uint64, comp *uc
 // GetZcopy fills buf, which lies in region, from offset in the peer's region.
 // The data is there once comp or a later flush ends.
 func (ep *Endpoint) GetZcopy(buf []byte, region *Region, key *RemoteKey, offset uint64, comp *ucs.Completion) error {
-	return ep.GetZcopyV([]IOV{{buf, region}}, key, offset, comp)
+	return ep.fast.GetZcopy(buf, region, key, offset, comp)
+}
+
+func (g *general) GetZcopy(buf []byte, region *Region, key *RemoteKey, offset uint64, comp *ucs.Completion) error {
+	return (*Endpoint)(g).GetZcopyV([]IOV{{buf, region}}, key, offset, comp)
 }
 
 // GetZcopyV is GetZcopy for several buffers, which are filled one after another.

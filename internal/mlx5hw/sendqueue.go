@@ -50,6 +50,17 @@ func (q *SendQueue) Claim(op Opcode, size int, flags Flags) *Block {
 	return b
 }
 
+// ClaimInline is Claim for a WQE of any size that ends with inline data, which
+// starts at offset in the first block. It returns the blocks taken too.
+func (q *SendQueue) ClaimInline(op Opcode, offset int, data []byte, flags Flags) (first *Block, blocks int) {
+	start, size := q.head, offset+len(data)
+	first, blocks = q.Claim(op, size, flags), int(uint(size+BlockSize-1)/BlockSize)
+	q.head = start + uint64(blocks)
+	q.builtStart, q.builtEnd = start, q.head
+	q.write(start*BlockSize+uint64(offset), data)
+	return first, blocks
+}
+
 // Signal adds Signaled to the WQE that starts in b, before its doorbell.
 func (b *Block) Signal() { b[0][1] |= uint64(Signaled) << 24 }
 

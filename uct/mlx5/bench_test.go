@@ -137,6 +137,39 @@ func BenchmarkOtherPosts(b *testing.B) {
 	b.Run("get_zcopy", timePosts(4096, burstSize, 0, burstGetZcopy))
 }
 
+//go:noinline
+func burstProgress(worker *uct.Worker) {
+	for worker.Progress() > 0 {
+	}
+}
+
+// BenchmarkPoll times the receiving of 8-byte messages that are in the CQ
+// already: the poll, the handler's call, the credits and the refill.
+func BenchmarkPoll(b *testing.B) {
+	const burstSize = 64
+	r := newRig(b)
+	_, receiver, ep := r.pair(mlx5sim.Config{}, mlx5.Transport{})
+	received := 0
+	if err := receiver.iface.SetHandler(0, func(uct.Message) { received++ }); err != nil {
+		b.Fatal(err)
+	}
+	var polling time.Duration
+	for left := b.N; left > 0; left -= burstSize {
+		for range min(left, burstSize) {
+			r.post(func() error { return ep.AmShort(0, 0, nil) })
+		}
+		r.fabric.Settle()
+		start := time.Now()
+		burstProgress(receiver.worker)
+		polling += time.Since(start)
+		r.settle()
+	}
+	b.ReportMetric(float64(polling)/float64(b.N), "ns/op")
+	if received != b.N {
+		b.Fatalf("%d messages of %d arrived", received, b.N)
+	}
+}
+
 func timePosts(size, burstSize int, batched uct.Op, burst func(*poster, int) error) func(*testing.B) {
 	return func(b *testing.B) {
 		r := newRig(b)

@@ -1,6 +1,8 @@
 package mlx5
 
 import (
+	"encoding/binary"
+
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/mlx5hw"
 	"github.com/gouct/gouct/ucs"
@@ -8,8 +10,8 @@ import (
 	"github.com/gouct/gouct/uct/rc"
 )
 
-// This file is the uct.FastPath: operations whose WQE is one block go from the
-// user to the doorbell in one call frame. It decides nothing itself. The checks
+// This file is the uct.FastPath: the commonest operations go from the user to the
+// doorbell in one call frame, or two if their WQE is longer than a block. It decides nothing itself. The checks
 // are uct's, the credits rc's and the encoders mlx5hw's, and whatever they do
 // not allow takes the general path.
 //
@@ -34,7 +36,7 @@ func (q *queuePair) takesPut(data []byte, key *uct.RemoteKey, offset uint64) boo
 //go:nosplit
 func (q *queuePair) AmShort(id uct.AmID, header uint64, payload []byte) error {
 	if !q.takesAm(id, payload) || !q.ep.Ready() {
-		return q.host.General().AmShort(id, header, payload)
+		return q.longAmShort(id, header, payload)
 	}
 	q.host.Count(uct.OpAmShort, uct.AmHeaderSize+len(payload))
 	q.ep.Posted(1)
@@ -52,7 +54,7 @@ func (q *queuePair) AmShort(id uct.AmID, header uint64, payload []byte) error {
 //go:nosplit
 func (q *queuePair) PutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
 	if !q.takesPut(data, key, offset) || !q.ep.Ready() {
-		return q.host.General().PutShort(data, key, offset)
+		return q.longPutShort(data, key, offset)
 	}
 	q.host.Count(uct.OpPutShort, len(data))
 	q.ep.Posted(1)
@@ -84,6 +86,23 @@ func (q *queuePair) PutZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey,
 	return nil
 }
 
+// GetZcopy leaves replies that may come inside a CQE to the general path.
+func (q *queuePair) GetZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
+	if !q.ep.Ready() || !q.ep.CanRead() || !q.host.CanReceive(buf, region) || !q.host.CanGet(key, offset, len(buf)) ||
+		len(buf) <= mlx5hw.CQESize || uint(len(buf)) > q.maxTransfer {
+		return q.host.General().GetZcopy(buf, region, key, offset, comp)
+	}
+	q.host.Count(uct.OpGetZcopy, len(buf))
+	q.ep.Posted(1)
+	b := q.sq.Claim(mlx5hw.OpRead, 3*mlx5hw.SegmentSize, mlx5hw.Signaled)
+	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
+	b[2].SetData(mem.Addr(buf), uint32(len(buf)), region.Registration().LocalKey)
+	q.ring(b)
+	q.ep.Signaled(nil)
+	q.ep.Reading(len(buf), comp)
+	return nil
+}
+
 // AtomicPost64 always signals, because the reply may come inside the CQE.
 //
 //go:nosplit
@@ -112,92 +131,53 @@ func (q *queuePair) finish(b *mlx5hw.Block, comp *ucs.Completion) error {
 	if signal {
 		b.Signal()
 	}
-	if q.direct {
-		mlx5hw.RingDirect(&q.sq, b)
-	} else if !q.batching {
-		q.sq.Ring()
-	}
+	q.ring(b)
 	if signal {
 		q.ep.Signaled(comp)
 	}
 	return nil
 }
 
-func (q *queuePair) PostBatch(ops []uct.BatchOp) (n int, err error) {
-	direct := q.direct
-	q.batching, q.direct = true, false
-	q.ep.BeginBatch()
-	for n < len(ops) && err == nil {
-		run, posted := ops[n:min(len(ops), n+max(q.ep.Run(), 0))], 0
-		switch ops[n].Op {
-		case uct.OpAmShort:
-			posted = q.encodeAms(run)
-		case uct.OpPutShort:
-			posted = q.encodePuts(run)
-		}
-		if posted == 0 {
-			if err = q.postOne(&ops[n]); err == nil {
-				n++
-			}
-			continue
-		}
-		n += posted
-		q.ep.Posted(posted)
-		if q.ep.SignalDue() {
-			q.sq.Newest().Signal()
-			q.ep.Signaled(nil)
-		}
+func (q *queuePair) ring(b *mlx5hw.Block) {
+	if q.direct {
+		mlx5hw.RingDirect(&q.sq, b)
+	} else if !q.batching {
+		q.sq.Ring()
 	}
-	q.batching, q.direct = false, direct
-	q.ep.EndBatch()
-	return n, err
 }
 
-func (q *queuePair) postOne(op *uct.BatchOp) error {
-	switch {
-	case op.Op == uct.OpPutZcopy:
-		return q.PutZcopy(op.Data, op.Region, op.Key, op.Offset, nil)
-	case op.Op == uct.OpAtomicPost && op.Atomic.Size == 8:
-		return q.AtomicPost64(op.Atomic.Op, op.Atomic.Value, op.Key, op.Offset)
-	}
-	return q.host.Post(op)
+// takesLong reports whether an inline WQE of size bytes may go unsignaled.
+func (q *queuePair) takesLong(size int) bool {
+	return size <= maxBlocks*mlx5hw.BlockSize && q.ep.Run() > maxBlocks
 }
 
-// encodeAms encodes the leading operations that AmShort would, and returns how
-// many.
-func (q *queuePair) encodeAms(ops []uct.BatchOp) (n int) {
-	bytes := 0
-	for ; n < len(ops); n++ {
-		op := &ops[n]
-		payload := op.Data
-		if op.Op != uct.OpAmShort || !q.takesAm(op.ID, payload) {
-			break
-		}
-		bytes += len(payload)
-		b := q.sq.Claim(mlx5hw.OpSend, amPayloadOffset+len(payload), mlx5hw.Solicited)
-		b[1].SetInline(rc.HeaderSize+uct.AmHeaderSize+len(payload), q.ep.NextHeader(op.ID))
-		b[1][1] = op.Header
-		b.Fill(amPayloadOffset, payload)
+func (q *queuePair) longAmShort(id uct.AmID, header uint64, payload []byte) error {
+	if !q.takesAm(id, nil) || !q.takesLong(amPayloadOffset+len(payload)) {
+		return q.host.General().AmShort(id, header, payload)
 	}
-	q.host.CountAll(uct.OpAmShort, n, n*uct.AmHeaderSize+bytes)
-	return n
+	b, blocks := q.sq.ClaimInline(mlx5hw.OpSend, amPayloadOffset, payload, mlx5hw.Solicited)
+	b[1].SetInline(rc.HeaderSize+uct.AmHeaderSize+len(payload), q.ep.NextHeader(id))
+	b[1][1] = header
+	q.host.Count(uct.OpAmShort, uct.AmHeaderSize+len(payload))
+	return q.finishLong(blocks)
 }
 
-// encodePuts is encodeAms for PutShort.
-func (q *queuePair) encodePuts(ops []uct.BatchOp) (n int) {
-	bytes := 0
-	for ; n < len(ops); n++ {
-		op := &ops[n]
-		data, key, offset := op.Data, op.Key, op.Offset
-		if op.Op != uct.OpPutShort || !q.takesPut(data, key, offset) {
-			break
-		}
-		bytes += len(data)
-		b := q.sq.Claim(mlx5hw.OpWrite, putDataOffset+len(data), 0)
-		b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
-		b[2].SetInline(len(data), 0)
-		b.Fill(putDataOffset, data)
+func (q *queuePair) longPutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
+	const lead = 4 // the bytes that share a word with the inline length
+	if len(data) < lead || !q.host.CanPut(key, offset, len(data)) || !q.takesLong(putDataOffset+len(data)) {
+		return q.host.General().PutShort(data, key, offset)
 	}
-	q.host.CountAll(uct.OpPutShort, n, bytes)
-	return n
+	b, blocks := q.sq.ClaimInline(mlx5hw.OpWrite, putDataOffset+lead, data[lead:], 0)
+	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
+	b[2].SetInline(len(data), binary.LittleEndian.Uint32(data))
+	q.host.Count(uct.OpPutShort, len(data))
+	return q.finishLong(blocks)
+}
+
+func (q *queuePair) finishLong(blocks int) error {
+	q.ep.Posted(blocks)
+	if !q.batching {
+		q.sq.Ring()
+	}
+	return nil
 }

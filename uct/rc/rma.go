@@ -57,8 +57,13 @@ func (ep *Endpoint) PutZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 	return nil
 }
 
-func (ep *Endpoint) canRead() bool {
-	return ep.hasRoom() && ep.iface.readBytes < ep.iface.config.ReadBytes
+// CanRead reports whether the limit on unfinished gets allows another.
+func (ep *Endpoint) CanRead() bool { return ep.iface.readBytes < ep.iface.config.ReadBytes }
+
+// Reading notes that the last post is a get of n bytes, which ends comp.
+func (ep *Endpoint) Reading(n int, comp *ucs.Completion) {
+	ep.track(comp).read = n
+	ep.iface.readBytes += n
 }
 
 // read is always signaled, because a small reply may come inside the CQE.
@@ -69,7 +74,7 @@ func (ep *Endpoint) read(from Remote, scatter []Segment) {
 
 // GetBcopy implements uct.EndpointDriver.
 func (ep *Endpoint) GetBcopy(dst []byte, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	if !ep.canRead() || !ep.hasBuffer() {
+	if !ep.hasRoom() || !ep.CanRead() || !ep.hasBuffer() {
 		return ucs.ErrNoResource
 	}
 	ep.read(RemoteAt(key, offset), ep.iface.nextBuffer(len(dst)))
@@ -81,7 +86,7 @@ func (ep *Endpoint) GetBcopy(dst []byte, key *uct.RemoteKey, offset uint64, comp
 
 // GetZcopy implements uct.EndpointDriver.
 func (ep *Endpoint) GetZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	if !ep.canRead() {
+	if !ep.hasRoom() || !ep.CanRead() {
 		return ucs.ErrNoResource
 	}
 	iface, n := ep.iface, uct.TotalLen(iov)
@@ -94,8 +99,7 @@ func (ep *Endpoint) GetZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 			}
 		}
 	}
-	ep.track(comp).read = n
-	iface.readBytes += n
+	ep.Reading(n, comp)
 	return nil
 }
 
