@@ -51,14 +51,15 @@ func (ep *Endpoint) checkIOV(op Op, iov []IOV, limit int) ([]IOV, error) {
 			continue
 		}
 		if !ep.host().CanSend(v.Buf, v.Region) || op == OpGetZcopy && v.Region.access&ReadOnly != 0 {
-			return nil, ep.domain.badBuffer(op, v)
+			return nil, ep.domain.checkBuffer(op, v, op == OpGetZcopy)
 		}
 		list = append(list, v)
 	}
 	return list, nil
 }
 
-func (d *Domain) badBuffer(op Op, v IOV) error {
+// checkBuffer says why a buffer cannot be read, or written, if it cannot.
+func (d *Domain) checkBuffer(op Op, v IOV, write bool) error {
 	switch {
 	case v.Region == nil:
 		return fmt.Errorf("%w: %v needs the region of each buffer", ucs.ErrInvalid, op)
@@ -66,8 +67,10 @@ func (d *Domain) badBuffer(op Op, v IOV) error {
 		return fmt.Errorf("%w: %v was given a region of another domain", ucs.ErrInvalid, op)
 	case v.Region.open == nil:
 		return fmt.Errorf("%v: %w", op, errRegionClosed)
-	case v.Region.holds(d, v.Buf):
+	case !v.Region.contains(v.Buf):
+		return fmt.Errorf("%w: a buffer of %d bytes in %v lies outside its region", ucs.ErrInvalid, len(v.Buf), op)
+	case write && v.Region.access&ReadOnly != 0:
 		return fmt.Errorf("%w: %v cannot write to a ReadOnly region", ucs.ErrInvalid, op)
 	}
-	return fmt.Errorf("%w: a buffer of %d bytes in %v lies outside its region", ucs.ErrInvalid, len(v.Buf), op)
+	return nil
 }

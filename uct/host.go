@@ -96,10 +96,10 @@ func (h *EndpointHost) CanAtomic(key *RemoteKey, offset uint64, size int) bool {
 // CanSend reports whether buf lies in region, an open one of this endpoint's
 // domain.
 func (h *EndpointHost) CanSend(buf []byte, region *Region) bool {
-	return region.holds(h.domain, buf)
+	return region != nil && region.open == h.domain && region.contains(buf)
 }
 
 // CanReceive is CanSend for a buffer that is to be written.
 func (h *EndpointHost) CanReceive(buf []byte, region *Region) bool {
-	return region.holds(h.domain, buf) && region.access&ReadOnly == 0
+	return h.CanSend(buf, region) && region.access&ReadOnly == 0
 }

@@ -131,9 +131,8 @@ func (d *Domain) register(buf []byte, access Access, allocation io.Closer) (*Reg
 	return r, nil
 }
 
-// holds reports whether r, which may be nil, is open in d and has all of buf.
-func (r *Region) holds(d *Domain, buf []byte) bool {
-	return r != nil && r.open == d && mem.Addr(buf) >= r.start && mem.Addr(buf)+uint64(len(buf)) <= r.end
+func (r *Region) contains(buf []byte) bool {
+	return mem.Addr(buf) >= r.start && mem.Addr(buf)+uint64(len(buf)) <= r.end
 }
 
 // Bytes returns the region's memory.

@@ -94,8 +94,10 @@ func (iface *Interface) PostTagReceive(r *TagReceive) error {
 	if len(r.Buf) > limits.MaxRendezvous {
 		return &ucs.LimitError{What: "the length of a tagged receive", Need: len(r.Buf), Limit: limits.MaxRendezvous}
 	}
-	if len(r.Buf) > limits.MaxBcopy && (!r.Region.holds(iface.domain, r.Buf) || r.Region.access&ReadOnly != 0) {
-		return iface.domain.badBuffer(OpTag, IOV{r.Buf, r.Region})
+	if len(r.Buf) > limits.MaxBcopy {
+		if err := iface.domain.checkBuffer(OpTag, IOV{r.Buf, r.Region}, true); err != nil {
+			return err
+		}
 	}
 	if r.entry, err = driver.PostTagReceive(r); err == nil {
 		r.iface, r.Result = iface, TagResult{}

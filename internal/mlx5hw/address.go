@@ -27,9 +27,9 @@ type Destination struct {
 }
 
 // DestinationOf returns the full form of a route from a GID of the given type,
-// without its QPN and QKey. mac is the next hop on RoCE.
+// without its QPN, QKey and Rate. mac is the next hop on RoCE.
 func DestinationOf(route ibpath.Route, gid ibpath.GIDType, mac [6]byte) Destination {
-	d := Destination{RoCE: gid != ibpath.GIDInfiniBand, Rate: route.StaticRate, SL: route.SL, MAC: mac}
+	d := Destination{RoCE: gid != ibpath.GIDInfiniBand, SL: route.SL, MAC: mac}
 	switch gid {
 	case ibpath.GIDInfiniBand:
 		d.LID, d.PathBits, d.GRH = route.DLID, route.SrcPathBits&0x7f, route.Global

@@ -3,17 +3,17 @@ package mlx5hw
 import (
 	"math/bits"
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/gouct/gouct/internal/mem"
 )
 
 // A CompletionQueue is the consumer's side of a CQ.
 type CompletionQueue struct {
-	buf        []byte
-	index      uint32 // counts the entries consumed
-	entriesLog uint8
-	strideLog  uint8
-	record     *uint32
+	first           unsafe.Pointer // entry 0's CQE: its last 64 bytes
+	index           uint32         // counts the entries consumed
+	entries, stride uint32
+	record          *uint32
 
 	armRecord *uint32
 	armBell   *uint64
@@ -29,52 +29,59 @@ const (
 // Init sets the queue up on its memory. uar is the page that arms it.
 func (q *CompletionQueue) Init(ring Ring, number uint32, uar []byte) {
 	*q = CompletionQueue{
-		buf:        ring.Buf[:ring.Entries*ring.Stride],
-		index:      ring.Start,
-		entriesLog: uint8(bits.TrailingZeros(uint(ring.Entries))),
-		strideLog:  uint8(bits.TrailingZeros(uint(ring.Stride))),
-		record:     mem.Uint32(ring.Record),
-		armRecord:  mem.Uint32(ring.Record[4:]),
-		armBell:    mem.Uint64(uar[armOffset:]),
-		number:     number,
+		first:     unsafe.Pointer(&ring.Buf[:ring.Entries*ring.Stride][ring.Stride-CQESize]),
+		index:     ring.Start,
+		entries:   uint32(ring.Entries),
+		stride:    uint32(ring.Stride),
+		record:    mem.Uint32(ring.Record),
+		armRecord: mem.Uint32(ring.Record[4:]),
+		armBell:   mem.Uint64(uar[armOffset:]),
+		number:    number,
 	}
-}
-
-// end returns the offset just past the oldest entry, whose last 64 bytes are
-// the CQE.
-func (q *CompletionQueue) end() int {
-	return int(q.index<<(q.strideLog&31))&(len(q.buf)-1) + 1<<(q.strideLog&31)
 }
 
 // Peek returns the oldest entry, or nil if the device has not written it. It
 // stays valid until Consume and Publish.
 func (q *CompletionQueue) Peek() *CQE {
-	cqe := (*CQE)(q.buf[q.end()-CQESize:])
-	opOwn := atomic.LoadUint32(mem.Uint32(cqe[CQESize-4:])) >> 24
-	if (opOwn^q.index>>(q.entriesLog&31))&1 != 0 || Kind(opOwn>>4) == KindInvalid {
+	cqe := (*CQE)(unsafe.Add(q.first, q.index&(q.entries-1)*q.stride))
+	opOwn := atomic.LoadUint32((*uint32)(unsafe.Pointer(&cqe[CQESize-4]))) >> 24
+	if (opOwn&1 != 0) != (q.index&q.entries != 0) || Kind(opOwn>>4) == KindInvalid {
 		return nil
 	}
 	fromDeviceBarrier()
 	return cqe
 }
 
+// room returns where a payload inside the entry is, whole, or nil.
+func (q *CompletionQueue) room(cqe *CQE) []byte {
+	switch format := cqe.format(); {
+	case format == formatScatter32:
+		return cqe[:32]
+	case format == formatScatter64 && q.stride > CQESize:
+		return (*[64]byte)(unsafe.Add(unsafe.Pointer(cqe), -CQESize))[:]
+	}
+	return nil
+}
+
 // Scattered returns the payload that came inside the entry from Peek, or nil.
 // ok is false if the entry claims more than it can hold.
 func (q *CompletionQueue) Scattered(cqe *CQE) (payload []byte, ok bool) {
-	switch cqe.format() {
-	case formatPlain:
-		return nil, true
-	case formatScatter32:
-		payload = cqe[:32]
-	case formatScatter64:
-		if end := q.end(); 1<<q.strideLog > CQESize {
-			payload = q.buf[end-2*CQESize : end-CQESize]
-		}
+	if room := q.room(cqe); room != nil && cqe.Length() <= uint32(len(room)) {
+		return room[:cqe.Length()], true
 	}
-	if payload == nil || cqe.Length() > uint32(len(payload)) {
-		return nil, false
+	return nil, !cqe.HasPayload()
+}
+
+// CopyScattered is Scattered for an entry that has a payload. It copies that to
+// the start of dst, with whatever follows it in the entry.
+func (q *CompletionQueue) CopyScattered(cqe *CQE, dst *[64]byte) (ok bool) {
+	room := q.room(cqe)
+	if len(room) == len(dst) {
+		*dst = [64]byte(room)
+	} else if room != nil {
+		*(*[32]byte)(dst[:]) = [32]byte(room)
 	}
-	return payload[:cqe.Length()], true
+	return room != nil && cqe.Length() <= uint32(len(room))
 }
 
 // Consume moves past the entry from Peek.

@@ -1,7 +1,6 @@
 package mlx5hw
 
 import (
-	"encoding/binary"
 	"math/bits"
 
 	"github.com/gouct/gouct/internal/mem"
@@ -89,12 +88,12 @@ func NewSharedQueue(ring Ring) *SharedQueue {
 	q.head = q.counter & q.mask
 	q.tail = (q.head - 1) & q.mask
 	for i := range ring.Entries {
-		binary.BigEndian.PutUint16(q.link(uint16(i)), uint16(i+1)&q.mask)
+		*q.link(uint16(i)) = bits.ReverseBytes16(uint16(i+1) & q.mask)
 	}
 	return q
 }
 
-func (q *SharedQueue) link(index uint16) []byte { return q.segments[int(index)*q.stride].bytes()[2:4] }
+func (q *SharedQueue) link(index uint16) *uint16 { return q.segments[int(index)*q.stride].link() }
 
 // Full reports whether no slot is free.
 func (q *SharedQueue) Full() bool { return q.head == q.tail }
@@ -102,13 +101,23 @@ func (q *SharedQueue) Full() bool { return q.head == q.tail }
 // Post fills a free slot, and returns its index.
 func (q *SharedQueue) Post(buffers ...Data) int {
 	index := q.head
-	q.head = binary.BigEndian.Uint16(q.link(index)) & q.mask
+	q.head = bits.ReverseBytes16(*q.link(index)) & q.mask
 	q.fill(index, buffers)
 	return int(index)
 }
 
+// PostOne is Post for a queue whose slots hold one buffer, which is not empty.
+func (q *SharedQueue) PostOne(d Data) int {
+	index := int(q.head)
+	slot := (*[2]Segment)(q.segments[2*index:])
+	slot[1].SetData(d.Addr, d.Length, d.Key)
+	q.head = bits.ReverseBytes16(*slot[0].link()) & q.mask
+	q.counter++
+	return index
+}
+
 // Free takes back the slot that a CQE's counter names.
 func (q *SharedQueue) Free(counter uint16) {
-	binary.BigEndian.PutUint16(q.link(q.tail), counter&q.mask)
+	*q.link(q.tail) = bits.ReverseBytes16(counter & q.mask)
 	q.tail = counter & q.mask
 }

@@ -69,6 +69,9 @@ func (s *Segment) data() Data {
 
 func (s *Segment) bytes() *[SegmentSize]byte { return (*[SegmentSize]byte)(unsafe.Pointer(s)) }
 
+// link is where a shared queue's slot names the next, big-endian.
+func (s *Segment) link() *uint16 { return (*uint16)(unsafe.Add(unsafe.Pointer(s), 2)) }
+
 func (s *Segment) setBytes(b []byte) {
 	s[0], s[1] = binary.LittleEndian.Uint64(b), binary.LittleEndian.Uint64(b[8:])
 }

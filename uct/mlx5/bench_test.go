@@ -2,6 +2,7 @@ package mlx5_test
 
 import (
 	"math"
+	"runtime"
 	"testing"
 	"time"
 
@@ -159,6 +160,7 @@ func BenchmarkPoll(b *testing.B) {
 			r.post(func() error { return ep.AmShort(0, 0, nil) })
 		}
 		r.fabric.Settle()
+		runtime.Gosched()
 		start := time.Now()
 		burstProgress(receiver.worker)
 		polling += time.Since(start)
@@ -192,6 +194,7 @@ func timePosts(size, burstSize int, batched uct.Op, burst func(*poster, int) err
 		b.ResetTimer()
 		origin := time.Now()
 		for left := b.N; left > 0; left -= burstSize {
+			runtime.Gosched() // so that no preemption falls inside the burst
 			start := time.Since(origin)
 			err := burst(p, min(left, burstSize))
 			posting += time.Since(origin) - start

@@ -33,6 +33,7 @@ func FuzzOperations(f *testing.F) {
 			if script[0]&0x80 != 0 {
 				length *= 7
 			}
+			length = min(length, a.iface.Attributes().Put.MaxShort)
 			s.run(script[0]&0x7f, length, uint64(script[2])*8, int(script[3]))
 		}
 		r.flush(ep, uct.FlushRemote)

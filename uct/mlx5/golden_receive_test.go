@@ -43,7 +43,11 @@ func TestGoldenReceive(t *testing.T) {
 			q.Ring()
 		} else {
 			q := sharedQueueAt(ring, counter, uint16(v.Index), v.NextIndex)
-			require.Equal(t, v.Index, q.Post(buffers...))
+			post := func() int { return q.Post(buffers...) }
+			if v.Stride == 2*mlx5hw.SegmentSize && len(buffers) == 1 {
+				post = func() int { return q.PostOne(buffers[0]) }
+			}
+			require.Equal(t, v.Index, post())
 			q.Ring()
 		}
 		requireMasked(t, v.Bytes, v.Mask, ring.Buf[v.Index*v.Stride:][:v.Stride])

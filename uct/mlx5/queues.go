@@ -3,11 +3,14 @@ package mlx5
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"io"
 	"slices"
+	"sync"
 
 	"github.com/gouct/gouct/devx"
 	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/ucs"
 )
 
 // queues is what an interface of any mlx5 transport has: a doorbell, a CQ for
@@ -19,7 +22,9 @@ type queues struct {
 	*domain
 	uar     *devx.UAR
 	events  *devx.Events
-	objects []io.Closer // in the order made
+	unwatch func() error // of events
+	fault   error        // why no completion will come any more
+	objects []io.Closer  // in the order made
 }
 
 type completionQueue struct {
@@ -27,10 +32,11 @@ type completionQueue struct {
 	object *devx.CQ
 }
 
-// The cookies of completion events.
+// The cookies of events.
 const (
 	sendCookie = iota
 	recvCookie
+	overrunCookie
 )
 
 // A watcher is what the queues' owner sleeps in.
@@ -59,7 +65,8 @@ func (q *queues) open(d *domain, host watcher, sendEntries, recvEntries int) (er
 	if err := q.withEventFD(host.Watch); err != nil {
 		return err
 	}
-	q.own(closerFunc(func() error { return q.withEventFD(host.Unwatch) }))
+	q.unwatch = sync.OnceValue(func() error { return q.withEventFD(host.Unwatch) })
+	q.own(closerFunc(q.unwatch))
 
 	if err := q.createCQ(&q.sendCQ, sendEntries, cmp.Or(d.hardware.CQESize, 64), sendCookie); err != nil {
 		return err
@@ -73,6 +80,9 @@ func (q *queues) createCQ(cq *completionQueue, entries, size int, cookie uint64)
 	}
 	q.own(cq.object)
 	cq.Init(mlx5hw.Ring(cq.object.Ring), cq.object.Number(), q.uar.Page)
+	if err := q.events.SubscribeCQ(cq.object, devx.EventCQError, overrunCookie); err != nil {
+		return err
+	}
 	return q.events.SubscribeCQ(cq.object, devx.EventCompletion, cookie)
 }
 
@@ -92,21 +102,32 @@ func (f closerFunc) Close() error { return f() }
 // own makes Close close an object.
 func (q *queues) own(object io.Closer) { q.objects = append(q.objects, object) }
 
-// Arm implements uct.InterfaceDriver.Arm for both CQs.
-func (q *queues) Arm() bool {
-	for {
-		cookie, ok, err := q.events.Poll()
-		if err != nil {
-			return false // no event would come, so the worker must keep polling
-		}
-		if !ok {
-			break
-		}
-		if cookie == sendCookie {
+// Fault reads the pending events, and returns why the queues have stopped for
+// good, if they have: the device was removed, or a CQ failed.
+func (q *queues) Fault() error {
+	for q.fault == nil {
+		switch cookie, ok, err := q.events.Poll(); {
+		case err != nil:
+			// The file of a removed device stays readable.
+			q.fault = errors.Join(err, q.unwatch())
+		case !ok:
+			return nil
+		case cookie == sendCookie:
 			q.sendCQ.EventRead()
-		} else {
+		case cookie == recvCookie:
 			q.recvCQ.EventRead()
+		default:
+			q.fault = errors.Join(fmt.Errorf("%w: a completion queue overran", ucs.ErrDevice), q.unwatch())
 		}
+	}
+	return q.fault
+}
+
+// Arm implements uct.InterfaceDriver.Arm for both CQs. It returns false once
+// for a Fault, so that the caller looks.
+func (q *queues) Arm() bool {
+	if known := q.fault != nil; q.Fault() != nil {
+		return known
 	}
 	if q.sendCQ.Peek() != nil || q.recvCQ.Peek() != nil {
 		return false

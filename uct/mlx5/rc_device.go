@@ -78,7 +78,8 @@ func (dev *rcDevice) open(t Transport, d *domain, host *uct.InterfaceHost) (err 
 	}
 	dev.own(dev.drained)
 
-	if !t.NoDeviceMemory && dev.caps.DeviceMemory >= stageSize {
+	if !t.NoDeviceMemory && dev.uar.BlueFlameSize > 0 && dev.caps.DeviceMemory >= stageSize {
+		// It pays only with write-combining, which BlueFlame shows to work.
 		// All processes share the little that there is, and we can do without.
 		if stage, err := d.pd.AllocDeviceMemory(stageSize); err == nil {
 			dev.stage = stage
@@ -140,7 +141,7 @@ func (dev *rcDevice) Register(buf []byte, remoteRead bool) (localKey, remoteKey 
 
 func (dev *rcDevice) PostReceives(iface *rc.Interface, buffers []int) {
 	for _, buffer := range buffers {
-		dev.buffers[dev.srq.Post(mlx5hw.Data(iface.ReceiveBuffer(buffer)))] = buffer
+		dev.buffers[dev.srq.PostOne(mlx5hw.Data(iface.ReceiveBuffer(buffer)))] = buffer
 	}
 	dev.srq.Ring()
 }

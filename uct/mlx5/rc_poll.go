@@ -50,9 +50,7 @@ func (dev *rcDevice) received(iface *rc.Interface, cqe *mlx5hw.CQE) {
 	unexpected := dev.tags > 0 && cqe.TagEvent() == mlx5hw.TagUnexpected
 	ok := cqe.Kind() == mlx5hw.KindReceived || unexpected && cqe.Kind() == mlx5hw.KindReceivedImm
 	if ok && cqe.HasPayload() {
-		var payload []byte
-		payload, ok = dev.recvCQ.Scattered(cqe)
-		ok = ok && dev.srq.Scatter(slot, payload)
+		ok = dev.recvCQ.CopyScattered(cqe, iface.ReceiveHead(buffer))
 	}
 	dev.srq.Free(slot)
 	switch {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"os"
 	"syscall"
 	"testing"
 	"time"
@@ -482,3 +483,43 @@ func TestBadSettingsAndNamesAreRefused(t *testing.T) {
 		require.ErrorContains(t, err, want)
 	}
 }
+
+// overrunning reports a CQ's first completion event as its overrun.
+type overrunning struct{ devx.Driver }
+
+func (d overrunning) Subscribe(channel *os.File, h devx.Handle, event devx.EventType, cookie uint64) error {
+	switch event {
+	case devx.EventCompletion:
+		return nil
+	case devx.EventCQError:
+		event = devx.EventCompletion
+	}
+	return d.Driver.Subscribe(channel, h, event, cookie)
+}
+
+func TestAFailedCQFailsTheEndpointsAndLetsTheWorkerSleep(t *testing.T) {
+	r := newRig(t)
+	var transport mlx5.Transport
+	a := r.hostOf(mlx5sim.Config{}, openFunc(func() (*uct.Domain, error) {
+		sim := transport.Sim
+		transport.Sim = func() (devx.Driver, error) {
+			driver, err := sim()
+			return overrunning{driver}, err
+		}
+		return transport.Open(mlx5.SimDevice)
+	}), &transport.Hardware)
+	ep, _ := a.connect(r.host(mlx5sim.Config{}, mlx5.Transport{}))
+	require.True(t, a.worker.Arm())
+	require.NoError(t, ep.Probe())
+	r.settle()
+	require.False(t, a.worker.Arm())
+	r.settle()
+	require.ErrorIs(t, ep.Err(), ucs.ErrDevice)
+	require.True(t, a.worker.Arm())
+}
+
+type openFunc func() (*uct.Domain, error)
+
+func (openFunc) Name() string                       { return "" }
+func (openFunc) Devices() ([]uct.Device, error)     { return nil, nil }
+func (f openFunc) Open(string) (*uct.Domain, error) { return f() }

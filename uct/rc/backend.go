@@ -27,6 +27,13 @@ type Device interface {
 	Close() error
 }
 
+// A Mortal is a Device that can stop without a completion to say so.
+type Mortal interface {
+	// Fault returns why the device has stopped, or nil. It is called at each
+	// keepalive, and when Arm has returned false.
+	Fault() error
+}
+
 // A Stager is a Device with memory of its own, from which it sends faster than
 // from the host's.
 type Stager interface {

@@ -26,10 +26,11 @@ type Interface struct {
 
 	ripe   ucs.Queue[*Endpoint] // those with operations to end
 	chores ucs.Queue[*Endpoint] // those that owe a grant or a probe
-	inbox  ucs.Queue[arrival]
+	inbox  inbox
 	freed  bool // a closed endpoint has returned its resources since the last Progress
 
-	receives   pool // its free slots are those to post
+	landings   []*[bufferSize]byte // the slots of receives
+	receives   pool                // its free slots are those to post
 	delivering arrival
 	kept       int
 
@@ -86,6 +87,9 @@ func (iface *Interface) allocate() error {
 		return err
 	}
 	iface.receives = newPool(&memory, c.ReceiveBuffers, bufferSize, key)
+	for i := range c.ReceiveBuffers {
+		iface.landings = append(iface.landings, (*[bufferSize]byte)(iface.receives.bytes(i)))
+	}
 	iface.buffers = newPool(&memory, c.SendBuffers, bufferSize, key)
 	iface.replies = newPool(&memory, replyWords, wordSize, key)
 	iface.sink = Segment{mem.Addr(memory), wordSize, key}
@@ -159,9 +163,7 @@ func (iface *Interface) Progress() int {
 	for iface.ripe.Len() > 0 {
 		iface.ripe.Pop().endRetired()
 	}
-	for range iface.inbox.Len() {
-		iface.deliver(iface.inbox.Pop())
-	}
+	iface.deliverArrivals()
 	if len(iface.receives.free) >= min(refillBatch, iface.config.ReceiveBuffers/4) {
 		iface.refill()
 	}
@@ -179,7 +181,25 @@ func (iface *Interface) Progress() int {
 // Arm implements uct.InterfaceDriver.
 func (iface *Interface) Arm() bool {
 	iface.refill()
-	return iface.ripe.Len()+iface.inbox.Len() == 0 && !iface.freed && iface.device.Arm()
+	if iface.ripe.Len()+iface.inbox.Len() > 0 || iface.freed {
+		return false
+	}
+	if iface.device.Arm() {
+		return true
+	}
+	iface.checkDevice()
+	return false
+}
+
+// checkDevice fails all endpoints if the device has stopped.
+func (iface *Interface) checkDevice() {
+	if device, ok := iface.device.(Mortal); ok {
+		if err := device.Fault(); err != nil {
+			for ep := range iface.endpoints {
+				ep.Fail(err)
+			}
+		}
+	}
 }
 
 // collect empties the CQs into the interface's own queues, running no callback.
@@ -191,6 +211,7 @@ func (iface *Interface) collect() {
 }
 
 func (iface *Interface) probeAll() {
+	iface.checkDevice()
 	for ep := range iface.endpoints {
 		ep.Probe()
 	}

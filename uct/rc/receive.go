@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/tmh"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -25,15 +26,32 @@ type arrival struct {
 	buffer, length int
 }
 
+// An inbox is the arrivals that were polled but not delivered. Outside of a
+// handler's panic or an endpoint's Close it is empty between calls to Progress.
+type inbox struct {
+	arrivals  []arrival
+	delivered int
+}
+
+func (in *inbox) Len() int { return len(in.arrivals) - in.delivered }
+
+func (in *inbox) Push(a arrival) { in.arrivals = append(in.arrivals, a) }
+
+// ReceiveHead returns the start of a receive buffer, for a message that came
+// inside its CQE.
+func (iface *Interface) ReceiveHead(buffer int) *[64]byte {
+	return (*[64]byte)(iface.landings[buffer][:])
+}
+
 // ReceiveBuffer locates a buffer that Device.PostReceives is given.
 func (iface *Interface) ReceiveBuffer(buffer int) Segment {
-	return iface.receives.segment(buffer, bufferSize)
+	return Segment{mem.Addr(iface.landings[buffer][:]), bufferSize, iface.receives.key}
 }
 
 // Arrived reports a message in a receive buffer. from is nil if its queue pair
 // is gone.
 func (iface *Interface) Arrived(from *Endpoint, buffer, length int) {
-	*iface.inbox.Extend() = arrival{from, buffer, length}
+	iface.inbox.Push(arrival{from, buffer, length})
 }
 
 // Unused reports a receive buffer that completed without a message.
@@ -46,38 +64,53 @@ func (iface *Interface) refill() {
 	}
 }
 
-func (iface *Interface) deliver(a arrival) {
-	if a.buffer == tagArrival {
-		iface.deliverTagEvent()
-		return
-	}
-	// The buffer is posted again only after the handler, and is not lost if that
-	// panics.
-	iface.receives.put(a.buffer)
-	message := iface.receives.bytes(a.buffer)
-	h := binary.LittleEndian.Uint32(message)
-	id, credits := uint8(h>>8), int(h>>16)
-	if tmh.Op(h) == tmh.Fin && a.length >= tmh.HeaderSize {
+// deliverArrivals leaves what its handlers add to the next Progress.
+func (iface *Interface) deliverArrivals() {
+	in := &iface.inbox
+	for end := len(in.arrivals); in.delivered < end; {
+		a := in.arrivals[in.delivered]
+		in.delivered++
+		if a.buffer == tagArrival {
+			iface.deliverTagEvent()
+			continue
+		}
+		// The buffer is posted again only after the handler, and is not lost if
+		// that panics.
+		iface.receives.put(a.buffer)
+		message := iface.landings[a.buffer]
+		h := binary.LittleEndian.Uint32(message[:])
+		id, isAm := uct.AmID(h>>8), uint16(h)&^((uct.NumAmIDs-1)<<8) == 0
+		if !isAm || a.length < HeaderSize || a.length > HeaderSize+MaxMessage {
+			a.from.control(message[:], a.length)
+			continue
+		}
 		if a.from != nil {
-			a.from.endRendezvous(tmh.ParseHeader(message).Context, nil)
+			a.from.grant(h)
+			a.from.owe()
 		}
-		return
-	}
-	if a.length < HeaderSize || a.length > HeaderSize+MaxMessage || tmh.Op(h) != tmh.NoTag || id >= uct.NumAmIDs && id != idGrant {
-		a.from.violation(fmt.Sprintf("a message of %d bytes with the header %#08x", a.length, h))
-		return
-	}
-	if ep := a.from; ep != nil {
-		if ep.credits += credits; ep.credits > ep.window {
-			ep.violation("more credits than it had taken")
-		}
-		if id != idGrant {
-			ep.owe()
-		}
-	}
-	if id != idGrant {
 		iface.delivering.buffer, iface.delivering.length = a.buffer, a.length
-		iface.host.Deliver(uct.AmID(id), message[HeaderSize:a.length:a.length])
+		iface.host.Deliver(id, message[HeaderSize:a.length:a.length])
+	}
+	in.arrivals, in.delivered = slices.Delete(in.arrivals, 0, in.delivered), 0
+}
+
+// control handles a message that is no active message. ep may be nil.
+func (ep *Endpoint) control(buffer []byte, length int) {
+	switch h := binary.LittleEndian.Uint32(buffer); {
+	case ep == nil:
+	case length == HeaderSize && uint16(h) == idGrant<<8:
+		ep.grant(h)
+	case length >= tmh.HeaderSize && tmh.Op(h) == tmh.Fin:
+		ep.endRendezvous(tmh.ParseHeader(buffer).Context, nil)
+	default:
+		ep.violation(fmt.Sprintf("a message of %d bytes with the header %#08x", length, h))
+	}
+}
+
+// grant takes the credits in a header.
+func (ep *Endpoint) grant(header uint32) {
+	if ep.credits += int(header >> 16); ep.credits > ep.window {
+		ep.violation("more credits than it had taken")
 	}
 }
 
