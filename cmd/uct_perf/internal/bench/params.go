@@ -33,7 +33,7 @@ const (
 	// MaxAmWindow keeps acknowledgements apart in the one byte that numbers them.
 	MaxAmWindow = 127
 	// MaxOutstanding bounds Params.Outstanding.
-	MaxOutstanding = 1 << 20
+	MaxOutstanding = 1 << 16
 )
 
 // Params describe one run of a test.

@@ -2,6 +2,7 @@ package bench
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"fmt"
 )
@@ -16,12 +17,16 @@ var ErrCorrupt = errors.New("verification failed")
 
 // fill writes the SplitMix64 sequence of seed to b.
 func fill(b []byte, seed uint64) {
-	for ; len(b) > 0; b = b[min(len(b), 8):] {
+	next := func() uint64 {
 		seed += 0x9e3779b97f4a7c15
 		z := (seed ^ seed>>30) * 0xbf58476d1ce4e5b9
 		z = (z ^ z>>27) * 0x94d049bb133111eb
-		storeWord(b, z^z>>31)
+		return z ^ z>>31
 	}
+	for ; len(b) >= 8; b = b[8:] {
+		binary.LittleEndian.PutUint64(b, next())
+	}
+	storeWord(b, next())
 }
 
 func (b *buffers) seed(owner role, i int) uint64 {

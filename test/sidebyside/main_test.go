@@ -1,0 +1,44 @@
+package main
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/internal/testenv"
+)
+
+const beCommand = "SIDEBYSIDE_TEST_BE_COMMAND"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(beCommand) != "" {
+		main()
+	}
+	os.Exit(m.Run())
+}
+
+// uct_perf takes ucx_perftest's command lines, so it stands in for that here.
+func TestRowRunsInItsOwnNamespace(t *testing.T) {
+	testenv.NeedRoot(t)
+	testenv.NeedProgram(t, "ip")
+	if runtime.NumCPU() < 2 {
+		testenv.Missing(t, "two CPUs")
+	}
+	prefix := t.TempDir()
+	perf, err := buildPerf(filepath.Join(prefix, "bin"))
+	require.NoError(t, err)
+	require.NoError(t, os.Symlink(perf, filepath.Join(prefix, "bin", "ucx_perftest")))
+
+	cmd := exec.Command(os.Args[0], "-ucx", prefix, "-perf", perf, "-pairs", "1", "-rows", "shm/fadd", "-out", prefix)
+	cmd.Env = append(os.Environ(), beCommand+"=1")
+	out, err := cmd.CombinedOutput()
+	require.NoError(t, err, string(out))
+	require.Regexp(t, `\| shm/fadd/8 +\| short +\| (near|far) +\| +[\d.]+ \| +[\d.]+ \| +[\d.]+x `, string(out))
+	table, err := os.ReadFile(filepath.Join(prefix, "table.md"))
+	require.NoError(t, err)
+	require.Equal(t, string(out), string(table))
+}
