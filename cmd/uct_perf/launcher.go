@@ -71,7 +71,9 @@ func (c *command) serveRank(ctx context.Context, job *pmi.Client, here string) e
 	}
 	addresses, err := reachableAt(ln.Addr().(*net.TCPAddr))
 	if err == nil {
-		err = errors.Join(job.Put(ctx, addressKey, []byte(strings.Join(addresses, " "))), job.Barrier(ctx))
+		// srun does not end this rank when the other fails to arrive.
+		err = errors.Join(ln.(*net.TCPListener).SetDeadline(time.Now().Add(c.Timeout)),
+			job.Put(ctx, addressKey, []byte(strings.Join(addresses, " "))), job.Barrier(ctx))
 	}
 	if err != nil {
 		return errors.Join(err, ln.Close())

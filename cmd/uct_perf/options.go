@@ -65,6 +65,7 @@ func (j *job) flags() *pflag.FlagSet {
 	f.BoolVarP(&j.OneSided, "one-sided", "o", j.OneSided, "the target of puts and atomics does not make progress")
 	f.BoolVarP(&j.Wildcard, "wildcard", "C", j.Wildcard, "tagged receives match any tag")
 	f.BoolVarP(&j.Unexpected, "unexpected", "U", j.Unexpected, "probe for each tagged message before receiving it")
+	f.BoolVar(&j.TagOffload, "tag-offload", j.TagOffload, "the device matches tagged messages (rc_mlx5)")
 	f.BoolVarP(&j.CopyActive, "am-copy", "y", j.CopyActive, "the handler of ucp_am_lat and ucp_am_bw copies each message")
 	f.FuncP("wait", "E", "the `mode` in which a UCP test waits: poll or sleep (default poll)", func(text string) error {
 		mode, err := oneOf("poll", "sleep")(text)

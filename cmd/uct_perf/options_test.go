@@ -56,6 +56,7 @@ func TestBadCommandLinesNameTheirFault(t *testing.T) {
 		"-l -t get":                            "choose one with -x",
 		"-l -t get -x dc_mlx5":                 `there is no transport "dc_mlx5"`,
 		"-l -t get -x self -d nope":            "nope",
+		"-l -t tag_bw -x shm --tag-offload":    "only rc_mlx5 offloads",
 		"-l -t get -x self -D short":           "get has no layout short",
 		"-l -t fadd -x self -s 16":             "4 or 8 bytes",
 		"-l -t am_bw -x self -s 0":             "at least 1",

@@ -133,6 +133,13 @@ func TestModelRunsOnlyByNameAndIsMarked(t *testing.T) {
 	}
 }
 
+func TestTagTestsWithOffload(t *testing.T) {
+	tests := writeFile(t, "tests", "a -t tag_lat\nb -t tag_bw\nc -t tag_sync_lat\nd -t tag_sync_bw")
+	kinds := writeFile(t, "kinds", "short\neager -s 5000 -C\nlong -s 70000\nunexpected -s 70000 -U\nheap -s 70000 --go-memory")
+	out := succeed(t, "-l -x rc_mlx5 -d sim --tag-offload --verify --json -n 20 -w 0 -b "+tests+" -b "+kinds)
+	requireVerified(t, out, 20, 20, true)
+}
+
 func TestTour(t *testing.T) {
 	out := succeed(t, "")
 	eachDevice(t, func(t *testing.T, transport, device string, model bool) {

@@ -27,7 +27,7 @@ type side interface {
 	prepare(n uint64)
 	// run does this side's part of the round, and flushes it.
 	run(m *meter, n uint64) error
-	// await serves the peer until ctx ends, or returns if that takes no help.
+	// await serves the peer until ctx ends.
 	await(ctx context.Context)
 	close() error
 }
@@ -46,6 +46,11 @@ func openSide(ctx context.Context, p *Params, r role) (side, error) {
 	}
 	if p.Transport = transport.Name(); p.Transport == "tcp" && p.Device == "" && r == loopback {
 		p.Device = "lo" // the default would listen on the network
+	}
+	if p.TagOffload {
+		if transport, err = transports.WithTagOffload(transport); err != nil {
+			return nil, err
+		}
 	}
 	open := openUCT
 	if p.Test.Layer == UCP {

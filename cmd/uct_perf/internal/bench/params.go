@@ -62,6 +62,8 @@ type Params struct {
 	OneSided bool
 	// Wildcard receives match any tag, and Unexpected ones wait for their message.
 	Wildcard, Unexpected bool
+	// TagOffload has the device match tagged messages.
+	TagOffload bool
 	// CopyActive makes a UCP test's handler copy each active message.
 	CopyActive bool
 	// Sleep makes a UCP test sleep, not spin, whenever it has nothing to do.

@@ -148,6 +148,9 @@ func (s *ucpSide) connect(peer []byte) (key []byte, err error) {
 }
 
 func (s *ucpSide) aim(key []byte) (err error) {
+	if s.params.TagOffload && !s.ep.Link().OffloadsTags() {
+		return unsupportedf("one of the two devices does not offload tag matching")
+	}
 	var remote *core.Remote
 	if s.target != nil {
 		if remote, err = s.ep.Open(key); err != nil {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucp/core"
+	"github.com/gouct/gouct/uct"
 )
 
 func params(t *testing.T, test string) Params {
@@ -186,16 +187,34 @@ func TestBothSidesLearnOfCorruptionAtTheServer(t *testing.T) {
 	require.NoError(t, c.Close())
 }
 
+func TestTagOffloadSendsThroughTheDevice(t *testing.T) {
+	for offload, want := range map[bool]uint64{false: 0, true: 20} {
+		p := params(t, "tag_lat")
+		p.Transport, p.Device, p.TagOffload = "rc_mlx5", "sim", offload
+		s := connected(t, &p)
+		s.prepare(20)
+		require.NoError(t, s.run(&meter{ctx: t.Context()}, 20))
+		require.Equal(t, want, s.(*ucpSide).ep.Link().Counters().Ops[uct.OpTag].Calls)
+		require.NoError(t, s.close())
+	}
+}
+
+// connected returns a side that is its own peer.
+func connected(t *testing.T, p *Params) side {
+	s, err := openSide(t.Context(), p, loopback)
+	require.NoError(t, err)
+	key, err := s.connect(s.address())
+	require.NoError(t, err)
+	require.NoError(t, s.aim(key))
+	return s
+}
+
 func TestLoopsAllocateNothing(t *testing.T) {
 	for _, test := range Tests {
 		for _, layout := range test.Layouts() {
 			p := params(t, test.Name)
 			p.Layout, p.Verify = layout, false
-			s, err := openSide(t.Context(), &p, loopback)
-			require.NoError(t, err)
-			key, err := s.connect(s.address())
-			require.NoError(t, err)
-			require.NoError(t, s.aim(key))
+			s := connected(t, &p)
 			m := &meter{ctx: t.Context()}
 			round := func() {
 				s.prepare(100)
