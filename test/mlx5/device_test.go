@@ -87,7 +87,11 @@ func perf(t *testing.T, program, device string, flags ...string) (output string,
 	}
 	file := filepath.Join(t.TempDir(), "tests")
 	require.NoError(t, os.WriteFile(file, []byte(batch.String()), 0o600))
+	return runPerf(t, program, append(flags, "-x", "rc_mlx5", "-d", device, "-b", file)...), count
+}
 
+// runPerf runs a server, and returns the output of a client with the flags.
+func runPerf(t *testing.T, program string, flags ...string) string {
 	server := exec.CommandContext(t.Context(), program, "--listen", "127.0.0.1", "-p", "0")
 	server.Stderr = t.Output()
 	banners := bufio.NewReader(must(server.StdoutPipe())(t))
@@ -96,11 +100,11 @@ func perf(t *testing.T, program, device string, flags ...string) (output string,
 	for found := false; !found; {
 		_, address, found = strings.Cut(must(banners.ReadString('\n'))(t), "Waiting for connection on ")
 	}
-	client := guest.Start(t, program, append(flags, strings.TrimSuffix(address, "...\n"), "-x", "rc_mlx5", "-d", device, "-b", file)...)
+	client := guest.Start(t, program, append(flags, strings.TrimSuffix(address, "...\n"))...)
 	must(io.Copy(io.Discard, banners))(t)
-	output = client.Succeed()
+	output := client.Succeed()
 	require.NoError(t, server.Wait())
-	return output, count
+	return output
 }
 
 func testVerifiedPerf(t *testing.T, program, device string, iterations int) {
@@ -124,4 +128,5 @@ func testDevice(t *testing.T, s ucttest.Subject, device, uctPerf string, iterati
 	t.Run("Objects", func(t *testing.T) { testObjects(t, device) })
 	t.Run("Conformance", func(t *testing.T) { ucttest.Run(t, s) })
 	t.Run("VerifiedPerf", func(t *testing.T) { testVerifiedPerf(t, uctPerf, device, iterations) })
+	t.Run("ud_mlx5", func(t *testing.T) { testUD(t, device, uctPerf) })
 }

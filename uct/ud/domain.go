@@ -28,11 +28,14 @@ const (
 	defaultPeerTimeout = 10 * time.Second
 	minPeerTimeout     = livenessProbes * ucs.WheelTick
 	defaultKeepalive   = 2 * time.Second
-	defaultMaxPeers    = 1 << 16
+	// maxInterval is as good as for ever, and its multiples do not overflow.
+	maxInterval     = 10 * 365 * 24 * time.Hour
+	defaultMaxPeers = 1 << 16
 )
 
 func (c Config) resolve() (Config, error) {
-	c.PeerTimeout, c.MaxPeers = cmp.Or(c.PeerTimeout, defaultPeerTimeout), cmp.Or(c.MaxPeers, defaultMaxPeers)
+	c.PeerTimeout = min(cmp.Or(c.PeerTimeout, defaultPeerTimeout), maxInterval)
+	c.MaxPeers = cmp.Or(c.MaxPeers, defaultMaxPeers)
 	switch {
 	case c.PeerTimeout < minPeerTimeout:
 		return c, fmt.Errorf("%w: PeerTimeout is %v, but the least is %v", ucs.ErrInvalid, c.PeerTimeout, minPeerTimeout)

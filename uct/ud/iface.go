@@ -1,6 +1,7 @@
 package ud
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -42,7 +43,8 @@ type iface struct {
 	keepalive time.Duration // negative if off
 	sentry    *sentry
 	random    rand.Source
-	broken    error
+	broken    error // why the link is closed
+	closeErr  error
 	control   [helloSize]byte // where packets other than data are built
 	unstall   ucs.Alarm
 	alarms    alarms
@@ -50,12 +52,10 @@ type iface struct {
 
 func newIface(d *domain, host *uct.InterfaceHost, config uct.InterfaceConfig, link Link, watch *sentry, clock clock, random rand.Source) *iface {
 	i := &iface{
-		link: link, host: host, domain: d, sentry: watch, random: random, keepalive: config.Keepalive,
+		link: link, host: host, domain: d, sentry: watch, random: random,
+		keepalive: min(cmp.Or(config.Keepalive, defaultKeepalive), maxInterval),
 		endpoints: map[uint64]*endpoint{}, lastID: random.Uint64() >> 1,
 		alarms: alarms{clock: clock, next: never, requested: never},
-	}
-	if i.keepalive == 0 {
-		i.keepalive = defaultKeepalive
 	}
 	i.address.incarnation = random.Uint64()
 	i.address.port, i.address.qpn = link.Address()
@@ -221,15 +221,18 @@ func (i *iface) Arm() bool {
 	return i.broken != nil || i.link.Arm()
 }
 
-// breakDown ends every session, since the link can no longer carry them.
+// breakDown ends every session and closes the link, which might otherwise keep
+// waking the worker.
 func (i *iface) breakDown(err error) {
-	i.broken = err
+	i.broken, i.arrived = err, nil
 	i.directory.close()
 	for _, s := range i.slots {
 		if s != nil {
 			s.fail(err)
 		}
 	}
+	i.ring()
+	i.closeErr = i.link.Close()
 }
 
 // farewells is how often Close sends the last ack, which nothing can repeat.
@@ -248,7 +251,9 @@ func (i *iface) Close() error {
 		}
 		i.ring()
 	}
-	i.breakDown(ucs.ErrClosed)
+	if i.broken == nil {
+		i.breakDown(ucs.ErrClosed)
+	}
 	i.alarms.request(never)
-	return errors.Join(i.sentry.close(), i.link.Close())
+	return errors.Join(i.closeErr, i.sentry.close())
 }

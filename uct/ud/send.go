@@ -267,11 +267,9 @@ func (s *session) probe() {
 // hurry asks the peer not to delay the ack of what is queued.
 func (s *session) hurry() {
 	last := *s.queue.At(s.queue.Len() - 1)
-	if !last.urgent && last.state != stateUnsent {
-		s.asking = true
-		s.push()
-	}
+	s.asking = s.asking || !last.urgent && last.state != stateUnsent
 	last.urgent = true
+	s.push() // a failed packer may have left a recordSubject unsent
 }
 
 // awaitAnswer sets the retry alarm. Acks leave it alone, so that they cost no

@@ -93,18 +93,23 @@ func (i *iface) receiveHello(h *hello) {
 		return // the sentry tells the sender, so that strays cost the worker nothing
 	}
 	s := i.directory.sessions[h.from.incarnation]
-	if h.token != 0 && (s == nil || s.local != h.token) {
-		i.disown(h, s)
-	} else if s, _, err := i.sessionWith(&h.from); err == nil {
-		s.receiveHello(h)
+	switch {
+	case h.token != 0 && (s == nil || s.local != h.token):
+		i.refuse(h, conditionForgotten, s)
+	case s == nil && len(i.directory.sessions) == i.domain.config.MaxPeers:
+		i.refuse(h, conditionFull, nil)
+	default:
+		if s, _, err := i.sessionWith(&h.from); err == nil {
+			s.receiveHello(h)
+		}
 	}
 }
 
-// disown answers a hello to a session that has ended. successor may be nil.
-func (i *iface) disown(h *hello, successor *session) {
-	packet := h.answer(conditionForgotten).encode((*[statusSize]byte)(i.control[:]))
-	if successor != nil {
-		i.send(successor.route, h.from.qpn, packet)
+// refuse answers a hello, by the route of s unless that is nil.
+func (i *iface) refuse(h *hello, why condition, s *session) {
+	packet := h.answer(why).encode((*[statusSize]byte)(i.control[:]))
+	if s != nil {
+		i.send(s.route, h.from.qpn, packet)
 	} else if route, err := i.link.Route(h.from.port); err == nil {
 		i.send(route, h.from.qpn, packet)
 		route.Close()
@@ -153,6 +158,8 @@ func (s *session) receiveStatus(st status) {
 		s.heard = true
 	case st.condition == conditionForgotten && current:
 		s.fail(fmt.Errorf("%w: %v has given up the connection", ucs.ErrPeerFailed, &s.peer))
+	case st.condition == conditionFull && s.remote == 0:
+		s.fail(fmt.Errorf("%w: %v has as many peers as its ud.Config.MaxPeers allows", ucs.ErrPeerFailed, &s.peer))
 	case st.condition == conditionClosed:
 		s.fail(fmt.Errorf("%w: %v has closed its interface", ucs.ErrPeerFailed, &s.peer))
 	case st.condition == conditionStale:

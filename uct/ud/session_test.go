@@ -2,6 +2,7 @@ package ud
 
 import (
 	"errors"
+	"math"
 	"testing"
 	"time"
 
@@ -255,8 +256,29 @@ func TestPeersAreLimited(t *testing.T) {
 	n, a, _, _ := pair(t, nodeOptions{config: Config{MaxPeers: 1}})
 	_, err := a.Connect(n.add(nodeOptions{}).Address(), uct.EndpointConfig{})
 	assert.ErrorContains(t, err, "MaxPeers")
+	late := n.add(nodeOptions{}).connect(a)
+	n.until(failed(late))
+	assert.ErrorContains(t, late.Err(), "MaxPeers")
 	for _, bad := range []Config{{PeerTimeout: -1}, {PeerTimeout: time.Millisecond}, {MaxPeers: -1}, {MaxPeers: maxSlots + 1}} {
 		_, err := bad.resolve()
 		assert.ErrorIs(t, err, ucs.ErrInvalid)
 	}
+}
+
+func TestEndlessIntervalsDoNotOverflow(t *testing.T) {
+	n, a, b, ep := pair(t, nodeOptions{keepalive: math.MaxInt64, config: Config{PeerTimeout: math.MaxInt64}})
+	b.kill()
+	before := n.count
+	n.pass(time.Hour)
+	assert.NoError(t, ep.Err())
+	assert.Equal(t, before, n.count)
+	assert.Positive(t, a.Attributes().PeerTimeout)
+}
+
+func TestFlushEndsAfterAFailedPacker(t *testing.T) {
+	n, a, b, _ := pair(t, nodeOptions{})
+	ep := a.connect(b)
+	_, err := ep.AmBcopy(0, 8, func([]byte) int { return -1 })
+	require.ErrorIs(t, err, ucs.ErrInvalid)
+	require.NoError(t, n.flush(ep))
 }

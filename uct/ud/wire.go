@@ -146,6 +146,8 @@ const (
 	conditionClosed
 	// conditionStale says that another interface has its address now.
 	conditionStale
+	// conditionFull says that the interface takes no more peers.
+	conditionFull
 )
 
 // A status reports on the session that its sender knew by the token about.

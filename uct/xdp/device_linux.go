@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/cilium/ebpf/ringbuf"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
@@ -173,12 +174,20 @@ func (d *device) Close() error {
 	return d.stop()
 }
 
+const maxClosing = 32
+
 func (d *device) stop() error {
 	errs := []error{d.program.close(), d.kernel.Close()}
 	d.reading.Wait()
+	// Each socket waits for an RCU grace period, which they can share.
+	var closing errgroup.Group
+	closing.SetLimit(maxClosing)
 	for index := range d.queues {
-		errs = append(errs, d.queues[index].close())
+		for _, closeSocket := range d.queues[index].closers() {
+			closing.Go(closeSocket)
+		}
 	}
+	errs = append(errs, closing.Wait())
 	if d.frames != nil {
 		errs = append(errs, mem.Unmap(d.frames)) // the kernel keeps the pages for as long as it needs them
 	}

@@ -31,7 +31,8 @@ func TestMain(m *testing.M) {
 // openFirstFree gives a peer process one of a list of hosts to itself.
 func openFirstFree(hosts string) (d *uct.Domain, err error) {
 	for h := range strings.FieldsSeq(hosts) {
-		if d, err = host(h).open(quick); !errors.Is(err, ucs.ErrBusy) {
+		// The kernel takes its time over each socket of a killed process.
+		if d, err = host(h).open(Transport{Config: quick.Config, MaxInterfaces: 1}); !errors.Is(err, ucs.ErrBusy) {
 			break
 		}
 	}

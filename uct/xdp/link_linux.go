@@ -175,7 +175,9 @@ func (r *route) resolve() error {
 func (r *route) Send(qpn uint32, packet []byte) bool {
 	l := r.link
 	if !r.resolved {
-		return true
+		if r.Refresh(); !r.resolved {
+			return true
+		}
 	}
 	if l.holding {
 		l.letGo()

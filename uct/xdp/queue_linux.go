@@ -37,9 +37,9 @@ func (s *socket) create() (err error) {
 	return os.NewSyscallError("create an AF_XDP socket", err)
 }
 
-// bindPatience is how long the kernel may take to release a queue, which it does
-// some time after the last user has closed it or died.
-const bindPatience = 2 * time.Second
+// bindPatience is how long the kernel may take to release a queue. After a
+// process has died, it waits some milliseconds for each of its sockets in turn.
+const bindPatience = 10 * time.Second
 
 func (s *socket) bind(address unix.SockaddrXDP) error {
 	for start := time.Now(); ; time.Sleep(time.Millisecond) {
@@ -91,7 +91,7 @@ type inlet struct {
 }
 
 // open opens the device's queue of the given index, after all before it. It may
-// leave the queue for close when it fails.
+// leave sockets to close when it fails.
 func (q *queue) open(d *device, index int) error {
 	q.frames, q.frameSize = d.frames, uint64(d.frameSize)
 	if err := q.create(); err != nil {
@@ -247,11 +247,12 @@ func (q *queue) start() (again bool, err error) {
 	return true, nil
 }
 
-func (q *queue) close() error {
-	var errs []error
+// closers returns a function to close each of the queue's sockets.
+func (q *queue) closers() []func() error {
+	all := []func() error{func() error { return errors.Join(q.fill.close(), q.sent.close(), q.tx.close(), q.close()) }}
 	for slot := range q.inlets {
 		in := &q.inlets[slot]
-		errs = append(errs, in.rx.close(), in.socket.close())
+		all = append(all, func() error { return errors.Join(in.rx.close(), in.close()) })
 	}
-	return errors.Join(append(errs, q.fill.close(), q.sent.close(), q.tx.close(), q.socket.close())...)
+	return all
 }
