@@ -49,3 +49,18 @@ func testUD(t *testing.T, device, uctPerf string) {
 		})
 	}
 }
+
+// sleepOnUD starts a worker that sleeps until its one endpoint fails.
+func sleepOnUD(t *testing.T, device string) <-chan error {
+	domain, worker := must(mlx5.UD{}.Open(device))(t), must(uct.NewWorker())(t)
+	iface := must(domain.OpenInterface(worker, uct.InterfaceConfig{Keepalive: -1}))(t)
+	ep := must(iface.Connect(iface.Address(), uct.EndpointConfig{}))(t)
+	failure := make(chan error, 1)
+	go func() {
+		_ = worker.ProgressUntil(t.Context(), func() bool { return ep.Err() != nil })
+		err := ep.Err()
+		_, _ = worker.Close(), domain.Close() // the device may be gone
+		failure <- err
+	}()
+	return failure
+}

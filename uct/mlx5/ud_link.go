@@ -1,6 +1,7 @@
 package mlx5
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/gouct/gouct/devx"
@@ -164,7 +165,11 @@ func (l *udLink) Receive() ([][]byte, error) {
 	return l.packets, l.failure
 }
 
-func (l *udLink) Arm() bool { return l.failure == nil && l.queues.Arm() }
+func (l *udLink) Arm() bool {
+	armed := l.failure == nil && l.queues.Arm()
+	l.failure = cmp.Or(l.failure, l.fault)
+	return armed
+}
 
 // Close first fills the last run of sends up to its signaled one, with packets
 // too short to mean anything, and waits for that.

@@ -110,7 +110,10 @@ func (i *iface) Progress() int {
 	if !i.interrupted() && i.broken == nil {
 		var err error
 		if i.arrived, err = i.link.Receive(); err != nil {
-			i.breakDown(fmt.Errorf("%w: %w", ucs.ErrDevice, err))
+			if !errors.Is(err, ucs.ErrDevice) {
+				err = fmt.Errorf("%w: %w", ucs.ErrDevice, err)
+			}
+			i.breakDown(err)
 			return 1
 		}
 	}

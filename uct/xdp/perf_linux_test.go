@@ -12,6 +12,7 @@ import (
 )
 
 func TestPerfVerifiesEveryTest(t *testing.T) {
+	t.Parallel()
 	a, b := cable(t, "")
 	const batch = "../ud/testdata/perf.batch"
 	tests, err := os.ReadFile(batch)

@@ -47,6 +47,7 @@ func exchange(t *testing.T, subject ucttest.Subject, count int) *ucttest.Pair {
 }
 
 func TestLossyRouterAndKernelTraffic(t *testing.T) {
+	t.Parallel()
 	testenv.NeedProgram(t, "nft")
 	a, router, b := routed(t)
 	router.shell(t, `nft 'add table inet lossy; add chain inet lossy wire { type filter hook forward priority 0; }
@@ -123,11 +124,13 @@ func transfer(from, to host, address string) error {
 }
 
 func TestIPv6ThroughARouter(t *testing.T) {
+	t.Parallel()
 	a, _, b := routed(t)
 	exchange(t, between(a, b, Transport{Address: " FD00::1 ", TrafficClass: 0x68}, Transport{Address: "fd00:1::2"}), 500)
 }
 
 func TestGenericModeWithJumboFrames(t *testing.T) {
+	t.Parallel()
 	a, b := cable(t, "mtu 9000") // more than veth's native mode takes
 	b.shell(t, "ip link set eth0 mtu 8000")
 	p := exchange(t, between(a, b, quick, quick), 500)
@@ -136,6 +139,7 @@ func TestGenericModeWithJumboFrames(t *testing.T) {
 }
 
 func TestEveryReceiveQueueIsServed(t *testing.T) {
+	t.Parallel()
 	a, b := cable(t, "numtxqueues 4 numrxqueues 4")
 	// An interface sends on the queue of its slot, and veth keeps the number.
 	p := ucttest.NewPair(t, between(a, b, quick, quick))
@@ -152,11 +156,13 @@ func TestEveryReceiveQueueIsServed(t *testing.T) {
 }
 
 func TestInterfacesOfOneDeviceReachEachOther(t *testing.T) {
+	t.Parallel()
 	a, _ := cable(t, "")
 	exchange(t, between(a, a, quick, quick), 3000)
 }
 
 func TestOthersRoCETrafficReachesTheKernel(t *testing.T) {
+	t.Parallel()
 	a, b := cable(t, "")
 	b.hold(t, quick)
 	b.shell(t, "ip address add 10.0.0.3/24 dev eth0")
@@ -194,6 +200,7 @@ func TestOthersRoCETrafficReachesTheKernel(t *testing.T) {
 }
 
 func TestBusyWorkerIsNotDead(t *testing.T) {
+	t.Parallel()
 	a, b := cable(t, "")
 	p := ucttest.NewPairWith(t, between(a, b, quick, quick), uct.InterfaceConfig{Keepalive: 10 * time.Millisecond})
 	p.Works(p.Endpoint)
@@ -205,6 +212,7 @@ func TestBusyWorkerIsNotDead(t *testing.T) {
 }
 
 func TestPeerIsFollowedToANewMACAddress(t *testing.T) {
+	t.Parallel()
 	a, router, b := routed(t)
 	p := exchange(t, between(a, b, Transport{Generic: true}, Transport{}), 10)
 	assert.Contains(t, p.Domain.Device().Description, "generic mode")
@@ -214,6 +222,7 @@ func TestPeerIsFollowedToANewMACAddress(t *testing.T) {
 }
 
 func TestPermanentNeighbourStaysPermanent(t *testing.T) {
+	t.Parallel()
 	a, b := cable(t, "")
 	b.shell(t, "ip link set eth0 address 02:00:00:00:00:02")
 	a.shell(t, "ip neighbour replace 10.0.0.2 dev eth0 lladdr 02:00:00:00:00:02 nud permanent")
@@ -222,6 +231,7 @@ func TestPermanentNeighbourStaysPermanent(t *testing.T) {
 }
 
 func TestRemovedInterfaceFailsItsEndpoints(t *testing.T) {
+	t.Parallel()
 	a, b := cable(t, "")
 	p := exchange(t, between(a, b, quick, quick), 10)
 	a.shell(t, "ip link delete eth0")
@@ -231,6 +241,7 @@ func TestRemovedInterfaceFailsItsEndpoints(t *testing.T) {
 }
 
 func TestBurstLeavesWithoutProgress(t *testing.T) {
+	t.Parallel()
 	a, b := cable(t, "")
 	p := ucttest.NewPair(t, between(a, b, quick, quick))
 	back := 0
