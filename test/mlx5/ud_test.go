@@ -3,6 +3,7 @@
 package mlx5
 
 import (
+	"errors"
 	"os"
 	"strings"
 	"testing"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/test/guest"
+	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/mlx5"
 	"github.com/gouct/gouct/uct/ucttest"
@@ -55,6 +57,10 @@ func sleepOnUD(t *testing.T, device string) <-chan error {
 	domain, worker := must(mlx5.UD{}.Open(device))(t), must(uct.NewWorker())(t)
 	iface := must(domain.OpenInterface(worker, uct.InterfaceConfig{Keepalive: -1}))(t)
 	ep := must(iface.Connect(iface.Address(), uct.EndpointConfig{}))(t)
+	// The kernel destroys the queues before it takes their doorbell away, and the
+	// model objects to a send in between. So let the handshake end first.
+	var flushed ucs.Completion
+	require.NoError(t, errors.Join(ep.AmShort(0, 0, nil), ep.Flush(uct.FlushRemote, &flushed), ep.Await(t.Context(), &flushed)))
 	failure := make(chan error, 1)
 	go func() {
 		_ = worker.ProgressUntil(t.Context(), func() bool { return ep.Err() != nil })

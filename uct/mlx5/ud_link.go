@@ -174,7 +174,7 @@ func (l *udLink) Arm() bool {
 // Close first fills the last run of sends up to its signaled one, with packets
 // too short to mean anything, and waits for that.
 func (l *udLink) Close() error {
-	for l.posted%udSignal != 0 && l.post(l.lastVector, []byte{0}) {
+	for l.failure == nil && l.posted%udSignal != 0 && l.post(l.lastVector, []byte{0}) {
 	}
 	l.Ring()
 	for start := time.Now(); l.done != l.posted && l.failure == nil && time.Since(start) < ud.DrainPatience; l.reap() {

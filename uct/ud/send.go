@@ -47,7 +47,7 @@ type flush struct {
 // counts as lost.
 const reorderSlack = 3
 
-func (s *sender) init(first uint32, mtu int) {
+func (s *sender) startAt(first uint32, mtu int) {
 	s.acked, s.sent, s.mtu = first, first, mtu
 	s.congestion = newCongestion(first)
 }

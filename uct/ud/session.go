@@ -62,7 +62,7 @@ func (i *iface) sessionWith(peer *address) (s *session, opened bool, err error) 
 	s = &session{iface: i, route: route, peer: *peer}
 	s.holder, _ = route.(Holder)
 	s.local = token(i.random.Uint64()&tokenMask&^(maxSlots-1)) | maxSlots | token(i.takeSlot())
-	s.sender.init(uint32(i.random.Uint64()), min(i.pool.mtu, peer.port.MTU.Bytes()))
+	s.startAt(uint32(i.random.Uint64()), min(i.pool.mtu, peer.port.MTU.Bytes()))
 	s.retry.Ring, s.lateAck.Ring, s.liveness.Ring = s.onRetry, s.onLateAck, s.checkLiveness
 	i.slots[s.local.slot()] = s
 	i.directory.add(s)

@@ -15,7 +15,7 @@ func frameOf(source, destination string, qpn uint32, packet []byte) []byte {
 	route := ibpath.Route{DGID: netip.MustParseAddr(destination).As16(), HopLimit: 64, FlowLabel: 5}
 	t := newTemplate(mac{2, 0, 0, 0, 0, 1}, netip.MustParseAddr(source), 0x123, route)
 	t.setNextHop(mac{2, 0, 0, 0, 0, 2})
-	frame := bytes.Repeat([]byte{0xee}, smallFrame)
+	frame := bytes.Repeat([]byte{0xee}, 2048)
 	return frame[:t.encode(frame, qpn, packet)]
 }
 
