@@ -3,8 +3,6 @@ package uct
 import (
 	"context"
 	"fmt"
-	"runtime"
-	"time"
 
 	"github.com/gouct/gouct/ucs"
 )
@@ -18,11 +16,13 @@ var (
 // called or ctx ends. It returns at once if there is work already, so no
 // wake-up is lost between a Progress and a Wait.
 func (w *Worker) Wait(ctx context.Context) error {
-	if err := w.checkWait(ctx); err != nil {
-		return err
-	}
-	if !w.Arm() {
-		return nil
+	switch {
+	case w.inside:
+		return errInsideCallback
+	case w.closed:
+		return errWorkerClosed
+	case ctx.Err() != nil || !w.Arm():
+		return ctx.Err()
 	}
 	return w.Sleep(ctx)
 }
@@ -52,57 +52,24 @@ func (w *Worker) Sleep(ctx context.Context) error {
 	return ctx.Err()
 }
 
-func (w *Worker) checkWait(ctx context.Context) error {
-	switch {
-	case w.inside:
-		return errInsideCallback
-	case w.closed:
-		return errWorkerClosed
-	}
-	return ctx.Err()
-}
-
 // Wake ends the current Wait, or else the next. Any goroutine may call it.
 func (w *Worker) Wake() { w.poller.Wake() }
-
-const (
-	// spinPolls is how many empty polls come between two looks at the clock.
-	spinPolls = 64
-	// spinTime is about what a sleep and a wake-up cost, so spinning this long
-	// at most doubles the cost of a wait that ends in sleep anyway.
-	spinTime = 20 * time.Microsecond
-)
 
 // ProgressUntil makes progress until done returns true or ctx ends. With nothing
 // to do it spins for some microseconds, and then sleeps.
 func (w *Worker) ProgressUntil(ctx context.Context, done func() bool) error {
-	var idleSince time.Time
-	for idle := 0; !done(); {
-		if err := w.checkWait(ctx); err != nil {
-			return err
-		}
-		if w.Progress() > 0 {
-			idle = 0
-			continue
-		}
-		if idle++; idle%spinPolls != 0 {
-			continue
-		}
-		switch {
-		case idle == spinPolls:
-			idleSince = time.Now()
-		case time.Since(idleSince) < spinTime:
-			runtime.Gosched() // the peer may be a goroutine that needs this thread
-		case done():
-			return nil
-		default:
-			if err := w.Wait(ctx); err != nil && !done() {
-				return err
-			}
-			idle = 0
-		}
+	if w.inside {
+		return errInsideCallback
 	}
-	return nil
+	finished := false
+	err := w.spin.Until(ctx, w, func() bool {
+		finished = done()
+		return finished || w.closed
+	})
+	if err == nil && !finished {
+		return errWorkerClosed
+	}
+	return err
 }
 
 // contextWatch wakes a worker when a context ends. It stays on the last context,

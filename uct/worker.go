@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gouct/gouct/internal/poller"
+	"github.com/gouct/gouct/internal/spin"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -26,6 +27,7 @@ type Worker struct {
 
 	timers []*Timer
 	poller *poller.Poller
+	spin   spin.Policy
 	watch  contextWatch
 }
 

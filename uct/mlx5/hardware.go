@@ -3,10 +3,10 @@ package mlx5
 import (
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 
 	"github.com/gouct/gouct/devx"
+	"github.com/gouct/gouct/internal/ibpath"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
@@ -125,7 +125,6 @@ func (h Hardware) open(name string) (port, error) {
 
 // parseName splits a device's name, and applies its suffix to h.
 func (h *Hardware) parseName(name string) (card string, num int, err error) {
-	bad := fmt.Errorf("%w: %q is not a device name such as mlx5_0:1, mlx5_0:1/devx or mlx5_0:1/verbs", ucs.ErrInvalid, name)
 	name, mode, _ := strings.Cut(name, "/")
 	switch strings.ToLower(mode) {
 	case "":
@@ -134,13 +133,10 @@ func (h *Hardware) parseName(name string) (card string, num int, err error) {
 	case "verbs":
 		h.Mode = devx.ForceVerbs
 	default:
-		return "", 0, bad
+		return "", 0, fmt.Errorf("%w: a device's name may end in /devx or /verbs, not /%s", ucs.ErrInvalid, mode)
 	}
-	card, digits, hasPort := strings.Cut(name, ":")
-	if num, err = strconv.Atoi(digits); hasPort && (err != nil || num < 1) {
-		return "", 0, bad
-	}
-	return card, num, nil
+	card, port, err := ibpath.ParsePortName(name)
+	return card, int(port), err
 }
 
 // firstActive returns port num, or with zero the first that works. If it fails

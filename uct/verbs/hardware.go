@@ -3,10 +3,9 @@ package verbs
 import (
 	"errors"
 	"fmt"
-	"strconv"
-	"strings"
 
 	"github.com/gouct/gouct/ibv"
+	"github.com/gouct/gouct/internal/ibpath"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
@@ -55,10 +54,9 @@ func describePort(device *ibv.Context, port *ibv.Port) uct.Device {
 
 // open opens the named port, or with "" the first usable one.
 func (h Hardware) open(name string) (*ibv.Context, *ibv.Port, error) {
-	card, digits, hasPort := strings.Cut(strings.TrimSpace(name), ":")
-	num, err := strconv.ParseUint(digits, 10, 8)
-	if hasPort && (err != nil || num == 0 || card == "") {
-		return nil, nil, fmt.Errorf("%w: %q is not a device name such as rxe0 or mlx5_0:1", ucs.ErrInvalid, name)
+	card, num, err := ibpath.ParsePortName(name)
+	if err != nil {
+		return nil, nil, err
 	}
 	if card == "" {
 		return h.openFirst()
@@ -67,7 +65,7 @@ func (h Hardware) open(name string) (*ibv.Context, *ibv.Port, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	port, err := device.Port(uint8(num), h.Path)
+	port, err := device.Port(num, h.Path)
 	if err != nil {
 		return nil, nil, errors.Join(err, device.Close())
 	}
