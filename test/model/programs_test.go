@@ -57,7 +57,8 @@ func (d device) testVerbsExamples(t *testing.T) {
 func (d device) testPerftest(t *testing.T) {
 	for _, program := range []string{"ib_write_lat", "ib_read_lat", "ib_atomic_lat"} {
 		t.Run(program, func(t *testing.T) {
-			assert.Regexp(t, `(?m)^ \d+ +20 +\d`, runPair(t, program+" -F -n 20 -d "+d.name+d.withGID("-x")))
+			// The times that follow are "inf" if load spoils perftest's calibration.
+			assert.Regexp(t, `(?m)^ \d+ +20 `, runPair(t, program+" -F -n 20 -d "+d.name+d.withGID("-x")))
 		})
 	}
 }
