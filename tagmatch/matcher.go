@@ -75,6 +75,25 @@ func (m *Matcher[R, M]) searchReceives(tag uint64) (oldest *Entry[R]) {
 // canceled.
 func (m *Matcher[R, M]) Remove(receive *Entry[R]) { m.receives.remove(receive) }
 
+// RemoveNext is Expected and Remove for traffic that arrives in order, and small
+// enough to inline. It may return nil although Expected would not.
+func (m *Matcher[R, M]) RemoveNext(tag uint64) *Entry[R] {
+	e := m.receives.oldest
+	if e == nil || tag&e.mask != e.tag || e.place != listed {
+		return nil
+	}
+	if m.receives.oldest = e.newer; e.newer != nil {
+		e.newer.older, e.newer = nil, nil
+	} else {
+		m.receives.newest = nil
+	}
+	e.place = outside
+	return e
+}
+
+// Keeping reports whether any message is unexpected.
+func (m *Matcher[R, M]) Keeping() bool { return m.messages.oldest != nil }
+
 // Waiting reports whether any receive is posted.
 func (m *Matcher[R, M]) Waiting() bool { return m.receives.oldest != nil }
 

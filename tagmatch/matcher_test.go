@@ -53,13 +53,16 @@ func TestMatcherAgreesWithAPlainList(t *testing.T) {
 				m.Remove(takeFirst(&receives, func(e *entry) bool { return e == victim }))
 				require.False(t, victim.Queued())
 			default:
-				got := m.Expected(tag)
+				got := m.RemoveNext(tag)
+				if got == nil {
+					got = m.Expected(tag)
+				}
 				require.Same(t, takeFirst(&receives, func(e *entry) bool { return matches(e, tag) }), got, "seed %d", seed)
-				if got != nil {
-					m.Remove(got)
-				} else {
+				if got == nil {
 					m.Keep(e, tag)
 					messages = append(messages, e)
+				} else if got.Queued() {
+					m.Remove(got)
 				}
 			}
 		}

@@ -68,9 +68,9 @@ func (a *activeChannel) arriveWhole(id uint64, data []byte) {
 
 // offer runs a message's handler, and reports whether it is done with it.
 func (a *activeChannel) offer(id uint64, data []byte) bool {
-	ep := a.ep
-	a.running = true
-	defer func() { a.running = false }()
+	ep, inside := a.ep, a.ep.w.inside
+	a.running, ep.w.inside = true, true
+	defer func() { a.running, ep.w.inside = false, inside }()
 	switch handlers := ep.w.handlers; {
 	case id <= math.MaxUint16 && ep.config.Handler != nil:
 		a.paused = !ep.config.Handler(uint16(id), data)

@@ -11,6 +11,7 @@ type channel struct {
 	ep     *Endpoint
 	number uint64
 
+	quick  int // see Endpoint.reroute
 	credit int // what the peer will hold for us
 	sends  requestList
 

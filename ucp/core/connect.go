@@ -112,6 +112,7 @@ func (ep *Endpoint) Commit() error {
 			ch.credit += int(ep.peer.Window)
 		}
 	}
+	ep.reroute()
 	ep.kick()
 	if ep.parting.early {
 		ep.hearGoodbye(false)

@@ -23,8 +23,9 @@ type Endpoint struct {
 	w         *Worker
 	main      lane
 	peerToken uint64
-	shortData int // the longest data that sendWord takes, or -1
-	wholeData int // the longest message that is sent without choosing a protocol
+	shortData int  // the most that fits a short message after one word, or -1
+	wholeData int  // the longest message that is sent without choosing a protocol
+	direct    bool // see reroute
 	phase     phase
 	offload   offloadState
 	tags      channel
@@ -194,6 +195,7 @@ func (ep *Endpoint) stop(err error) {
 	if ep.err == nil {
 		ep.err = err
 	}
+	ep.reroute()
 	for _, ch := range ep.channels() {
 		ch.stop(err)
 	}

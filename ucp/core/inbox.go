@@ -19,28 +19,33 @@ type Inbox struct {
 // Recv receives a matching message into buf. Of one that is too long it keeps
 // the start, and ends with a *tagmatch.TruncatedError.
 func (in *Inbox) Recv(tag, mask uint64, buf []byte, r *Request) error {
-	if r.unusable() {
-		return errRequestBusy
-	}
-	r.buf, r.limit = buf, 0
-	return in.recv(tag, mask, r)
+	return in.recv(tag, mask, buf, 0, r)
 }
 
 // RecvNew is Recv into a new slice as long as the message, up to limit bytes.
 // Request.Bytes returns it.
 func (in *Inbox) RecvNew(tag, mask uint64, limit int, r *Request) error {
-	if r.unusable() {
-		return errRequestBusy
-	}
 	if limit < 0 {
 		return fmt.Errorf("%w: a receive cannot have a limit of %d bytes", ucs.ErrInvalid, limit)
 	}
-	r.buf, r.limit = nil, limit
-	return in.recv(tag, mask, r)
+	return in.recv(tag, mask, nil, limit, r)
 }
 
-func (in *Inbox) recv(tag, mask uint64, r *Request) error {
-	r.err, r.length = nil, 0
+func (in *Inbox) recv(tag, mask uint64, buf []byte, limit int, r *Request) error {
+	if r.unusable() {
+		return errRequestBusy
+	}
+	r.buf, r.limit, r.err, r.length, r.inbox, r.entry.Value = buf, limit, nil, 0, in, r
+	if in.matcher.Keeping() || in.offload != nil || in.err != nil {
+		return in.seek(tag, mask, r)
+	}
+	r.state = posted
+	in.matcher.Post(&r.entry, tag, mask)
+	return nil
+}
+
+// seek is the rest of recv when there may be more to do than to post r.
+func (in *Inbox) seek(tag, mask uint64, r *Request) error {
 	if e := in.matcher.Probe(tag, mask); e != nil {
 		e.Value.claim()
 		e.Value.deliver(r)
@@ -49,8 +54,7 @@ func (in *Inbox) recv(tag, mask uint64, r *Request) error {
 	if in.err != nil {
 		return in.err
 	}
-	r.state, r.inbox, r.entry.Value = posted, in, r
-	if in.offload != nil {
+	if r.state = posted; in.offload != nil {
 		in.offload.Post(&r.entry, tag, mask)
 	} else {
 		in.matcher.Post(&r.entry, tag, mask)

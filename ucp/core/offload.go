@@ -50,12 +50,12 @@ func (w *Worker) startOffload(t *transport, iface *uct.Interface) error {
 	if err := iface.SetTagHandlers(uct.TagHandlers{Eager: o.unexpectedEager, Rendezvous: o.unexpectedRendezvous}); err != nil {
 		return err
 	}
+	w.offload, w.chores = o, true
 	for ep := range w.endpoints {
-		if ep.offload.bypasses {
+		if ep.reroute(); ep.offload.bypasses {
 			o.Suspend()
 		}
 	}
-	w.offload, w.chores = o, true
 	return nil
 }
 

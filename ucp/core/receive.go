@@ -23,20 +23,13 @@ func (h *header) eager() int {
 	return h.length
 }
 
-// arriveWhole is arrive for a message that is all there and wants no answer. It
-// reports whether a receive was waiting.
-func (ch *channel) arriveWhole(tag uint64, data []byte) bool {
-	r := ch.inbox.expected(tag)
-	if r == nil || len(data) > len(r.buf) {
+// arriveWhole is arrive for a message that is all there and wants no answer.
+func (ch *channel) arriveWhole(tag uint64, data []byte) {
+	if r := ch.inbox.expected(tag); r != nil && len(data) <= len(r.buf) {
+		ch.fill(r, tag, data)
+	} else {
 		ch.place(r, &header{tag: tag, length: len(data)}, data)
-		return r != nil
 	}
-	ep := ch.ep
-	r.tag, r.ep, r.length = tag, ep, copy(r.buf, data)
-	ep.counters.Received.add(len(data))
-	ep.w.complete(r)
-	ch.consume(len(data) + messageCost)
-	return true
 }
 
 // arrive takes the first packet of a message, which fixes its place in the order.

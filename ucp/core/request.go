@@ -171,11 +171,14 @@ func (r *Request) start(ep *Endpoint, k kind, buf []byte) {
 func (w *Worker) complete(r *Request) {
 	if r.Done == nil {
 		r.state = idle
-		return
+	} else {
+		w.callLater(r)
 	}
-	w.callLater(r)
 }
 
+// callLater stays out of line so that complete need not.
+//
+//go:noinline
 func (w *Worker) callLater(r *Request) {
 	r.state, w.chores = ending, true
 	w.ended.Push(r)

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"hash/crc32"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -36,7 +37,7 @@ const (
 	closingPoll = 2 * time.Millisecond
 )
 
-var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+var castagnoli = sync.OnceValue(func() *crc32.Table { return crc32.MakeTable(crc32.Castagnoli) })
 
 // lapOf is never zero, which is what a new ring holds.
 func lapOf(position uint64) uint32 { return uint32(position/ringSlots%63) + 1 }
@@ -44,7 +45,7 @@ func lapOf(position uint64) uint32 { return uint32(position/ringSlots%63) + 1 }
 func slotEnd(position uint64) uint64 { return (position%ringSlots + 1) * slotSize }
 
 func checksum(token uint64, fields uint32, body []byte) uint64 {
-	return uint64(crc32.Update(uint32(token)^fields, castagnoli, body))
+	return uint64(crc32.Update(uint32(token)^fields, castagnoli(), body))
 }
 
 // A ringWriter is the sender's end.
@@ -118,6 +119,7 @@ func (ep *Endpoint) ringControlSent(kind controlKind) {
 	switch kind {
 	case ctlRingStart:
 		ep.main.ring = ep.ringOut
+		ep.reroute()
 	case ctlRingStopped:
 		ep.closeRingOut()
 	}
@@ -127,6 +129,7 @@ func (ep *Endpoint) closeRingOut() {
 	if ep.ringOut != nil {
 		closeKey(ep.ringOut.key)
 		ep.ringOut, ep.main.ring = nil, nil
+		ep.reroute()
 	}
 }
 
@@ -154,6 +157,7 @@ func (ep *Endpoint) considerRing() {
 		return
 	}
 	ep.ringIn = &ringReader{ep: ep, region: region}
+	ep.reroute()
 	w.rings, w.chores = append(w.rings, ep.ringIn), true
 	key, _ := region.PackKey() // fails only once the region is closed
 	ep.tell(control{kind: ctlRingOffer, blob: key})
@@ -168,6 +172,7 @@ func (ep *Endpoint) closeRingIn() {
 		_ = r.region.Close() // what will not close stays with the domain
 		ep.w.rings = slices.DeleteFunc(ep.w.rings, func(other *ringReader) bool { return other == r })
 		ep.ringIn = nil
+		ep.reroute()
 		ep.postponeRing()
 	}
 }

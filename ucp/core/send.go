@@ -34,7 +34,8 @@ func (ch *channel) canSendNow(n int) bool {
 	return n <= ch.ep.wholeData && ch.credit >= n+messageCost && ch.sends.head == nil
 }
 
-func (ch *channel) send(tag uint64, buf []byte, r *Request) error {
+// sendAny is send in full.
+func (ch *channel) sendAny(tag uint64, buf []byte, r *Request) error {
 	if r.unusable() || !ch.canSendNow(len(buf)) || ch.sendWhole(tag, buf) != nil {
 		return ch.enqueue(kindSend, tag, buf, r)
 	}
@@ -58,12 +59,9 @@ func (ch *channel) enqueue(k kind, tag uint64, buf []byte, r *Request) error {
 
 func (ch *channel) sendWhole(tag uint64, buf []byte) (err error) {
 	ep, id := ch.ep, idTagged+uct.AmID(ch.number)
-	switch {
-	case ch.byDevice():
+	if ch.byDevice() {
 		err = ep.sendEagerByDevice(tag, 0, buf)
-	case len(buf) <= ep.shortData && ep.main.ring == nil:
-		err = ep.sendWord(id, tag, buf)
-	default:
+	} else {
 		err = ep.main.send(id, buf, tag)
 	}
 	if err == nil {

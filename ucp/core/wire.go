@@ -40,14 +40,6 @@ func flag(b bool) uint64 {
 // room returns the most data that one message of a kind carries.
 func (ep *Endpoint) room(id uct.AmID) int { return ep.fragment - wordsOf[id]*wordSize }
 
-// sendWord is send on the main lane, for one word and up to shortData bytes.
-func (ep *Endpoint) sendWord(id uct.AmID, word uint64, data []byte) error {
-	b := ep.w.scratch[:wordSize+len(data)]
-	binary.LittleEndian.PutUint64(b, word)
-	copy(b[wordSize:], data)
-	return ep.main.link.AmShort(id, ep.peerToken, b)
-}
-
 // send posts one message, whose data must fit its room.
 func (l *lane) send(id uct.AmID, data []byte, words ...uint64) error {
 	if l.ring != nil {
@@ -89,22 +81,9 @@ func pack(dst []byte, words []uint64, data []byte) int {
 // token is dropped: its endpoint has gone, or never was.
 func (w *Worker) handler(id uct.AmID) uct.Handler {
 	if id == idTagged {
-		return w.handleTagged
+		return w.taggedHandler()
 	}
 	return func(m uct.Message) { w.dispatch(id, m) }
-}
-
-// handleTagged is dispatch, cut short for the most frequent message.
-func (w *Worker) handleTagged(m uct.Message) {
-	if b := m.Data; len(b) >= 2*wordSize {
-		if ep := w.tokens.find(word(b, 0)); ep != nil && ep.phase == open && ep.ringIn == nil && w.offload == nil {
-			if ep.tags.arriveWhole(word(b, 1), b[2*wordSize:]) && !ep.tags.inbox.matcher.Waiting() {
-				m.Enough()
-			}
-			return
-		}
-	}
-	w.dispatch(idTagged, m)
 }
 
 func (w *Worker) dispatch(id uct.AmID, m uct.Message) {

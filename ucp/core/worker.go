@@ -17,7 +17,7 @@ type Worker struct {
 	Inbox
 	uct     *uct.Worker
 	tokens  tokenTable
-	inside  bool // Progress is on the stack
+	inside  bool // a callback may be on the stack
 	chores  bool // the lists below may hold work, or there are rings or an offload to see to
 	closed  bool
 	scratch [maxShort]byte
@@ -71,8 +71,6 @@ func (w *Worker) Progress() int {
 	if w.inside {
 		return 0
 	}
-	w.inside = true
-	defer w.leave()
 	events := w.uct.Progress()
 	if w.chores {
 		events += w.doChores(events)
@@ -87,6 +85,8 @@ func (w *Worker) leave() { w.inside = false }
 const maxDrainPolls = 1024
 
 func (w *Worker) doChores(arrived int) int {
+	w.inside = true
+	defer w.leave()
 	events := w.pollRings()
 	arrived += events
 	if w.offload != nil {
