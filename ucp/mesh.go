@@ -54,8 +54,6 @@ const (
 	// a pause that doubles each time.
 	maxDials   = 6
 	firstPause = 10 * time.Millisecond
-	// headStart is how long one of a rank's addresses is dialed before the next too.
-	headStart = 100 * time.Millisecond
 )
 
 var (
@@ -76,35 +74,13 @@ func NewMesh(address string, config MeshConfig) (*Mesh, error) {
 	if err := m.open(address, config.Config); err != nil {
 		return nil, fmt.Errorf("ucp: listen on %s: %w", address, err)
 	}
-	hosts, err := reachableAt(m.socket.Addr().(*net.TCPAddr))
+	place, err := placeOf(m.socket.Addr().(*net.TCPAddr))
 	if err != nil {
 		return nil, errors.Join(err, m.Close())
 	}
-	m.address = m.secret + "@" + strings.Join(hosts, ",")
+	m.address = m.secret + "@" + place
 	m.serve(m.admit)
 	return m, nil
-}
-
-// maxHosts keeps an address short enough for a launcher's key-value store.
-const maxHosts = 12
-
-// reachableAt lists the hosts and ports of a socket, loopback last.
-func reachableAt(socket *net.TCPAddr) ([]string, error) {
-	if !socket.IP.IsUnspecified() {
-		return []string{socket.String()}, nil
-	}
-	addresses, err := net.InterfaceAddrs()
-	if err != nil {
-		return nil, err
-	}
-	var hosts []string
-	port := strconv.Itoa(socket.Port)
-	for _, a := range addresses {
-		if subnet, ok := a.(*net.IPNet); ok && subnet.IP.IsGlobalUnicast() && len(hosts) < maxHosts {
-			hosts = append(hosts, net.JoinHostPort(subnet.IP.String(), port))
-		}
-	}
-	return append(hosts, net.JoinHostPort("127.0.0.1", port)), nil
 }
 
 // Address returns what other members' Lookup must return for this rank. Whoever
@@ -251,66 +227,6 @@ func (m *Mesh) dial(ctx context.Context, rank int, address string, p *meshPeer) 
 		return errCrossed
 	}
 	return p.endTurn(h.propose(p.conn))
-}
-
-// knock returns the handshake that the member at an address has let in. Any of its
-// hosts may be unreachable, or somebody else, so each gets only a head start.
-func (m *Mesh) knock(ctx context.Context, address string) (*handshake, error) {
-	secret, list, found := strings.Cut(address, "@")
-	if !found {
-		return nil, fmt.Errorf("%w: Lookup returned something that is not a Mesh's address", ucs.ErrInvalid)
-	}
-	type answer struct {
-		h   *handshake
-		err error
-	}
-	hosts := strings.Split(list, ",")
-	answers := make(chan answer, len(hosts))
-	race, stop := context.WithCancel(ctx)
-	defer stop()
-	var winner *handshake
-	var errs []error
-	for asked, answered := 0, 0; answered < asked || asked < len(hosts) && race.Err() == nil; {
-		var next <-chan time.Time
-		if asked < len(hosts) && race.Err() == nil {
-			go func(host string) {
-				h, err := m.knockAt(race, host, secret)
-				answers <- answer{h, err}
-			}(hosts[asked])
-			asked, next = asked+1, time.After(headStart)
-		}
-		select {
-		case <-next:
-		case a := <-answers:
-			answered++
-			if a.err == nil && a.h.rebind(ctx) && winner == nil {
-				winner = a.h
-				stop()
-			} else if errs = append(errs, a.err); a.err == nil {
-				a.h.close()
-			}
-		}
-	}
-	if winner == nil {
-		return nil, errors.Join(append(errs, context.Cause(ctx))...)
-	}
-	return winner, nil
-}
-
-func (m *Mesh) knockAt(ctx context.Context, host, secret string) (*handshake, error) {
-	h, err := dialHandshake(ctx, host)
-	if err != nil {
-		return nil, err
-	}
-	answer, err := h.introduce(note{Secret: secret, Rank: m.rank})
-	if err == nil && answer.Busy {
-		err = errCrossed
-	}
-	if err != nil {
-		h.close()
-		return nil, fmt.Errorf("%s: %w", host, err)
-	}
-	return h, nil
 }
 
 // Close stops listening, and closes all connections as Conn.Close does. Closing

@@ -17,10 +17,10 @@ type Worker struct {
 	Inbox
 	uct     *uct.Worker
 	tokens  tokenTable
+	scratch [maxShort]byte
 	inside  bool // a callback may be on the stack
 	chores  bool // the lists below may hold work, or there are rings or an offload to see to
 	closed  bool
-	scratch [maxShort]byte
 
 	ended   ucs.Queue[*Request]  // their Done is owed a call
 	filling ucs.Queue[*Endpoint] // their oldest Read has some bytes
@@ -157,25 +157,11 @@ func (w *Worker) ProgressUntil(ctx context.Context, done func() bool) error {
 	if w.inside {
 		return errInsideCallback
 	}
-	for idle := w.spin.Begin(); !done(); {
-		switch {
-		case w.closed:
-			return errWorkerClosed
-		case ctx.Err() != nil:
-			return ctx.Err()
-		case w.Progress() > 0:
-			idle.Worked()
-		case idle.Again():
-		case idle.Patient():
-			idle.Yield()
-		case w.Arm():
-			if err := w.Sleep(ctx); err != nil && !done() {
-				return err
-			}
-			idle.Woke()
-		}
+	err := w.spin.Until(ctx, w, func() bool { return w.closed || done() })
+	if w.closed {
+		return errWorkerClosed
 	}
-	return nil
+	return err
 }
 
 // Close closes the worker's endpoints, as Endpoint.Close does, and its memory.

@@ -9,11 +9,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gouct/gouct/internal/stagger"
 	"github.com/gouct/gouct/ucs"
 )
-
-// stagger is how long one candidate has before the next is dialed as well.
-const stagger = 100 * time.Millisecond
 
 // A pairing finds the one connection of an endpoint, among those that it dials
 // and those that its peer does. It belongs to the switchboard's goroutines.
@@ -96,11 +94,7 @@ func (p *pairing) settle(err error) {
 }
 
 func (p *pairing) dialAll(routes []netip.AddrPort) {
-	for _, route := range routes {
-		if p.ctx.Err() != nil {
-			return
-		}
-		turn, next := context.WithCancel(p.ctx)
+	stagger.Start(p.ctx, routes, func(route netip.AddrPort, next func()) {
 		p.begin()
 		p.board.running.Go(func() {
 			defer next()
@@ -110,8 +104,7 @@ func (p *pairing) dialAll(routes []netip.AddrPort) {
 				p.end(nil)
 			}
 		})
-		sleep(turn, stagger)
-	}
+	})
 }
 
 func (p *pairing) dial(route netip.AddrPort) error {
