@@ -78,10 +78,14 @@ func (ep *Endpoint) AtomicPost32(op AtomicOp, value uint32, key *RemoteKey, offs
 // AtomicFetch64 applies add, and, or, xor or swap to a remote 64-bit word, and
 // stores its old value in result.
 func (ep *Endpoint) AtomicFetch64(op AtomicOp, value uint64, key *RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {
+	return ep.fast.AtomicFetch64(op, value, key, offset, result, comp)
+}
+
+func (g *general) AtomicFetch64(op AtomicOp, value uint64, key *RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {
 	if op == AtomicCompareSwap {
 		return errFetchCompares
 	}
-	return atomicFetch(ep, Atomic{Op: op, Size: 8, Value: value}, key, offset, result, comp)
+	return atomicFetch((*Endpoint)(g), Atomic{Op: op, Size: 8, Value: value}, key, offset, result, comp)
 }
 
 // AtomicFetch32 is AtomicFetch64 for a 32-bit word.

@@ -165,5 +165,6 @@ type FastPath interface {
 	PutZcopy(buf []byte, region *Region, key *RemoteKey, offset uint64, comp *ucs.Completion) error
 	GetZcopy(buf []byte, region *Region, key *RemoteKey, offset uint64, comp *ucs.Completion) error
 	AtomicPost64(op AtomicOp, value uint64, key *RemoteKey, offset uint64) error
+	AtomicFetch64(op AtomicOp, value uint64, key *RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error
 	PostBatch(ops []BatchOp) (int, error)
 }

@@ -125,6 +125,11 @@ func (q *queuePair) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteK
 	return nil
 }
 
+// AtomicFetch64 waits a round trip anyway, so it takes the general path.
+func (q *queuePair) AtomicFetch64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {
+	return q.host.General().AtomicFetch64(op, value, key, offset, result, comp)
+}
+
 // finish ends a post that needs a signal, or another doorbell than BlueFlame.
 func (q *queuePair) finish(b *mlx5hw.Block, comp *ucs.Completion) error {
 	signal := comp != nil || q.ep.SignalDue()
