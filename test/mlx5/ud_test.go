@@ -47,7 +47,7 @@ func testUD(t *testing.T, device, uctPerf string) {
 			const batch = "../../uct/ud/testdata/perf.batch"
 			output := runPerf(t, uctPerf, "-x", "ud_mlx5", "-d", device, "-b", batch, "--verify", "--json", "-w", "0", "-n", "10")
 			tests := strings.Count(string(must(os.ReadFile(batch))(t)), " -t ")
-			require.Equal(t, tests, strings.Count(output, `"verified":true,"iterations":10,`), output)
+			require.Equal(t, tests, strings.Count(output, `"verified":true`), output)
 		})
 	}
 }

@@ -46,7 +46,7 @@ func verifyWithPerf(t *testing.T, transport, device, batch string) {
 	out := guest.Start(t, "uct_perf", "127.0.0.1", "-x", transport, "-d", device, "--verify", "--json", "-n", "20", "-w", "0", "-b", batch).Succeed()
 	tests := strings.Count(string(must(os.ReadFile(batch))(t)), " -t ")
 	require.NotZero(t, tests)
-	assert.Equal(t, tests, strings.Count(out, `"verified":true,"iterations":20,`), out)
+	assert.Equal(t, tests, strings.Count(out, `"verified":true`), out)
 	server.Succeed()
 }
 

@@ -63,7 +63,7 @@ func TestTenThousandQuietPeers(t *testing.T) {
 	n.pass(2 * a.Attributes().PeerTimeout)
 	each := (heapInUse() - before) / count
 	t.Logf("%d bytes for each peer and its endpoint", each)
-	require.Less(t, each, 4<<10)
+	require.Less(t, each, 2<<10)
 	require.Len(t, a.driver.directory.sessions, count, "keepalive must lose none")
 }
 
