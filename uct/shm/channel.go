@@ -15,14 +15,12 @@ import (
 const kindLink = uct.NumAmIDs
 
 const (
-	// burst is the most frames that one Progress takes from one channel.
-	burst = 256
 	// roomStep is how much a reader frees between two looks for a waiting writer.
 	// A writer waits only with more than that unread.
 	roomStep = ringSize / 8
 	// longRun is how many frames a sender fences, with its receiver never parking,
-	// before it leaves the barrier to the receiver.
-	longRun = 1024
+	// before it stops: see settleTime.
+	longRun = 128
 )
 
 // A channel is one side of a connection, as its worker sees it. It is active,
@@ -32,22 +30,25 @@ type channel struct {
 	peerParked *uint64
 	fenced     bool // each frame is followed by a barrier
 	run        int  // fenced frames since the peer last parked
+	out        outflow
 
-	rx       reader
-	roomMark uint64 // rx's position at the last look for a waiting writer
-	blocked  bool   // tx has refused a frame
-	active   bool
-	used     bool // since the interface last parked its idle channels
-	link     *softrma.Link
+	rx           reader
+	in           inflow
+	messageKinds uint8  // frames of lower kinds go to their handlers
+	roomMark     uint64 // rx's position at the last look for a waiting writer
+	blocked      bool   // tx has refused a frame
+	busy         bool   // progress has more to do than look for a frame
+	active       bool
+	used         bool // since the interface last parked its idle channels
+	broken       bool // nothing more is read
+	link         *softrma.Link
 
 	iface      *iface
 	connection *connection
 	peer       *peer
-	peerSlot   int  // in the peer's bell; negative until it is known
-	barriers   bool // the peer can impose one
+	peerSlot   int // in the peer's bell; negative until it is known
 	// endpoint is the dialer's own, or the one that the acceptor's peer dialed, if any.
 	endpoint *endpoint
-	broken   bool // nothing more is read
 
 	tidiedAt, discardedAt uint64 // positions of tx
 }
@@ -57,8 +58,12 @@ func (c *channel) init(i *iface, conn *connection, peerName name, host softrma.H
 	c.iface, c.connection, c.peer, c.peerSlot = i, conn, i.holdPeer(peerName), -1
 	c.tx = writer{cursor: s.cursor(me), readerAt: s.word(other, readPosition)}
 	c.rx = reader{cursor: s.cursor(other), readerAt: s.word(me, readPosition)}
+	c.out.milestone, c.in.milestone = s.word(me, milestone), s.word(other, milestone)
 	c.peerParked, c.fenced = s.word(other, parked), true
 	c.link = softrma.NewLink(softrma.PackChannel(c.sendLink), maxMessage, &i.domain.table, host)
+	if me == acceptor {
+		c.messageKinds = uct.NumAmIDs
+	}
 	i.enroll(c)
 }
 
@@ -67,31 +72,35 @@ func (c *channel) own(word control) *uint64 {
 }
 
 // reserve makes sure of room for a frame that tx does not know to fit.
-func (c *channel) reserve(length int) error {
-	ok, err := c.tx.reserve(length)
+func (c *channel) reserve(next uint64) error {
+	ok, err := c.tx.reserve(next)
 	switch {
 	case err != nil:
 		c.fail(err)
 		return err
 	case !ok:
-		c.blocked = true
+		c.blocked, c.busy = true, true
 		c.iface.activate(c)
 		return ucs.ErrNoResource
 	}
+	c.pace(next - c.tx.offset)
 	return nil
 }
 
 func (c *channel) send(kind uint8, size int, pack uct.Packer) (int, error) {
-	if !c.tx.fits(size) {
-		if err := c.reserve(size); err != nil {
+	w, h := &c.tx, shape(size)
+	body, next := layout(w.offset, h, size)
+	if !w.fits(next) {
+		if err := c.reserve(next); err != nil {
 			return 0, err
 		}
 	}
-	n, err := pack.Into(c.tx.body(size))
+	n, err := pack.Into(w.data[body:][:size])
 	if err != nil {
 		return 0, err
 	}
-	if c.tx.publish(kind, n); c.mustSignal() {
+	_, next = layout(w.offset, h, n)
+	if w.publish(h|newHeader(w.offset, kind, n), next); c.mustSignal() {
 		c.signal()
 	}
 	return n, nil
@@ -110,7 +119,7 @@ func (c *channel) signal() {
 		c.run = 0
 		c.setFenced(true)
 		c.ringPeer()
-	} else if c.run++; c.run >= longRun && c.barriers && takesBarriers() {
+	} else if c.run++; c.run >= longRun {
 		c.setFenced(false)
 	}
 }
@@ -138,73 +147,8 @@ func (c *channel) ringPeer() {
 	}
 }
 
-// progress is Progress for one active channel.
-func (c *channel) progress() (events int) {
-	if c.blocked && c.tx.readerMoved() {
-		c.blocked = false
-		events++
-	}
-	events += c.receive(burst)
-	if !c.blocked && !c.broken && c.link.Busy() {
-		events += c.link.Progress()
-	}
-	c.used = c.used || events > 0
-	return events
-}
-
-// hasWork reports whether progress would do anything.
-func (c *channel) hasWork() bool {
-	if _, arrived := c.rx.peek(); arrived {
-		return true
-	}
-	if c.blocked {
-		return c.tx.readerMoved()
-	}
-	return c.link.Busy()
-}
-
-func (c *channel) receive(limit int) (n int) {
-	for ; n < limit && !c.broken; n++ {
-		word, arrived := c.rx.peek()
-		if !arrived {
-			break
-		}
-		raceReceived()
-		switch kind, body, ok := c.rx.take(word); {
-		case ok && kind < kindLink && c.connection.side == acceptor:
-			if !c.link.Refused() {
-				c.iface.host.Deliver(uct.AmID(kind), body)
-			}
-		case ok && kind == kindLink:
-			if err := c.link.Receive(body); err != nil {
-				c.fail(err)
-			}
-		default:
-			c.fail(violation("a corrupt frame %#x in the shared ring", uint32(word)))
-		}
-		if c.rx.position()-c.roomMark >= roomStep {
-			c.offerRoom()
-		}
-	}
-	if n > 0 {
-		c.rx.release()
-	}
-	return n
-}
-
-func (c *channel) offerRoom() {
-	c.roomMark = c.rx.position()
-	c.rx.release()
-	if fullBarrier(); atomic.LoadUint64(c.peerParked)&wantsRoom != 0 {
-		c.ringPeer()
-	}
-}
-
-// drain takes all that a peer that has gone can have left.
-func (c *channel) drain() { c.receive(ringSize / frameAlign) }
-
-// askForBell is the first half of parking. It reports whether the peer must be
-// put through a barrier before hasWork can be believed.
+// askForBell is the first half of parking. It reports whether the peer is sending
+// without barriers.
 func (c *channel) askForBell() bool {
 	wants := uint64(wantsFrames)
 	if c.blocked {

@@ -16,7 +16,7 @@ import (
 // crossMemory copies to and from a peer's private memory by system call.
 //
 // The calls take a PID, which may be another process's by the time they run. So
-// each read also fetches the peer's token. Each write follows such a read, and
+// the peer's token is read after each read and before each write. A write also
 // starts with a byte at an address that only the peer is likely to have mapped,
 // where in any other process it stops.
 type crossMemory struct {
@@ -35,13 +35,13 @@ const (
 // newCrossMemory tries the calls on the process that sent welcome.
 func newCrossMemory(pid int, welcome note, l ledger) crossMemory {
 	x := crossMemory{pid, l.token(), welcome.LedgerAt, welcome.BellAt + canaryOffset}
-	if pid == 0 || !x.read(nil, 0) {
+	if pid == 0 || !x.isPeer() {
 		return crossMemory{}
 	}
 	return x
 }
 
-// A batch is the local side of one call: a spare buffer, and then the user's.
+// A batch is the local side of one call: a place for the canary, and then the user's.
 type batch struct {
 	local  [1 + softrma.MaxIOV]unix.Iovec
 	count  int
@@ -81,18 +81,19 @@ func (x *crossMemory) settle(moved, want int, err error) bool {
 	return err == nil && moved == want
 }
 
-func remoteSpans(spareAt uint64, spare int, address uint64, length int) [2]unix.RemoteIovec {
-	return [2]unix.RemoteIovec{{Base: uintptr(spareAt), Len: spare}, {Base: uintptr(address), Len: length}}
+// isPeer reports whether the PID is still the peer's.
+func (x *crossMemory) isPeer() bool {
+	var token [tokenSize]byte
+	local, remote := []unix.Iovec{{Base: &token[0], Len: tokenSize}}, []unix.RemoteIovec{{Base: uintptr(x.tokenAt), Len: tokenSize}}
+	n, err := unix.ProcessVMReadv(x.pid, local, remote, 0)
+	return x.settle(n, tokenSize, err) && bytes.Equal(token[:], x.token)
 }
 
 func (x *crossMemory) read(iov []uct.IOV, address uint64) bool {
 	return inBatches(iov, address, func(b batch, address uint64) bool {
-		var token [tokenSize]byte
-		b.local[0] = unix.Iovec{Base: &token[0], Len: tokenSize}
-		remote := remoteSpans(x.tokenAt, tokenSize, address, b.length)
-		n, err := unix.ProcessVMReadv(x.pid, b.local[:b.count], remote[:], 0)
-		return x.settle(n, tokenSize+b.length, err) && bytes.Equal(token[:], x.token)
-	})
+		n, err := unix.ProcessVMReadv(x.pid, b.local[1:b.count], []unix.RemoteIovec{{Base: uintptr(address), Len: b.length}}, 0)
+		return x.settle(n, b.length, err)
+	}) && x.isPeer()
 }
 
 var canary byte
@@ -113,12 +114,12 @@ func (ep *endpoint) crossPut(iov []uct.IOV, key *uct.RemoteKey, offset uint64) b
 	atomic.StoreUint64(ep.own(writing), region.digest)
 	defer atomic.StoreUint64(ep.own(writing), 0)
 	return inBatches(iov, region.key.address()+offset, func(b batch, address uint64) bool {
-		if !ep.peer.ledger.vouchesFor(key) || atomic.LoadUint64(ep.connection.segment.word(acceptor, gone)) != 0 || !x.read(nil, 0) {
+		if !ep.peer.ledger.vouchesFor(key) || atomic.LoadUint64(ep.connection.segment.word(acceptor, gone)) != 0 || !x.isPeer() {
 			return false
 		}
 		b.local[0] = unix.Iovec{Base: &canary, Len: 1}
-		remote := remoteSpans(x.canaryAt, 1, address, b.length)
-		n, err := unix.ProcessVMWritev(x.pid, b.local[:b.count], remote[:], 0)
+		remote := []unix.RemoteIovec{{Base: uintptr(x.canaryAt), Len: 1}, {Base: uintptr(address), Len: b.length}}
+		n, err := unix.ProcessVMWritev(x.pid, b.local[:b.count], remote, 0)
 		return x.settle(n, 1+b.length, err)
 	})
 }

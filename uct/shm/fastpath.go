@@ -15,19 +15,48 @@ import (
 // fastPath is an endpoint as its uct.FastPath.
 type fastPath endpoint
 
-func (f *fastPath) AmShort(id uct.AmID, header uint64, payload []byte) error {
-	n := uct.AmHeaderSize + len(payload)
-	if id >= uct.NumAmIDs || n > maxMessage || !f.tx.fits(n) || f.link.Fenced() {
-		return f.host.General().AmShort(id, header, payload)
+// AmShort and PutShort make no call for the smallest sizes, and so spill no
+// register. While a store waits for a line that the peer holds, every later one
+// takes a place in the processor's queue, and a full queue stalls it.
+
+func (f *fastPath) AmShort(id uct.AmID, first uint64, payload []byte) error {
+	w, n := &f.tx, uct.AmHeaderSize+len(payload)
+	at := w.offset % ringSize
+	_, next := layout(at, 0, n)
+	if id >= uct.NumAmIDs || len(payload) > 2*wordSize || len(payload)%wordSize != 0 || !w.fits(next) || f.link.Fenced() {
+		return f.amShortOfAnySize(id, first, payload)
 	}
-	body := f.tx.body(n)
-	binary.LittleEndian.PutUint64(body, header)
-	if len(payload) > 0 {
-		copy(body[uct.AmHeaderSize:], payload)
+	// This is send and publish, for a frame that does not end the lap.
+	frame := w.data[at : at+5*wordSize]
+	w.offset = next
+	if len(payload) == 0 {
+		*mem.Uint64(frame[2*wordSize:]) = 0
+	} else {
+		*mem.Uint64(frame[4*wordSize:]) = 0
+		*mem.Uint64(frame[2*wordSize:]) = binary.LittleEndian.Uint64(payload)
+		*mem.Uint64(frame[3*wordSize:]) = binary.LittleEndian.Uint64(payload[len(payload)-wordSize:])
 	}
-	f.tx.publish(uint8(id), n)
+	*mem.Uint64(frame[wordSize:]) = first
+	raceSent()
+	storeRelease(mem.Uint64(frame), uint64(newHeader(at, uint8(id), n)))
 	f.host.Count(uct.OpAmShort, n)
 	if f.mustSignal() {
+		f.signal()
+	}
+	return nil
+}
+
+func (f *fastPath) amShortOfAnySize(id uct.AmID, first uint64, payload []byte) error {
+	w, n := &f.tx, uct.AmHeaderSize+len(payload)
+	body, next := layout(w.offset, 0, n)
+	if id >= uct.NumAmIDs || n > maxMessage || f.link.Fenced() || !w.fits(next) && f.reserve(next) != nil {
+		return f.host.General().AmShort(id, first, payload)
+	}
+	f.host.Count(uct.OpAmShort, n)
+	h := newHeader(w.offset, uint8(id), n)
+	binary.LittleEndian.PutUint64(w.data[body:], first)
+	copy(w.data[body+uct.AmHeaderSize:], payload)
+	if w.publish(h, next); f.mustSignal() {
 		f.signal()
 	}
 	return nil
@@ -37,7 +66,11 @@ func (f *fastPath) PutShort(data []byte, key *uct.RemoteKey, offset uint64) erro
 	if len(data) <= maxMessage-softrma.PutOverhead && f.host.CanPut(key, offset, len(data)) && !f.link.Fenced() {
 		if region := f.peer.recentlyMapped(key); region != nil {
 			f.host.Count(uct.OpPutShort, len(data))
-			copy(region[offset:], data)
+			if len(data) == wordSize {
+				binary.NativeEndian.PutUint64(region[offset:offset+wordSize], binary.NativeEndian.Uint64(data))
+			} else {
+				copy(region[offset:], data)
+			}
 			return nil
 		}
 	}
@@ -54,6 +87,10 @@ func (f *fastPath) PutZcopy(buf []byte, from *uct.Region, key *uct.RemoteKey, of
 		}
 	}
 	return f.host.General().PutZcopy(buf, from, key, offset, comp)
+}
+
+func (f *fastPath) GetZcopy(buf []byte, to *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
+	return f.host.General().GetZcopy(buf, to, key, offset, comp)
 }
 
 func (f *fastPath) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64) error {

@@ -27,7 +27,10 @@ type iface struct {
 	active  []*channel
 	summary *uint64 // the bell's
 	armed   bool
-	polls   uint // counts towards parking idle channels
+	turn    uint       // counts calls to Progress
+	polls   uint       // counts towards parking idle channels
+	batches uint       // counts the times that frames were received
+	flowing []*channel // those that owe their readers a last milestone
 	host    *uct.InterfaceHost
 	board   switchboard
 
@@ -43,6 +46,9 @@ type iface struct {
 
 	tidyInterval time.Duration // negative for never
 	tidyTimer    *uct.Timer
+
+	settling    []*channel // parked, and owed a last look
+	settleTimer *uct.Timer
 }
 
 func (d *domain) OpenInterface(host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
@@ -60,7 +66,7 @@ func (d *domain) OpenInterface(host *uct.InterfaceHost, config uct.InterfaceConf
 		tidyInterval: cmp.Or(config.Keepalive, defaultTidyInterval),
 	}
 	_, _ = rand.Read(i.address.name[:]) // documented never to fail
-	i.summary, i.tidyTimer = i.bell.summary(), host.NewTimer(i.tidy)
+	i.summary, i.tidyTimer, i.settleTimer = i.bell.summary(), host.NewTimer(i.tidy), host.NewTimer(i.settle)
 	i.board = switchboard{domain: d, bell: &i.bell, bellFD: page.fd, wake: host.Wake}
 	if err := errors.Join(host.Watch(eventfd), i.board.start(i.address.name)); err != nil {
 		return nil, errors.Join(err, i.Close())
@@ -152,6 +158,7 @@ func (i *iface) ended(c *channel, err error) {
 
 func (i *iface) Close() error {
 	i.tidyTimer.Stop()
+	i.settleTimer.Stop()
 	for _, c := range i.channels {
 		if c != nil {
 			c.close(farewellClosed)

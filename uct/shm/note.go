@@ -17,8 +17,7 @@ type note struct {
 	Kind    noteKind
 
 	// Of a hello and a welcome.
-	Barriers bool   // the sender can impose a barrier on its peer
-	Slot     uint16 // the channel's, in the sender's bell
+	Slot uint16 // the channel's, in the sender's bell
 	// Of a hello.
 	From     name
 	Endpoint uint64 // the id that was dialed, or zero

@@ -85,7 +85,7 @@ func (c *channel) meet(e event) error {
 		}
 		c.peer.bell = bell{page, eventfd}
 	}
-	c.peerSlot, c.barriers = int(e.note.Slot), e.note.Barriers
+	c.peerSlot = int(e.note.Slot)
 	return nil
 }
 

@@ -6,6 +6,9 @@ import (
 	"os"
 	"slices"
 	"sync/atomic"
+	"time"
+
+	"github.com/gouct/gouct/internal/cycles"
 )
 
 const (
@@ -22,11 +25,19 @@ func (i *iface) Progress() (events int) {
 	if i.armed || atomic.LoadUint64(i.summary) != 0 || i.board.news.Load() {
 		events = i.attend()
 	}
+	i.turn++
 	// Callbacks may add channels, but remove none.
 	for _, c := range i.active {
-		if c.hasWork() {
+		if c.busy || c.rx.peek() != 0 {
 			events += c.progress()
 		}
+	}
+	if len(i.flowing) > 0 {
+		i.endIdleFlows()
+	} else if events == 0 {
+		// Reading the counter is a shorter pause than the processor's own. A loop that
+		// polls a line without one takes half as long again to see it change.
+		cycles.Now()
 	}
 	if len(i.active) > alwaysPolled {
 		if i.polls += uint(len(i.active)); i.polls >= parkAfter {
@@ -58,7 +69,11 @@ func (i *iface) attend() (events int) {
 }
 
 func (i *iface) Arm() bool {
-	if i.board.news.Load() || slices.ContainsFunc(i.active, (*channel).needsPolling) {
+	for _, c := range i.flowing {
+		c.endFlow()
+	}
+	i.flowing = slices.Delete(i.flowing, 0, len(i.flowing))
+	if i.board.news.Load() || slices.ContainsFunc(i.active, (*channel).hasWork) {
 		return false
 	}
 	for _, c := range i.active {
@@ -71,24 +86,62 @@ func (i *iface) Arm() bool {
 	return i.bell.arm()
 }
 
-func (c *channel) needsPolling() bool { return !c.broken && c.hasWork() }
+// A sender stores a frame and then loads the receiver's parked flag, while a
+// receiver stores that flag and then looks for a frame. One sees the other only
+// if both put a full barrier between, which would halve the message rate. So a
+// sender in a long run drops its barrier, and says so. Its last frame may then
+// still be on its way out of the core when the receiver parks, so the receiver
+// looks again once such a store must have landed.
+const (
+	// settleTime is many times what a store takes.
+	settleTime = 2 * time.Microsecond
+	// lastSettleTime is for a last look, from a timer, in case it took longer.
+	lastSettleTime = 5 * time.Millisecond
+)
 
 // parkIdle parks the active channels that have not been used since its last call.
 func (i *iface) parkIdle() {
 	i.polls = 0
-	barrier := false
+	unsettled := false
 	for _, c := range i.active {
-		barrier = !c.used && c.askForBell() || barrier
+		if !c.used && c.askForBell() {
+			if unsettled = true; !slices.Contains(i.settling, c) {
+				i.settling = append(i.settling, c)
+			}
+		}
 	}
-	safe := !barrier || !canImposeBarrier() || imposeBarrier()
+	if unsettled {
+		settled := sinceStart() + settleTime
+		i.settleTimer.Reset(lastSettleTime)
+		spinUntil(settled)
+	}
 	i.active = slices.DeleteFunc(i.active, func(c *channel) bool {
-		if !c.used && (!safe || c.needsPolling()) {
+		if !c.used && c.hasWork() {
 			atomic.StoreUint64(c.own(parked), 0)
 			return false
 		}
 		c.active, c.used = c.used, false
 		return !c.active
 	})
+}
+
+func (i *iface) settle() {
+	for _, c := range i.settling {
+		if i.channels[c.connection.slot] == c && c.hasWork() {
+			i.activate(c)
+		}
+	}
+	i.settling = slices.Delete(i.settling, 0, len(i.settling))
+}
+
+var processStart = time.Now()
+
+func sinceStart() time.Duration { return time.Since(processStart) }
+
+func spinUntil(t time.Duration) {
+	for sinceStart() < t {
+		continue
+	}
 }
 
 func (i *iface) activate(c *channel) {
@@ -115,6 +168,9 @@ func (i *iface) enroll(c *channel) {
 
 func (i *iface) withdraw(c *channel) {
 	i.channels[c.connection.slot] = nil
+	if c.out.flowing {
+		i.flowing = slices.DeleteFunc(i.flowing, func(other *channel) bool { return other == c })
+	}
 	if c.active {
 		i.active = slices.DeleteFunc(i.active, func(other *channel) bool { return other == c })
 	}

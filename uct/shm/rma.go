@@ -48,6 +48,7 @@ func (ep *endpoint) answered(fds []int) {
 // posted makes sure that Progress sends what the link has left over.
 func (ep *endpoint) posted(err error) error {
 	if ep.link.Busy() {
+		ep.busy = true
 		ep.iface.activate(&ep.channel)
 	}
 	return err

@@ -30,7 +30,7 @@ const (
 	// lineSize keeps apart words that different cores write. Some processors
 	// fetch cache lines in pairs.
 	lineSize    = 128
-	controlSize = 2 * 2 * lineSize
+	controlSize = 2 * 3 * lineSize
 	largestPage = 64 << 10
 	halfSegment = (controlSize + ringBytes + largestPage - 1) &^ (largestPage - 1)
 	segmentSize = 2 * halfSegment
@@ -44,6 +44,8 @@ const (
 	readPosition control = 0
 	// parked says what the side wants its bell rung for. The ringer clears it.
 	parked control = lineSize
+	// milestone is a recent position in the side's own ring: see flow.go.
+	milestone control = 2 * lineSize
 	// unfenced is set while the side sends without barriers.
 	unfenced control = lineSize + wordSize
 	// writing, of the dialer, is the digest of the region that it is writing to
@@ -59,12 +61,10 @@ const (
 	wantsRoom
 )
 
-func (s segment) word(of side, c control) *uint64 { return mem.Uint64(s[int(of)*2*lineSize+int(c):]) }
+func (s segment) word(of side, c control) *uint64 { return mem.Uint64(s[int(of)*3*lineSize+int(c):]) }
 
-func (s segment) cursor(writer side) (c cursor) {
-	c.data = (*[ringBytes]byte)(s[max(controlSize, int(writer)*halfSegment):])
-	c.startLap(0)
-	return c
+func (s segment) cursor(writer side) cursor {
+	return cursor{data: (*[ringBytes]byte)(s[max(controlSize, int(writer)*halfSegment):])}
 }
 
 // discard gives the pages of a drained ring back to the system.

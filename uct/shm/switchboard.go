@@ -231,7 +231,7 @@ func (s *switchboard) greet(hello event) (err error) {
 	s.strangers = slices.DeleteFunc(s.strangers, func(other *connection) bool { return other == c })
 	s.domain.admit(c)
 	welcome := note{
-		Kind: noteWelcome, Barriers: canImposeBarrier(), Slot: uint16(c.slot),
+		Kind: noteWelcome, Slot: uint16(c.slot),
 		LedgerAt: mem.Addr(s.domain.ledger.bytes), BellAt: mem.Addr(s.bell.page),
 	}
 	err = sendNote(c.fd, welcome, s.bellFD, s.bell.eventfd, s.domain.ledger.fd)
@@ -307,7 +307,7 @@ func (s *switchboard) call(c *connection, hello note, segmentFD int) (err error)
 	if c.slot, err = s.takeSlot(); err != nil {
 		return err
 	}
-	hello.Kind, hello.Barriers, hello.Slot = noteHello, canImposeBarrier(), uint16(c.slot)
+	hello.Kind, hello.Slot = noteHello, uint16(c.slot)
 	if err = sendNote(c.fd, hello, s.bellFD, s.bell.eventfd, segmentFD); err != nil {
 		err = fmt.Errorf("%w: %w", ucs.ErrUnreachable, err)
 	} else {

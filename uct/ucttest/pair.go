@@ -22,7 +22,7 @@ type Pair struct {
 	// Endpoint is connected to the peer's first endpoint.
 	Endpoint *uct.Endpoint
 
-	t       *testing.T
+	t       testing.TB
 	subject Subject
 	attr    uct.Attributes
 }
@@ -32,12 +32,12 @@ type Pair struct {
 const noKeepalive = -1
 
 // NewPair returns a pair with keepalive off. It is closed when the test ends.
-func NewPair(t *testing.T, s Subject) *Pair {
+func NewPair(t testing.TB, s Subject) *Pair {
 	return NewPairWith(t, s, uct.InterfaceConfig{Keepalive: noKeepalive})
 }
 
 // NewPairWith is NewPair with settings, of which the peer shares Keepalive.
-func NewPairWith(t *testing.T, s Subject, config uct.InterfaceConfig) *Pair {
+func NewPairWith(t testing.TB, s Subject, config uct.InterfaceConfig) *Pair {
 	n := newNode(t, func() (*uct.Domain, error) { return s.Open(Initiator) }, config)
 	t.Cleanup(func() { assert.NoError(t, n.close()) })
 	p := &Pair{Node: n, Peer: StartPeer(t, s, config.Keepalive), t: t, subject: s, attr: n.Interface.Attributes()}

@@ -14,14 +14,14 @@ import (
 // progress by itself. In this process it does so inside Pair.Until, which keeps
 // a test on one goroutine.
 type Peer struct {
-	t     *testing.T
+	t     testing.TB
 	node  *Node // nil for a child
 	child *child
 	awake bool // node makes progress in the background
 }
 
 // StartPeer starts a target, which is closed when the test ends.
-func StartPeer(t *testing.T, s Subject, keepalive time.Duration) *Peer {
+func StartPeer(t testing.TB, s Subject, keepalive time.Duration) *Peer {
 	p := &Peer{t: t}
 	if s.Process != nil {
 		p.child = startChild(t, s.Process, keepalive)

@@ -98,7 +98,7 @@ type child struct {
 	killed, ended  bool
 }
 
-func startChild(t *testing.T, p *Process, keepalive time.Duration) *child {
+func startChild(t testing.TB, p *Process, keepalive time.Duration) *child {
 	require.Empty(t, os.Getenv(peerVariable), "TestMain must call ucttest.ServePeer")
 	stdin, calls, err := os.Pipe()
 	require.NoError(t, err)
@@ -122,13 +122,13 @@ func startChild(t *testing.T, p *Process, keepalive time.Duration) *child {
 	return c
 }
 
-func (c *child) call(t *testing.T, index int, arg, result any) {
+func (c *child) call(t testing.TB, index int, arg, result any) {
 	t.Helper()
 	require.NoError(t, errors.Join(c.out.Encode(index), c.out.Encode(arg)), "calling the peer process")
 	c.await(t, result)
 }
 
-func (c *child) await(t *testing.T, result any) {
+func (c *child) await(t testing.TB, result any) {
 	t.Helper()
 	require.NoError(t, c.answers.SetReadDeadline(time.Now().Add(patience)))
 	var failure string

@@ -14,5 +14,12 @@ func fullBarrier() {
 	atomic.AddUint32(&word, 0)
 }
 
-// pause idles for some tens of cycles.
-func pause()
+// prefetch starts loading every stride'th byte of b.
+//
+//go:noescape
+func prefetch(b []byte, stride uint64)
+
+// prefetchToWrite starts taking the cache lines of b from other cores.
+//
+//go:noescape
+func prefetchToWrite(b []byte)

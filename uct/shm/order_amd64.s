@@ -1,7 +1,0 @@
-//go:build linux
-
-#include "textflag.h"
-
-TEXT ·pause(SB), NOSPLIT, $0-0
-	PAUSE
-	RET

@@ -1,0 +1,142 @@
+//go:build linux
+
+package shm
+
+import (
+	"bytes"
+	"encoding/binary"
+	"math"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/ucttest"
+)
+
+// A testRing is both ends of a ring on the heap.
+type testRing struct {
+	w writer
+	r reader
+}
+
+func newTestRing(lap uint64) *testRing {
+	c, readerAt := cursor{data: new([ringBytes]byte), lap: lap}, &lap
+	return &testRing{writer{cursor: c, tail: lap, readerAt: readerAt}, reader{cursor: c, readerAt: readerAt}}
+}
+
+func (ring *testRing) write(t *testing.T, data []byte) bool {
+	w, h := &ring.w, shape(len(data))
+	body, next := layout(w.offset, h, len(data))
+	if !w.fits(next) {
+		ok, err := w.reserve(next)
+		if require.NoError(t, err); !ok {
+			return false
+		}
+	}
+	copy(w.data[body:], data)
+	w.publish(h|newHeader(w.offset, 0, len(data)), next)
+	return true
+}
+
+// The writer keeps a stale position while the reader catches up, and both cross
+// each power of two at which a narrower counter would wrap.
+func TestRingNeverOverwritesOrStaysFull(t *testing.T) {
+	random := rand.NewChaCha8([32]byte{})
+	pool := make([]byte, 2*maxMessage)
+	_, _ = random.Read(pool)
+	rng := rand.New(random)
+	for _, lap := range []uint64{0, 1<<31 - ringSize, 1<<32 - ringSize, 1<<63 - ringSize, math.MaxUint64 - ringSize + 1} {
+		ring := newTestRing(lap)
+		var unread [][]byte
+		for range 40 {
+			next := func() []byte { return pool[rng.IntN(maxMessage):][:rng.IntN(maxMessage+1)>>rng.IntN(12)] }
+			data := next()
+			for ; ring.write(t, data); data = next() {
+				unread = append(unread, data)
+			}
+			require.Greater(t, ring.w.position()-ring.r.position(), uint64(roomStep), "a writer waits only where a reader will look for it")
+			for range 1 + rng.IntN(len(unread)) {
+				h := ring.r.peek()
+				require.True(t, h.validAt(ring.r.offset) && bytes.Equal(unread[0], ring.r.take(h)))
+				unread = unread[1:]
+			}
+			ring.r.release()
+			require.Equal(t, len(unread) == 0, ring.r.peek() == 0)
+		}
+		require.Greater(t, ring.r.position()-lap, uint64(4*ringSize))
+	}
+}
+
+func TestWriterRefusesImpossibleReadPositions(t *testing.T) {
+	for _, position := range []uint64{ringSize - 1, 3 * ringSize, math.MaxUint64} {
+		ring := newTestRing(ringSize)
+		for ring.write(t, make([]byte, 100)) {
+			continue
+		}
+		*ring.w.readerAt = position
+		_, err := ring.w.reserve(ringSize)
+		require.ErrorIs(t, err, ucs.ErrProtocol)
+	}
+}
+
+func driverOf(ep *uct.Endpoint) *endpoint { return (*uct.EndpointHost)(ep).Driver().(*endpoint) }
+
+// loopback returns two endpoints of one interface, connected to each other.
+func loopback(t testing.TB, p *ucttest.Pair) (a, b *uct.Endpoint) {
+	a, err := p.Interface.NewEndpoint(uct.EndpointConfig{})
+	require.NoError(t, err)
+	b, err = p.Interface.NewEndpoint(uct.EndpointConfig{})
+	require.NoError(t, err)
+	require.NoError(t, a.Connect(b.Address()))
+	require.NoError(t, b.Connect(a.Address()))
+	p.Until("the welcomes", func() bool { return driverOf(a).ready && driverOf(b).ready })
+	return a, b
+}
+
+// FuzzSegment writes any bytes over the control words and the start of a live
+// channel's rings. Whatever becomes of that channel, the rest must work.
+func FuzzSegment(f *testing.F) {
+	frame := func(h header, body ...byte) []byte {
+		return append(binary.NativeEndian.AppendUint64(nil, uint64(h)), body...)
+	}
+	f.Add([]byte{}, frame(newHeader(0, 1, 3), 1, 2, 3), []byte{}, uint32(0))
+	f.Add([]byte{}, frame(newHeader(0, kindLink, 1), 4), frame(newHeader(0, kindLink, 9)), uint32(0))
+	f.Add([]byte{}, frame(wide|newHeader(ringSize-frameAlign, 2, maxMessage)), []byte{}, uint32(ringSize-frameAlign))
+	f.Add(bytes.Repeat([]byte{0x70}, controlSize), frame(newHeader(0, 0, maxMessage+1)), frame(newHeader(0, 0, 0)), uint32(0))
+	f.Fuzz(func(t *testing.T, control, forward, back []byte, offset uint32) {
+		p := ucttest.NewPair(t, inProcess(Transport{}))
+		a, b := loopback(t, p)
+		sender, receiver := driverOf(a), driverOf(b).inbound
+		at := uint64(offset) % ringSize &^ (frameAlign - 1)
+		sender.tx.offset, receiver.rx.offset, receiver.in.streak = at, at, minStreak
+		copy(sender.connection.segment[:controlSize], control)
+		copy(sender.tx.data[at:], forward)
+		copy(sender.rx.data[:], back)
+		sender.iface.activate(&sender.channel)
+		for range 20 {
+			p.Worker.Progress()
+			_ = a.AmShort(1, 0, make([]byte, maxMessage/2))
+			p.Worker.Arm()
+		}
+		p.Works(p.Endpoint)
+	})
+}
+
+func FuzzNote(f *testing.F) {
+	f.Add(note{Kind: noteHello, Slot: 7}.encode(), 3)
+	f.Add(note{Kind: noteGoodbye, Reason: farewellProtocol}.encode(), 0)
+	f.Add([]byte("GET / HTTP/1.1\r\n"), 0)
+	f.Fuzz(func(t *testing.T, b []byte, fds int) {
+		n, err := decodeNote(b, fds)
+		if err != nil {
+			require.ErrorIs(t, err, ucs.ErrProtocol)
+			return
+		}
+		require.Equal(t, b, n.encode())
+		require.Equal(t, noteFDs[n.Kind], fds)
+		require.Error(t, farewellErrors[n.Reason])
+	})
+}
