@@ -90,18 +90,43 @@ func (f *fastPath) PutZcopy(buf []byte, from *uct.Region, key *uct.RemoteKey, of
 }
 
 func (f *fastPath) GetZcopy(buf []byte, to *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
+	if f.host.CanSend(buf, to) && to.Access()&uct.ReadOnly == 0 && f.host.CanGet(key, offset, len(buf)) && !f.link.Fenced() {
+		if region := f.peer.recentlyMapped(key); region != nil {
+			f.host.Count(uct.OpGetZcopy, len(buf))
+			f.host.Finished(comp)
+			copy(buf, region[offset:])
+			return nil
+		}
+	}
 	return f.host.General().GetZcopy(buf, to, key, offset, comp)
 }
 
 func (f *fastPath) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64) error {
-	if op == uct.AtomicAdd && offset%8 == 0 && f.host.CanAtomic(key, offset, 8) && !f.link.Fenced() {
+	if op == uct.AtomicAdd && offset%wordSize == 0 && f.host.CanAtomic(key, offset, wordSize) && !f.link.Fenced() {
 		if region := f.peer.recentlyMapped(key); region != nil {
-			f.host.Count(uct.OpAtomicPost, 8)
-			atomic.AddUint64(mem.Uint64(region[offset:]), value)
+			f.host.Count(uct.OpAtomicPost, wordSize)
+			atomic.AddUint64(mem.Uint64(region[offset:offset+wordSize]), value)
 			return nil
 		}
 	}
 	return f.host.General().AtomicPost64(op, value, key, offset)
+}
+
+func (f *fastPath) AtomicFetch64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {
+	if (op == uct.AtomicAdd || op == uct.AtomicSwap) && result != nil &&
+		offset%wordSize == 0 && f.host.CanAtomic(key, offset, wordSize) && !f.link.Fenced() {
+		if region := f.peer.recentlyMapped(key); region != nil {
+			if word := mem.Uint64(region[offset : offset+wordSize]); op == uct.AtomicAdd {
+				*result = atomic.AddUint64(word, value) - value
+			} else {
+				*result = atomic.SwapUint64(word, value)
+			}
+			f.host.Count(uct.OpAtomicFetch, wordSize)
+			f.host.Finished(comp)
+			return nil
+		}
+	}
+	return f.host.General().AtomicFetch64(op, value, key, offset, result, comp)
 }
 
 func (f *fastPath) PostBatch(ops []uct.BatchOp) (int, error) { return f.host.General().PostBatch(ops) }
