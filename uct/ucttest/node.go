@@ -94,8 +94,10 @@ func (n *Node) background() {
 	}
 	go func() {
 		defer close(done)
-		for !stopping.Load() {
-			if n.Worker.Progress() == 0 && n.Worker.Wait(context.Background()) != nil {
+		// Progress comes first, or a quick run of calls could starve the node.
+		for {
+			idle := n.Worker.Progress() == 0
+			if stopping.Load() || idle && n.Worker.Wait(context.Background()) != nil {
 				return
 			}
 		}
