@@ -1,0 +1,307 @@
+package soak
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/internal/testenv"
+	"github.com/gouct/gouct/uct/ucttest"
+)
+
+const (
+	hostCount = 3
+	// pairConnections is how many connections each pair of hosts keeps.
+	pairConnections = 2
+	// roundLength is the time between two checks of what host 0 holds.
+	roundLength = 20 * time.Second
+	// idleGrowth allows for the pools of an open interface, which stay at their
+	// peak, and closedGrowth for the test's own records.
+	idleGrowth, closedGrowth = 16 << 20, 1 << 20
+)
+
+// A director runs the soak on one bed.
+type director struct {
+	t      *testing.T // the round's
+	soak   *testing.T
+	bed    bed
+	random *rand.Rand
+	hosts  [hostCount]host
+
+	connections []*connection
+	totals      totals
+}
+
+type host struct {
+	*ucttest.Peer
+	// shaky is until when new connections may fail from an outage that is over.
+	shaky time.Time
+}
+
+type connection struct {
+	id    int
+	hosts [2]int
+	// open says which ends have been neither retired nor killed.
+	open   [2]bool
+	status [2]status
+	// excused says that a fault may make the connection fail.
+	excused bool
+	// deadline, if set, is when the open ends must have failed and gone quiet.
+	deadline time.Time
+}
+
+type totals struct {
+	Operations, Bytes                       uint64
+	Connections, Verified, Aborted, Failed  int
+	Kills, Stops, Cuts, Mischiefs, Refusals int
+	Outages                                 int
+}
+
+// soak runs the whole soak on a bed.
+func soak(t *testing.T, newBed func(*testing.T) bed) {
+	testenv.CheckLeaks(t)
+	heap := testenv.HeapInUse()
+	t.Cleanup(func() { checkHeap(t, heap, closedGrowth, "after closing") })
+	t.Run("open", func(t *testing.T) {
+		d := &director{t: t, soak: t, bed: newBed(t), random: rand.New(rand.NewPCG(seed, 0))}
+		d.startHost(0)
+		defer d.stopHost(0)
+		d.hosts[0].Pause() // so that the goroutine which drives it is not taken for a leak
+		idle, start := testenv.HeapInUse(), time.Now()
+		for n := 1; time.Since(start) < length && !t.Failed(); n++ {
+			t.Run(fmt.Sprint("round", n), func(t *testing.T) { d.round(t, min(length-time.Since(start), roundLength)) })
+			d.t = t
+			checkHeap(t, idle, idleGrowth, "between rounds")
+		}
+		t.Logf("seed %d, %v: %+v; the idle heap grew by %d KiB", seed, time.Since(start).Round(time.Second), d.totals, (testenv.HeapInUse()-idle)>>10)
+		require.Positive(t, d.totals.Operations)
+	})
+}
+
+func checkHeap(t *testing.T, before, allowed int, when string) {
+	if grown := testenv.HeapInUse() - before; grown > allowed && !t.Failed() {
+		t.Errorf("%s the heap has grown by %d KiB", when, grown>>10)
+	}
+}
+
+// round starts and ends with host 0 alone and idle.
+func (d *director) round(t *testing.T, length time.Duration) {
+	d.t = t
+	if !d.bed.conn || d.totals.Connections > 0 { // a Listener opens its transport on first use
+		testenv.CheckLeaks(t)
+	}
+	d.hosts[0].Resume()
+	defer func() {
+		time.Sleep(blip) // for it to notice that the others have gone
+		d.hosts[0].Pause()
+		forgetClosed(d.hosts[0].Peer, ucttest.None{})
+	}()
+	for h := 1; h < hostCount; h++ {
+		d.startHost(h)
+		defer d.stopHost(h)
+	}
+	end := time.Now().Add(length)
+	var deck []func()
+	for len(deck) > 0 || time.Now().Before(end) {
+		d.replenish()
+		d.pause(20 * time.Millisecond)
+		if len(deck) == 0 {
+			deck = d.shuffle(time.Until(end))
+		}
+		deck[0]()
+		deck = deck[1:]
+		d.tend()
+	}
+	for len(d.connections) > 0 {
+		d.finish(d.connections[0])
+	}
+}
+
+func (d *director) pause(most time.Duration) { time.Sleep(time.Duration(d.random.Int64N(int64(most)))) }
+
+func (d *director) startHost(h int) {
+	d.hosts[h].Peer = ucttest.StartPeer(d.t, d.bed.subject(h), keepalive)
+	moveIn(d.hosts[h].Peer, casting{d.bed.conn, d.bed.device(h), d.random.Uint64()})
+	d.hosts[h].Detach()
+}
+
+// stopHost closes a host in good order, if it runs.
+func (d *director) stopHost(h int) {
+	if peer := d.hosts[h].Peer; peer != nil {
+		d.hosts[h].Peer = nil
+		moveOut(peer, ucttest.None{})
+		peer.Close()
+	}
+}
+
+// replenish replaces the connections that are on their way out.
+func (d *director) replenish() {
+	for a := range hostCount {
+		for b := range a {
+			live := 0
+			for _, c := range d.connections {
+				if c.joins(a) && c.joins(b) && c.deadline.IsZero() {
+					live++
+				}
+			}
+			for ; live < pairConnections; live++ {
+				d.mustConnect(pick(d.random, [2]int{a, b}, [2]int{b, a}))
+			}
+		}
+	}
+}
+
+func (c *connection) joins(h int) bool { return c.side(h) >= 0 }
+
+// side returns which open end is on a host, or -1.
+func (c *connection) side(h int) int {
+	if side := slices.Index(c.hosts[:], h); side >= 0 && c.open[side] {
+		return side
+	}
+	return -1
+}
+
+func (d *director) peer(c *connection, side int) *ucttest.Peer { return d.hosts[c.hosts[side]].Peer }
+
+func (d *director) shaky(hosts [2]int) bool {
+	return time.Now().Before(d.hosts[hosts[0]].shaky) || time.Now().Before(d.hosts[hosts[1]].shaky)
+}
+
+func (d *director) mustConnect(hosts [2]int) {
+	excused := d.shaky(hosts)
+	if failure := d.connect(hosts); failure != "" && !excused {
+		d.t.Fatalf("connecting hosts %v: %s", hosts, failure)
+	}
+}
+
+// connect makes a connection and starts its traffic, or says why it could not.
+func (d *director) connect(hosts [2]int) (failure string) {
+	d.totals.Connections++
+	c := &connection{id: d.totals.Connections, hosts: hosts, excused: d.shaky(hosts)}
+	p := plan{Connection: c.id, Lanes: 1 + d.random.IntN(8), Slot: min(minSlot<<d.random.IntN(13), d.bed.maxSlot)}
+	p.Lanes = min(p.Lanes, 2*d.bed.maxSlot/p.Slot)
+	p.Pace = min(pick(d.random, 4, 32, 1024), d.bed.maxPace)
+	var offers [2]offer
+	for side := 0; side < 2 && failure == ""; side++ {
+		p.Seed, p.Dials, c.open[side] = d.random.Uint64(), side == 0, true
+		o := openEnd(d.peer(c, side), p)
+		offers[side], failure = o.Offer, o.Failure
+	}
+	eager := oneIn(d.random, 8) // one end sends before the other has connected
+	for side := 0; side < 2 && failure == ""; side++ {
+		failure = connectEnd(d.peer(c, side), meeting{c.id, offers[1-side]})
+		if failure == "" && side == 0 && eager {
+			startEnd(d.peer(c, 0), c.id)
+		}
+	}
+	if failure != "" {
+		d.retire(c, 0, 1)
+		return failure
+	}
+	if !eager {
+		startEnd(d.peer(c, 0), c.id)
+	}
+	startEnd(d.peer(c, 1), c.id)
+	d.connections = append(d.connections, c)
+	return ""
+}
+
+func (d *director) retire(c *connection, sides ...int) {
+	for _, side := range sides {
+		if c.open[side] {
+			c.open[side] = false
+			retireEnd(d.peer(c, side), c.id)
+		}
+	}
+}
+
+// doom says that the connection's open ends must fail.
+func (c *connection) doom() {
+	if c.excused = true; c.deadline.IsZero() {
+		c.deadline = time.Now().Add(patience)
+	}
+}
+
+func (d *director) collect(h int) {
+	r := takeReport(d.hosts[h].Peer, ucttest.None{})
+	d.totals.Operations += r.Operations
+	d.totals.Bytes += r.Bytes
+	for _, c := range d.connections {
+		if side := c.side(h); side >= 0 {
+			c.status[side] = r.Ends[c.id]
+		}
+	}
+}
+
+// tend looks at every connection, and retires the ends that have failed.
+func (d *director) tend() {
+	for h := range d.hosts {
+		d.collect(h)
+	}
+	if d.soak.Failed() {
+		d.t.FailNow()
+	}
+	for _, c := range d.connections {
+		for side, s := range c.status {
+			switch {
+			case !c.open[side]:
+			case s.Failure != "" && !c.excused:
+				d.fail(c, "failed, though no fault explains that")
+			case s.Failure != "" && s.Running == 0:
+				// The other end loses its window, so it fails even if it was not told.
+				c.doom()
+				d.totals.Failed++
+				d.retire(c, side)
+			case !c.deadline.IsZero() && time.Now().After(c.deadline):
+				d.fail(c, "should have failed, and ended all its operations")
+			}
+		}
+	}
+	d.connections = slices.DeleteFunc(d.connections, func(c *connection) bool { return c.open == [2]bool{} })
+}
+
+func (d *director) fail(c *connection, why string) {
+	d.t.Helper()
+	for side, open := range c.open {
+		if open {
+			why += fmt.Sprintf("\non host %d: %+v\n\t%s", c.hosts[side], c.status[side], describeEnd(d.peer(c, side), c.id))
+		}
+	}
+	d.t.Fatalf("connection %d of hosts %v %s", c.id, c.hosts, why)
+}
+
+func (d *director) await(c *connection, done func() bool) {
+	start := time.Now()
+	for d.tend(); !done(); d.tend() {
+		if time.Since(start) > patience {
+			d.fail(c, "has stalled")
+		}
+		time.Sleep(2 * time.Millisecond)
+	}
+}
+
+// finish drains a connection, and unless that fails, checks that every message
+// has arrived and that each window holds what was written to it.
+func (d *director) finish(c *connection) {
+	if c.deadline.IsZero() {
+		drainEnd(d.peer(c, 0), c.id)
+		drainEnd(d.peer(c, 1), c.id)
+	}
+	d.await(c, func() bool {
+		a, b := c.status[0], c.status[1]
+		return c.open == [2]bool{} || c.deadline.IsZero() && a.Running+b.Running == 0 && a.Sent == b.Received && b.Sent == a.Received
+	})
+	if c.deadline.IsZero() {
+		a, b := sumEnd(d.peer(c, 0), c.id), sumEnd(d.peer(c, 1), c.id)
+		if a.Window != b.Shadow || b.Window != a.Shadow {
+			d.fail(c, "has a window that does not hold what was written")
+		}
+		d.totals.Verified++
+		d.retire(c, 0, 1)
+		d.tend()
+	}
+}

@@ -1,0 +1,200 @@
+package soak
+
+import (
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/gouct/gouct/mlx5sim"
+)
+
+// shuffle returns the bed's faults in a new order. Outages, which outlast the
+// timeout, are left out if there is not the time.
+func (d *director) shuffle(left time.Duration) []func() {
+	deck := []func(){d.finishOne, d.finishOne, d.abortOne, d.abortOne, d.kill}
+	var outages []func()
+	if d.bed.processes || !d.bed.conn { // a Conn makes its own progress
+		deck, outages = append(deck, d.stutter), append(outages, d.freeze)
+	}
+	if d.bed.cut != nil {
+		deck, outages = append(deck, d.flap), append(outages, d.sever)
+	}
+	if d.bed.adapters != nil {
+		deck = append(deck, d.mischief, d.mischief, d.refuseCommand)
+	}
+	if left > 4*timeout && len(outages) > 0 && oneIn(d.random, 12) {
+		deck = append(deck, pick(d.random, outages...))
+	}
+	d.random.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
+	return deck
+}
+
+// withLive runs f on a connection that is not doomed, if there is one.
+func (d *director) withLive(f func(*connection)) {
+	if live := slices.DeleteFunc(slices.Clone(d.connections), func(c *connection) bool { return !c.deadline.IsZero() }); len(live) > 0 {
+		f(pick(d.random, live...))
+	}
+}
+
+func (d *director) finishOne() { d.withLive(d.finish) }
+
+// abortOne closes one end with operations in flight.
+func (d *director) abortOne() {
+	d.withLive(func(c *connection) {
+		d.totals.Aborted++
+		c.doom()
+		abortEnd(d.peer(c, d.random.IntN(2)), c.id)
+	})
+}
+
+// kill ends a host without warning and starts it again.
+func (d *director) kill() {
+	h := 1 + d.random.IntN(hostCount-1)
+	d.totals.Kills++
+	d.collect(h)
+	d.pause(time.Millisecond) // for it to get back to work
+	switch peer := d.hosts[h].Peer; {
+	case d.bed.processes:
+		if oneIn(d.random, 4) {
+			peer.Stop()
+			d.pause(blip)
+		}
+		d.hosts[h].Peer = nil
+		peer.Kill()
+	case d.bed.cut != nil && oneIn(d.random, 2): // with no goodbye
+		d.bed.cut(h, true)
+		d.stopHost(h)
+		d.bed.cut(h, false)
+	default:
+		d.stopHost(h)
+	}
+	for _, c := range d.connections {
+		if side := c.side(h); side >= 0 {
+			c.open[side] = false
+			c.doom()
+		}
+	}
+	d.startHost(h)
+}
+
+// blip is the longest disturbance that is meant to be outlived.
+const blip = 60 * time.Millisecond
+
+// disturb runs f, which troubles a host for a while. Its connections must outlive
+// that, unless it took a good part of the timeout.
+func (d *director) disturb(h int, f func()) {
+	start := time.Now()
+	f()
+	if time.Since(start) > timeout/4 {
+		d.excuse(h)
+	}
+}
+
+func (d *director) excuse(h int) {
+	d.hosts[h].shaky = time.Now().Add(timeout)
+	d.excuseOpen(h)
+}
+
+func (d *director) excuseOpen(h int) {
+	for _, c := range d.connections {
+		c.excused = c.excused || c.joins(h)
+	}
+}
+
+// halt keeps a host from running: all of it if it is a process, else its worker.
+func (d *director) halt(duration time.Duration) {
+	h := d.random.IntN(hostCount)
+	if d.bed.conn {
+		h = 1 + d.random.IntN(hostCount-1)
+	}
+	d.totals.Stops++
+	peer := d.hosts[h].Peer
+	stop, resume := peer.Pause, peer.Resume
+	if d.bed.processes && h > 0 {
+		stop, resume = peer.Stop, peer.Continue
+	}
+	d.disturb(h, func() {
+		stop()
+		time.Sleep(duration)
+		resume()
+	})
+}
+
+func (d *director) stutter() { d.halt(time.Duration(d.random.Int64N(int64(blip)))) }
+
+func (d *director) freeze() {
+	d.totals.Outages++
+	d.halt(timeout * 3 / 2)
+}
+
+func (d *director) flap() {
+	h := d.random.IntN(d.bed.cuttable)
+	d.totals.Cuts++
+	d.disturb(h, func() {
+		d.bed.cut(h, true)
+		d.pause(blip)
+		d.bed.cut(h, false)
+	})
+	if d.bed.brittle {
+		d.excuseOpen(h)
+	}
+}
+
+// sever cuts a host off until all of its connections have failed, at both ends.
+func (d *director) sever() {
+	h := d.random.IntN(d.bed.cuttable)
+	d.totals.Cuts++
+	d.totals.Outages++
+	severed := slices.DeleteFunc(slices.Clone(d.connections), func(c *connection) bool { return !c.joins(h) })
+	d.bed.cut(h, true)
+	for _, c := range severed {
+		c.doom()
+	}
+	for _, c := range severed {
+		d.finish(c)
+	}
+	d.bed.cut(h, false)
+	d.excuse(h)
+}
+
+// mischief makes a model adapter as slow and unlucky as a card may be.
+func (d *director) mischief() {
+	h, r := d.random.IntN(hostCount), d.random
+	d.totals.Mischiefs++
+	lasting := mlx5sim.Faults{Delay: r.IntN(4), FlushReceives: oneIn(r, 2), DatagramLoss: pick(r, 0, 0, 0.01, 0.05)}
+	passing := lasting
+	passing.HoldWrites, passing.HoldResponses, passing.Stall, passing.RNR = oneIn(r, 2), oneIn(r, 4), oneIn(r, 4), oneIn(r, 4)
+	passing.DatagramLoss = r.Float64()
+	d.disturb(h, func() {
+		d.bed.adapters[h].SetFaults(passing)
+		d.pause(blip)
+		d.bed.adapters[h].SetFaults(lasting)
+	})
+}
+
+// refuseCommand makes a model adapter refuse one step of making a connection.
+func (d *director) refuseCommand() {
+	h := d.random.IntN(hostCount)
+	happened := d.bed.adapters[h].Fail(mlx5sim.Failure{
+		Call:  pick(d.random, "CREATE_MKEY", "CREATE_QP", "RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP"),
+		Errno: pick(d.random, 0, syscall.ENOMEM), Syndrome: 0x50a4,
+	})
+	hosts, before := [2]int{h, (h + 1) % hostCount}, len(d.connections)
+	if oneIn(d.random, 2) {
+		slices.Reverse(hosts[:])
+	}
+	failure := d.connect(hosts)
+	switch {
+	case happened():
+		d.totals.Refusals++
+		// A Conn registers memory as it goes, so the refusal may have hit any.
+		if d.bed.conn {
+			d.excuse(h)
+		}
+	case failure != "" && !d.shaky(hosts):
+		d.t.Fatalf("connecting hosts %v: %s", hosts, failure)
+	}
+	if len(d.connections) > before {
+		d.finish(d.connections[before])
+	}
+}
