@@ -3,7 +3,6 @@ package mlx5hw
 import (
 	"encoding/binary"
 	"fmt"
-	"strings"
 )
 
 // dumpBytes is how much inline data a dump shows.
@@ -18,18 +17,18 @@ func DumpWQE(wqe []byte, datagram bool) string {
 	be := binary.BigEndian
 	op, size, flags := Opcode(wqe[0])<<8|Opcode(wqe[3]), int(wqe[7]&MaxSegments), Flags(wqe[11])
 	d := dumper{rest: wqe[SegmentSize:max(SegmentSize, min(len(wqe), size*SegmentSize))]}
-	fmt.Fprintf(&d, "%v qp %#x index %d segments %d", op, be.Uint32(wqe[4:])>>8, be.Uint16(wqe[1:]), size)
+	d.text += fmt.Sprintf("%v qp %#x index %d segments %d", op, be.Uint32(wqe[4:])>>8, be.Uint16(wqe[1:]), size)
 	if flags&Signaled != 0 {
-		d.WriteString(" signaled")
+		d.text += " signaled"
 	}
 	if flags&Solicited != 0 {
-		d.WriteString(" solicited")
+		d.text += " solicited"
 	}
 	if fence := flags >> fenceShift; fence != 0 {
-		fmt.Fprintf(&d, " fence %d", fence)
+		d.text += fmt.Sprintf(" fence %d", fence)
 	}
 	if op == OpSendImm || op == OpWriteImm || op == OpSendInvalidate {
-		fmt.Fprintf(&d, " immediate %#x", be.Uint32(wqe[12:]))
+		d.text += fmt.Sprintf(" immediate %#x", be.Uint32(wqe[12:]))
 	}
 	if datagram && op != OpNop {
 		d.address()
@@ -39,13 +38,13 @@ func DumpWQE(wqe []byte, datagram bool) string {
 		d.payload()
 	}
 	if d.short || len(wqe) < size*SegmentSize {
-		d.WriteString(" (truncated)")
+		d.text += " (truncated)"
 	}
-	return d.String()
+	return d.text
 }
 
 type dumper struct {
-	strings.Builder
+	text  string
 	rest  []byte
 	short bool
 }
@@ -60,12 +59,12 @@ func (d *dumper) take(segments int) []byte {
 
 func (d *dumper) address() {
 	be, b := binary.BigEndian, d.take(1)
-	fmt.Fprintf(d, " [to qp %#x qkey %#x lid %d", be.Uint32(b[8:])&0xffffff, be.Uint32(b), be.Uint16(b[14:]))
+	d.text += fmt.Sprintf(" [to qp %#x qkey %#x lid %d", be.Uint32(b[8:])&0xffffff, be.Uint32(b), be.Uint16(b[14:]))
 	if be.Uint32(b[8:])&extendedAddress != 0 {
 		b = d.take(2)
-		fmt.Fprintf(d, " mac %x gid %x", b[4:10], b[16:])
+		d.text += fmt.Sprintf(" mac %x gid %x", b[4:10], b[16:])
 	}
-	d.WriteString("]")
+	d.text += "]"
 }
 
 func (d *dumper) operands(op Opcode) {
@@ -74,7 +73,7 @@ func (d *dumper) operands(op Opcode) {
 	switch op.base() {
 	case OpTagList:
 		b := d.take(2)
-		fmt.Fprintf(d, " [list action %d index %d unexpected %d tag %#x mask %#x]",
+		d.text += fmt.Sprintf(" [list action %d index %d unexpected %d tag %#x mask %#x]",
 			b[0]>>4, be.Uint16(b[2:]), be.Uint16(b[6:]), be.Uint64(b[16:]), be.Uint64(b[24:]))
 		return
 	case OpWrite, OpWriteImm, OpRead:
@@ -90,14 +89,14 @@ func (d *dumper) operands(op Opcode) {
 		return
 	}
 	b := d.take(1)
-	fmt.Fprintf(d, " [remote %#x key %#x]", be.Uint64(b), be.Uint32(b[8:]))
+	d.text += fmt.Sprintf(" [remote %#x key %#x]", be.Uint64(b), be.Uint32(b[8:]))
 	width := 8
 	if op&^0xff == modifier32 {
 		width = 4
 	}
 	b = d.take((len(names)*width + SegmentSize - 1) / SegmentSize)
 	for i, name := range names {
-		fmt.Fprintf(d, " [%s %#x]", name, b[i*width:][:width])
+		d.text += fmt.Sprintf(" [%s %#x]", name, b[i*width:][:width])
 	}
 }
 
@@ -105,12 +104,12 @@ func (d *dumper) payload() {
 	length := binary.BigEndian.Uint32(d.rest)
 	if length&inlineFlag == 0 {
 		b := d.take(1)
-		fmt.Fprintf(d, " [data %#x length %d key %#x]", binary.BigEndian.Uint64(b[8:]), length, binary.BigEndian.Uint32(b[4:]))
+		d.text += fmt.Sprintf(" [data %#x length %d key %#x]", binary.BigEndian.Uint64(b[8:]), length, binary.BigEndian.Uint32(b[4:]))
 		return
 	}
 	n := int(min(length&^inlineFlag, MaxSegments*SegmentSize))
 	b := d.take((InlineHeaderSize + n + SegmentSize - 1) / SegmentSize)
-	fmt.Fprintf(d, " [inline length %d: %x]", length&^inlineFlag, b[InlineHeaderSize:][:min(n, dumpBytes)])
+	d.text += fmt.Sprintf(" [inline length %d: %x]", length&^inlineFlag, b[InlineHeaderSize:][:min(n, dumpBytes)])
 }
 
 // String describes the entry, whatever its bytes.

@@ -63,13 +63,21 @@ func (iface *Interface) nextBuffer(n int) []Segment {
 	return append(iface.gather[:0], iface.buffers.segment(iface.buffers.next(), n))
 }
 
+// packBuffer returns where to pack a send of n bytes that canSend allows.
+func (iface *Interface) packBuffer(n int) []byte {
+	if n <= iface.limits.MaxInlineSend {
+		return iface.inline
+	}
+	return iface.buffers.bytes(iface.buffers.next())
+}
+
 // AmBcopy implements uct.EndpointDriver.
 func (ep *Endpoint) AmBcopy(id uct.AmID, size int, pack uct.Packer) (int, error) {
-	if !ep.HasCredit() || !ep.hasRoom() || !ep.hasBuffer() {
+	if !ep.HasCredit() || !ep.canSend(HeaderSize+size) {
 		return 0, ucs.ErrNoResource
 	}
 	iface := ep.iface
-	buffer := iface.buffers.bytes(iface.buffers.next())
+	buffer := iface.packBuffer(HeaderSize + size)
 	n, err := pack.Into(buffer[HeaderSize:][:size])
 	if err != nil {
 		return 0, err

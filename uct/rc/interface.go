@@ -40,6 +40,7 @@ type Interface struct {
 	probe     Remote  // a word that peers read to flush and to check on us
 	readBytes int
 	head      [HeaderSize + maxAmHeader]byte
+	inline    []byte // for packing what will go inline
 	gather    []Segment
 
 	tags *tagList // nil without tag offload
@@ -93,6 +94,7 @@ func (iface *Interface) allocate() error {
 	iface.buffers = newPool(&memory, c.SendBuffers, bufferSize, key)
 	iface.replies = newPool(&memory, replyWords, wordSize, key)
 	iface.sink = Segment{mem.Addr(memory), wordSize, key}
+	iface.inline = make([]byte, iface.limits.MaxInlineSend)
 	iface.gather = make([]Segment, max(iface.limits.MaxGather, iface.limits.MaxSendGather))
 
 	word := mem.BytesOf(new(uint64))

@@ -55,11 +55,11 @@ func (ep *Endpoint) TagShort(tag uint64, data []byte) error {
 
 // TagBcopy implements uct.TagSender.
 func (ep *Endpoint) TagBcopy(tag, imm uint64, size int, pack uct.Packer) (int, error) {
-	if !ep.hasRoom() || !ep.hasBuffer() {
+	if !ep.canSend(tmh.HeaderSize + size) {
 		return 0, ucs.ErrNoResource
 	}
 	iface := ep.iface
-	buffer := iface.buffers.bytes(iface.buffers.next())
+	buffer := iface.packBuffer(tmh.HeaderSize + size)
 	n, err := pack.Into(buffer[tmh.HeaderSize:][:size])
 	if err != nil {
 		return 0, err
