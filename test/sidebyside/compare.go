@@ -5,7 +5,8 @@ import (
 	"slices"
 )
 
-// A pair is one run of each program, in nanoseconds a message.
+// A pair is one run of each program, in nanoseconds a message. In the survey a
+// plain socket may stand in for UCX.
 type pair struct{ ucx, ours float64 }
 
 // A comparison is the pairs of one row, all run with the CPUs at one distance.
@@ -24,6 +25,8 @@ type rig struct {
 // attemptsPerPair bounds the wait for CPUs that keep moving.
 const attemptsPerPair = 8
 
+var errMoving = errors.New("the CPUs kept moving between near and far")
+
 // compare runs pairs until it has enough at one distance. It drops a pair during
 // which the distance changed.
 func (g rig) compare(r row, pairs int) (comparison, error) {
@@ -37,30 +40,35 @@ func (g rig) compare(r row, pairs int) (comparison, error) {
 			return comparison{r, d, kept[d]}, nil
 		}
 	}
-	return comparison{row: r}, errors.New("the CPUs kept moving between near and far")
+	return comparison{row: r}, errMoving
 }
 
 // runPair returns no distance if that changed.
 func (g rig) runPair(r row, ucxFirst bool) (p pair, d distance, err error) {
-	turns := []struct {
-		run  func(row) (float64, error)
-		time *float64
-	}{{g.ours, &p.ours}, {g.ucx, &p.ucx}}
-	if ucxFirst {
+	d, err = inTurn(g.distance, ucxFirst,
+		func() (err error) { p.ours, err = g.ours(r); return err },
+		func() (err error) { p.ucx, err = g.ucx(r); return err })
+	return p, d, err
+}
+
+// inTurn runs the turns, and returns the distance if that stayed the same.
+func inTurn(measure func() (distance, error), reversed bool, turns ...func() error) (distance, error) {
+	if reversed {
 		slices.Reverse(turns)
 	}
-	if d, err = g.distance(); err != nil {
-		return p, "", err
+	d, err := measure()
+	if err != nil {
+		return "", err
 	}
 	for _, turn := range turns {
-		if *turn.time, err = turn.run(r); err != nil {
-			return p, "", err
+		if err := turn(); err != nil {
+			return "", err
 		}
-		if now, err := g.distance(); err != nil || now != d {
-			return p, "", err
+		if now, err := measure(); err != nil || now != d {
+			return "", err
 		}
 	}
-	return p, d, nil
+	return d, nil
 }
 
 // sorted returns one figure of each pair, in order.

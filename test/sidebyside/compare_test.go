@@ -38,10 +38,13 @@ func TestRatioIsTheMedianOfPairsAtOneDistance(t *testing.T) {
 
 func TestResultIsFoundAmongOtherOutput(t *testing.T) {
 	const header = "iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n"
-	ns, err := parseNanoseconds("UCX WARN \"a\", b\n" + header + "UCX WARN c\n1000,0.005,0.007,0.007,1.5,1.5,1,125000000\n")
+	times, err := parseResults("UCX WARN \"a\", b\n" + header + "UCX WARN c\n1000,0.005,0.007,0.007,1.5,1.5,1,125000000\n")
 	require.NoError(t, err)
-	require.InDelta(t, 8, ns, 1e-9)
-	_, err = parseNanoseconds(header)
+	require.InDelta(t, 8, times[""], 1e-9)
+	times, err = parseResults("b," + header + "64,2,1,1,45454.545,1,1,22,22\n")
+	require.NoError(t, err)
+	require.InDelta(t, 45454545, times["64"], 1e-3, "a low rate has too few digits")
+	_, err = parseResults(header)
 	require.ErrorContains(t, err, "no result")
 }
 

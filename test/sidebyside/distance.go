@@ -19,7 +19,17 @@ type distance string
 const (
 	near distance = "near"
 	far  distance = "far"
+	// both is for figures whose pairs were not all at one distance.
+	both distance = "both"
 )
+
+// with returns the distance of figures at d, which may be none, and at other.
+func (d distance) with(other distance) distance {
+	if d == "" || d == other {
+		return other
+	}
+	return both
+}
 
 // farHop is the least time in which a cache line is taken to have left its cache.
 const farHop = 70 * time.Nanosecond

@@ -1,7 +1,7 @@
 // Sidebyside times uct_perf against UCX's ucx_perftest, and prints the table of
 // docs/performance.md. docs/tools.md describes its method and flags.
 //
-//	go run ./test/sidebyside [-rows REGEXP] [-out DIR]
+//	go run ./test/sidebyside [-survey] [-rows REGEXP] [-out DIR]
 package main
 
 import (
@@ -13,7 +13,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"sync"
+	"time"
 )
 
 type options struct {
@@ -24,6 +24,10 @@ type options struct {
 	ucx, perf string
 	out       string
 	list      bool
+
+	survey  bool
+	sample  time.Duration
+	profile string
 }
 
 func parseOptions() (options, error) {
@@ -34,7 +38,10 @@ func parseOptions() (options, error) {
 	})
 	flag.BoolVar(&o.list, "list", false, "print the names of the rows")
 	flag.IntVar(&o.size, "size", 0, "run the rows with messages of this many `bytes` instead")
-	flag.IntVar(&o.pairs, "pairs", 5, "run each program this `many` times for a row")
+	flag.IntVar(&o.pairs, "pairs", 5, "run each program this `many` times for a row (3 in the survey)")
+	flag.BoolVar(&o.survey, "survey", false, "time every operation at every size, instead of the rows with targets")
+	flag.DurationVar(&o.sample, "sample", 15*time.Millisecond, "how `long` the survey times each size")
+	flag.StringVar(&o.profile, "cpuprofile", "", "write profiles of the survey's last workload to `prefix`.client and .server")
 	flag.Func("cpus", "the `CPUs` of the server and the client (default 0,1)", func(text string) error {
 		if _, err := fmt.Sscanf(text, "%d,%d", &o.cpus[0], &o.cpus[1]); err != nil || o.cpus[0] == o.cpus[1] {
 			return errors.New("give two different CPUs, such as 0,1")
@@ -45,15 +52,32 @@ func parseOptions() (options, error) {
 	flag.StringVar(&o.perf, "perf", "", "the `path` of uct_perf (default: build it)")
 	flag.StringVar(&o.out, "out", "", "write table.md and the plots to this `directory`")
 	flag.Parse()
+	if o.survey {
+		o.pairs = surveyPairs
+		flag.Parse() // again, over the survey's default
+	}
 	switch {
 	case flag.NArg() > 0:
 		return o, fmt.Errorf("%q is not a flag: to choose rows, use -rows", flag.Arg(0))
-	case o.pairs < 1 || o.size < 0:
-		return o, errors.New("-pairs and -size must be above zero")
-	case len(o.chosenRows()) == 0:
+	case o.pairs < 1 || o.size < 0 || o.sample <= 0:
+		return o, errors.New("-pairs, -size and -sample must be above zero")
+	case len(o.names()) == 0:
 		return o, fmt.Errorf("no row matches %q: -list prints them", o.rows)
 	}
 	return o, nil
+}
+
+func (o options) names() (names []string) {
+	if o.survey {
+		for _, s := range o.chosenSweeps() {
+			names = append(names, s.name())
+		}
+		return names
+	}
+	for _, r := range o.chosenRows() {
+		names = append(names, r.name())
+	}
+	return names
 }
 
 func (o options) chosenRows() (chosen []row) {
@@ -79,14 +103,15 @@ func main() {
 }
 
 func run() (status int, err error) {
+	if job := os.Getenv(workloadVariable); job != "" {
+		return 0, beWorkload(job, os.Args[1:])
+	}
 	o, err := parseOptions()
 	switch {
 	case err != nil:
 		return 0, err
 	case o.list:
-		for _, r := range o.chosenRows() {
-			fmt.Println(r.name())
-		}
+		fmt.Println(strings.Join(o.names(), "\n"))
 		return 0, nil
 	case isInside():
 		return 0, o.measure()
@@ -122,10 +147,13 @@ func (o options) measure() error {
 	if err := setUpLoopback(); err != nil {
 		return err
 	}
+	if o.survey {
+		return o.runSurvey(ucx)
+	}
 	g := o.newRig(ucx)
 	var table strings.Builder
 	say := func(text string) { table.WriteString(text); fmt.Print(text) }
-	say(fmt.Sprintf("%s. Medians of %d pairs, in nanoseconds a message.\n\n", describeMachine(ucx), o.pairs) + tableHeader())
+	say(fmt.Sprintf("%s. Medians of %d pairs, in nanoseconds a message.\n\n", describeMachine(ucx), o.pairs) + tableHeader("UCX"))
 	var errs []error
 	for _, r := range o.chosenRows() {
 		c, err := g.compare(r, o.pairs)
@@ -145,12 +173,9 @@ func (o options) measure() error {
 }
 
 func (o options) newRig(ucx string) rig {
-	veth := sync.OnceValue(setUpVeth)
 	run := func(r row, p program) (float64, error) {
-		if r.link.veth && veth() != nil {
-			return 0, veth()
-		}
-		return p.run(r.link.veth, o.cpus)
+		times, err := p.run(r.link.veth, o.cpus)
+		return times[""], err
 	}
 	return rig{
 		ucx:      func(r row) (float64, error) { return run(r, r.ucx(ucx)) },

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 )
@@ -19,6 +20,7 @@ const (
 	localSpace  = "local"
 	serverSpace = "server"
 	clientSpace = "client"
+	localServer = "127.0.0.2"
 	vethName    = "veth"
 	vethServer  = "192.0.2.1"
 	vethClient  = "192.0.2.2"
@@ -58,8 +60,16 @@ func setUpLoopback() error {
 	if err := syscall.Mount("tmpfs", "/run", "tmpfs", 0, ""); err != nil {
 		return os.NewSyscallError("mount /run", err)
 	}
-	return addSpace(localSpace)
+	if err := addSpace(localSpace); err != nil {
+		return err
+	}
+	// Each test of ucx_perftest otherwise waits 40 to 80 ms for delayed
+	// acknowledgements on its control connection. Data goes by 127.0.0.1.
+	return ip("-n " + localSpace + " route add local " + localServer + " dev lo src " + localServer + " quickack 1 table local")
 }
+
+// needVeth makes the pair on first use.
+var needVeth = sync.OnceValue(setUpVeth)
 
 func setUpVeth() error {
 	if err := errors.Join(addSpace(serverSpace), addSpace(clientSpace)); err != nil {

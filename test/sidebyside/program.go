@@ -16,7 +16,7 @@ import (
 	"time"
 )
 
-// A program is uct_perf or ucx_perftest, with the flags of a test.
+// A program is uct_perf, ucx_perftest or a workload, with the flags of a test.
 type program struct {
 	path      string
 	args, env []string
@@ -24,19 +24,25 @@ type program struct {
 
 const runTimeout = time.Minute
 
-// run runs a server and a client, each on its CPU, and returns the nanoseconds
-// that a message took.
-func (p program) run(veth bool, cpus [2]int) (float64, error) {
+// results are the nanoseconds that a message took, by the name of the batch file's
+// line. A lone test has no name.
+type results map[string]float64
+
+// run runs a server and a client, each on its CPU.
+func (p program) run(veth bool, cpus [2]int) (results, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), runTimeout)
 	defer cancel()
-	spaces, host := [2]string{localSpace, localSpace}, "127.0.0.1"
+	spaces, host := [2]string{localSpace, localSpace}, localServer
 	if veth {
+		if err := needVeth(); err != nil {
+			return nil, err
+		}
 		spaces, host = [2]string{serverSpace, clientSpace}, vethServer
 	}
 	server, serverOut := p.command(ctx, spaces[0], cpus[0])
 	client, clientOut := p.command(ctx, spaces[1], cpus[1], host)
 	if err := server.Start(); err != nil {
-		return 0, err
+		return nil, err
 	}
 	serverCtx, serverEnded := context.WithCancel(ctx)
 	served := make(chan error, 1)
@@ -52,15 +58,15 @@ func (p program) run(veth bool, cpus [2]int) (float64, error) {
 	serverErr := <-served
 	switch {
 	case err != nil && clientOut.Len() > 0:
-		return 0, p.failure("client", err, clientOut)
+		return nil, p.failure("client", err, clientOut)
 	case err != nil || serverErr != nil:
-		return 0, p.failure("server", errors.Join(serverErr, err), serverOut)
+		return nil, p.failure("server", errors.Join(serverErr, err), serverOut)
 	}
-	ns, err := parseNanoseconds(clientOut.String())
+	times, err := parseResults(clientOut.String())
 	if err != nil {
-		return 0, p.failure("client", err, clientOut)
+		return nil, p.failure("client", err, clientOut)
 	}
-	return ns, nil
+	return times, nil
 }
 
 func (p program) failure(who string, err error, out *bytes.Buffer) error {
@@ -94,26 +100,44 @@ func awaitListener(ctx context.Context, pid int) error {
 	return errors.New("it never listened")
 }
 
-// parseNanoseconds reads the message rate, the column with the most digits, from
-// the CSV that both programs print.
-func parseNanoseconds(out string) (float64, error) {
+// parseResults reads the CSV that all the programs print.
+func parseResults(out string) (results, error) {
 	reader := csv.NewReader(strings.NewReader(out))
 	reader.FieldsPerRecord, reader.LazyQuotes = -1, true // UCX logs to the same stream
 	lines, err := reader.ReadAll()
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
-	if at := slices.IndexFunc(lines, func(l []string) bool { return l[0] == "iterations" }); at >= 0 {
-		header := lines[at]
-		column := slices.Index(header, "overall_mr")
-		for _, line := range lines[at+1:] {
-			if len(line) != len(header) || column < 0 {
-				continue
-			}
-			if rate, err := strconv.ParseFloat(line[column], 64); err == nil && rate > 0 {
-				return 1e9 / rate, nil
-			}
+	var header []string
+	times := results{}
+	for _, line := range lines {
+		if slices.Contains(line, "overall_mr") {
+			header = line
+		} else if len(line) == len(header) {
+			times.add(header, line)
 		}
 	}
-	return 0, errors.New("it printed no result")
+	if len(times) == 0 {
+		return nil, errors.New("it printed no result")
+	}
+	return times, nil
+}
+
+// add takes the rate or the latency, whichever has more digits.
+func (r results) add(header, line []string) {
+	figure := func(column string) (v float64) {
+		if at := slices.Index(header, column); at >= 0 {
+			v, _ = strconv.ParseFloat(line[at], 64) // zero is no result
+		}
+		return v
+	}
+	name := ""
+	if header[0] != "iterations" {
+		name = line[0]
+	}
+	if rate, ns := figure("overall_mr"), 1000*figure("overall_lat"); ns > rate {
+		r[name] = ns
+	} else if rate > 0 {
+		r[name] = 1e9 / rate
+	}
 }

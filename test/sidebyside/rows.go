@@ -77,15 +77,18 @@ var rows = []row{
 
 // curve returns the rows of one line of a plot.
 func curve(l link, test string) (points []row) {
-	// Roughly what UCX takes for a message and for a byte, in nanoseconds.
-	message, perByte := 400.0, 0.06
-	if l == tcp {
-		message, perByte = 8000, 0.7
-	}
 	for _, size := range []int{8, 64, 512, 4 << 10, 16 << 10, 64 << 10, 256 << 10, mib} {
-		points = append(points, row{link: l, test: test, size: size, iterations: int(100e6 / (message + perByte*float64(size)))})
+		points = append(points, row{link: l, test: test, size: size, iterations: int(100e6 / roughly(l, size))})
 	}
 	return points
+}
+
+// roughly returns about how many nanoseconds UCX takes for a message.
+func roughly(l link, size int) float64 {
+	if l.name == shm.name {
+		return 400 + 0.06*float64(size)
+	}
+	return 8000 + 0.7*float64(size)
 }
 
 func (r row) name() string {
@@ -114,16 +117,20 @@ func (r row) flags() []string {
 	return append(flags, "-D", r.layout)
 }
 
-func (r row) ours(path string) program {
-	p := program{path: path, args: append(r.flags(), strings.Fields(r.link.ours)...)}
+func (r row) ours(path string) program { return r.forOurs(program{path: path, args: r.flags()}) }
+func (r row) ucx(path string) program  { return r.forUCX(program{path: path, args: r.flags()}) }
+
+// forOurs tells uct_perf the row's link and variant.
+func (r row) forOurs(p program) program {
+	p.args = append(p.args, strings.Fields(r.link.ours)...)
 	if r.variant == goMemory {
 		p.args = append(p.args, "--go-memory")
 	}
 	return p
 }
 
-func (r row) ucx(path string) program {
-	p := program{path: path, args: r.flags()}
+// forUCX does the same for ucx_perftest.
+func (r row) forUCX(p program) program {
 	if r.isUCP() {
 		p.env = []string{"UCX_TLS=" + r.link.tls, "UCX_NET_DEVICES=lo"}
 	} else {

@@ -10,22 +10,24 @@ const (
 	tableRule = "|---|---|---|--:|--:|--:|---|--:|---|\n"
 )
 
-func tableHeader() string {
-	return fmt.Sprintf(tableRow, "Row", "Layout", "CPUs", "UCX (ns)", "gouct (ns)", "Ratio", "Range", "Target", "Outcome") + tableRule
+func tableHeader(peer string) string {
+	return fmt.Sprintf(tableRow, "Row", "Layout", "CPUs", peer+" (ns)", "gouct (ns)", "Ratio", "Range", "Target", "Outcome") + tableRule
 }
 
 // markdown returns a line of the table. A row that did not run has one too.
-func (c comparison) markdown() string {
+func (c comparison) markdown() string { return c.line(c.row.name(), c.target()) }
+
+func (c comparison) line(name string, target float64) string {
 	if len(c.pairs) == 0 {
-		return fmt.Sprintf(tableRow, c.row.name(), c.row.layout, "", "", "", "", "", "", "not run")
+		return fmt.Sprintf(tableRow, name, c.row.layout, "", "", "", "", "", "", "not run")
 	}
 	ratio, ratios, outcome := c.median(pair.ratio), c.sorted(pair.ratio), "met"
-	if ratio < c.target() {
+	if ratio < target {
 		outcome = "**missed**"
 	}
-	return fmt.Sprintf(tableRow, c.row.name(), c.row.layout, c.distance,
+	return fmt.Sprintf(tableRow, name, c.row.layout, c.distance,
 		nanoseconds(c.median(pair.ucxTime)), nanoseconds(c.median(pair.ourTime)), times(ratio),
-		times(ratios[0])+" to "+times(ratios[len(ratios)-1]), times(c.target()), outcome)
+		times(ratios[0])+" to "+times(ratios[len(ratios)-1]), times(target), outcome)
 }
 
 func nanoseconds(ns float64) string {
