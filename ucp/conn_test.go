@@ -240,6 +240,9 @@ func TestNoWakeUpIsLost(t *testing.T) {
 }
 
 func TestBlockingCallsAllocateNothing(t *testing.T) {
+	if testbed.Race {
+		t.Skip("the race detector moves system call arguments to the heap")
+	}
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
 		ctx := testbed.Context(t)
 		client, server := pair(t, on(bed, ucp.Config{}))
