@@ -46,7 +46,7 @@ func (c *Conn) takeActive(id uint16, data []byte) bool {
 	}
 	q.data = append(q.data[:0], data...)
 	if !q.serving {
-		q.serving, c.node.woke = true, true
+		q.serving, c.node.spawned = true, true
 		go q.serve()
 	}
 	return true

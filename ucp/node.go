@@ -24,8 +24,8 @@ type node struct {
 
 	// Who makes progress: see wait.go.
 	poller, sleeper *waiter
-	parked          int
-	woke            bool // a goroutine was readied, and may need this thread
+	parked, readied int
+	spawned         bool // a handler's goroutine was started, and may need this thread
 	roused          bool // the sleeper has been woken
 	policy          spin.Policy
 	keeper          keeper
@@ -89,6 +89,7 @@ func (n *node) unlock() {
 	case n.poller != nil:
 	case n.sleeper != nil:
 		n.rouse() // what it armed may not cover what was just posted
+	case n.readied > 0:
 	case !n.keeper.ticking || !n.keeper.trusting && n.urgent():
 		n.callKeeper()
 	}

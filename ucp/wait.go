@@ -11,14 +11,17 @@ import (
 // A goroutine that must wait becomes the node's poller, displacing any other, so
 // that on the fast path it finds its own answer. With nothing to do it turns
 // into the sleeper, which the netpoller wakes directly. Displaced waiters park
-// until their requests end. When the last poller leaves, the keeper takes over.
+// until their requests end. Nobody polls while waiters that were woken have yet to
+// run: they have work to do, and the last of them polls for all. When the last
+// poller leaves, the keeper takes over.
 
 // A waiter is a request, and the means to wait for it.
 type waiter struct {
 	core.Request
-	wakeup  chan struct{}
-	wake    func(*core.Request)
-	expired bool // a deadline canceled the request
+	wakeup          chan struct{}
+	wake            func(*core.Request)
+	parked, readied bool
+	expired         bool // a deadline canceled the request
 }
 
 // maxSpare bounds what a burst of calls leaves behind.
@@ -36,9 +39,11 @@ func (n *node) getWaiter() *waiter {
 func (n *node) newWaiter() *waiter {
 	w := &waiter{wakeup: make(chan struct{}, 1)}
 	w.wake = func(*core.Request) {
-		if n.woke = true; n.sleeper == w {
+		if n.sleeper == w {
 			n.worker.Wake()
-		} else {
+		} else if w.parked && !w.readied {
+			w.readied = true
+			n.readied++
 			signal(w.wakeup)
 		}
 	}
@@ -56,7 +61,10 @@ func (n *node) putWaiter(w *waiter) {
 // wait returns when w's request or ctx has ended. The lock is held at both ends.
 func (n *node) wait(ctx context.Context, w *waiter) {
 	n.keeper.waits++
-	if n.poller = w; n.sleeper != nil {
+	if n.readied == 0 {
+		n.poller = w
+	}
+	if n.sleeper != nil {
 		n.rouse()
 	}
 	for w.Pending() && ctx.Err() == nil {
@@ -76,14 +84,16 @@ func (n *node) wait(ctx context.Context, w *waiter) {
 func (n *node) poll(ctx context.Context, w *waiter) {
 	idle, isKeeper := n.policy.Begin(), w == &n.keeper.waiter
 	for n.poller == w && (w.Pending() || isKeeper && !n.closed) && ctx.Err() == nil {
-		n.woke = false
 		switch {
+		case n.readied > 0:
+			n.poller = nil
 		case n.worker.Progress() > 0:
 			idle.Worked()
 			if !w.Pending() && !isKeeper {
 				return
 			}
-			if n.woke {
+			if n.spawned {
+				n.spawned = false
 				n.unlocked(runtime.Gosched)
 			}
 		case idle.Again():
@@ -132,18 +142,24 @@ func (n *node) rouse() {
 	}
 }
 
+// attended reports whether somebody makes progress, or is about to.
+func (n *node) attended() bool { return n.poller != nil || n.sleeper != nil || n.readied > 0 }
+
 func (n *node) park(ctx context.Context, w *waiter) {
-	w.Done = w.wake
-	n.parked++
-	if n.poller == nil && n.sleeper == nil {
-		n.poller = w // whoever displaced it has left already
-	} else {
-		n.mu.Unlock()
-		w.block(ctx)
-		n.lock()
+	if !n.attended() {
+		n.poller = w
+		return
 	}
+	w.Done, w.parked = w.wake, true
+	n.parked++
+	n.mu.Unlock()
+	w.block(ctx)
+	n.lock()
 	n.parked--
-	w.Done = nil
+	if w.readied {
+		n.readied--
+	}
+	w.Done, w.parked, w.readied = nil, false, false
 }
 
 func (w *waiter) block(ctx context.Context) {
@@ -220,7 +236,7 @@ func (n *node) lookIn(ticked bool) {
 	if ticked {
 		k.ticking, k.waits = false, 0
 	}
-	if n.poller != nil || n.sleeper != nil || !abandoned && !n.urgent() {
+	if n.attended() || !abandoned && !n.urgent() {
 		return
 	}
 	n.poller = &k.waiter
