@@ -3,6 +3,7 @@ package core
 import (
 	"math/bits"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/tagmatch"
 )
 
@@ -80,7 +81,7 @@ func (ch *channel) place(r *Request, h *header, data []byte) {
 func (ch *channel) match(r *Request, h *header, data []byte) {
 	ep := ch.ep
 	ep.accept(r, h)
-	r.moved = copy(r.buf, data)
+	r.moved = mem.Copy(r.buf, data)
 	switch {
 	case len(data) == h.length:
 		r.received()
@@ -115,7 +116,7 @@ func (ch *channel) arriveMore(data []byte) {
 		ch.receiver, ch.partial = nil, nil
 	}
 	if r != nil {
-		if r.moved += copy(r.buf[r.moved:], data); ch.missing == 0 {
+		if r.moved += mem.Copy(r.buf[r.moved:], data); ch.missing == 0 {
 			r.received()
 		}
 	} else if m != nil {

@@ -3,6 +3,7 @@ package core
 import (
 	"slices"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/uct"
 )
 
@@ -207,7 +208,7 @@ func (ep *Endpoint) arriveData(ticket uint64, data []byte) {
 		ep.violate("data that was not asked for")
 		return
 	}
-	if r.moved += copy(r.buf[r.moved:], data); r.moved == len(r.buf) {
+	if r.moved += mem.Copy(r.buf[r.moved:], data); r.moved == len(r.buf) {
 		r.succeed()
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -120,7 +121,7 @@ func (s *streamChannel) arrive(data []byte) {
 	s.packets++
 	ep.counters.Read += uint64(len(data))
 	for r := s.reads.head; r != nil && len(data) > 0; r = s.reads.head {
-		n := copy(r.buf[r.length:], data)
+		n := mem.Copy(r.buf[r.length:], data)
 		r.length, data = r.length+n, data[n:]
 		if r.length == len(r.buf) {
 			r.finish()

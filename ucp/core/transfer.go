@@ -1,6 +1,7 @@
 package core
 
 import (
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
@@ -98,7 +99,7 @@ func (l *lane) putPiece(r *Request) (int, error) {
 		return len(piece), l.link.PutZcopy(piece, region, r.key, offset, &r.comp)
 	}
 	piece := r.nextPiece(min(limits.MaxBcopy, maxPiece))
-	return l.link.PutBcopy(len(piece), func(dst []byte) int { return copy(dst, piece) }, r.key, offset)
+	return l.link.PutBcopy(len(piece), func(dst []byte) int { return mem.Copy(dst, piece) }, r.key, offset)
 }
 
 func (l *lane) getPiece(r *Request) (int, error) {

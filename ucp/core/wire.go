@@ -3,6 +3,7 @@ package core
 import (
 	"encoding/binary"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/uct"
 )
 
@@ -74,7 +75,7 @@ func pack(dst []byte, words []uint64, data []byte) int {
 		binary.LittleEndian.PutUint64(dst[i*wordSize:], w)
 	}
 	n := len(words) * wordSize
-	return n + copy(dst[n:], data)
+	return n + mem.Copy(dst[n:], data)
 }
 
 // handler returns the uct handler of one kind of message. What has no live

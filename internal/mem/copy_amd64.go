@@ -1,0 +1,30 @@
+//go:build !race
+
+package mem
+
+import "golang.org/x/sys/cpu"
+
+// minString is the length from which a string move has paid for its start.
+const minString = 4 << 10
+
+// Copy is copy for buffers that do not overlap, one of which another core has just
+// used or is about to. A string move writes whole cache lines without fetching
+// them first, which between cores that share no cache is several times as fast.
+func Copy(dst, src []byte) int {
+	if len(src) < minString {
+		return copy(dst, src)
+	}
+	return copyLong(dst, src)
+}
+
+func copyLong(dst, src []byte) int {
+	n := min(len(dst), len(src))
+	if n < minString || !cpu.X86.HasERMS {
+		return copy(dst, src)
+	}
+	moveString(&dst[0], &src[0], n)
+	return n
+}
+
+//go:noescape
+func moveString(dst, src *byte, n int)
