@@ -142,7 +142,8 @@ func (t *trial) theirs() (program, error) {
 	// With no memory hooks it starts 0.4 s sooner. These transports cache no registration.
 	p.env = append(p.env, "UCX_MEM_EVENTS=no")
 	if t.variant == goMemory {
-		p.env = append(p.env, "UCX_ALLOC_PRIO=heap")
+		// Ordinary pages, which malloc fills: unwritten ones would all be one frame.
+		p.env = append(p.env, "UCX_ALLOC_PRIO=heap", "UCX_CMA_ALLOC=heap", "MALLOC_PERTURB_=165")
 	}
 	return t.batch(p, func(size int) string {
 		n := max(1, int(float64(t.sample)/t.expected(size)))
