@@ -63,7 +63,7 @@ func (f *fastPath) amShortOfAnySize(id uct.AmID, first uint64, payload []byte) e
 }
 
 func (f *fastPath) PutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
-	if len(data) <= maxMessage-softrma.PutOverhead && f.host.CanPut(key, offset, len(data)) && !f.link.Fenced() {
+	if uint(len(data)-1) < maxMessage-softrma.PutOverhead && f.host.CanPut(key, offset, len(data)) && !f.link.Fenced() {
 		if region := f.peer.recentlyMapped(key); region != nil {
 			f.host.Count(uct.OpPutShort, len(data))
 			if len(data) == wordSize {
@@ -78,7 +78,7 @@ func (f *fastPath) PutShort(data []byte, key *uct.RemoteKey, offset uint64) erro
 }
 
 func (f *fastPath) PutZcopy(buf []byte, from *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	if f.host.CanSend(buf, from) && f.host.CanPut(key, offset, len(buf)) && !f.link.Fenced() {
+	if len(buf) > 0 && f.host.CanSend(buf, from) && f.host.CanPut(key, offset, len(buf)) && !f.link.Fenced() {
 		if region := f.peer.recentlyMapped(key); region != nil {
 			f.host.Count(uct.OpPutZcopy, len(buf))
 			f.host.Finished(comp)
@@ -90,7 +90,7 @@ func (f *fastPath) PutZcopy(buf []byte, from *uct.Region, key *uct.RemoteKey, of
 }
 
 func (f *fastPath) GetZcopy(buf []byte, to *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	if f.host.CanSend(buf, to) && to.Access()&uct.ReadOnly == 0 && f.host.CanGet(key, offset, len(buf)) && !f.link.Fenced() {
+	if len(buf) > 0 && f.host.CanReceive(buf, to) && f.host.CanGet(key, offset, len(buf)) && !f.link.Fenced() {
 		if region := f.peer.recentlyMapped(key); region != nil {
 			f.host.Count(uct.OpGetZcopy, len(buf))
 			f.host.Finished(comp)

@@ -96,9 +96,10 @@ func (c *cursor) word() *uint64 {
 type writer struct {
 	cursor
 	// A frame that ends before this offset fits.
-	limit    uint64
-	tail     uint64 // the reader's position, when last seen
-	readerAt *uint64
+	limit     uint64
+	tail      uint64 // the reader's position, when last seen
+	refusedAt uint64 // tail, when reserve last found no room
+	readerAt  *uint64
 }
 
 // fits reports whether a frame with the given end fits for certain, and does not
@@ -117,14 +118,18 @@ func (w *writer) reserve(next uint64) (bool, error) {
 		w.tail = tail
 	}
 	w.limit = w.freeUntil()
-	return end-w.tail < ringSize, nil
+	if end-w.tail >= ringSize {
+		w.refusedAt = w.tail
+		return false, nil
+	}
+	return true, nil
 }
 
 // freeUntil returns the offset at which this lap's known free space ends.
 func (w *writer) freeUntil() uint64 { return min(w.tail+ringSize-w.lap, ringSize) }
 
-// readerMoved reports whether reserve would learn anything new.
-func (w *writer) readerMoved() bool { return atomic.LoadUint64(w.readerAt) != w.tail }
+// readerMoved reports whether the reader has made room since reserve last refused.
+func (w *writer) readerMoved() bool { return atomic.LoadUint64(w.readerAt) != w.refusedAt }
 
 // drained reports whether the reader has finished with every frame.
 func (w *writer) drained() bool { return atomic.LoadUint64(w.readerAt) == w.position() }

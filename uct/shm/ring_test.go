@@ -4,10 +4,12 @@ package shm
 
 import (
 	"bytes"
+	"context"
 	"encoding/binary"
 	"math"
 	"math/rand/v2"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -139,4 +141,36 @@ func FuzzNote(f *testing.F) {
 		require.Equal(t, noteFDs[n.Kind], fds)
 		require.Error(t, farewellErrors[n.Reason])
 	})
+}
+
+var receiveAll = ucttest.Remote(func(n *ucttest.Node, _ ucttest.None) (events int) {
+	for more := 1; more > 0; events += more {
+		more = n.Worker.Progress()
+	}
+	return events
+})
+
+// A retry that finds room by itself must not leave the channel waiting for more,
+// which a reader with so little to read would never report.
+func TestRoomFoundByARetryIsReported(t *testing.T) {
+	p := ucttest.NewPair(t, inProcess(Transport{}))
+	w := p.Expose(ucttest.GoSlice, 8, uct.RemoteAll)
+	put := func() error { return p.Endpoint.PutShort(w.Want, w.Key, 0) }
+	p.Post(put)
+	p.Peer.Pause()
+	for put() == nil {
+		continue
+	}
+	require.Positive(t, receiveAll(p.Peer, ucttest.None{}))
+	require.NoError(t, put())
+	require.NoError(t, p.Endpoint.Fence())
+	var flushed ucs.Completion
+	require.NoError(t, p.Endpoint.Flush(uct.FlushRemote, &flushed))
+	p.Until("the sender to be ready to sleep", p.Worker.Arm)
+
+	p.Peer.Resume()
+	p.Peer.Detach()
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	require.NoError(t, p.Endpoint.Await(ctx, &flushed))
 }
