@@ -18,58 +18,44 @@ func (c *Conn) SendActive(ctx context.Context, id uint16, buf []byte) error {
 	return c.await(ctx, w, c.ep.SendActive(id, buf, &w.Request))
 }
 
-// An activeQueue takes active messages out of the lock, one at a time, to a
-// goroutine that lasts while they keep coming.
+// An activeQueue runs handlers outside the lock, on a goroutine that lasts while
+// messages keep coming.
 type activeQueue struct {
-	handler Handler // of the message in data, or nil
-	data    []byte
 	dropped uint64
 	serving bool
 	serve   func() // serveActive, bound once
 	idle    chan struct{}
 }
 
-// maxIdleData is the largest buffer that a quiet connection keeps.
-const maxIdleData = 8 << 10
-
-func (c *Conn) takeActive(id uint16, data []byte) bool {
-	q := &c.active
-	if q.handler != nil {
-		return false
-	}
-	if q.handler = c.node.config.Handlers[id]; q.handler == nil {
-		q.dropped++
-		return true
-	}
-	if len(data) > cap(q.data) && len(data) <= cap(c.node.activeData) {
-		q.data, c.node.activeData = c.node.activeData, nil
-	}
-	q.data = append(q.data[:0], data...)
-	if !q.serving {
+func (c *Conn) startServing() {
+	if q := &c.active; !q.serving {
 		q.serving, c.node.spawned = true, true
 		go q.serve()
 	}
-	return true
 }
 
 func (c *Conn) serveActive() {
 	n, q := c.node, &c.active
-	for q.handler(c, q.data); ; q.handler(c, q.data) {
-		n.lock()
-		q.handler = nil
-		if c.ep.ResumeActive(); q.handler == nil {
-			break
+	n.lock()
+	defer n.unlock()
+	for m, ok := c.ep.NextActive(); ok; m, ok = c.ep.NextActive() {
+		if handler := n.config.Handlers[m.ID]; handler != nil {
+			c.handle(handler, m.Data)
+		} else {
+			q.dropped++
 		}
-		n.unlock()
-	}
-	if cap(q.data) > maxIdleData {
-		q.data, n.activeData = nil, q.data
+		m.Release()
 	}
 	if q.serving = false; q.idle != nil {
 		close(q.idle)
 		q.idle = nil
 	}
-	n.unlock()
+}
+
+func (c *Conn) handle(handler Handler, data []byte) {
+	c.node.unlock()
+	defer c.node.lock()
+	handler(c, data)
 }
 
 // whenIdle returns a channel that is closed once no handler runs.

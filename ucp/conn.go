@@ -37,7 +37,7 @@ func (n *node) newConn(local, remote net.Addr) (*Conn, error) {
 	c := &Conn{allocator: allocator{n}, local: local, remote: remote, gone: make(chan struct{})}
 	config := core.EndpointConfig{OwnInbox: true}
 	if len(n.config.Handlers) > 0 {
-		config.Handler, c.active.serve = c.takeActive, c.serveActive
+		config.OnActive, c.active.serve = c.startServing, c.serveActive
 	}
 	n.lock()
 	defer n.unlock()

@@ -137,7 +137,7 @@ func TestCancelingNeitherLosesNorRepeatsAMessage(t *testing.T) {
 			}
 		}
 		const count = 60
-		message := func(i int) []byte { return testbed.Bytes([]int{8, 40_000, 200_000}[i%3], uint64(i)) }
+		message := func(i int) []byte { return testbed.Bytes([]int{8, 40_000, 300_000}[i%3], uint64(i)) }
 		sent := start(func() (err error) {
 			for i := 0; i < count && err == nil; i++ {
 				send, data := []func(context.Context, uint64, []byte) error{client.Send, client.SendSync}[i%2], message(i)
@@ -145,7 +145,7 @@ func TestCancelingNeitherLosesNorRepeatsAMessage(t *testing.T) {
 			}
 			return errors.Join(err, client.Close())
 		})
-		buf := make([]byte, 200_000)
+		buf := make([]byte, 300_000)
 		for i := range count {
 			var got ucp.Received
 			time.Sleep(rand.N(2 * time.Millisecond))

@@ -31,8 +31,6 @@ type node struct {
 	keeper          keeper
 	spare           []*waiter
 
-	activeData []byte // the long buffer that a connection's handlers last used
-
 	config Config
 	users  int
 	shared int // memories that peers may access

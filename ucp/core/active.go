@@ -35,6 +35,35 @@ func (ep *Endpoint) ResumeActive() {
 	ep.active.deliver()
 }
 
+// An Active is an active message that NextActive has taken.
+type Active struct {
+	ID uint16
+	// Data is valid until Release.
+	Data    []byte
+	message *message
+}
+
+// NextActive takes the oldest active message, if it has arrived whole. It is for
+// an endpoint with EndpointConfig.OnActive.
+func (ep *Endpoint) NextActive() (Active, bool) {
+	a := &ep.active
+	m := a.first()
+	if m == nil {
+		return Active{}, false
+	}
+	a.take(m)
+	a.first() // starts to fetch the next
+	return Active{uint16(m.tag), m.data, m}, true
+}
+
+// Release gives the message's buffer and credit back.
+func (m *Active) Release() {
+	if m.message != nil {
+		m.message.discard()
+		*m = Active{}
+	}
+}
+
 // Active messages are tagged messages in an inbox of their own, which is emptied
 // in order into the handlers.
 type activeChannel struct {
@@ -58,11 +87,14 @@ func (a *activeChannel) refusal(ch *channel, n int) error {
 func (a *activeChannel) blocked() bool { return a.paused || a.running || !a.ep.committed() }
 
 func (a *activeChannel) arriveWhole(id uint64, data []byte) {
-	if !a.blocked() && a.long == nil && a.held == 0 && a.offer(id, data) {
+	if id > math.MaxUint16 {
+		a.ep.violate("an active message with an impossible id")
+	} else if !a.blocked() && a.held == 0 && a.ep.config.OnActive == nil && a.offer(id, data) {
 		a.ep.counters.Received.add(len(data))
 		a.consume(len(data) + messageCost)
 	} else if a.arrived.err == nil {
 		a.channel.arriveWhole(id, data)
+		a.deliver()
 	}
 }
 
@@ -71,12 +103,9 @@ func (a *activeChannel) offer(id uint64, data []byte) bool {
 	ep, inside := a.ep, a.ep.w.inside
 	a.running, ep.w.inside = true, true
 	defer func() { a.running, ep.w.inside = false, inside }()
-	switch handlers := ep.w.handlers; {
-	case id <= math.MaxUint16 && ep.config.Handler != nil:
-		a.paused = !ep.config.Handler(uint16(id), data)
-	case id < uint64(len(handlers)) && handlers[id] != nil:
+	if handlers := ep.w.handlers; id < uint64(len(handlers)) && handlers[id] != nil {
 		a.paused = !handlers[id](ep, data)
-	default:
+	} else {
 		ep.counters.Dropped++
 	}
 	return !a.paused
@@ -85,27 +114,55 @@ func (a *activeChannel) offer(id uint64, data []byte) bool {
 // deliver hands over the waiting messages, up to one that is not whole yet.
 func (a *activeChannel) deliver() {
 	for !a.blocked() {
-		if m := a.long; m != nil {
-			if a.fetch.Pending() || a.fetch.err == nil && !a.offer(a.fetch.tag, a.fetch.buf) {
-				return
-			}
-			a.long, a.fetch.buf = nil, nil
-			a.ep.w.messages.put(m)
-			continue
-		}
-		e := a.arrived.matcher.Probe(0, 0)
-		if e == nil || e.Value == a.partial {
+		m := a.first()
+		if m == nil {
 			return
 		}
-		m := e.Value
-		if m.announced {
-			a.fetchLong(m)
-		} else if serial := m.serial; a.offer(m.tag, m.data) && m.serial == serial { // the handler may have closed the endpoint
-			m.drop()
+		if notify := a.ep.config.OnActive; notify != nil {
+			notify()
+			return
+		}
+		if a.offer(m.tag, m.data) && a.arrived.err == nil { // the handler may have closed the endpoint
+			a.take(m)
+			m.discard()
 		}
 	}
 }
 
+// first returns the oldest message if it is whole, and starts to fetch it if it is
+// only announced.
+func (a *activeChannel) first() *message {
+	if m := a.long; m != nil {
+		if a.fetch.Pending() {
+			return nil
+		}
+		if a.fetch.err == nil {
+			return m
+		}
+		a.take(m)
+		m.discard()
+	}
+	e := a.arrived.matcher.Probe(0, 0)
+	if e == nil || e.Value == a.partial {
+		return nil
+	}
+	if e.Value.announced {
+		a.fetchLong(e.Value)
+		return nil
+	}
+	return e.Value
+}
+
+func (a *activeChannel) take(first *message) {
+	if first == a.long {
+		a.long = nil
+		a.fetch.Release()
+	} else {
+		first.claim()
+	}
+}
+
+// fetchLong receives an announced message into a new one, which takes its place.
 func (a *activeChannel) fetchLong(m *message) {
 	w := a.ep.w
 	if m.length > w.config.MaxActive {
@@ -115,10 +172,12 @@ func (a *activeChannel) fetchLong(m *message) {
 	if a.fetch == nil {
 		a.fetch = &Request{Done: func(*Request) { a.deliver() }}
 	}
-	a.long = w.messages.get(m.length)
-	a.fetch.buf = a.long.data[:m.length]
+	long := w.messages.get(m.length)
+	long.ch, long.header, long.data = m.ch, m.header, long.data[:m.length]
+	a.long, a.fetch.buf = long, long.data
 	m.claim()
-	m.deliver(a.fetch)
+	a.receive(a.fetch, &long.header, nil)
+	w.messages.put(m)
 }
 
 func (a *activeChannel) discard() {

@@ -26,7 +26,7 @@ const (
 	// maxPacket keeps a fragment in the cache between its two copies.
 	maxPacket = 64 << 10
 	// maxEager is the longest message that may be copied twice at the receiver.
-	maxEager = 64 << 10
+	maxEager = 256 << 10
 	// maxWhole is the longest message for which a rendezvous never pays.
 	maxWhole = 8 << 10
 )

@@ -13,9 +13,9 @@ import (
 type EndpointConfig struct {
 	// OwnInbox keeps the endpoint's tagged messages apart from other peers'.
 	OwnInbox bool
-	// Handler, if set, gets all the endpoint's active messages, in place of the
-	// worker's handlers.
-	Handler func(id uint16, data []byte) (taken bool)
+	// OnActive, if set, leaves the endpoint's active messages for NextActive, and
+	// is called when that may have one. It must not call into the worker.
+	OnActive func()
 }
 
 // An Endpoint is a connection to one peer.

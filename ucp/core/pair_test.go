@@ -13,7 +13,7 @@ import (
 )
 
 // sizes lie on both sides of each change of protocol.
-var sizes = []int{0, 1, 8, 112, 113, 1000, 4060, 8192, 8193, 16<<10 - 1, 16 << 10, 64 << 10, 64<<10 + 1, 300_000, 1<<20 + 3}
+var sizes = []int{0, 1, 8, 112, 113, 1000, 4060, 8192, 8193, 16<<10 - 1, 16 << 10, 64 << 10, 128 << 10, 256 << 10, 256<<10 + 1, 1<<20 + 3}
 
 // A pair is two workers with an endpoint each, driven by the test's goroutine.
 type pair struct {

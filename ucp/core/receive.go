@@ -1,6 +1,7 @@
 package core
 
 import (
+	"math"
 	"math/bits"
 
 	"github.com/gouct/gouct/internal/mem"
@@ -44,7 +45,7 @@ func (ch *channel) arrive(h *header, data []byte) {
 // admits checks a first packet, and fails the endpoint if it is wrong.
 func (ch *channel) admits(h *header, data []byte) bool {
 	if h.length < 0 || h.eager() > maxEager || len(data) > h.eager() || ch.missing != 0 ||
-		h.announced && h.ticket == 0 || h.loan > maxLoans || ch.ep.withdrawn[h.ticket] != nil {
+		h.announced && h.ticket == 0 || ch.number == channelActive && h.tag > math.MaxUint16 || h.loan > maxLoans || ch.ep.withdrawn[h.ticket] != nil {
 		ch.ep.violate("a malformed message")
 		return false
 	}
@@ -79,6 +80,12 @@ func (ch *channel) place(r *Request, h *header, data []byte) {
 
 // match starts a receive on a message, of which data has arrived so far.
 func (ch *channel) match(r *Request, h *header, data []byte) {
+	ch.receive(r, h, data)
+	ch.consume(h.eager() + messageCost)
+}
+
+// receive is match without giving the message's credit back.
+func (ch *channel) receive(r *Request, h *header, data []byte) {
 	ep := ch.ep
 	ep.accept(r, h)
 	r.moved = mem.Copy(r.buf, data)
@@ -92,7 +99,6 @@ func (ch *channel) match(r *Request, h *header, data []byte) {
 	default:
 		r.state, ch.receiver, ch.partial = assembling, r, nil
 	}
-	ch.consume(h.eager() + messageCost)
 }
 
 // accept cuts a receive's buffer to what it will hold of a message.

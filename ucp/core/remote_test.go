@@ -120,13 +120,13 @@ func TestMemoryStaysWhileAnOperationNeedsIt(t *testing.T) {
 		var memories []*core.Memory
 		var sends []*core.Request
 		for i := range 20 { // more than a peer holds keys for
-			m := p.allocate(p.wa, 70_000, uct.RemoteRead)
+			m := p.allocate(p.wa, 270_000, uct.RemoteRead)
 			memories, sends = append(memories, m), append(sends, p.send(uint64(i), testbed.Fill(m.Bytes(), uint64(i))))
 		}
 		p.arrived(19)
 		for i, m := range memories {
 			require.ErrorIs(t, m.Close(), ucs.ErrBusy)
-			got := p.recv(uint64(i), exact, make([]byte, 70_000))
+			got := p.recv(uint64(i), exact, make([]byte, 270_000))
 			p.succeed(got, sends[i])
 			testbed.SameBytes(t, m.Bytes(), got.Bytes())
 			require.NoError(t, m.Close())

@@ -22,13 +22,15 @@ const (
 	// minLent is the shortest message that is cheaper to get than to copy, where
 	// a get does not need the sender's CPU.
 	minLent = 16 << 10
+	// minServed is the same where it does.
+	minServed = 128 << 10
 )
 
 // lend finds a key for a send if that pays. It returns true if the key has yet
 // to leave.
 func (ep *Endpoint) lend(r *Request) (queued bool) {
 	t, n := ep.transport, len(r.buf)
-	if n <= ep.eager && (n < minLent || t.NeedsTargetProgress && !t.mapsPeers()) {
+	if n <= ep.eager && (n < minLent || n < minServed && t.NeedsTargetProgress && !t.mapsPeers()) {
 		return false
 	}
 	// A key that allows more than reading is given away only by Share.

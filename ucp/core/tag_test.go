@@ -71,7 +71,7 @@ func TestTruncationKeepsTheStartAndTheNextMessage(t *testing.T) {
 func TestSynchronousSendWaitsForTheMatch(t *testing.T) {
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
 		p := newPair(t, bed, core.Config{})
-		for _, size := range []int{0, 8, 60_000, 200_000} {
+		for _, size := range []int{0, 8, 60_000, 300_000} {
 			want := testbed.Bytes(size, 2)
 			sent := p.post(func(r *core.Request) error { return p.a.SendSync(5, want, r) })
 			p.roundTrip()
