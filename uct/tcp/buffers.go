@@ -1,9 +1,17 @@
 package tcp
 
-import "sync"
+import (
+	"slices"
+	"sync"
+	"time"
+)
 
-// maxPooled bounds the memory that an interface keeps for later bursts.
-const maxPooled = 4 << 20
+const (
+	// maxPooled bounds the memory that an interface keeps for later bursts.
+	maxPooled = 4 << 20
+	// trimTime is how long a spare beyond that may go unused.
+	trimTime = 100 * time.Millisecond
+)
 
 // A bufferPool lends buffers to the streams that have bytes in transit, so that
 // quiet ones hold none. Unlike a sync.Pool it keeps them through a collection,
@@ -12,6 +20,10 @@ type bufferPool struct {
 	mu    sync.Mutex
 	free  [][]byte
 	bytes int
+
+	trimmer  *time.Timer
+	trimming bool
+	unused   int // the first so many of free have stayed there since trimmer was set
 }
 
 // get returns an empty buffer of any capacity, for the caller to grow.
@@ -24,6 +36,7 @@ func (p *bufferPool) get() []byte {
 	}
 	b := p.free[last]
 	p.free[last], p.free, p.bytes = nil, p.free[:last], p.bytes-cap(b)
+	p.unused = min(p.unused, last)
 	return b
 }
 
@@ -33,7 +46,30 @@ func (p *bufferPool) put(b []byte) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.bytes+cap(b) <= maxPooled {
-		p.free, p.bytes = append(p.free, b[:0]), p.bytes+cap(b)
+	p.free, p.bytes = append(p.free, b[:0]), p.bytes+cap(b)
+	p.trimLater()
+}
+
+// trimLater lets the pool exceed its bound for as long as that is put to use. With
+// many busy streams, dropping buffers at once would allocate for every write.
+func (p *bufferPool) trimLater() {
+	if p.bytes <= maxPooled || p.trimming {
+		return
 	}
+	if p.trimming, p.unused = true, len(p.free); p.trimmer == nil {
+		p.trimmer = time.AfterFunc(trimTime, p.trim)
+	} else {
+		p.trimmer.Reset(trimTime)
+	}
+}
+
+func (p *bufferPool) trim() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	n := 0
+	for ; n < p.unused && p.bytes > maxPooled; n++ {
+		p.bytes -= cap(p.free[n])
+	}
+	p.free, p.trimming = slices.Delete(p.free, 0, n), false
+	p.trimLater()
 }
