@@ -91,7 +91,7 @@ func (e *endpoint) AmZcopy(id uct.AmID, header []byte, iov []uct.IOV, comp *ucs.
 		return ucs.ErrNoResource
 	}
 	e.Cover()
-	if size := uct.TotalLen(iov); size >= directBytes {
+	if size := uct.TotalLen(iov); e.stream.goesDirect(size) {
 		err = e.stream.sendParts(frameType(id), header, iov)
 	} else {
 		_, err = e.stream.sendPacked(frameType(id), header, size, func(dst []byte) int {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"time"
 
 	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/ucs"
@@ -30,6 +31,7 @@ type iface struct {
 	active    ucs.Queue[*stream] // those with something to send
 	peerCheck *uct.Timer
 
+	writeTime    time.Duration // that the worker has spent in writes
 	progressing  bool
 	inbox        []byte // shared by all streams
 	parsing      *stream

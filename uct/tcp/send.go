@@ -23,13 +23,19 @@ const (
 	// directBytes is the payload from which a copy costs more than sharing saves.
 	// Only zcopy operations and the replies to gets are so large.
 	directBytes = 2 * maxCopy
+	// loneDirectBytes is the same for a frame that would share with no other.
+	loneDirectBytes = 16 << 10
 	// maxParts is what a write may gather: the outbox, two headers, the buffers.
 	maxParts = 3 + softrma.MaxIOV
 )
 
+// clock is the time by which frames are held. It stands still while the worker
+// writes, or a sender that takes many peers in turn would find each of them quiet.
+func (i *iface) clock() time.Duration { return now() - i.writeTime }
+
 // send sends a frame of header and payload.
 func (s *stream) send(t frameType, header, payload []byte) error {
-	if len(payload) >= directBytes {
+	if s.goesDirect(len(payload)) {
 		return s.sendParts(t, header, []uct.IOV{{Buf: payload}})
 	}
 	o := s.out
@@ -44,6 +50,11 @@ func (s *stream) send(t frameType, header, payload []byte) error {
 	s.commit(t, n)
 	o.mu.Unlock()
 	return nil
+}
+
+// goesDirect reports whether a payload of n bytes is better not copied.
+func (s *stream) goesDirect(n int) bool {
+	return n >= loneDirectBytes && (n >= directBytes || s.held == 0 && s.isLone())
 }
 
 // sendPacked sends a frame of header and what pack writes.
@@ -77,9 +88,10 @@ func (s *stream) sendParts(t frameType, header []byte, iov []uct.IOV) error {
 	for i := range iov {
 		parts[3+i] = iov[i].Buf
 	}
+	start := now()
 	o.writeThrough(mem.Borrow(parts[:3+len(iov)]))
 	s.sent++
-	s.wrote()
+	s.wrote(start)
 	return nil
 }
 
@@ -103,8 +115,7 @@ func (s *stream) commit(t frameType, n int) {
 	case o.blocked:
 		s.attend()
 	case s.due():
-		o.write()
-		s.wrote()
+		s.write()
 	default:
 		s.held++
 		s.growing = !s.iface.progressing
@@ -115,21 +126,37 @@ func (s *stream) commit(t frameType, n int) {
 
 // due reports whether the outbox should be written with its newest frame.
 func (s *stream) due() bool {
-	moreComes := s.batching || len(s.iface.unparsed) > 0
 	switch {
 	case s.out.pending() >= holdBytes:
 		return true
 	case s.held == 0:
-		if s.answering && !moreComes {
+		if s.isLone() {
 			return true
 		}
-		s.heldSince = now()
-		return !moreComes && s.heldSince-s.out.lastWrite > quietTime
+		s.heldSince = s.iface.clock()
+		return false
 	}
-	return (s.held < 4 || s.held%clockEvery == 0) && !s.batching && now()-s.heldSince > holdTime
+	return (s.held < 4 || s.held%clockEvery == 0) && !s.batching && s.heldTooLong()
 }
 
-func (s *stream) wrote() {
+// isLone reports whether a frame is unlikely to have another close behind it.
+func (s *stream) isLone() bool {
+	moreComes := s.batching || len(s.iface.unparsed) > 0
+	return !moreComes && (s.answering || s.iface.clock()-s.wroteAt > quietTime)
+}
+
+func (s *stream) heldTooLong() bool { return s.iface.clock()-s.heldSince > holdTime }
+
+func (s *stream) write() {
+	start := now()
+	s.out.write()
+	s.wrote(start)
+}
+
+// wrote follows a write that began at start.
+func (s *stream) wrote(start time.Duration) {
+	s.wroteAt = start - s.iface.writeTime
+	s.iface.writeTime += max(0, s.out.lastWrite-start)
 	s.held, s.answering = 0, false
 	if s.out.blocked {
 		s.attend()
@@ -141,8 +168,7 @@ func (s *stream) push() {
 	s.out.mu.Lock()
 	defer s.out.mu.Unlock()
 	if !s.out.blocked && s.held > 0 {
-		s.out.write()
-		s.wrote()
+		s.write()
 	}
 }
 
@@ -163,7 +189,7 @@ func (s *stream) service(sleeping bool) (events int) {
 	if !sleeping && s.link.Busy() {
 		events = s.link.Progress()
 	}
-	if s.held > 0 && (sleeping || !s.growing || now()-s.heldSince > holdTime) {
+	if s.held > 0 && (sleeping || !s.growing || s.heldTooLong()) {
 		s.push()
 	}
 	s.growing = false

@@ -24,7 +24,8 @@ type stream struct {
 	sent      uint64        // frames that a goodbye counts
 	flushed   uint64        // those before the latest flush
 	held      int           // frames that wait for company
-	heldSince time.Duration // when the first of them came
+	heldSince time.Duration // when the first of them came, by the interface's clock
+	wroteAt   time.Duration // when the worker last wrote, by the same
 	answering bool          // something has arrived since the last write
 	growing   bool          // the user has added a frame since the last Progress
 	batching  bool
