@@ -82,13 +82,14 @@ func briefly(ratio float64) string {
 	return strings.TrimSuffix(times(ratio), "x")
 }
 
-// isCliff reports whether our time jumps up by more than the size does, or falls,
-// between neighbouring sizes, however their samples are matched.
+// isCliff reports whether our time jumps between neighbouring sizes, however their
+// samples are matched: up by more than the size and the peer's time do, or down.
 func isCliff(below, above comparison) bool {
 	growth := float64(above.row.size) / float64(below.row.size)
+	expected := max(growth, above.median(pair.ucxTime)/below.median(pair.ucxTime))
 	before, after := below.sorted(pair.ourTime), above.sorted(pair.ourTime)
 	// Between distant sizes the caches make jumps of their own.
-	return growth < 2 && after[0] > slices.Max(before)*growth*cliffStep || slices.Max(after)*cliffStep < before[0]
+	return growth < 2 && after[0] > slices.Max(before)*expected*cliffStep || slices.Max(after)*cliffStep < before[0]
 }
 
 func (f finding) cliffs() (lines []string) {
