@@ -3,9 +3,8 @@
 package shm
 
 import (
-	"bytes"
-	"errors"
 	"sync/atomic"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -16,87 +15,82 @@ import (
 // crossMemory copies to and from a peer's private memory by system call.
 //
 // The calls take a PID, which may be another process's by the time they run. So
-// the peer's token is read after each read and before each write. A write also
-// starts with a byte at an address that only the peer is likely to have mapped,
-// where in any other process it stops.
+// each read also fetches the peer's token. Each write is made only while the
+// peer's socket is open, and starts with a byte at an address that only the peer
+// is likely to have mapped, where in any other process it stops.
 type crossMemory struct {
 	pid               int // zero if the calls do not work
-	token             []byte
+	token, fetched    [tokenSize]byte
 	tokenAt, canaryAt uint64
 }
 
 const (
-	// minCrossWrite is the size from which two system calls beat the ring.
+	// minCrossWrite is the size from which a system call beats the ring.
 	minCrossWrite = 16 << 10
-	// maxCrossCopy bounds one call, and so how long closing a region waits for it.
-	maxCrossCopy = 4 << 20
+	// maxCrossCopy bounds one call, and so how long the garbage collector or the
+	// closing of a region waits for it.
+	maxCrossCopy = 1 << 20
 )
+
+var canary [1]byte
 
 // newCrossMemory tries the calls on the process that sent welcome.
 func newCrossMemory(pid int, welcome note, l ledger) crossMemory {
-	x := crossMemory{pid, l.token(), welcome.LedgerAt, welcome.BellAt + canaryOffset}
-	if pid == 0 || !x.isPeer() {
+	x := crossMemory{pid: pid, token: [tokenSize]byte(l.token()), tokenAt: welcome.LedgerAt, canaryAt: welcome.BellAt + canaryOffset}
+	if pid == 0 || !x.read(nil, 0) {
 		return crossMemory{}
 	}
 	return x
 }
 
-// A batch is the local side of one call: a place for the canary, and then the user's.
+// A batch is what one call moves: the token or the canary, and then the user's data.
 type batch struct {
-	local  [1 + softrma.MaxIOV]unix.Iovec
-	count  int
-	length int // of the user's buffers
-}
-
-func (b *batch) add(buf []byte) {
-	b.local[b.count] = unix.Iovec{Base: &buf[0], Len: uint64(len(buf))}
-	b.count++
+	local   [1 + softrma.MaxIOV]unix.Iovec
+	buffers int // of the user's
+	address uint64
+	length  int
 }
 
 // inBatches calls move with each run of at most maxCrossCopy bytes of iov, for as
 // long as it succeeds.
-func inBatches(iov []uct.IOV, address uint64, move func(b batch, address uint64) bool) bool {
-	b := batch{count: 1}
+func inBatches(iov []uct.IOV, address uint64, move func(batch) bool) bool {
+	b := batch{address: address}
 	for _, v := range iov {
 		for rest := v.Buf; len(rest) > 0; {
 			if b.length == maxCrossCopy {
-				if !move(b, address) {
+				if !move(b) {
 					return false
 				}
-				b, address = batch{count: 1}, address+maxCrossCopy
+				b = batch{address: b.address + maxCrossCopy}
 			}
 			n := min(len(rest), maxCrossCopy-b.length)
-			b.add(rest[:n])
+			b.buffers++
+			b.local[b.buffers] = unix.Iovec{Base: &rest[0], Len: uint64(n)}
 			b.length, rest = b.length+n, rest[n:]
 		}
 	}
-	return move(b, address)
+	return move(b)
 }
 
-// settle reports whether a call moved all that it should.
-func (x *crossMemory) settle(moved, want int, err error) bool {
-	if errors.Is(err, unix.EPERM) || errors.Is(err, unix.ENOSYS) {
+// call reports whether it moved first, which is at firstAt in the peer, and all of b.
+// It is a raw call, being only a copy: otherwise the runtime would hand the
+// processor to another thread each time.
+func (x *crossMemory) call(trap uintptr, first []byte, firstAt uint64, b *batch) bool {
+	b.local[0] = unix.Iovec{Base: &first[0], Len: uint64(len(first))}
+	remote := [...]unix.RemoteIovec{{Base: uintptr(firstAt), Len: len(first)}, {Base: uintptr(b.address), Len: b.length}}
+	moved, _, errno := unix.RawSyscall6(trap, uintptr(x.pid),
+		uintptr(unsafe.Pointer(&b.local)), uintptr(1+b.buffers), uintptr(unsafe.Pointer(&remote)), uintptr(len(remote)), 0)
+	if errno == unix.EPERM || errno == unix.ENOSYS {
 		x.pid = 0
 	}
-	return err == nil && moved == want
-}
-
-// isPeer reports whether the PID is still the peer's.
-func (x *crossMemory) isPeer() bool {
-	var token [tokenSize]byte
-	local, remote := []unix.Iovec{{Base: &token[0], Len: tokenSize}}, []unix.RemoteIovec{{Base: uintptr(x.tokenAt), Len: tokenSize}}
-	n, err := unix.ProcessVMReadv(x.pid, local, remote, 0)
-	return x.settle(n, tokenSize, err) && bytes.Equal(token[:], x.token)
+	return errno == 0 && int(moved) == len(first)+b.length
 }
 
 func (x *crossMemory) read(iov []uct.IOV, address uint64) bool {
-	return inBatches(iov, address, func(b batch, address uint64) bool {
-		n, err := unix.ProcessVMReadv(x.pid, b.local[1:b.count], []unix.RemoteIovec{{Base: uintptr(address), Len: b.length}}, 0)
-		return x.settle(n, b.length, err)
-	}) && x.isPeer()
+	return inBatches(iov, address, func(b batch) bool {
+		return x.call(unix.SYS_PROCESS_VM_READV, x.fetched[:], x.tokenAt, &b) && x.fetched == x.token
+	})
 }
-
-var canary byte
 
 // crossGet reports whether it read all of iov while the region was open.
 func (ep *endpoint) crossGet(iov []uct.IOV, key *uct.RemoteKey, offset uint64) bool {
@@ -104,23 +98,18 @@ func (ep *endpoint) crossGet(iov []uct.IOV, key *uct.RemoteKey, offset uint64) b
 	return ep.mayCross(key) && p.cross.read(iov, regionOf(key).key.address()+offset) && p.ledger.vouchesFor(key)
 }
 
-// crossPut reports whether it wrote all of iov. It announces each write before it
+// crossPut reports whether it wrote all of iov. It announces its writes before it
 // looks in the ledger, and the owner of a region does the reverse to close it.
 func (ep *endpoint) crossPut(iov []uct.IOV, key *uct.RemoteKey, offset uint64) bool {
 	if uct.TotalLen(iov) < minCrossWrite || !ep.mayCross(key) {
 		return false
 	}
-	region, x := regionOf(key), &ep.peer.cross
+	region, x, conn := regionOf(key), &ep.peer.cross, ep.connection
 	atomic.StoreUint64(ep.own(writing), region.digest)
 	defer atomic.StoreUint64(ep.own(writing), 0)
-	return inBatches(iov, region.key.address()+offset, func(b batch, address uint64) bool {
-		if !ep.peer.ledger.vouchesFor(key) || atomic.LoadUint64(ep.connection.segment.word(acceptor, gone)) != 0 || !x.isPeer() {
-			return false
-		}
-		b.local[0] = unix.Iovec{Base: &canary, Len: 1}
-		remote := []unix.RemoteIovec{{Base: uintptr(x.canaryAt), Len: 1}, {Base: uintptr(address), Len: b.length}}
-		n, err := unix.ProcessVMWritev(x.pid, b.local[:b.count], remote, 0)
-		return x.settle(n, 1+b.length, err)
+	return inBatches(iov, region.key.address()+offset, func(b batch) bool {
+		return ep.peer.ledger.vouchesFor(key) && atomic.LoadUint64(conn.segment.word(acceptor, gone)) == 0 && !hungUp(conn.fd) &&
+			x.call(unix.SYS_PROCESS_VM_WRITEV, canary[:], x.canaryAt, &b)
 	})
 }
 

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
@@ -77,7 +78,7 @@ func (ep *endpoint) welcomed(e event) {
 func (ep *endpoint) AmShort(id uct.AmID, header uint64, payload []byte) error {
 	_, err := ep.AmBcopy(id, uct.AmHeaderSize+len(payload), func(dst []byte) int {
 		binary.LittleEndian.PutUint64(dst, header)
-		return uct.AmHeaderSize + copy(dst[uct.AmHeaderSize:], payload)
+		return uct.AmHeaderSize + mem.Copy(dst[uct.AmHeaderSize:], payload)
 	})
 	return err
 }
@@ -102,7 +103,7 @@ func (ep *endpoint) AmZcopy(id uct.AmID, header []byte, iov []uct.IOV, comp *ucs
 
 func gather(dst []byte, iov []uct.IOV) (n int) {
 	for i := range iov {
-		n += copy(dst[n:], iov[i].Buf)
+		n += mem.Copy(dst[n:], iov[i].Buf)
 	}
 	return n
 }

@@ -55,7 +55,7 @@ func (f *fastPath) amShortOfAnySize(id uct.AmID, first uint64, payload []byte) e
 	f.host.Count(uct.OpAmShort, n)
 	h := newHeader(w.offset, uint8(id), n)
 	binary.LittleEndian.PutUint64(w.data[body:], first)
-	copy(w.data[body+uct.AmHeaderSize:], payload)
+	mem.Copy(w.data[body+uct.AmHeaderSize:], payload)
 	if w.publish(h, next); f.mustSignal() {
 		f.signal()
 	}
@@ -69,7 +69,7 @@ func (f *fastPath) PutShort(data []byte, key *uct.RemoteKey, offset uint64) erro
 			if len(data) == wordSize {
 				binary.NativeEndian.PutUint64(region[offset:offset+wordSize], binary.NativeEndian.Uint64(data))
 			} else {
-				copy(region[offset:], data)
+				mem.Copy(region[offset:], data)
 			}
 			return nil
 		}
@@ -82,7 +82,7 @@ func (f *fastPath) PutZcopy(buf []byte, from *uct.Region, key *uct.RemoteKey, of
 		if region := f.peer.recentlyMapped(key); region != nil {
 			f.host.Count(uct.OpPutZcopy, len(buf))
 			f.host.Finished(comp)
-			copy(region[offset:], buf)
+			mem.Copy(region[offset:], buf)
 			return nil
 		}
 	}
@@ -94,7 +94,7 @@ func (f *fastPath) GetZcopy(buf []byte, to *uct.Region, key *uct.RemoteKey, offs
 		if region := f.peer.recentlyMapped(key); region != nil {
 			f.host.Count(uct.OpGetZcopy, len(buf))
 			f.host.Finished(comp)
-			copy(buf, region[offset:])
+			mem.Copy(buf, region[offset:])
 			return nil
 		}
 	}

@@ -28,9 +28,11 @@ const (
 	// than one at a time.
 	minStreak = 3
 
-	// stepFrames and maxStep bound the distance between two calls to pace.
-	stepFrames = 16
-	maxStep    = 1 << 10
+	// pace runs every stepFrames frames or maxStep bytes, but for large frames every
+	// wideStepFrames of them.
+	stepFrames     = 16
+	wideStepFrames = 4
+	maxStep        = 1 << 10
 	// A writer prefetches stepsAhead steps of small frames, or wideAhead bytes of
 	// wide ones. Beyond maxClaimedFrame the processor's own prefetcher does as well.
 	stepsAhead      = 2
@@ -51,7 +53,7 @@ type outflow struct {
 // pace runs before a frame of the given size, and again a step later.
 func (c *channel) pace(size uint64) {
 	w, out, i := &c.tx, &c.out, c.iface
-	step := min(stepFrames*size, maxStep)
+	step := min(stepFrames*size, max(maxStep, min(wideStepFrames*size, wideAhead)))
 	w.limit = min(w.limit, w.offset+max(step, size))
 	answered := i.batches != out.heard
 	out.heard = i.batches
@@ -77,7 +79,7 @@ func (c *channel) claimAhead(size, step uint64) {
 	w := &c.tx
 	from, to := w.offset, w.offset+stepsAhead*step
 	if size >= minWide {
-		to = w.offset + size + wideAhead
+		to = w.offset + step + wideAhead
 		if claimed := c.out.claimed - w.lap; claimed < to {
 			from = max(from, claimed)
 		}

@@ -32,7 +32,7 @@ func TestLargeAccessNeedsNoTargetProgress(t *testing.T) {
 	needCrossMemory(t, p)
 	p.Peer.Pause()
 	for _, kind := range []ucttest.Kind{ucttest.GoSlice, ucttest.Allocated} {
-		w := p.Expose(kind, maxCrossCopy+12345, uct.RemoteAll)
+		w := p.Expose(kind, 2*maxCrossCopy+12345, uct.RemoteAll)
 		roundTrip(t, p, w)
 		w.Check()
 	}
@@ -45,14 +45,15 @@ func TestAnotherProcessUnderThePeersPIDIsNotWritten(t *testing.T) {
 	iov := []uct.IOV{{Buf: make([]byte, minCrossWrite)}}
 	genuine := ep.peer.cross
 
-	ep.peer.cross.token = make([]byte, tokenSize)
+	ep.peer.cross.token[0]++
 	require.False(t, ep.crossGet(iov, w.Key, 0))
 	clear(iov[0].Buf)
+	ep.peer.cross.canaryAt = wordSize // never mapped
 	require.False(t, ep.crossPut(iov, w.Key, 0))
 	w.Check()
 
 	ep.peer.cross = genuine
-	ep.peer.cross.canaryAt = wordSize // never mapped
+	require.NoError(t, unix.Shutdown(ep.connection.fd, unix.SHUT_RDWR))
 	require.False(t, ep.crossPut(iov, w.Key, 0))
 	w.Check()
 }

@@ -3,6 +3,7 @@
 package shm
 
 import (
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -57,7 +58,7 @@ func (ep *endpoint) posted(err error) error {
 func (ep *endpoint) PutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
 	region, err := ep.locate(key)
 	if region != nil {
-		copy(region[offset:], data)
+		mem.Copy(region[offset:], data)
 	} else if err == nil {
 		err = ep.link.PutShort(data, key, offset)
 	}
@@ -88,6 +89,11 @@ func (ep *endpoint) PutZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 }
 
 func (ep *endpoint) GetBcopy(dst []byte, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
+	if region := ep.peer.recentlyMapped(key); region != nil && !ep.link.Fenced() {
+		mem.Copy(dst, region[offset:])
+		ep.host.Finished(comp)
+		return nil
+	}
 	return ep.GetZcopy([]uct.IOV{{Buf: dst}}, key, offset, comp)
 }
 
@@ -97,7 +103,7 @@ func (ep *endpoint) GetZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 		return err
 	case region != nil:
 		for i := range iov {
-			offset += uint64(copy(iov[i].Buf, region[offset:]))
+			offset += uint64(mem.Copy(iov[i].Buf, region[offset:]))
 		}
 	case !ep.crossGet(iov, key, offset):
 		return ep.posted(ep.link.GetZcopy(iov, key, offset, comp))

@@ -109,7 +109,7 @@ var anonymousUser = sync.OnceValue(func() int {
 // hungUp reports whether the other end of a socket has been closed.
 func hungUp(fd int) bool {
 	poll := []unix.PollFd{{Fd: int32(fd)}}
-	n, _ := unix.Poll(poll, 0)
+	n, _ := unix.Poll(poll, 0) // a signal interrupts it only if nothing is ready
 	return n > 0 && poll[0].Revents&unix.POLLHUP != 0
 }
 
