@@ -27,7 +27,7 @@ type PackChannel func(size int, pack uct.Packer) (int, error)
 func (send PackChannel) Send(header, payload []byte) error {
 	_, err := send(len(header)+len(payload), mem.BorrowFunc(func(dst []byte) int {
 		n := copy(dst, header)
-		return n + copy(dst[n:], payload)
+		return n + mem.Copy(dst[n:], payload)
 	}))
 	return err
 }

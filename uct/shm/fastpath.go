@@ -92,10 +92,11 @@ func (f *fastPath) PutZcopy(buf []byte, from *uct.Region, key *uct.RemoteKey, of
 func (f *fastPath) GetZcopy(buf []byte, to *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
 	if len(buf) > 0 && f.host.CanReceive(buf, to) && f.host.CanGet(key, offset, len(buf)) && !f.link.Fenced() {
 		if region := f.peer.recentlyMapped(key); region != nil {
-			f.host.Count(uct.OpGetZcopy, len(buf))
-			f.host.Finished(comp)
-			mem.Copy(buf, region[offset:])
-			return nil
+			if mem.Copy(buf, region[offset:][:len(buf)]); f.peer.stillOpen(key) {
+				f.host.Count(uct.OpGetZcopy, len(buf))
+				f.host.Finished(comp)
+				return nil
+			}
 		}
 	}
 	return f.host.General().GetZcopy(buf, to, key, offset, comp)
@@ -121,9 +122,11 @@ func (f *fastPath) AtomicFetch64(op uct.AtomicOp, value uint64, key *uct.RemoteK
 			} else {
 				*result = atomic.SwapUint64(word, value)
 			}
-			f.host.Count(uct.OpAtomicFetch, wordSize)
-			f.host.Finished(comp)
-			return nil
+			if f.peer.stillOpen(key) {
+				f.host.Count(uct.OpAtomicFetch, wordSize)
+				f.host.Finished(comp)
+				return nil
+			}
 		}
 	}
 	return f.host.General().AtomicFetch64(op, value, key, offset, result, comp)

@@ -139,21 +139,22 @@ func (i *iface) adopt(hello event) {
 	i.activate(c)
 }
 
-// ended delivers what a peer sent before it went, and only then reports that.
+// ended delivers what a peer sent before it went, and only then reports that, even
+// if a handler panics.
 func (i *iface) ended(c *channel, err error) {
-	c.drain()
 	ep := c.endpoint
-	if c.connection.side == dialer {
-		if ep.inbound != nil {
-			ep.inbound.drain()
+	if c.connection.side == acceptor {
+		if ep != nil {
+			ep.inbound = nil
 		}
-		c.fail(err)
+		defer c.close(farewellFor(err))
+		c.drain()
 		return
 	}
-	if ep != nil {
-		ep.inbound = nil
+	defer c.fail(err)
+	if c.drain(); ep.inbound != nil {
+		ep.inbound.drain()
 	}
-	c.close(farewellFor(err))
 }
 
 func (i *iface) Close() error {

@@ -126,6 +126,35 @@ func TestClosedRegionsAreRefusedAndUnmapped(t *testing.T) {
 	p.Works(other)
 }
 
+// A get that overlaps the closing of its region has the old bytes, or fails.
+func TestGetNeverReturnsTheZerosOfAClosedRegion(t *testing.T) {
+	p := ucttest.NewPair(t, inProcess(Transport{}))
+	want, got := bytes.Repeat([]byte{7}, 1<<20), make([]byte, 1<<20)
+	for range 20 {
+		ep, _ := loopback(t, p)
+		region, err := p.Domain.Allocate(len(want), uct.RemoteAll)
+		require.NoError(t, err)
+		copy(region.Bytes(), want)
+		packed, err := region.PackKey()
+		require.NoError(t, err)
+		key, err := p.Domain.UnpackKey(packed)
+		require.NoError(t, err)
+
+		var comp ucs.Completion
+		get := func() error { return ep.GetBcopy(got, key, 0, &comp) }
+		p.Post(get)
+		closed := make(chan error, 1)
+		go func() { closed <- region.Close() }()
+		for comp.Pending() == 0 {
+			require.EqualValues(t, 7, got[len(got)-1])
+			require.NoError(t, get())
+		}
+		require.NoError(t, <-closed)
+		p.Until("the refusal", func() bool { return comp.Pending() == 0 })
+		require.ErrorIs(t, comp.Err(), ucs.ErrRemoteAccess)
+	}
+}
+
 func residentPages(t *testing.T, memory []byte) int {
 	pages := make([]byte, len(memory)/os.Getpagesize())
 	_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&memory[0])), uintptr(len(memory)), uintptr(unsafe.Pointer(&pages[0])))

@@ -98,6 +98,13 @@ func (p *peer) recentlyMapped(key *uct.RemoteKey) []byte {
 	return nil
 }
 
+// stillOpen comes after each read of a region that was just found mapped. Closing a
+// region frees its pages, so a read that overlapped the close may have seen zeros.
+// It is then tried again through the ring, where the target refuses it.
+func (p *peer) stillOpen(key *uct.RemoteKey) bool {
+	return p.recent[key.Binding().Key%recentMappings].open()
+}
+
 // A wish is a region that an endpoint has asked its peer for.
 type wish struct {
 	mapping

@@ -90,37 +90,50 @@ func (ep *endpoint) PutZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 
 func (ep *endpoint) GetBcopy(dst []byte, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
 	if region := ep.peer.recentlyMapped(key); region != nil && !ep.link.Fenced() {
-		mem.Copy(dst, region[offset:])
-		ep.host.Finished(comp)
-		return nil
+		if mem.Copy(dst, region[offset:][:len(dst)]); ep.peer.stillOpen(key) {
+			ep.host.Finished(comp)
+			return nil
+		}
 	}
 	return ep.GetZcopy([]uct.IOV{{Buf: dst}}, key, offset, comp)
 }
 
 func (ep *endpoint) GetZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	switch region, err := ep.locate(key); {
-	case err != nil:
+	region, err := ep.locate(key)
+	if err != nil {
 		return err
-	case region != nil:
-		for i := range iov {
-			offset += uint64(mem.Copy(iov[i].Buf, region[offset:]))
-		}
-	case !ep.crossGet(iov, key, offset):
+	}
+	var done bool
+	if region != nil {
+		scatter(iov, region[offset:])
+		done = ep.peer.stillOpen(key)
+	} else {
+		done = ep.crossGet(iov, key, offset)
+	}
+	if !done {
 		return ep.posted(ep.link.GetZcopy(iov, key, offset, comp))
 	}
 	ep.host.Finished(comp)
 	return nil
 }
 
+func scatter(iov []uct.IOV, src []byte) {
+	for i := range iov {
+		src = src[mem.Copy(iov[i].Buf, src[:len(iov[i].Buf)]):]
+	}
+}
+
 func (ep *endpoint) Atomic(a uct.Atomic, key *uct.RemoteKey, offset uint64, result []byte, comp *ucs.Completion) error {
 	region, err := ep.locate(key)
-	switch {
-	case err != nil:
+	if err != nil {
 		return err
-	case region == nil || offset&uint64(a.Size-1) != 0: // only a forged key gets that past uct
-		return ep.link.Atomic(a, key, offset, result, comp)
 	}
-	softrma.Apply(a, region[offset:], result)
-	ep.host.Finished(comp)
-	return nil
+	// Only a forged key gets a misaligned word past uct.
+	if region != nil && offset&uint64(a.Size-1) == 0 {
+		if softrma.Apply(a, region[offset:], result); ep.peer.stillOpen(key) {
+			ep.host.Finished(comp)
+			return nil
+		}
+	}
+	return ep.link.Atomic(a, key, offset, result, comp)
 }
