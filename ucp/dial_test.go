@@ -148,7 +148,7 @@ func TestAThousandQuietConnectionsAreCheap(t *testing.T) {
 		}
 		d, l := &ucp.Dialer{Config: config}, listen(t, config)
 		connect(t, d, l)
-		heap, goroutines := testbed.HeapInUse(), runtime.NumGoroutine()
+		heap, goroutines := testenv.HeapInUse(), runtime.NumGoroutine()
 		var conns []*ucp.Conn
 		for range count {
 			client, err := d.Dial(t.Context(), l.Addr().String())
@@ -161,7 +161,7 @@ func TestAThousandQuietConnectionsAreCheap(t *testing.T) {
 			require.NoError(t, err)
 			require.Equal(t, "hello", string(got))
 		}
-		each := (testbed.HeapInUse() - heap) / len(conns)
+		each := (testenv.HeapInUse() - heap) / len(conns)
 		t.Log("heap bytes for each end:", each)
 		require.Less(t, each, 12<<10)
 		require.Less(t, runtime.NumGoroutine()-goroutines, 20)

@@ -35,13 +35,15 @@ func (c *Conn) Write(buf []byte) (int, error) {
 	return c.awaitStream("write", &c.writing, w, c.ep.Write(buf, &w.Request))
 }
 
-// CloseWrite ends the stream in this direction, after the Writes before it.
-// Messages and remote access go on.
+// CloseWrite ends the stream in this direction, after the Writes before it. It
+// does not wait. Messages and remote access go on.
 func (c *Conn) CloseWrite() error {
 	w := c.begin()
 	defer c.end(w)
-	_, err := c.awaitStream("close", &c.writing, w, c.ep.CloseWrite(&w.Request))
-	return err
+	if err := c.ep.CloseWrite(&w.Request); err != nil {
+		return c.streamError("close", err)
+	}
+	return nil
 }
 
 func (c *Conn) awaitStream(op string, d *deadline, w *waiter, posted error) (int, error) {

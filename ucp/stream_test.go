@@ -59,7 +59,7 @@ func TestAWriteThatTimesOutCountsWhatWasSent(t *testing.T) {
 		require.NoError(t, client.SetWriteDeadline(time.Now().Add(30*time.Millisecond)))
 		n, err := client.Write(want)
 		require.ErrorIs(t, err, os.ErrDeadlineExceeded)
-		require.NoError(t, client.Close())
+		require.NoError(t, client.CloseWrite())
 		got, err := io.ReadAll(server)
 		require.NoError(t, err)
 		testbed.SameBytes(t, want[:n], got)

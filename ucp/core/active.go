@@ -181,6 +181,6 @@ func (a *activeChannel) fetchLong(m *message) {
 }
 
 func (a *activeChannel) discard() {
-	a.arrived.close(errEndpointClosed)
+	a.arrived.closeInbox(errEndpointClosed)
 	a.long = nil
 }

@@ -44,9 +44,9 @@ func TestActiveMessagesOfEverySizeRunInOrder(t *testing.T) {
 
 func TestStreamCarriesBytesHoweverTheyAreCut(t *testing.T) {
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
-		for _, window := range []int{0, 4 << 10} {
+		for window, length := range map[int]int{1 << 20: 4 << 20, 4 << 10: 800_000} {
 			p, rng := newPair(t, bed, core.Config{Window: window}), rand.New(rand.NewPCG(2, 2))
-			want := testbed.Bytes(200*max(window, 4<<10)+3<<20*int(1-min(window, 1)), 3)
+			want := testbed.Bytes(length, 3)
 			piece := func() int { return rng.IntN(2 << rng.IntN(18)) }
 			for rest := want; len(rest) > 0; {
 				n := min(len(rest), piece())

@@ -46,7 +46,7 @@ type Endpoint struct {
 	bulk      bulkLane
 	controls  ucs.Queue[control]
 	tickets   ticketTable
-	withdrawn map[uint64]*message // unexpected messages that the peer may take back, by its ticket
+	revocable map[uint64]*message // unexpected messages that the peer may take back, by its ticket
 	loans     []loan
 	borrowed  []*uct.RemoteKey
 	remotes   map[*Remote]struct{}
@@ -90,7 +90,7 @@ var (
 // NewEndpoint returns an endpoint that is not connected yet.
 func (w *Worker) NewEndpoint(config EndpointConfig) *Endpoint {
 	ep := &Endpoint{w: w, config: config, shortData: -1}
-	ep.main.init(ep)
+	ep.main.ep, ep.bulk.ep = ep, ep
 	ep.tags = channel{ep: ep, number: channelTags, inbox: &w.Inbox}
 	if config.OwnInbox {
 		ep.tags.inbox = &Inbox{w: w}
@@ -184,7 +184,7 @@ func (ep *Endpoint) close() {
 func (ep *Endpoint) refuse(err error) {
 	ep.err = err
 	if ep.config.OwnInbox {
-		ep.tags.inbox.close(err)
+		ep.tags.inbox.closeInbox(err)
 	}
 	ep.active.discard()
 	ep.stream.discard()
@@ -204,12 +204,12 @@ func (ep *Endpoint) stop(err error) {
 	}
 	ep.stream.stop(err)
 	ep.watches.abort(err)
-	for _, m := range ep.withdrawn {
+	for _, m := range ep.revocable {
 		if m.announced {
 			m.drop()
 		}
 	}
-	ep.withdrawn = nil
+	ep.revocable = nil
 }
 
 // end closes the links, and then ends every request.

@@ -144,8 +144,8 @@ func (in *Inbox) end(err error) {
 	}
 }
 
-// close is end, and drops the messages too.
-func (in *Inbox) close(err error) {
+// closeInbox is end, and drops the messages too.
+func (in *Inbox) closeInbox(err error) {
 	in.end(err)
 	in.err = err
 	for e := range in.matcher.Messages() {

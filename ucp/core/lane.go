@@ -23,8 +23,6 @@ type lane struct {
 // errIdle says that a source of work has nothing that could be posted.
 var errIdle = errors.New("nothing to post")
 
-func (l *lane) init(ep *Endpoint) { l.ep = ep }
-
 func (l *lane) open(t *transport) (err error) {
 	l.link, err = t.iface.NewEndpoint(uct.EndpointConfig{OnFailure: func(_ *uct.Endpoint, err error) { l.ep.lose(err) }})
 	l.waiter = &uct.Request{Run: l.pump}
@@ -72,13 +70,12 @@ func (l *lane) pump() uct.Outcome {
 		if posts == maxPosts {
 			return uct.Yielded
 		}
-		switch err = l.step(l.turn); err { //nolint:errorlint // never wrapped
-		case nil:
+		if err = l.step(l.turn); err == nil {
 			posts, idle, err = posts+1, 0, l.postControls()
-		case errIdle:
+		} else if err == errIdle { //nolint:errorlint // never wrapped
 			idle, err = idle+1, nil
-		default:
-			continue
+		} else {
+			break // and the same source goes first next time
 		}
 		l.turn = (l.turn + 1) % numSources
 	}
@@ -154,7 +151,6 @@ func (ep *Endpoint) askBulk() {
 		return
 	}
 	b.asked = true
-	b.init(ep)
 	if ep.w.bulkLanes < maxBulkLanes && b.open(ep.transport) == nil {
 		ep.w.bulkLanes++
 		ep.tell(control{kind: ctlLane, blob: b.link.Address()})

@@ -45,7 +45,7 @@ func (ch *channel) arrive(h *header, data []byte) {
 // admits checks a first packet, and fails the endpoint if it is wrong.
 func (ch *channel) admits(h *header, data []byte) bool {
 	if h.length < 0 || h.eager() > maxEager || len(data) > h.eager() || ch.missing != 0 ||
-		h.announced && h.ticket == 0 || ch.number == channelActive && h.tag > math.MaxUint16 || h.loan > maxLoans || ch.ep.withdrawn[h.ticket] != nil {
+		h.announced && h.ticket == 0 || ch.number == channelActive && h.tag > math.MaxUint16 || h.loan > maxLoans || ch.ep.revocable[h.ticket] != nil {
 		ch.ep.violate("a malformed message")
 		return false
 	}
@@ -71,10 +71,10 @@ func (ch *channel) place(r *Request, h *header, data []byte) {
 		ch.partial = m
 	}
 	if h.ticket != 0 {
-		if ep.withdrawn == nil {
-			ep.withdrawn = map[uint64]*message{}
+		if ep.revocable == nil {
+			ep.revocable = map[uint64]*message{}
 		}
-		ep.withdrawn[h.ticket] = m
+		ep.revocable[h.ticket] = m
 	}
 }
 
@@ -154,7 +154,7 @@ func (m *message) envelope() Envelope { return Envelope{m.tag, m.length, m.ch.ep
 func (m *message) claim() {
 	m.ch.inbox.matcher.Take(&m.entry)
 	if m.ticket != 0 {
-		delete(m.ch.ep.withdrawn, m.ticket)
+		delete(m.ch.ep.revocable, m.ticket)
 	}
 }
 

@@ -217,7 +217,7 @@ func (ep *Endpoint) arriveData(ticket uint64, data []byte) {
 
 // withdraw lets the peer take a message back, unless it has been matched.
 func (ep *Endpoint) withdraw(ticket uint64) {
-	if m := ep.withdrawn[ticket]; m != nil {
+	if m := ep.revocable[ticket]; m != nil {
 		m.drop()
 		ep.tell(control{kind: ctlWithdrawn, a: ticket})
 		ep.active.deliver()

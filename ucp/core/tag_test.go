@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/tagmatch"
 	"github.com/gouct/gouct/ucp/core"
 	"github.com/gouct/gouct/ucp/internal/testbed"
@@ -132,7 +133,7 @@ func TestAFloodIsHeldBackAndStarvesNothing(t *testing.T) {
 				}
 			}
 		}
-		before := testbed.HeapInUse()
+		before := testenv.HeapInUse()
 		p.until(func() bool { flood(); return p.b.Counters().Held > 1<<20-512 })
 		blocked := p.send(2, []byte("last"))
 
@@ -152,7 +153,7 @@ func TestAFloodIsHeldBackAndStarvesNothing(t *testing.T) {
 
 		require.True(t, blocked.Pending())
 		require.Less(t, sent, uint64(4000))
-		require.Less(t, testbed.HeapInUse()-before, 4<<20)
+		require.Less(t, testenv.HeapInUse()-before, 4<<20)
 		var r core.Request
 		for i := range total {
 			if err := p.wb.Recv(1, exact, text, &r); err != nil {

@@ -52,7 +52,7 @@ func NewWorker(config Config) (*Worker, error) {
 		return nil, err
 	}
 	w := &Worker{config: config, endpoints: map[*Endpoint]struct{}{}, tokens: newTokenTable()}
-	w.Inbox.w, w.messages.limit = w, 4*max(config.Window, defaultWindow)
+	w.Inbox, w.messages.limit = Inbox{w: w}, 4*max(config.Window, defaultWindow)
 	for i, t := range config.Transports {
 		if _, err := w.transport(t.Name()); err == nil {
 			return nil, fmt.Errorf("%w: transport %s is listed twice", ucs.ErrInvalid, t.Name())
@@ -178,7 +178,7 @@ func (w *Worker) Close() error {
 		ep.close()
 	}
 	errs := []error{w.uct.Close()}
-	w.Inbox.close(errWorkerClosed)
+	w.closeInbox(errWorkerClosed)
 	w.settle()
 	for _, m := range slices.Clone(w.memories) {
 		errs = append(errs, m.Close())

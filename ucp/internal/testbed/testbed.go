@@ -5,7 +5,6 @@ import (
 	"context"
 	"math/rand/v2"
 	"os"
-	"runtime"
 	"strconv"
 	"testing"
 	"time"
@@ -101,14 +100,6 @@ func SameBytes(tb testing.TB, want, got []byte) {
 			tb.Fatalf("byte %d of %d is %#x, want %#x", i, len(want), got[i], want[i])
 		}
 	}
-}
-
-// HeapInUse returns the bytes that live objects take.
-func HeapInUse() int {
-	runtime.GC()
-	var stats runtime.MemStats
-	runtime.ReadMemStats(&stats)
-	return int(stats.HeapAlloc)
 }
 
 // Soak lengthens a test that runs for a time by the factor in GOUCT_SOAK.
