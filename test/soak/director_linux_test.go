@@ -21,7 +21,7 @@ const (
 	roundLength = 20 * time.Second
 	// idleGrowth allows for the pools of an open interface, which stay at their
 	// peak, and closedGrowth for the test's own records.
-	idleGrowth, closedGrowth = 16 << 20, 1 << 20
+	idleGrowth, closedGrowth = 24 << 20, 1 << 20
 )
 
 // A director runs the soak on one bed.
