@@ -16,7 +16,7 @@ import (
 
 // openInterface returns an interface of h, and the function that closes it.
 func openInterface(b *testing.B, h host) (*uct.Interface, func()) {
-	domain, err := h.open(Transport{})
+	domain, err := openOn(h, Transport{})
 	require.NoError(b, err)
 	worker, err := uct.NewWorker()
 	require.NoError(b, err)

@@ -23,14 +23,14 @@ import (
 
 func TestConformance(t *testing.T) {
 	a, b := cable(t, "")
-	a.hold(t, quick)
-	b.hold(t, quick)
+	keepOpen(t, a, quick)
+	keepOpen(t, b, quick)
 	ucttest.Run(t, between(a, b, quick, quick))
 }
 
 func TestConformanceAcrossProcesses(t *testing.T) {
 	a, others := switched(t, 6)
-	a.hold(t, quick)
+	keepOpen(t, a, quick)
 	subject := between(a, "", quick, quick)
 	subject.Process = &ucttest.Process{Arg: others}
 	subject.Slow = true // the kernel takes 0.1 s to release each process's sockets
@@ -50,7 +50,7 @@ func TestLossyRouterAndKernelTraffic(t *testing.T) {
 	t.Parallel()
 	testenv.NeedProgram(t, "nft")
 	a, router, b := routed(t)
-	router.shell(t, `nft 'add table inet lossy; add chain inet lossy wire { type filter hook forward priority 0; }
+	router.Shell(t, `nft 'add table inet lossy; add chain inet lossy wire { type filter hook forward priority 0; }
 		add rule inet lossy wire udp dport 4791 numgen random mod 100 < 20 counter drop'`)
 	p := ucttest.NewPair(t, between(a, b, Transport{}, Transport{}))
 	p.Peer.StartStream(1, 3000)
@@ -61,7 +61,7 @@ func TestLossyRouterAndKernelTraffic(t *testing.T) {
 	require.NoError(t, <-kernel)
 
 	var dropped int
-	_, counter, _ := strings.Cut(router.shell(t, "nft list ruleset"), "counter packets ")
+	_, counter, _ := strings.Cut(router.Shell(t, "nft list ruleset"), "counter packets ")
 	_, err := fmt.Sscan(counter, &dropped)
 	require.NoError(t, err)
 	t.Logf("the router dropped %d packets", dropped)
@@ -71,7 +71,7 @@ func TestLossyRouterAndKernelTraffic(t *testing.T) {
 const patience = 30 * time.Second
 
 func ping(from host, to string) error {
-	return from.do(func() error {
+	return from.Do(func() error {
 		conn, err := icmp.ListenPacket("ip4:icmp", "0.0.0.0")
 		if err != nil {
 			return err
@@ -96,11 +96,11 @@ func ping(from host, to string) error {
 func transfer(from, to host, address string) error {
 	var listener net.Listener
 	var sender net.Conn
-	if err := to.do(func() (err error) { listener, err = net.Listen("tcp", address); return err }); err != nil {
+	if err := to.Do(func() (err error) { listener, err = net.Listen("tcp", address); return err }); err != nil {
 		return err
 	}
 	defer func() { _ = listener.Close() }()
-	if err := from.do(func() (err error) {
+	if err := from.Do(func() (err error) {
 		sender, err = net.DialTimeout("tcp", listener.Addr().String(), patience)
 		return err
 	}); err != nil {
@@ -132,7 +132,7 @@ func TestIPv6ThroughARouter(t *testing.T) {
 func TestGenericModeWithJumboFrames(t *testing.T) {
 	t.Parallel()
 	a, b := cable(t, "mtu 9000") // more than veth's native mode takes
-	b.shell(t, "ip link set eth0 mtu 8000")
+	b.Shell(t, "ip link set eth0 mtu 8000")
 	p := exchange(t, between(a, b, quick, quick), 500)
 	assert.Contains(t, p.Domain.Device().Description, "MTU 2048")
 	assert.Contains(t, p.Domain.Device().Description, "generic mode")
@@ -164,14 +164,14 @@ func TestInterfacesOfOneDeviceReachEachOther(t *testing.T) {
 func TestOthersRoCETrafficReachesTheKernel(t *testing.T) {
 	t.Parallel()
 	a, b := cable(t, "")
-	b.hold(t, quick)
-	b.shell(t, "ip address add 10.0.0.3/24 dev eth0")
+	keepOpen(t, b, quick)
+	b.Shell(t, "ip address add 10.0.0.3/24 dev eth0")
 	var in net.PacketConn
-	require.NoError(t, b.do(func() (err error) { in, err = net.ListenPacket("udp4", ":4791"); return err }))
+	require.NoError(t, b.Do(func() (err error) { in, err = net.ListenPacket("udp4", ":4791"); return err }))
 	t.Cleanup(func() { _ = in.Close() })
 	require.NoError(t, in.SetDeadline(time.Now().Add(patience)))
 	send := func(to string, datagram []byte) {
-		require.NoError(t, a.do(func() error {
+		require.NoError(t, a.Do(func() error {
 			out, err := net.Dial("udp4", to+":4791")
 			if err == nil {
 				_, err = out.Write(datagram)
@@ -216,25 +216,25 @@ func TestPeerIsFollowedToANewMACAddress(t *testing.T) {
 	a, router, b := routed(t)
 	p := exchange(t, between(a, b, Transport{Generic: true}, Transport{}), 10)
 	assert.Contains(t, p.Domain.Device().Description, "generic mode")
-	router.shell(t, "ip link set port0 address 02:00:00:00:00:99")
-	a.shell(t, "ip neighbour flush dev eth0")
+	router.Shell(t, "ip link set port0 address 02:00:00:00:00:99")
+	a.Shell(t, "ip neighbour flush dev eth0")
 	p.Works(p.Endpoint)
 }
 
 func TestPermanentNeighbourStaysPermanent(t *testing.T) {
 	t.Parallel()
 	a, b := cable(t, "")
-	b.shell(t, "ip link set eth0 address 02:00:00:00:00:02")
-	a.shell(t, "ip neighbour replace 10.0.0.2 dev eth0 lladdr 02:00:00:00:00:02 nud permanent")
+	b.Shell(t, "ip link set eth0 address 02:00:00:00:00:02")
+	a.Shell(t, "ip neighbour replace 10.0.0.2 dev eth0 lladdr 02:00:00:00:00:02 nud permanent")
 	exchange(t, between(a, b, quick, quick), 10)
-	assert.Contains(t, a.shell(t, "ip -4 neighbour"), "PERMANENT")
+	assert.Contains(t, a.Shell(t, "ip -4 neighbour"), "PERMANENT")
 }
 
 func TestRemovedInterfaceFailsItsEndpoints(t *testing.T) {
 	t.Parallel()
 	a, b := cable(t, "")
 	p := exchange(t, between(a, b, quick, quick), 10)
-	a.shell(t, "ip link delete eth0")
+	a.Shell(t, "ip link delete eth0")
 	require.NoError(t, p.Endpoint.Probe())
 	p.Until("the endpoint fails", func() bool { return p.Endpoint.Err() != nil })
 	assert.ErrorIs(t, p.Endpoint.Err(), ucs.ErrDevice)
@@ -248,7 +248,7 @@ func TestBurstLeavesWithoutProgress(t *testing.T) {
 	require.NoError(t, p.Interface.SetHandler(1, func(uct.Message) { back++ }))
 	worker, err := uct.NewWorker()
 	require.NoError(t, err)
-	sender, err := b.hold(t, quick).OpenInterface(worker, uct.InterfaceConfig{})
+	sender, err := keepOpen(t, b, quick).OpenInterface(worker, uct.InterfaceConfig{})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, worker.Close()) })
 	ep, err := sender.Connect(p.Interface.Address(), uct.EndpointConfig{})
