@@ -1,6 +1,7 @@
 package soak
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -12,7 +13,7 @@ import (
 // writeAndRead changes the lane's part of the peer's window, orders that by a
 // fence or a flush, and compares what it reads there with the shadow.
 func (l *lane) writeAndRead() error {
-	r := l.slot.random
+	r := l.random
 	write := pick(r, l.putShort, l.putBcopy, l.putZcopy, l.putZcopy, l.postAtomic, l.postBatch)
 	w, err := write()
 	if err != nil {
@@ -60,8 +61,8 @@ func (s slot) stage(data []byte) []byte {
 
 // scatter cuts buf into at most limit pieces.
 func (l *lane) scatter(buf []byte, limit int) (iov []uct.IOV) {
-	for pieces := 1 + l.slot.random.IntN(min(limit, 4)); pieces > 1 && len(buf) > 1; pieces-- {
-		n := sizeUpTo(l.slot.random, len(buf)-1)
+	for pieces := 1 + l.random.IntN(min(limit, 4)); pieces > 1 && len(buf) > 1; pieces-- {
+		n := sizeUpTo(l.random, len(buf)-1)
 		iov, buf = append(iov, uct.IOV{Buf: buf[:n], Region: l.region}), buf[n:]
 	}
 	return append(iov, uct.IOV{Buf: buf, Region: l.region})
@@ -103,7 +104,7 @@ func (l *lane) putZcopy() (w write, err error) {
 // atomicOn returns an operation below limit that the interface offers.
 func (l *lane) atomicOn(offset int, limit uct.AtomicOp) uct.Atomic {
 	for {
-		a := randomAtomic(l.slot.random, limit, l.slot.shadow[offset:])
+		a := randomAtomic(l.random, limit, l.shadow[offset:])
 		if a.Size == 4 && l.attr.Atomic32.Has(a.Op) || a.Size == 8 && l.attr.Atomic64.Has(a.Op) {
 			return a
 		}
@@ -113,7 +114,7 @@ func (l *lane) atomicOn(offset int, limit uct.AtomicOp) uct.Atomic {
 func (l *lane) postAtomic() (write, error) {
 	offset := l.word()
 	a := l.atomicOn(offset, uct.AtomicSwap)
-	apply(a, l.slot.shadow[offset:])
+	apply(a, l.shadow[offset:])
 	return write{offset: offset}, l.post(int(a.Size), func() error {
 		if a.Size == 4 {
 			return l.ep.AtomicPost32(a.Op, uint32(a.Value), l.key, l.at(offset))
@@ -138,7 +139,7 @@ func (l *lane) fetchAtomic(near int) error {
 		}
 		return l.ep.AtomicFetch64(a.Op, a.Value, l.key, at, &wide, c)
 	})
-	if want, got := apply(a, l.slot.shadow[offset:]), wide|uint64(narrow); err == nil && got != want {
+	if want, got := apply(a, l.shadow[offset:]), wide|uint64(narrow); err == nil && got != want {
 		l.fault("connection %d: %+v fetched %#x, not %#x", l.Connection, a, got, want)
 	}
 	return err
@@ -149,11 +150,24 @@ func (l *lane) get(near, limit int, try func(buf []byte, at uint64, c *ucs.Compl
 	offset, n := l.around(near, limit)
 	buf := l.lend(l.slot, offset, n)
 	defer poison(buf)
-	err := l.do(n, func(c *ucs.Completion) error { return try(buf, l.at(offset), c) })
-	if wrong := difference(l.slot.shadow[offset:][:n], buf); err == nil && wrong != nil {
+	op, err := l.begin(n, func(c *ucs.Completion) error { return try(buf, l.at(offset), c) })
+	want := l.shadow[offset:][:n]
+	if err == nil && oneIn(l.random, 4) {
+		want = bytes.Clone(want)
+		err = l.overwrite(offset + n - 1)
+	}
+	err = cmp.Or(l.wait(op), err)
+	if wrong := difference(want, buf); err == nil && wrong != nil {
 		l.check(wrong, fmt.Sprint("a get on connection ", l.Connection))
 	}
 	return err
+}
+
+// overwrite changes a byte between two fences, so an unfinished get must miss it.
+func (l *lane) overwrite(offset int) error {
+	l.shadow[offset]++
+	put := func() error { return l.ep.PutShort(l.shadow[offset:][:1], l.key, l.at(offset)) }
+	return cmp.Or(l.post(0, l.ep.Fence), l.post(1, put), l.post(0, l.ep.Fence))
 }
 
 func (l *lane) getBcopy(near int) error {
@@ -193,7 +207,7 @@ func (l *lane) postBatch() (write, error) {
 	err = cmp.Or(l.settle(), err)
 	for _, op := range accepted {
 		if op.Op == uct.OpGetZcopy && err == nil {
-			l.check(difference(l.slot.shadow[op.Offset-l.base:][:len(op.Data)], op.Data), "a get in a batch")
+			l.check(difference(l.shadow[op.Offset-l.base:][:len(op.Data)], op.Data), "a get in a batch")
 		}
 	}
 	poison(l.in[start:][:minSlot])
@@ -202,7 +216,7 @@ func (l *lane) postBatch() (write, error) {
 }
 
 func (l *lane) newBatch(start int) (ops []uct.BatchOp) {
-	r, number := l.slot.random, l.sent.Load()
+	r, number := l.random, l.sent.Load()
 	for i := range 1 + r.IntN(maxBatch) {
 		offset, n := start+i*batchCell, sizeUpTo(r, batchCell)
 		op := uct.BatchOp{
@@ -228,7 +242,7 @@ func (l *lane) newBatch(start int) (ops []uct.BatchOp) {
 // took records what an accepted operation of a batch does.
 func (l *lane) took(op uct.BatchOp) {
 	l.count(len(op.Data) + int(op.Atomic.Size))
-	switch shadow := l.slot.shadow[op.Offset-l.base:]; op.Op {
+	switch shadow := l.shadow[op.Offset-l.base:]; op.Op {
 	case uct.OpAmShort:
 		l.sent.Add(1)
 	case uct.OpPutShort, uct.OpPutZcopy:

@@ -166,7 +166,7 @@ func (l *lane) run() (err error) {
 		if d := l.rest(l.slot); d > 0 {
 			l.nap(d)
 		}
-		switch n := l.slot.random.IntN(256); {
+		switch n := l.random.IntN(256); {
 		case l.aborting:
 			l.cancel() // from a callback
 			return l.ep.Err()

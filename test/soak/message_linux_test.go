@@ -12,17 +12,17 @@ func (l *lane) sendBurst() (err error) {
 	if l.ep.OffloadsTags() {
 		forms = append(forms, l.tagShort, l.tagBcopy, l.tagZcopy, l.tagRendezvous, l.tagRequest)
 	}
-	form := pick(l.slot.random, forms...)
-	for n := sizeUpTo(l.slot.random, 64); n > 0 && err == nil; n-- {
-		if oneIn(l.slot.random, 4) {
-			form = pick(l.slot.random, forms...)
+	form := pick(l.random, forms...)
+	for n := sizeUpTo(l.random, 64); n > 0 && err == nil; n-- {
+		if oneIn(l.random, 4) {
+			form = pick(l.random, forms...)
 		}
 		err = form()
 	}
 	return err
 }
 
-func (l *lane) messageSize(limit int) int { return sizeUpTo(l.slot.random, min(limit, l.Slot)) }
+func (l *lane) messageSize(limit int) int { return sizeUpTo(l.random, min(limit, l.Slot)) }
 
 // numbered gives a message its number only as it is accepted, since other lanes
 // may send while this one waits.
@@ -65,7 +65,7 @@ func (l *lane) amShortV() error {
 func (l *lane) amBcopy() error {
 	return l.sendCopy(l.attr.Am.MaxBcopy-stampSize, func(s stamp) error {
 		// Half of the packers use less than they asked for.
-		size := pick(l.slot.random, stampSize+s.length(), l.attr.Am.MaxBcopy)
+		size := pick(l.random, stampSize+s.length(), l.attr.Am.MaxBcopy)
 		_, err := l.ep.AmBcopy(stampedID, size, func(dst []byte) int { return copy(dst, s.bytes()) + copy(dst[stampSize:], s.payload()) })
 		return err
 	})
