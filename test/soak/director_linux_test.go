@@ -271,6 +271,9 @@ func (d *director) fail(c *connection, why string) {
 			why += fmt.Sprintf("\non host %d: %+v\n\t%s", c.hosts[side], c.status[side], describeEnd(d.peer(c, side), c.id))
 		}
 	}
+	for _, other := range d.connections {
+		why += fmt.Sprintf("\nconnection %d, hosts %v, open %v: %+v", other.id, other.hosts, other.open, other.status)
+	}
 	d.t.Fatalf("connection %d of hosts %v %s", c.id, c.hosts, why)
 }
 

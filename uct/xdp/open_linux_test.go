@@ -109,7 +109,7 @@ func openWith(h host, capabilities ...int) error {
 func TestMissingPrivilegesAreNamed(t *testing.T) {
 	a, _ := cable(t, "")
 	testenv.CheckLeaks(t)
-	assert.ErrorContains(t, openWith(a, ), "lacks CAP_NET_RAW, CAP_NET_ADMIN, CAP_BPF;")
+	assert.ErrorContains(t, openWith(a), "lacks CAP_NET_RAW, CAP_NET_ADMIN, CAP_BPF;")
 	assert.ErrorContains(t, openWith(a, unix.CAP_NET_RAW, unix.CAP_NET_ADMIN), "lacks CAP_BPF;")
 
 	var limit unix.Rlimit
