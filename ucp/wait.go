@@ -185,12 +185,15 @@ type keeper struct {
 	ticking     bool
 	trusting    bool // it has been nudged, or callers come back often
 	waits       int  // since the last tick
+	doubts      int  // ticks for which callers are not trusted, since they left a waiter stranded
 }
 
 const (
 	tickTime = time.Millisecond
 	// trustedWaits in a tick leave gaps no longer than the keeper takes to wake.
 	trustedWaits = 20
+	// doubtTicks makes stranded waiters too rare to matter.
+	doubtTicks = 1000
 )
 
 // urgent reports whether anybody would notice a tick without progress.
@@ -229,12 +232,21 @@ func (n *node) keep() {
 	}
 }
 
+// foundStranded reports whether a parked waiter's answer had come, with nobody
+// there to see it.
+func (n *node) foundStranded() bool {
+	return n.parked > 0 && !n.attended() && n.worker.Progress() > 0 && n.readied > 0
+}
+
 func (n *node) lookIn(ticked bool) {
 	k := &n.keeper
 	abandoned := ticked && k.waits == 0
-	k.trusting = k.waits >= trustedWaits
+	if ticked && n.foundStranded() {
+		k.doubts = doubtTicks
+	}
+	k.trusting = k.waits >= trustedWaits && k.doubts == 0
 	if ticked {
-		k.ticking, k.waits = false, 0
+		k.ticking, k.waits, k.doubts = false, 0, max(0, k.doubts-1)
 	}
 	if n.attended() || !abandoned && !n.urgent() {
 		return
