@@ -42,8 +42,12 @@ func (ep *Endpoint) Shutdown(r *Request) error {
 		ep.phase, p.cause = closing, errShutDown
 		ep.stop(errShutDown)
 		ep.abortTransfers(errShutDown)
-		p.flush.Done = func(*Request) { ep.sayGoodbye() }
-		ep.flush(&p.flush)
+		if ep.goodbyeCanOvertake() {
+			p.flush.Done = func(*Request) { ep.sayGoodbye() }
+			ep.flush(&p.flush)
+		} else {
+			ep.sayGoodbye()
+		}
 	case closing:
 	case ended:
 		p.end(nil)
@@ -52,6 +56,13 @@ func (ep *Endpoint) Shutdown(r *Request) error {
 	}
 	ep.refuse(errEndpointClosed)
 	return nil
+}
+
+// goodbyeCanOvertake reports whether anything may have left other than as a message
+// on the main lane. If not, a flush would only add a round trip.
+func (ep *Endpoint) goodbyeCanOvertake() bool {
+	c := &ep.counters
+	return ep.transport.reliableConnected() || ep.main.ring != nil || c.Put.Count+c.Got.Count+c.Atomics+c.Pulled > 0
 }
 
 func (ep *Endpoint) sayGoodbye() {
