@@ -199,12 +199,16 @@ func sizeClass(n int) int { return max(minBufferBits, bits.Len(uint(max(n, 1)-1)
 // get returns a message with no data, and room for n bytes.
 func (p *messagePool) get(n int) *message {
 	class := sizeClass(n)
-	spare := p.spare[class]
-	if len(spare) == 0 {
+	if len(p.spare[class]) == 0 {
 		m := &message{data: make([]byte, 0, 1<<class)}
 		m.entry.Value = m
 		return m
 	}
+	return p.pop(class)
+}
+
+func (p *messagePool) pop(class int) *message {
+	spare := p.spare[class]
 	last := len(spare) - 1
 	m := spare[last]
 	spare[last], p.spare[class] = nil, spare[:last]
@@ -216,13 +220,14 @@ func (p *messagePool) put(m *message) {
 	m.ch, m.data = nil, m.data[:0]
 	m.serial++
 	class := sizeClass(cap(m.data))
-	if p.weight >= p.limit {
-		if len(p.spare[class]) > 0 {
-			return
+	// Other sizes make way, or traffic that has moved on would allocate for ever.
+	for other := len(p.spare) - 1; other >= 0 && p.weight >= p.limit; other-- {
+		for other != class && len(p.spare[other]) > 0 && p.weight >= p.limit {
+			p.pop(other)
 		}
-		// Traffic has moved on to other sizes.
-		p.spare, p.weight = [32][]*message{}, 0
 	}
-	p.spare[class] = append(p.spare[class], m)
-	p.weight += cap(m.data) + messageCost
+	if p.weight < p.limit {
+		p.spare[class] = append(p.spare[class], m)
+		p.weight += cap(m.data) + messageCost
+	}
 }
