@@ -21,7 +21,8 @@ func Apply(a uct.Atomic, b, result []byte) {
 	}
 }
 
-// sync/atomic is not generic, so each size has its own few lines.
+// sync/atomic is not generic, so each size has its own few lines. A compare-and-swap
+// does not load first, which would fetch a contended line twice.
 
 func apply64(op uct.AtomicOp, word *uint64, value, compare uint64) uint64 {
 	switch op {
@@ -29,10 +30,17 @@ func apply64(op uct.AtomicOp, word *uint64, value, compare uint64) uint64 {
 		return atomic.AddUint64(word, value) - value
 	case uct.AtomicSwap:
 		return atomic.SwapUint64(word, value)
+	case uct.AtomicCompareSwap:
+		for !atomic.CompareAndSwapUint64(word, compare, value) {
+			if old := atomic.LoadUint64(word); old != compare {
+				return old
+			}
+		}
+		return compare
 	}
 	for {
 		old := atomic.LoadUint64(word)
-		if next := combine(op, old, value, compare); atomic.CompareAndSwapUint64(word, old, next) {
+		if next := combine(op, old, value); atomic.CompareAndSwapUint64(word, old, next) {
 			return old
 		}
 	}
@@ -44,26 +52,29 @@ func apply32(op uct.AtomicOp, word *uint32, value, compare uint32) uint32 {
 		return atomic.AddUint32(word, value) - value
 	case uct.AtomicSwap:
 		return atomic.SwapUint32(word, value)
+	case uct.AtomicCompareSwap:
+		for !atomic.CompareAndSwapUint32(word, compare, value) {
+			if old := atomic.LoadUint32(word); old != compare {
+				return old
+			}
+		}
+		return compare
 	}
 	for {
 		old := atomic.LoadUint32(word)
-		if next := combine(op, old, value, compare); atomic.CompareAndSwapUint32(word, old, next) {
+		if next := combine(op, old, value); atomic.CompareAndSwapUint32(word, old, next) {
 			return old
 		}
 	}
 }
 
-// combine returns what an operation with no instruction of its own makes of old.
-func combine[W uint32 | uint64](op uct.AtomicOp, old, value, compare W) W {
-	switch {
-	case op == uct.AtomicAnd:
+// combine returns what and, or or xor makes of old.
+func combine[W uint32 | uint64](op uct.AtomicOp, old, value W) W {
+	switch op {
+	case uct.AtomicAnd:
 		return old & value
-	case op == uct.AtomicOr:
+	case uct.AtomicOr:
 		return old | value
-	case op == uct.AtomicXor:
-		return old ^ value
-	case old == compare:
-		return value
 	}
-	return old
+	return old ^ value
 }
