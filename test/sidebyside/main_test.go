@@ -22,7 +22,7 @@ func TestMain(m *testing.M) {
 }
 
 // uct_perf takes ucx_perftest's command lines, so it stands in for that here.
-func TestRowRunsInItsOwnNamespace(t *testing.T) {
+func TestRowsAndSweepsRunInTheirOwnNamespace(t *testing.T) {
 	testenv.NeedRoot(t)
 	testenv.NeedProgram(t, "ip")
 	if runtime.NumCPU() < 2 {
@@ -33,12 +33,20 @@ func TestRowRunsInItsOwnNamespace(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, os.Symlink(perf, filepath.Join(prefix, "bin", "ucx_perftest")))
 
-	cmd := exec.Command(os.Args[0], "-ucx", prefix, "-perf", perf, "-pairs", "1", "-rows", "shm/fadd", "-out", prefix)
-	cmd.Env = append(os.Environ(), beCommand+"=1")
-	out, err := cmd.CombinedOutput()
-	require.NoError(t, err, string(out))
-	require.Regexp(t, `\| shm/fadd/8 +\| short +\| (near|far) +\| +[\d.]+ \| +[\d.]+ \| +[\d.]+x `, string(out))
+	run := func(args ...string) string {
+		cmd := exec.Command(os.Args[0], append(args, "-ucx", prefix, "-perf", perf, "-pairs", "1", "-out", prefix)...)
+		cmd.Env = append(os.Environ(), beCommand+"=1")
+		out, err := cmd.CombinedOutput()
+		require.NoError(t, err, string(out))
+		return string(out)
+	}
+	out := run("-rows", "shm/fadd")
+	require.Regexp(t, `\| shm/fadd/8 +\| short +\| (near|far) +\| +[\d.]+ \| +[\d.]+ \| +[\d.]+x `, out)
 	table, err := os.ReadFile(filepath.Join(prefix, "table.md"))
 	require.NoError(t, err)
-	require.Equal(t, string(out), string(table))
+	require.Equal(t, out, string(table))
+
+	out = run("-survey", "-rows", "^ucx/shm/(uct/fadd|ucp/fetch-add)$", "-sample", "2ms")
+	require.Regexp(t, `\| ucx/shm/uct/fadd/4 +\| short +\| (near|far) +\| +[\d.]+ \| +[\d.]+ \|`, out)
+	require.Regexp(t, `\| shm/ucp/fetch-add \| (near|far) \| \**[\d.]+`, out)
 }

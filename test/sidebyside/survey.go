@@ -83,7 +83,7 @@ func (t *trial) compare(thorough bool) ([]comparison, error) {
 		var open []*comparison
 		t.sizes = nil
 		for i := range points {
-			if p := &points[i]; len(p.pairs) == 0 || len(p.pairs) < t.pairs && (thorough || inDoubt(points, i)) {
+			if p := &points[i]; len(p.pairs) == 0 || len(p.pairs) < t.pairs && (thorough || inDoubt(points, i, t.pairs)) {
 				open, t.sizes = append(open, p), append(t.sizes, p.row.size)
 			}
 		}
@@ -106,9 +106,12 @@ func (t *trial) compare(thorough bool) ([]comparison, error) {
 	return nil, errMoving
 }
 
-func inDoubt(points []comparison, i int) bool {
-	return points[i].sorted(pair.ratio)[0] < clearWin ||
-		i > 0 && isCliff(points[i-1], points[i]) || i+1 < len(points) && isCliff(points[i], points[i+1])
+// inDoubt reports whether the rest of the pairs could change what is said of a size.
+func inDoubt(points []comparison, i, pairs int) bool {
+	ratios := points[i].sorted(pair.ratio)
+	misses, _ := slices.BinarySearch(ratios, 1)
+	decided := ratios[0] >= clearWin || 2*max(misses, len(ratios)-misses) > pairs
+	return !decided || i > 0 && isCliff(points[i-1], points[i]) || i+1 < len(points) && isCliff(points[i], points[i+1])
 }
 
 func (t *trial) run(prepare func() (program, error)) (results, error) {

@@ -18,7 +18,7 @@ func (s *side) play(r round) (time.Duration, error) {
 	}
 	switch s.Loop {
 	case Connect, Close:
-		return s.reconnect(s.lanes[0], r.Count)
+		return s.reconnect(&s.lanes[0].ack, r.Count)
 	case Allocate, Register:
 		return s.manageMemory(r)
 	}
@@ -88,39 +88,35 @@ func (s *side) access(l *lane, count int) error {
 	return l.flush()
 }
 
-// reconnect replaces a lane's channel, count times. The client closes first.
-func (s *side) reconnect(l *lane, count int) (time.Duration, error) {
-	took := map[Loop]time.Duration{}
+// reconnect opens and closes a channel, count times.
+func (s *side) reconnect(ack *slots, count int) (took time.Duration, err error) {
 	for range count {
 		start := time.Now()
-		fresh, err := s.stack.open(nil)
+		c, err := s.stack.open(nil)
 		if err != nil {
 			return 0, err
 		}
-		old := l.channel
-		l.channel = fresh
-		if err := s.pingPong(fresh, 1, &l.ack, &l.ack); err != nil {
-			return 0, errors.Join(err, old.Close())
+		if err := s.pingPong(c, 1, ack, ack); err != nil {
+			return 0, errors.Join(err, c.Close())
 		}
 		connected := time.Now()
 		if s.serves {
-			_, err = s.control.swap(nil)
-			_ = old.Close() // its peer has gone
+			// As servers do, it reads until the client has gone.
+			_ = c.receive(1, ack)
+			_ = c.Close()
+		} else if err := c.Close(); err != nil {
+			return 0, err
+		}
+		if s.Loop == Connect {
+			took += connected.Sub(start)
 		} else {
-			err = old.Close()
-			took[Connect] += connected.Sub(start)
-			took[Close] += time.Since(connected)
-			_, swapErr := s.control.swap(nil)
-			err = errors.Join(err, swapErr)
+			took += time.Since(connected)
 		}
-		if err == nil {
-			_, err = s.control.swap(nil) // the server's close is not part of the next connect
-		}
-		if err != nil {
+		if _, err := s.control.swap(nil); err != nil {
 			return 0, err
 		}
 	}
-	return took[s.Loop], nil
+	return took, nil
 }
 
 func (s *side) manageMemory(r round) (time.Duration, error) {

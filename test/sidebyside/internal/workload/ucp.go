@@ -41,7 +41,9 @@ func openUCP(s *side) (stack, error) {
 	k := &ucpStack{side: s, arrived: make(chan error, 1)}
 	k.dialer.Config = ucp.Config{
 		Transports: []uct.Transport{transport}, Devices: map[string]string{s.Transport: s.Device},
-		Handlers: map[uint16]ucp.Handler{activeID: k.handle}, MaxActive: 1 << 30,
+	}
+	if s.API == Active && s.serves {
+		k.dialer.Config.Handlers, k.dialer.Config.MaxActive = map[uint16]ucp.Handler{activeID: k.handle}, 1<<30
 	}
 	if s.serves {
 		if k.listener, err = k.dialer.Config.Listen(net.JoinHostPort(s.Host, "0")); err != nil {
