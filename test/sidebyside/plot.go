@@ -51,7 +51,7 @@ func (ch chart) svg(curves [][]comparison) string {
 	c.add(`<title>%s</title><rect width="100%%" height="100%%" fill="white"/>`, ch.title)
 	c.label((left+right)/2, top-18, "middle", ch.title)
 	c.label((left+right)/2, bottom+44, "middle", "Message size in bytes. Filled points: the CPUs were near. Hollow: far.")
-	c.grid(curves[0])
+	c.grid()
 	legend := float64(top + 10)
 	for i, curve := range curves {
 		colour := []string{"#0072b2", "#d55e00"}[i%2]
@@ -86,11 +86,11 @@ func (ch chart) canvasFor(curves [][]comparison) *canvas {
 	}
 }
 
-func (c *canvas) grid(sizes []comparison) {
-	for _, p := range sizes {
-		x := c.x.at(float64(p.row.size))
+func (c *canvas) grid() {
+	for size := int(c.x.least); size <= int(c.x.most); size *= 8 {
+		x := c.x.at(float64(size))
 		c.add(`<path d="M%.1f %dV%d" stroke="#ddd"/>`, x, top, bottom)
-		c.label(x, bottom+18, "middle", sizeName(p.row.size))
+		c.label(x, bottom+18, "middle", sizeName(size))
 	}
 	for power := int(math.Round(math.Log10(c.y.least))); math.Pow10(power) <= c.y.most; power++ {
 		y := c.y.at(math.Pow10(power))

@@ -53,9 +53,25 @@ func (o options) runSurvey(ucx string) error {
 		fmt.Print("\n" + surveyTable(findings))
 	}
 	if o.out != "" {
-		errs = append(errs, o.write("survey.md", page), o.write("survey-figures.md", surveyTable(findings)))
+		errs = append(errs, o.write("survey.md", page), o.write("survey-figures.md", surveyTable(findings)), o.plotSurvey(findings))
 	}
 	return errors.Join(errs...)
+}
+
+// plotSurvey draws the charts again, for blocking calls on Go slices.
+func (o options) plotSurvey(findings []finding) (err error) {
+	for _, ch := range charts {
+		var curves [][]comparison
+		for _, f := range findings {
+			if f.test == ch.test && f.variant == goMemory && len(f.points) > 1 {
+				curves = append(curves, f.points)
+			}
+		}
+		if ch.title = "Blocking calls on Go slices. " + ch.title; curves != nil {
+			err = errors.Join(err, o.write("survey-"+ch.file, ch.svg(curves)))
+		}
+	}
+	return err
 }
 
 // A trial times one sweep. Each run of a program covers all the sizes.
