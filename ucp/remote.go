@@ -90,13 +90,13 @@ type Span struct {
 
 // Get fills buf from offset.
 func (m *Remote) Get(ctx context.Context, buf []byte, offset int64) error {
-	return m.GetAll(ctx, []Span{{buf, offset}})
+	return m.transferOne(ctx, Span{buf, offset}, (*core.Remote).Get)
 }
 
 // Put writes buf at offset. It returns when buf may be reused; only Conn.Flush
 // tells that the data is visible at the peer.
 func (m *Remote) Put(ctx context.Context, buf []byte, offset int64) error {
-	return m.PutAll(ctx, []Span{{buf, offset}})
+	return m.transferOne(ctx, Span{buf, offset}, (*core.Remote).Put)
 }
 
 // GetAll is Get for many spans, which are in flight together. It returns the
@@ -110,10 +110,23 @@ func (m *Remote) PutAll(ctx context.Context, spans []Span) error {
 	return m.transfer(ctx, spans, (*core.Remote).Put)
 }
 
+// A poster starts a put or a get.
+type poster func(*core.Remote, []byte, uint64, *core.Request) error
+
+func (m *Remote) transferOne(ctx context.Context, span Span, post poster) error {
+	if err := checkAccess(ctx, span.Offset); err != nil {
+		return err
+	}
+	c := m.conn
+	w := c.begin()
+	defer c.end(w)
+	return c.await(ctx, w, post(m.memory, span.Buf, uint64(span.Offset), &w.Request))
+}
+
 // maxInFlight is how many spans of one call are posted at a time.
 const maxInFlight = 64
 
-func (m *Remote) transfer(ctx context.Context, spans []Span, post func(*core.Remote, []byte, uint64, *core.Request) error) error {
+func (m *Remote) transfer(ctx context.Context, spans []Span, post poster) error {
 	c, n := m.conn, m.conn.node
 	n.lock()
 	defer n.unlock()
@@ -122,7 +135,7 @@ func (m *Remote) transfer(ctx context.Context, spans []Span, post func(*core.Rem
 	for posted, ended := 0, 0; ended < posted || posted < len(spans) && first == nil; {
 		if first == nil && posted < len(spans) && posted-ended < maxInFlight {
 			w, span := n.getWaiter(), spans[posted]
-			if first = cmp.Or(ctx.Err(), checkOffset(span.Offset)); first == nil {
+			if first = checkAccess(ctx, span.Offset); first == nil {
 				if err := post(m.memory, span.Buf, uint64(span.Offset), &w.Request); err != nil {
 					first = c.await(ctx, w, err)
 				}
@@ -139,7 +152,10 @@ func (m *Remote) transfer(ctx context.Context, spans []Span, post func(*core.Rem
 	return first
 }
 
-func checkOffset(offset int64) error {
+func checkAccess(ctx context.Context, offset int64) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
 	if offset < 0 {
 		return fmt.Errorf("%w: offset %d is negative", ucs.ErrInvalid, offset)
 	}
@@ -185,7 +201,7 @@ func (m *Remote) WriteAt(buf []byte, offset int64) (int, error) {
 // and returns what the word held before. If it returns its context's error, the
 // operation may still take effect.
 func (m *Remote) Atomic(ctx context.Context, a uct.Atomic, offset int64) (old uint64, err error) {
-	if err := cmp.Or(ctx.Err(), checkOffset(offset)); err != nil {
+	if err := checkAccess(ctx, offset); err != nil {
 		return 0, err
 	}
 	c := m.conn

@@ -33,6 +33,13 @@ func (l *lane) enqueue(r *Request) {
 	r.lane, r.round = l, 0
 	r.comp.Reset()
 	l.transfers.push(r)
+	// An idle lane has nothing else to give a turn to. Whatever stops this, kick
+	// meets again.
+	if l.ready && !l.busy && r.prev == nil && r.kind != kindPush && l.ep.phase == open {
+		if _ = l.transfer(r); l.transfers.head == nil {
+			return
+		}
+	}
 	l.kick()
 }
 
