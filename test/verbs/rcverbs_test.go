@@ -41,6 +41,7 @@ func testRCVerbs(t *testing.T) {
 		testTransportJoinsPortsOfDifferentMTU,
 		testCutWireEndsEveryOperationOfSleepingWorker,
 		testDeathInMidMessageLosesNoReceiveBuffer,
+		testFencedGetOutlivesALostPacket,
 	)
 }
 
@@ -128,6 +129,19 @@ func testDeathInMidMessageLosesNoReceiveBuffer(t *testing.T) {
 			p.Works(p.Endpoint)
 		}
 	}
+}
+
+func testFencedGetOutlivesALostPacket(t *testing.T) {
+	patient := verbs.Transport{Hardware: verbs.Hardware{Path: ibv.PortOptions{AckTimeout: time.Second}}}
+	p := ucttest.NewPair(t, subject(patient))
+	w, got := p.Expose(ucttest.GoSlice, 8, uct.RemoteRead), make([]byte, 8)
+	guest.Shell(t, "tc qdisc add dev v1 ingress; tc filter add dev v1 ingress protocol ip u32 match u8 0 0 action drop")
+	var get ucs.Completion
+	err := errors.Join(p.Endpoint.Fence(), p.Endpoint.GetBcopy(got, w.Key, 0, &get))
+	guest.Shell(t, "tc qdisc del dev v1 ingress")
+	require.NoError(t, err)
+	require.NoError(t, p.Endpoint.Await(deadline(t), &get))
+	assert.Equal(t, w.Want, got)
 }
 
 var peerFailures = ucttest.Remote(func(n *ucttest.Node, _ ucttest.None) int { return len(n.Failures) })

@@ -68,6 +68,9 @@ type Limits struct {
 	Atomic32, Atomic64 uct.AtomicSet
 	// BigEndian32 and BigEndian64 say that fetched values arrive big-endian.
 	BigEndian32, BigEndian64 bool
+	// NoFence says that the Fence flag must not be used, so that rc itself holds
+	// posts back. Such a back end cannot have a fast path.
+	NoFence bool
 }
 
 // A QueuePair is a back end's side of an Endpoint.

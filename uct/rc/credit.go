@@ -75,7 +75,7 @@ func (ep *Endpoint) takeHeader(id uct.AmID) []byte {
 }
 
 func (ep *Endpoint) hasRoom() bool {
-	return ep.posted()-ep.retired < ep.iface.maxPosted && ep.iface.spare >= ep.iface.minSpare
+	return ep.posted()-ep.retired < ep.iface.maxPosted && ep.iface.spare >= ep.iface.minSpare && ep.retired >= ep.heldUntil
 }
 
 // hasBuffer reports whether the endpoint may take a send buffer. It may while it

@@ -33,6 +33,10 @@ type Endpoint struct {
 	psn     uint32
 	probe   Remote // the peer's
 
+	// With Limits.NoFence, nothing is posted until heldUntil units have retired.
+	// lastReply is the end of the last read or atomic.
+	heldUntil, lastReply int
+
 	tagPair TagQueuePair // qp, with tag offload
 	offers  offers
 	reason  error // why the endpoint stopped

@@ -8,6 +8,10 @@ import (
 // Fence implements uct.EndpointDriver. A connection keeps writes and sends in
 // order with all that follows them; only reads and atomics can be overtaken.
 func (ep *Endpoint) Fence() {
+	if ep.iface.limits.NoFence {
+		ep.heldUntil = ep.lastReply
+		return
+	}
 	ep.fenced = true
 	ep.renew()
 }

@@ -70,6 +70,7 @@ func (ep *Endpoint) Reading(n int, comp *ucs.Completion) {
 func (ep *Endpoint) read(from Remote, scatter []Segment) {
 	flags := ep.flags(true)
 	ep.commit(flags, ep.qp.Read(flags, from, scatter))
+	ep.lastReply = ep.posted()
 }
 
 // GetBcopy implements uct.EndpointDriver.
@@ -114,8 +115,9 @@ func (ep *Endpoint) Atomic(a uct.Atomic, key *uct.RemoteKey, offset uint64, resu
 		reply = iface.replies.segment(iface.replies.next(), wordSize)
 	}
 	reply.Length = uint32(a.Size)
-	flags := ep.flags(result != nil || iface.limits.MaxCopiedReply != 0)
+	flags := ep.flags(result != nil || iface.limits.MaxCopiedReply != 0 || iface.limits.NoFence)
 	ep.commit(flags, ep.qp.Atomic(flags, RemoteAt(key, offset), a, reply))
+	ep.lastReply = ep.posted()
 	if result != nil {
 		op := ep.track(comp)
 		op.holds, op.slot, op.dst = holdsReply, iface.replies.take(), result

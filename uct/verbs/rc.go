@@ -89,6 +89,9 @@ func (dev *rcDevice) Limits() rc.Limits {
 	limits := rc.Limits{
 		MaxUnits: 1, MaxInlineSend: maxInline, MaxInlineWrite: maxInline,
 		MaxSendGather: gather, MaxGather: gather, MaxTransfer: dev.maxTransfer,
+		// When Soft-RoCE must resend a fenced request, it waits for the reads and
+		// atomics behind that too, and so for ever.
+		NoFence: dev.device.Driver() == "rxe",
 	}
 	if attr.Atomics {
 		limits.Atomic64 = 1<<uct.AtomicAdd | 1<<uct.AtomicCompareSwap
