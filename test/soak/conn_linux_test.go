@@ -29,7 +29,7 @@ func newConnAPI(a *actor, c casting) *connAPI {
 		Transports: []uct.Transport{transport}, Devices: map[string]string{transport.Name(): device},
 		Handlers:  map[uint16]ucp.Handler{0: func(_ *ucp.Conn, data []byte) { a.receive(data) }},
 		Window:    pick(rand.New(rand.NewPCG(c.Seed, 0)), 0, 64<<10),
-		Keepalive: keepalive, CloseTimeout: timeout, CancelTimeout: timeout,
+		Keepalive: keepalive, CloseTimeout: timeout, CancelTimeout: patience,
 	}
 	listener, err := config.Listen("127.0.0.1:0")
 	require.NoError(a.node.T, err)
