@@ -25,8 +25,9 @@ type node struct {
 	// Who makes progress: see wait.go.
 	poller, sleeper *waiter
 	parked, readied int
-	spawned         bool // a handler's goroutine was started, and may need this thread
-	roused          bool // the sleeper has been woken
+	spawned         bool      // a handler's goroutine was started, and may need this thread
+	roused          bool      // the sleeper has been woken
+	turnStart       time.Time // when a caller last gave its thread up
 	policy          spin.Policy
 	keeper          keeper
 	spare           []*waiter

@@ -60,7 +60,9 @@ func (n *node) putWaiter(w *waiter) {
 
 // wait returns when w's request or ctx has ended. The lock is held at both ends.
 func (n *node) wait(ctx context.Context, w *waiter) {
-	n.keeper.waits++
+	if n.keeper.waits++; n.users > 2 && n.keeper.waits%waitsPerLook == 0 {
+		n.shareThread()
+	}
 	if n.readied == 0 {
 		n.poller = w
 	}
@@ -76,6 +78,24 @@ func (n *node) wait(ctx context.Context, w *waiter) {
 	}
 	if n.poller == w {
 		n.poller = nil
+	}
+}
+
+const (
+	// turnTime is how long callers may keep a thread that others could be waiting for.
+	turnTime     = 200 * time.Microsecond
+	waitsPerLook = 8
+)
+
+// shareThread lets the goroutines of other connections run. A caller whose answers
+// all come while it polls would otherwise starve them until it is preempted, and
+// the connections would take turns instead of overlapping.
+func (n *node) shareThread() {
+	if time.Since(n.turnStart) > turnTime {
+		n.turnStart = time.Now()
+		n.readied++ // so that they post and park, and this one polls for all
+		n.unlocked(runtime.Gosched)
+		n.readied--
 	}
 }
 
