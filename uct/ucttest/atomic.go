@@ -113,7 +113,7 @@ func testContendedAtomics(t *testing.T, s Subject) {
 		p.need(p.attr.Atomic64.Has(uct.AtomicAdd), "atomic add")
 		w := p.Expose(kind, 8, uct.RemoteAtomic)
 		endpoints := []*uct.Endpoint{p.Endpoint, p.Connect(p.Peer), p.Connect(p.Peer)}
-		p.Peer.detach()
+		p.Peer.Detach()
 		seen := make([]uint64, s.rounds(3000))
 		var comp ucs.Completion
 		for i := range seen {

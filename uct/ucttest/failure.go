@@ -83,7 +83,7 @@ func testQuietPeer(t *testing.T, s Subject) {
 	})
 	p := NewPairWith(t, s, uct.InterfaceConfig{Keepalive: testKeepalive})
 	p.Works(p.Endpoint)
-	p.Peer.detach()
+	p.Peer.Detach()
 	p.idle(3 * testKeepalive)
 	p.Works(p.Endpoint)
 	require.Empty(t, p.Failures)

@@ -148,7 +148,7 @@ func testCloseAfterFlush(t *testing.T, s Subject) {
 	require.NoError(t, flushed.ep.Close())
 	p.awaitDelivery(flushed)
 
-	p.Peer.detach()
+	p.Peer.Detach()
 	shut := send(1)
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()

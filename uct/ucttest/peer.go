@@ -76,8 +76,8 @@ func (p *Peer) Pause() { setPaused(p, true) }
 // Resume undoes Pause.
 func (p *Peer) Resume() { setPaused(p, false) }
 
-// detach lets the peer make progress by itself, so that the test may sleep.
-func (p *Peer) detach() {
+// Detach lets a peer in this process make progress by itself, so that the test may sleep.
+func (p *Peer) Detach() {
 	if p.node != nil {
 		p.awake = true
 		p.node.background()

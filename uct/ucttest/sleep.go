@@ -41,7 +41,7 @@ var startEcho = Remote(func(n *Node, _ None) None {
 func testNoLostWakeUps(t *testing.T, s Subject) {
 	p := NewPair(t, s)
 	startEcho(p.Peer, None{})
-	p.Peer.detach()
+	p.Peer.Detach()
 	random := rand.New(rand.NewPCG(3, 4))
 	gap := func() { // lets the event fall before, during and after arming
 		for start, d := time.Now(), time.Duration(random.IntN(1<<random.IntN(17))); time.Since(start) < d; {
@@ -104,7 +104,7 @@ func testIdleWorker(t *testing.T, s Subject) {
 	p.Works(p.Endpoint)
 	p.Works(leaving)
 	p.flush(p.Interface, uct.FlushRemote)
-	p.Peer.detach()
+	p.Peer.Detach()
 	p.checkIdle()
 	if s.Process != nil {
 		useOneThread(p.Peer, None{})
