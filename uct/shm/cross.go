@@ -26,7 +26,7 @@ type crossMemory struct {
 
 const (
 	// minCrossWrite is the size from which a system call beats the ring.
-	minCrossWrite = 16 << 10
+	minCrossWrite = 128 << 10
 	// maxCrossCopy bounds one call, and so how long the garbage collector or the
 	// closing of a region waits for it.
 	maxCrossCopy = 1 << 20
