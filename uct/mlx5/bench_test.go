@@ -189,29 +189,36 @@ func timePosts(size, burstSize int, batched uct.Op, burst func(*poster, int) err
 			p.ops = append(p.ops, op)
 		}
 
-		var posting time.Duration
-		b.ReportAllocs()
-		b.ResetTimer()
-		origin := time.Now()
-		for left := b.N; left > 0; left -= burstSize {
-			runtime.Gosched() // so that no preemption falls inside the burst
-			start := time.Since(origin)
-			err := burst(p, min(left, burstSize))
-			posting += time.Since(origin) - start
-			if err != nil {
-				b.Fatal(err)
-			}
+		timeBursts(b, burstSize, p, burst, func() {
 			if err := ep.Flush(uct.FlushLocal, nil); err != nil {
 				b.Fatal(err)
 			}
 			r.fabric.Step()
 			for sender.worker.Progress() > 0 {
 			}
-		}
-		b.StopTimer()
-		b.ReportMetric(float64(posting)/float64(b.N), "ns/op")
+		})
 		if retired := sender.adapter.Stats().Retired; retired < uint64(b.N) {
 			b.Fatalf("the device retired %d entries of %d", retired, b.N)
 		}
 	}
+}
+
+// timeBursts posts b.N messages, and times only the posting.
+func timeBursts(b *testing.B, burstSize int, p *poster, burst func(*poster, int) error, between func()) {
+	var posting time.Duration
+	b.ReportAllocs()
+	b.ResetTimer()
+	origin := time.Now()
+	for left := b.N; left > 0; left -= burstSize {
+		runtime.Gosched() // so that no preemption falls inside the burst
+		start := time.Since(origin)
+		err := burst(p, min(left, burstSize))
+		posting += time.Since(origin) - start
+		if err != nil {
+			b.Fatal(err)
+		}
+		between()
+	}
+	b.StopTimer()
+	b.ReportMetric(float64(posting)/float64(b.N), "ns/op")
 }

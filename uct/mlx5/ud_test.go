@@ -98,21 +98,7 @@ func timeDatagrams(model mlx5sim.Config, size, perPacket int, burst func(*poster
 		}
 		flush()
 
-		var posting time.Duration
-		b.ReportAllocs()
-		b.ResetTimer()
-		origin := time.Now()
-		for left := b.N; left > 0; left -= burstSize {
-			start := time.Since(origin)
-			err := burst(p, min(left, burstSize))
-			posting += time.Since(origin) - start
-			if err != nil {
-				b.Fatal(err)
-			}
-			flush()
-		}
-		b.StopTimer()
-		b.ReportMetric(float64(posting)/float64(b.N), "ns/op")
+		timeBursts(b, burstSize, p, burst, flush)
 		require.EqualValues(b, b.N, target.iface.Counters().Received.Calls)
 		require.GreaterOrEqual(b, int(sender.adapter.Stats().Sends), b.N/perPacket, "messages have shared packets")
 	}

@@ -43,7 +43,7 @@ func (e Envelope) Seal() []byte {
 }
 
 // Damage is always an error. Forgeries with a right checksum reach the driver's
-// parser, which may accept them but must not panic. Nothing is dialed.
+// parser, which may accept them but must not panic. No endpoint is connected.
 func testDamagedEnvelopes(t *testing.T, s Subject) {
 	p := NewPair(t, s)
 	parseKey := func(b []byte) error {
