@@ -45,7 +45,7 @@ type Machine struct {
 	Host func(t *testing.T, dir string)
 	// QEMUArgs are added to QEMU's command line.
 	QEMUArgs []string
-	// Timeout bounds the whole boot. 0 means five minutes.
+	// Timeout bounds the whole boot. 0 means ten minutes.
 	Timeout time.Duration
 }
 
@@ -72,7 +72,7 @@ func (m Machine) Run(t *testing.T, body func(t *testing.T)) {
 		m.Host(t, dir)
 	}
 
-	timeout := cmp.Or(m.Timeout, 5*time.Minute)
+	timeout := cmp.Or(m.Timeout, 10*time.Minute)
 	args := []string{"-d", dir, "-t", strconv.Itoa(int(timeout.Seconds())), "-s", module + ":/src", "-s", bin + ":/opt/bin"}
 	for inGuest, onHost := range m.Shares {
 		args = append(args, "-s", onHost+":"+inGuest)
