@@ -115,6 +115,40 @@ func TestAttachNeedsNoListener(t *testing.T) {
 	require.ErrorIs(t, Attach(ab, x), ucs.ErrInvalid)
 }
 
+func attached(t *testing.T, a, b *node) (ab, ba *uct.Endpoint) {
+	ab, ba = a.endpoint(), b.endpoint()
+	x, y := socketPair(t)
+	require.NoError(t, errors.Join(Attach(ab, x), Attach(ba, y)))
+	return ab, ba
+}
+
+func TestAttachedEndpointTakesNothingFromAnother(t *testing.T) {
+	a, b := newNode(t, Transport{}, 0), newNode(t, Transport{}, 0)
+	ab, ba := attached(t, a, b)
+	require.NoError(t, errors.Join(ab.Connect(ba.Address()), ba.Connect(a.endpoint().Address()), ab.AmShort(1, 0, nil)))
+	require.ErrorIs(t, flush(t, ab, a, b), ucs.ErrPeerFailed)
+	require.ErrorIs(t, ba.Err(), ucs.ErrStale)
+	require.Empty(t, b.received)
+
+	ungreeted := b.endpoint()
+	x, y := socketPair(t)
+	_, err := y.Write([]byte{0, 0, 0, 1})
+	require.NoError(t, errors.Join(err, Attach(ungreeted, x), ungreeted.Connect(ab.Address())))
+	until(t, func() bool { return ungreeted.Err() != nil }, b)
+	require.ErrorIs(t, ungreeted.Err(), ucs.ErrProtocol)
+	require.Empty(t, b.received)
+}
+
+func TestAttachedPeerThatNeverCallsIsNotTakenForDead(t *testing.T) {
+	t.Parallel()
+	a, b := newNode(t, Transport{}, minInterval), newNode(t, Transport{}, -1)
+	ab, ba := attached(t, a, b)
+	require.NoError(t, errors.Join(ab.Connect(ba.Address()), ba.Connect(ab.Address())))
+	end := time.Now().Add(a.Attributes().PeerTimeout + 2*minInterval)
+	until(t, func() bool { time.Sleep(10 * time.Millisecond); return time.Now().After(end) }, a)
+	requireDelivers(t, ab, a, b)
+}
+
 func TestStrayConnectionsCostOnlyThemselves(t *testing.T) {
 	t.Parallel()
 	a, b := newNode(t, Transport{}, 0), newNode(t, Transport{}, minInterval)

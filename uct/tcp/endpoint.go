@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"net"
-	"syscall"
 
 	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/ucs"
@@ -26,25 +25,6 @@ func (i *iface) NewEndpoint(host *uct.EndpointHost) (uct.EndpointDriver, error) 
 	return &endpoint{Link: s.link, stream: s, pairing: i.board.newPairing(i.lastEndpoint, s)}, nil
 }
 
-// Attach makes conn, a TCP connection between the same two programs, the socket
-// of ep, which then dials nothing. Both sides call it and then Connect, with the
-// address of the other's endpoint. Neither may have read or written any byte
-// beyond its own protocol's last. If Attach succeeds, conn belongs to ep.
-func Attach(ep *uct.Endpoint, conn net.Conn) error {
-	if err := ep.Err(); err != nil {
-		return err
-	}
-	e, isTCP := (*uct.EndpointHost)(ep).Driver().(*endpoint)
-	if !isTCP || e.connected || e.attached != nil {
-		return fmt.Errorf("%w: Attach needs a new endpoint of the tcp transport", ucs.ErrInvalid)
-	}
-	if _, ok := conn.(syscall.Conn); !ok {
-		return fmt.Errorf("%w: Attach needs a plain socket, not a %T", ucs.ErrInvalid, conn)
-	}
-	e.attached = conn
-	return nil
-}
-
 func (e *endpoint) Address() []byte {
 	return binary.LittleEndian.AppendUint64(nil, e.pairing.mine.from.endpoint)
 }
@@ -58,14 +38,15 @@ func (e *endpoint) Connect(peer uct.Peer) error {
 		to.endpoint = 0 // a socket needs two ends
 	}
 	switch {
-	case e.attached != nil && to.endpoint == 0:
-		return fmt.Errorf("%w: after Attach, Connect needs the address of the peer's endpoint", ucs.ErrInvalid)
-	case e.attached == nil && len(routes) == 0 && len(e.stream.iface.board.listeners) == 0:
-		return fmt.Errorf("%w: neither side listens where the other can dial, and there was no Attach", ucs.ErrUnreachable)
+	case e.attached != nil:
+		err = e.connectAttached(to)
+	case len(routes) == 0 && len(e.stream.iface.board.listeners) == 0:
+		err = fmt.Errorf("%w: neither side listens where the other can dial, and there was no Attach", ucs.ErrUnreachable)
+	default:
+		e.pairing.connect(to, routes)
 	}
-	e.pairing.connect(to, routes, e.attached)
-	e.attached, e.connected = nil, true
-	return nil
+	e.connected = err == nil
+	return err
 }
 
 func (e *endpoint) AmShort(id uct.AmID, header uint64, payload []byte) error {

@@ -16,6 +16,7 @@ const (
 	frameAccess    frameType = uct.NumAmIDs + iota // a message of package softrma
 	frameHeartbeat                                 // empty
 	frameGoodbye                                   // how many of the frames above were received:8
+	frameGreeting                                  // the first frame after Attach
 )
 
 const (
@@ -47,6 +48,8 @@ func (t frameType) allows(length int) bool {
 		return length <= maxAccess
 	case frameHeartbeat:
 		return length == 0
+	case frameGreeting:
+		return length == greetingSize
 	case frameGoodbye:
 		return length == goodbyeSize
 	}

@@ -54,7 +54,7 @@ func (n target) feed(t *testing.T, input []byte, step int) outcome {
 	require.NoError(t, err)
 	i := n.iface
 	out := newOutbox(&i.buffers)
-	out.start(socket(fds[0]), 0)
+	out.start(socket(fds[0]))
 	i.arrivals.add(arrival{out: out})
 
 	n.received = nil

@@ -12,8 +12,9 @@ import (
 
 // A connection opens with an exchange of greetings. The dialer sends verdictAsk,
 // and the listener answers, with verdictWait for as long as its endpoint has not
-// called Connect. Two endpoints dial each other, perhaps at several addresses,
-// so one side then sends verdictChosen on the one connection that they keep.
+// called Connect. Two endpoints may dial each other, and at several addresses, so
+// one side sends verdictChosen on the one connection that they keep. If that side
+// is the dialer, it waits for verdictWelcome first.
 //
 // A greeting is, little-endian:
 //
@@ -67,7 +68,8 @@ func (g greeting) pack() []byte {
 	return b
 }
 
-func (g greeting) write(conn net.Conn) error {
+func (g greeting) say(conn net.Conn, v verdict) error {
+	g.verdict = v
 	_, err := conn.Write(g.pack())
 	return err
 }

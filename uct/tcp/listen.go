@@ -92,36 +92,45 @@ func (b *switchboard) answer(conn net.Conn) {
 	defer closeWith(b.ctx, conn)()
 	theirs, err := b.hear(conn)
 	<-b.strangers
-	mine := greeting{verdictWelcome, theirs.from, theirs.to, b.keepalive.interval}
+	mine := greeting{to: theirs.from, from: theirs.to, heartbeat: b.keepalive.interval}
 	switch {
 	case errors.Is(err, errVersion): // answered, so that the dialer can say so
-		_ = mine.write(conn)
+		_ = mine.say(conn, verdictWelcome)
 	case err != nil || theirs.verdict != verdictAsk:
 	case theirs.to.id != b.id:
-		_ = greeting{verdict: verdictStranger}.write(conn)
+		_ = greeting{}.say(conn, verdictStranger)
 	case theirs.to.endpoint == 0:
-		b.admit(conn, mine)
+		b.admit(conn, mine, theirs.heartbeat)
 	default:
 		if p, ok := b.pairings.Load(theirs.to.endpoint); ok {
 			p.(*pairing).answer(conn, theirs)
 		} else {
-			_ = greeting{verdict: verdictNoEndpoint}.write(conn)
+			_ = greeting{}.say(conn, verdictNoEndpoint)
 		}
 	}
 }
 
-// admit takes a connection to the interface itself.
-func (b *switchboard) admit(conn net.Conn, mine greeting) {
-	if mine.write(conn) != nil {
-		return
+// offer welcomes a dialer that has the choice, and waits to be chosen.
+func (b *switchboard) offer(conn net.Conn, mine greeting) error {
+	if err := mine.say(conn, verdictWelcome); err != nil {
+		return err
 	}
-	theirs, err := b.hear(conn)
-	if err != nil || theirs.expect(verdictChosen, mine) != nil {
+	choice, err := b.hear(conn)
+	if err != nil {
+		return err
+	}
+	return choice.expect(verdictChosen, mine)
+}
+
+// admit takes a connection to the interface itself.
+func (b *switchboard) admit(conn net.Conn, mine greeting, heartbeat time.Duration) {
+	if b.offer(conn, mine) != nil {
 		return
 	}
 	if sock, err := takeSocket(conn); err == nil {
 		out := newOutbox(b.buffers)
-		out.start(sock, theirs.heartbeat)
+		out.start(sock)
+		out.setHeartbeat(heartbeat)
 		b.arrivals.add(arrival{out: out})
 	}
 }

@@ -153,11 +153,10 @@ func rawPeer(n *node) net.Conn {
 	conn, err := dialAddress(context.Background(), n.listener())
 	require.NoError(n.tb, err)
 	n.tb.Cleanup(func() { _ = conn.Close() })
-	mine := greeting{verdict: verdictAsk, to: name{id: n.driver().address.id}, from: name{1, 1}}
-	require.NoError(n.tb, mine.write(conn))
+	mine := greeting{to: name{id: n.driver().address.id}, from: name{1, 1}}
+	require.NoError(n.tb, mine.say(conn, verdictAsk))
 	theirs, err := readGreeting(conn)
 	require.NoError(n.tb, errors.Join(err, theirs.expect(verdictWelcome, mine)))
-	mine.verdict = verdictChosen
-	require.NoError(n.tb, mine.write(conn))
+	require.NoError(n.tb, mine.say(conn, verdictChosen))
 	return conn
 }

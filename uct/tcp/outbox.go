@@ -24,7 +24,7 @@ func now() time.Duration { return time.Since(epoch) }
 
 // An outbox is the sending half of a socket: whole frames go in, and bytes
 // leave in order. The worker shares it with timers that stand in while it is
-// away. Its methods but start, close and the timers' need mu held.
+// away. Its methods need mu held, unless they take it.
 type outbox struct {
 	mu   sync.Mutex
 	sock socket
@@ -47,17 +47,28 @@ func newOutbox(pool *bufferPool) *outbox {
 	return &outbox{sock: noSocket, pool: pool, blocked: true}
 }
 
-// start gives the outbox its socket, and the peer the heartbeats that it asked
-// for.
-func (o *outbox) start(sock socket, heartbeat time.Duration) {
+func (o *outbox) start(sock socket) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.sock, o.lastWrite = sock, now()
 	o.write()
-	if heartbeat > 0 {
-		o.interval = max(heartbeat, minInterval)
+}
+
+// setHeartbeat gives the peer the heartbeats that it asked for, after the one that
+// is due already.
+func (o *outbox) setHeartbeat(interval time.Duration) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.interval = interval; interval > 0 && o.heartbeat == nil {
 		o.heartbeat = time.AfterFunc(o.untilBeat(), o.beat)
 	}
+}
+
+// lead adds a frame that waits for the next write.
+func (o *outbox) lead(t frameType, body []byte) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.appendControl(t, body)
 }
 
 func (o *outbox) pending() int { return len(o.buf) - o.head }
@@ -175,7 +186,10 @@ func (o *outbox) writeLate() {
 
 // untilBeat lines up the heartbeats of all outboxes, so that an idle process
 // wakes once for all of them.
-func (o *outbox) untilBeat() time.Duration { return o.interval - now()%o.interval }
+func (o *outbox) untilBeat() time.Duration {
+	interval := max(o.interval, minInterval)
+	return interval - now()%interval
+}
 
 func (o *outbox) beat() {
 	o.mu.Lock()
@@ -183,10 +197,12 @@ func (o *outbox) beat() {
 	if !o.writable() {
 		return
 	}
-	if now()-o.lastWrite > o.interval/2 {
+	if o.pending() > 0 || now()-o.lastWrite > o.interval/2 {
 		o.probe()
 	}
-	o.heartbeat.Reset(o.untilBeat())
+	if o.interval > 0 {
+		o.heartbeat.Reset(o.untilBeat())
+	}
 }
 
 // probe sends something, which draws a reset from a host that has lost the

@@ -49,23 +49,36 @@ func (p *pairing) abandon() {
 	p.stop()
 }
 
-// connect starts the search: on attached if that is set, else by dialing routes.
-func (p *pairing) connect(peer name, routes []netip.AddrPort, attached net.Conn) {
+// firstDial is how long one of two endpoints leaves the dialing to the other, so
+// that they seldom make a connection only to drop it.
+const firstDial = 5 * time.Millisecond
+
+// connect starts the search.
+func (p *pairing) connect(peer name, routes []netip.AddrPort) {
 	p.mine.to, p.attempts = peer, 1
 	close(p.known)
-	p.board.running.Go(func() {
-		switch {
-		case attached != nil:
-			p.end(p.adopt(attached))
-		case len(routes) == 0:
-			sleep(p.ctx, p.board.keepalive.patience())
-			p.end(errors.New("it cannot be dialed from here, and did not dial in time"))
-		default:
-			p.dialAll(routes)
-			p.end(nil)
-		}
-	})
+	p.board.running.Go(func() { p.end(p.search(routes)) })
 }
+
+func (p *pairing) search(routes []netip.AddrPort) error {
+	switch {
+	case len(routes) == 0:
+		sleep(p.ctx, p.board.keepalive.patience())
+		return errors.New("it cannot be dialed from here, and did not dial in time")
+	case p.mine.to.endpoint == 0 || len(p.board.listeners) == 0:
+		p.dialAll(routes)
+	case p.chooses(): // which as the listener saves a greeting
+		sleep(p.ctx, firstDial)
+		p.dialAll(routes)
+	default:
+		p.dialAll(routes)
+		sleep(p.ctx, 2*firstDial) // the peer may yet get through
+	}
+	return nil
+}
+
+// chooses reports whether this side says which connection is kept.
+func (p *pairing) chooses() bool { return p.mine.to.endpoint == 0 || p.mine.from.before(p.mine.to) }
 
 func (p *pairing) begin() {
 	p.mu.Lock()
@@ -115,7 +128,7 @@ func (p *pairing) dial(route netip.AddrPort) error {
 		return err
 	}
 	defer closeWith(p.ctx, conn)()
-	if err := p.say(conn, verdictAsk); err != nil {
+	if err := p.mine.say(conn, verdictAsk); err != nil {
 		return err
 	}
 	for {
@@ -126,30 +139,18 @@ func (p *pairing) dial(route netip.AddrPort) error {
 		if theirs.verdict == verdictWait {
 			continue
 		}
-		if err := theirs.expect(verdictWelcome, p.mine); err != nil {
+		want := verdictChosen
+		if p.chooses() {
+			want = verdictWelcome
+		}
+		if err := theirs.expect(want, p.mine); err != nil {
 			return err
 		}
-		return p.agree(conn, theirs)
+		return p.keep(conn, theirs)
 	}
 }
 
-// adopt runs the handshake on a connection that neither side dialed for it.
-func (p *pairing) adopt(conn net.Conn) error {
-	defer closeWith(p.ctx, conn)()
-	if err := errors.Join(conn.SetDeadline(time.Time{}), p.say(conn, verdictWelcome)); err != nil {
-		return err
-	}
-	theirs, err := p.board.hear(conn)
-	if err == nil {
-		err = theirs.expect(verdictWelcome, p.mine)
-	}
-	if err != nil {
-		return err
-	}
-	return p.agree(conn, theirs)
-}
-
-// answer takes a connection that was dialed for this endpoint, and welcomes it
+// answer takes a connection that was dialed for this endpoint, and goes on with it
 // once Connect has said who the peer is.
 func (p *pairing) answer(conn net.Conn, theirs greeting) {
 	for waiting := true; waiting; {
@@ -159,50 +160,36 @@ func (p *pairing) answer(conn net.Conn, theirs greeting) {
 		case <-p.ctx.Done():
 			waiting = false
 		case <-time.After(minInterval):
-			if conn.SetDeadline(time.Now().Add(p.board.keepalive.patience())) != nil || (greeting{verdict: verdictWait}).write(conn) != nil {
+			if conn.SetDeadline(time.Now().Add(p.board.keepalive.patience())) != nil || (greeting{}).say(conn, verdictWait) != nil {
 				return
 			}
 		}
 	}
 	if p.ctx.Err() != nil || theirs.from != p.mine.to {
-		_ = greeting{verdict: verdictTaken}.write(conn)
+		_ = greeting{}.say(conn, verdictTaken)
 		return
 	}
 	defer closeWith(p.ctx, conn)()
 	p.begin()
-	err := p.say(conn, verdictWelcome)
+	var err error
+	if !p.chooses() {
+		err = p.board.offer(conn, p.mine)
+	}
 	if err == nil {
-		err = p.agree(conn, theirs)
+		err = p.keep(conn, theirs)
 	}
 	p.end(err)
 }
 
-func (p *pairing) say(conn net.Conn, v verdict) error {
-	g := p.mine
-	g.verdict = v
-	return g.write(conn)
-}
-
-// agree keeps a welcomed connection if it is the first that the choosing side
-// comes to.
-func (p *pairing) agree(conn net.Conn, theirs greeting) error {
-	chooses := p.mine.to.endpoint == 0 || p.mine.from.before(p.mine.to)
-	if !chooses {
-		choice, err := p.board.hear(conn)
-		if err == nil {
-			err = choice.expect(verdictChosen, p.mine)
-		}
-		if err != nil {
-			return err
-		}
-	}
+// keep starts to use a connection, unless the search is over.
+func (p *pairing) keep(conn net.Conn, theirs greeting) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.settled {
 		return nil
 	}
-	if chooses {
-		if err := p.say(conn, verdictChosen); err != nil {
+	if p.chooses() {
+		if err := p.mine.say(conn, verdictChosen); err != nil {
 			return err
 		}
 	}
@@ -210,7 +197,8 @@ func (p *pairing) agree(conn net.Conn, theirs greeting) error {
 	if err != nil {
 		return err
 	}
-	p.out.start(sock, theirs.heartbeat)
+	p.out.start(sock)
+	p.out.setHeartbeat(theirs.heartbeat)
 	p.settle(nil)
 	return nil
 }

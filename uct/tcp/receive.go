@@ -135,7 +135,7 @@ func (s *stream) parseFrame(b []byte) error {
 		return nil
 	}
 	t, length := frameHeader(b)
-	if !t.allows(length) {
+	if !t.allows(length) || (t == frameGreeting) != (s.greeted != nil) {
 		return fmt.Errorf("%w: the peer sent a frame of type %d and %d bytes", ucs.ErrProtocol, t, length)
 	}
 	s.bulky = t == frameAccess && length >= directBytes
@@ -146,6 +146,8 @@ func (s *stream) parseFrame(b []byte) error {
 	body, s.iface.unparsed = body[:length], body[length:]
 	switch t {
 	case frameHeartbeat:
+	case frameGreeting:
+		return s.checkGreeting(body)
 	case frameAccess:
 		s.received++
 		return s.link.Receive(body)

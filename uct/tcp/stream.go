@@ -34,11 +34,12 @@ type stream struct {
 	wantsRoom bool // the event set reports when the socket is writable
 
 	// Receiving.
+	greeted  *greeting // this side's, until the peer's has come as a frame
 	received uint64
 	silence  int    // keepalive intervals
 	bulky    bool   // the last frame was a large piece of a put or get
 	partial  []byte // the start of an active message, with its frame header
-	stub     [frameHeaderSize + softrma.MaxHeader]byte
+	stub     [frameHeaderSize + max(softrma.MaxHeader, greetingSize)]byte
 	stubLen  int // the start of a frame, too short to act on
 }
 
