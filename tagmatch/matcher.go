@@ -3,7 +3,6 @@ package tagmatch
 import (
 	"fmt"
 	"io"
-	"iter"
 )
 
 // Exact is the mask that compares every bit of a tag. A receive matches a
@@ -18,94 +17,90 @@ const Exact = ^uint64(0)
 // one walks the unexpected messages up to its match.
 type Matcher[R, M any] struct {
 	receives queue[R]
+	arrivals ageList[M]
 	messages queue[M]
 }
 
 // Probe returns the oldest unexpected message that a receive would match, or
 // nil. Take removes it.
 func (m *Matcher[R, M]) Probe(tag, mask uint64) *Entry[M] {
-	if e := m.messages.oldest; e == nil || (e.tag^tag)&mask == 0 {
+	if e := m.arrivals.oldest; e == nil || (e.tag^tag)&mask == 0 {
 		return e
 	}
 	return m.searchMessages(tag, mask)
 }
 
 func (m *Matcher[R, M]) searchMessages(tag, mask uint64) *Entry[M] {
-	q := &m.messages
 	if mask == Exact {
-		q.indexAll()
-		return *q.slot(tag, Exact)
+		return m.messages.find(tag)
 	}
-	e := q.oldest
+	e := m.arrivals.oldest
 	for e != nil && (e.tag^tag)&mask != 0 {
 		e = e.newer
 	}
 	return e
 }
 
-// Take removes an unexpected message, which must be queued.
-func (m *Matcher[R, M]) Take(message *Entry[M]) { m.messages.remove(message) }
+// Keep queues a message for which Match has found nothing. It panics if the entry
+// is queued already.
+func (m *Matcher[R, M]) Keep(message *Entry[M], tag uint64) {
+	m.messages.push(message, tag, Exact)
+	m.arrivals.push(message)
+}
 
-// Post queues a receive for which Probe has found nothing.
+// Take removes an unexpected message. It does nothing to one that is not kept.
+func (m *Matcher[R, M]) Take(message *Entry[M]) {
+	if m.Keeps(message) {
+		m.arrivals.remove(message)
+		m.messages.remove(message)
+	}
+}
+
+// Keeps reports whether a message was given to Keep, and not yet to Take.
+func (m *Matcher[R, M]) Keeps(message *Entry[M]) bool { return m.messages.holds(message) }
+
+// Keeping reports whether any message is unexpected.
+func (m *Matcher[R, M]) Keeping() bool { return m.arrivals.oldest != nil }
+
+// Post queues a receive for which Probe has found nothing. It panics if the entry
+// is queued already.
 func (m *Matcher[R, M]) Post(receive *Entry[R], tag, mask uint64) {
 	m.receives.push(receive, tag, mask)
 }
 
-// Expected returns the oldest posted receive that a message would match, or
-// nil. Remove removes it.
-func (m *Matcher[R, M]) Expected(tag uint64) *Entry[R] {
-	if e := m.receives.oldest; e == nil || tag&e.mask == e.tag {
-		return e
+// Match removes and returns the oldest posted receive that matches a message, or
+// returns nil.
+func (m *Matcher[R, M]) Match(tag uint64) *Entry[R] {
+	e := m.receives.find(tag)
+	if e != nil {
+		m.receives.remove(e)
 	}
-	return m.searchReceives(tag)
-}
-
-func (m *Matcher[R, M]) searchReceives(tag uint64) (oldest *Entry[R]) {
-	q := &m.receives
-	q.indexAll()
-	for _, use := range q.masks {
-		if e := *q.slot(tag&use.mask, use.mask); e != nil && (oldest == nil || e.order < oldest.order) {
-			oldest = e
-		}
-	}
-	return oldest
-}
-
-// Remove removes a receive, which must be queued, because it was matched or is
-// canceled.
-func (m *Matcher[R, M]) Remove(receive *Entry[R]) { m.receives.remove(receive) }
-
-// RemoveNext is Expected and Remove for traffic that arrives in order, and small
-// enough to inline. It may return nil although Expected would not.
-func (m *Matcher[R, M]) RemoveNext(tag uint64) *Entry[R] {
-	e := m.receives.oldest
-	if e == nil || tag&e.mask != e.tag || e.place != listed {
-		return nil
-	}
-	if m.receives.oldest = e.newer; e.newer != nil {
-		e.newer.older, e.newer = nil, nil
-	} else {
-		m.receives.newest = nil
-	}
-	e.place = outside
 	return e
 }
 
-// Keeping reports whether any message is unexpected.
-func (m *Matcher[R, M]) Keeping() bool { return m.messages.oldest != nil }
+// MatchNext is Match for traffic that arrives in order, and small enough to
+// inline. It may return nil although Match would not.
+func (m *Matcher[R, M]) MatchNext(tag uint64) *Entry[R] {
+	e := m.receives.first
+	if e == nil || tag&e.mask != e.tag || m.receives.index.keys != 0 {
+		return nil
+	}
+	m.receives.pop(e)
+	return e
+}
+
+// Cancel removes a receive. It does nothing to one that is not posted.
+func (m *Matcher[R, M]) Cancel(receive *Entry[R]) {
+	if m.receives.holds(receive) {
+		m.receives.remove(receive)
+	}
+}
 
 // Waiting reports whether any receive is posted.
-func (m *Matcher[R, M]) Waiting() bool { return m.receives.oldest != nil }
+func (m *Matcher[R, M]) Waiting() bool { return !m.receives.empty() }
 
-// Keep queues a message for which Expected has found nothing.
-func (m *Matcher[R, M]) Keep(message *Entry[M], tag uint64) { m.messages.push(message, tag, Exact) }
-
-// Receives yields the posted receives, oldest first. The loop may remove the
-// one that it was given.
-func (m *Matcher[R, M]) Receives() iter.Seq[*Entry[R]] { return m.receives.all }
-
-// Messages is Receives for the unexpected messages.
-func (m *Matcher[R, M]) Messages() iter.Seq[*Entry[M]] { return m.messages.all }
+// Receives returns the posted receives, oldest first.
+func (m *Matcher[R, M]) Receives() []*Entry[R] { return m.receives.byAge() }
 
 // Fit returns how many bytes of a message go into a receive's buffer, and a
 // *TruncatedError if that is not all. Length plays no part in matching.

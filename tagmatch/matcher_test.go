@@ -43,32 +43,52 @@ func TestMatcherAgreesWithAPlainList(t *testing.T) {
 				got := m.Probe(tag, mask)
 				require.Same(t, takeFirst(&messages, func(e *entry) bool { return (e.Tag()^tag)&mask == 0 }), got, "seed %d", seed)
 				if got != nil {
+					require.True(t, m.Keeps(got))
 					m.Take(got)
+					require.False(t, m.Keeps(got))
 				} else {
 					m.Post(e, tag, mask)
 					receives = append(receives, e)
 				}
 			case choice == 6 && len(receives) > 0:
 				victim := receives[rng.IntN(len(receives))]
-				m.Remove(takeFirst(&receives, func(e *entry) bool { return e == victim }))
-				require.False(t, victim.Queued())
+				m.Cancel(takeFirst(&receives, func(e *entry) bool { return e == victim }))
 			default:
-				got := m.RemoveNext(tag)
+				got := m.MatchNext(tag)
 				if got == nil {
-					got = m.Expected(tag)
+					got = m.Match(tag)
 				}
 				require.Same(t, takeFirst(&receives, func(e *entry) bool { return matches(e, tag) }), got, "seed %d", seed)
 				if got == nil {
 					m.Keep(e, tag)
 					messages = append(messages, e)
-				} else if got.Queued() {
-					m.Remove(got)
 				}
 			}
 		}
-		require.True(t, slices.Equal(receives, slices.Collect(m.Receives())))
-		require.True(t, slices.Equal(messages, slices.Collect(m.Messages())))
+		require.True(t, slices.Equal(receives, m.Receives()))
+		for _, e := range messages {
+			require.Same(t, e, m.Probe(0, 0))
+			m.Take(e)
+		}
+		require.False(t, m.Keeping())
 	}
+}
+
+func TestMisusedEntriesLeaveTheOthersAlone(t *testing.T) {
+	var m tagmatch.Matcher[int, int]
+	var receive, message, stray entry
+	m.Post(&receive, 1, tagmatch.Exact)
+	m.Keep(&message, 2)
+	for range 2 { // the searches move both to the index
+		require.Panics(t, func() { m.Post(&receive, 3, tagmatch.Exact) })
+		require.Panics(t, func() { m.Keep(&message, 3) })
+		m.Cancel(&stray)
+		m.Take(&stray)
+		require.Nil(t, m.Match(3))
+		require.Nil(t, m.Probe(3, tagmatch.Exact))
+	}
+	require.Same(t, &receive, m.Match(1))
+	require.Same(t, &message, m.Probe(0, 0))
 }
 
 func TestFitCutsLongMessages(t *testing.T) {
@@ -89,8 +109,7 @@ func crowd(n int) func(tag uint64) {
 		m.Post(&entries[i], uint64(i), tagmatch.Exact)
 	}
 	return func(tag uint64) {
-		e := m.Expected(tag)
-		m.Remove(e)
+		e := m.Match(tag)
 		m.Post(e, tag, tagmatch.Exact)
 	}
 }
@@ -124,9 +143,7 @@ func Example() {
 	m.Post(&tagmatch.Entry[string]{Value: "any odd tag"}, 1, 1)
 	m.Post(&tagmatch.Entry[string]{Value: "tag 7"}, 7, tagmatch.Exact)
 	for range 2 {
-		receive := m.Expected(7)
-		m.Remove(receive)
-		fmt.Println(receive.Value)
+		fmt.Println(m.Match(7).Value)
 	}
 	// Output:
 	// any odd tag

@@ -29,11 +29,12 @@ const (
 // the same receive for any message. What overflows waits in software, and moves
 // up as room appears.
 //
-// Its methods replace the Matcher's Post, Expected and Remove. While the device
+// Its methods replace the Matcher's Post, Match and Cancel. While the device
 // holds receives, every message must pass through the device.
 type Offload[R, M any] struct {
 	matcher   *Matcher[R, M]
 	device    Device[R]
+	receives  ageList[R]
 	overflow  *Entry[R] // the oldest receive that is in software only
 	held      int
 	suspended int
@@ -41,7 +42,12 @@ type Offload[R, M any] struct {
 
 // NewOffload returns the Offload of a Matcher, which may hold receives already.
 func NewOffload[R, M any](m *Matcher[R, M], device Device[R]) *Offload[R, M] {
-	return &Offload[R, M]{matcher: m, device: device, overflow: m.receives.oldest}
+	o := &Offload[R, M]{matcher: m, device: device}
+	for _, receive := range m.Receives() {
+		o.receives.push(receive)
+	}
+	o.overflow = o.receives.oldest
+	return o
 }
 
 // Held returns how many receives the device may still match.
@@ -50,7 +56,7 @@ func (o *Offload[R, M]) Held() int { return o.held }
 // Post queues a receive for which the Matcher's Probe has found nothing.
 func (o *Offload[R, M]) Post(receive *Entry[R], tag, mask uint64) {
 	o.matcher.Post(receive, tag, mask)
-	if o.overflow == nil {
+	if o.receives.push(receive); o.overflow == nil {
 		o.overflow = receive
 	}
 	o.Refill()
@@ -70,7 +76,7 @@ func (o *Offload[R, M]) Refill() {
 // not match, or returns nil. If the device holds that receive, it got it after
 // the message, and by Sync has not enabled it: a forced cancel is safe.
 func (o *Offload[R, M]) Unexpected(tag uint64) *Entry[R] {
-	receive := o.matcher.Expected(tag)
+	receive := o.matcher.receives.find(tag)
 	if receive == nil {
 		return nil
 	}
@@ -115,13 +121,13 @@ func (o *Offload[R, M]) Withdrawn(receive *Entry[R]) (canceled bool) {
 func (o *Offload[R, M]) Suspend() {
 	o.suspended++
 	// Newest first, so that what the device holds is always the oldest.
-	for e := o.matcher.receives.newest; e != nil; e = e.older {
+	for e := o.receives.newest; e != nil; e = e.older {
 		if e.device == inDevice {
 			e.device = recalling
 			o.device.Withdraw(e)
 		}
 	}
-	o.overflow = o.matcher.receives.oldest
+	o.overflow = o.receives.oldest
 }
 
 // Resume undoes one Suspend.
@@ -135,5 +141,6 @@ func (o *Offload[R, M]) remove(receive *Entry[R]) {
 	if o.overflow == receive {
 		o.overflow = receive.newer
 	}
-	o.matcher.Remove(receive)
+	o.receives.remove(receive)
+	o.matcher.Cancel(receive)
 }

@@ -1,54 +1,20 @@
 package tagmatch
 
 import (
-	"math/bits"
-	"math/rand/v2"
+	"cmp"
+	"slices"
 )
 
-// An Entry is a receive's or a message's place in a Matcher. Embed it in what
-// it stands for, and point Value back at that.
-type Entry[T any] struct {
-	Value T
-
-	tag, mask    uint64 // tag has no bit outside mask
-	older, newer *Entry[T]
-	place        place
-	device       deviceState
-
-	// Set while the entry is indexed.
-	order      uint64
-	chain      *Entry[T] // the oldest entry of the bucket's next key
-	prev, next *Entry[T] // the ring of entries with this key, by age
-}
-
-type place uint8
-
-const (
-	outside place = iota
-	listed
-	indexed
-)
-
-// Tag returns a message's tag, or the bits of a receive's that its mask keeps.
-func (e *Entry[T]) Tag() uint64 { return e.tag }
-
-// Mask returns a receive's mask.
-func (e *Entry[T]) Mask() uint64 { return e.mask }
-
-// Queued reports whether the entry is in a Matcher.
-func (e *Entry[T]) Queued() bool { return e.place != outside }
-
-// A queue holds entries by age. Most traffic matches the oldest entry, so
-// entries are hashed only once a search has had to look further. Those that
-// are not hashed yet are always the newest.
+// A queue finds the oldest entry that matches a tag. Most traffic matches the
+// oldest of all, so entries wait in a line, and move to an index only when a
+// search passes them. Those in the index are older than any in the line, and
+// have no links but to entries of the same key: a match among many touches no
+// other entry.
 type queue[T any] struct {
-	oldest, newest *Entry[T]
-
-	buckets []*Entry[T]
-	shift   uint8
-	keys    int
-	orders  uint64
-	masks   []maskUse // of the indexed entries
+	first, last *Entry[T] // the line
+	index       index[T]
+	orders      uint64
+	masks       []maskUse // of the indexed entries
 }
 
 type maskUse struct {
@@ -56,92 +22,82 @@ type maskUse struct {
 	entries int
 }
 
-// multiplier is random so that a peer cannot choose tags that collide.
-var multiplier = rand.Uint64() | 1
+func (q *queue[T]) empty() bool { return q.first == nil && q.index.keys == 0 }
+
+func (q *queue[T]) holds(e *Entry[T]) bool { return e.next != nil || e == q.last }
 
 func (q *queue[T]) push(e *Entry[T], tag, mask uint64) {
-	e.tag, e.mask, e.place = tag&mask, mask, listed
-	e.older = q.newest
-	if q.newest != nil {
-		q.newest.newer = e
-	} else {
-		q.oldest = e
+	if q.holds(e) {
+		panic("tagmatch: the entry is queued already")
 	}
-	q.newest = e
+	e.tag, e.mask = tag&mask, mask
+	if q.last != nil {
+		q.last.next = e
+	} else {
+		q.first = e
+	}
+	q.last = e
+}
+
+// pop removes e, which is first in line.
+func (q *queue[T]) pop(e *Entry[T]) {
+	if q.first = e.next; e.next == nil {
+		q.last = nil
+	}
+	e.next = nil
+}
+
+func (q *queue[T]) find(tag uint64) (oldest *Entry[T]) {
+	for _, use := range q.masks {
+		if link := q.index.find(tag&use.mask, use.mask); link != nil && (oldest == nil || (*link).order < oldest.order) {
+			oldest = *link
+		}
+	}
+	if oldest != nil {
+		return oldest
+	}
+	for q.first != nil && tag&q.first.mask != q.first.tag {
+		q.indexFirst()
+	}
+	return q.first
 }
 
 func (q *queue[T]) remove(e *Entry[T]) {
-	if e.place == indexed {
+	if e.prev != nil {
 		q.unindex(e)
-	}
-	older, newer := e.older, e.newer
-	if older != nil {
-		older.newer = newer
-	} else {
-		q.oldest = newer
-	}
-	if newer != nil {
-		newer.older = older
-	} else {
-		q.newest = older
-	}
-	e.older, e.newer, e.place = nil, nil, outside
-}
-
-// slot returns the link to the oldest indexed entry with a key, or the nil link
-// where it would go.
-func (q *queue[T]) slot(tag, mask uint64) **Entry[T] {
-	h := (tag ^ bits.RotateLeft64(mask, 17)) * multiplier
-	h = (h ^ h>>32) * 0x9e3779b97f4a7c15
-	link := &q.buckets[h>>(q.shift&63)]
-	for e := *link; e != nil && (e.tag != tag || e.mask != mask); e = *link {
-		link = &e.chain
-	}
-	return link
-}
-
-// indexAll hashes the entries that are not hashed yet. The queue is not empty.
-func (q *queue[T]) indexAll() {
-	e := q.newest
-	if e.place == indexed {
 		return
 	}
-	for e.older != nil && e.older.place != indexed {
-		e = e.older
+	for q.first != e {
+		q.indexFirst()
 	}
-	for ; e != nil; e = e.newer {
-		q.index(e)
-	}
+	q.pop(e)
 }
 
-func (q *queue[T]) index(e *Entry[T]) {
-	if 2*q.keys >= len(q.buckets) {
-		q.grow()
-	}
+func (q *queue[T]) indexFirst() {
+	e := q.first
+	q.pop(e)
 	q.orders++
-	e.order, e.place = q.orders, indexed
+	e.order = q.orders
 	q.countMask(e.mask, 1)
-	link := q.slot(e.tag, e.mask)
-	if first := *link; first != nil {
-		e.prev, e.next = first.prev, first
-		first.prev.next, first.prev = e, e
-		return
+	if oldest := q.index.add(e); oldest != nil {
+		e.prev, e.next = oldest.prev, oldest
+		oldest.prev.next, oldest.prev = e, e
+	} else {
+		e.prev, e.next = e, e
 	}
-	e.prev, e.next, *link = e, e, e
-	q.keys++
 }
 
 func (q *queue[T]) unindex(e *Entry[T]) {
 	q.countMask(e.mask, -1)
-	switch link := q.slot(e.tag, e.mask); {
-	case e.next == e:
-		*link = e.chain
-		q.keys--
-	case *link == e:
-		*link, e.next.chain = e.next, e.chain
+	if e.next == e {
+		q.index.remove(e)
+	} else {
+		if link := q.index.find(e.tag, e.mask); *link == e {
+			*link = e.next
+		}
+		e.prev.next, e.next.prev = e.next, e.prev
 	}
-	e.prev.next, e.next.prev = e.next, e.prev
-	e.chain, e.prev, e.next = nil, nil, nil
+	e.prev, e.next = nil, nil
 }
 
 func (q *queue[T]) countMask(mask uint64, change int) {
@@ -157,27 +113,17 @@ func (q *queue[T]) countMask(mask uint64, change int) {
 	q.masks = append(q.masks, maskUse{mask, change})
 }
 
-func (q *queue[T]) grow() {
-	old := q.buckets
-	q.buckets = make([]*Entry[T], max(32, 2*len(old)))
-	q.shift = uint8(64 - bits.TrailingZeros(uint(len(q.buckets))))
-	for _, e := range old {
-		for e != nil {
-			next := e.chain
-			e.chain = nil
-			*q.slot(e.tag, e.mask) = e
-			e = next
+// byAge returns the entries, oldest first.
+func (q *queue[T]) byAge() (entries []*Entry[T]) {
+	for oldest := range q.index.all {
+		entries = append(entries, oldest)
+		for e := oldest.next; e != oldest; e = e.next {
+			entries = append(entries, e)
 		}
 	}
-}
-
-// all yields the entries by age. The one being yielded may be removed.
-func (q *queue[T]) all(yield func(*Entry[T]) bool) {
-	for e := q.oldest; e != nil; {
-		next := e.newer
-		if !yield(e) {
-			return
-		}
-		e = next
+	slices.SortFunc(entries, func(a, b *Entry[T]) int { return cmp.Compare(a.order, b.order) })
+	for e := q.first; e != nil; e = e.next {
+		entries = append(entries, e)
 	}
+	return entries
 }

@@ -114,8 +114,8 @@ func (in *Inbox) expected(tag uint64) *Request {
 	var e *tagmatch.Entry[*Request]
 	if in.offload != nil {
 		e = in.offload.Unexpected(tag)
-	} else if e = in.matcher.Expected(tag); e != nil {
-		in.matcher.Remove(e)
+	} else {
+		e = in.matcher.Match(tag)
 	}
 	if e == nil {
 		return nil
@@ -126,7 +126,7 @@ func (in *Inbox) expected(tag uint64) *Request {
 // unpost ends a posted receive, or asks the device for it.
 func (in *Inbox) unpost(r *Request, err error) {
 	if in.offload == nil {
-		in.matcher.Remove(&r.entry)
+		in.matcher.Cancel(&r.entry)
 	} else if !in.offload.Cancel(&r.entry) {
 		return
 	}
@@ -139,7 +139,7 @@ func (in *Inbox) end(err error) {
 	if in.err == nil {
 		in.err = err
 	}
-	for e := range in.matcher.Receives() {
+	for _, e := range in.matcher.Receives() {
 		in.unpost(e.Value, err)
 	}
 }
@@ -148,13 +148,13 @@ func (in *Inbox) end(err error) {
 func (in *Inbox) closeInbox(err error) {
 	in.end(err)
 	in.err = err
-	for e := range in.matcher.Messages() {
-		e.Value.drop()
+	for in.matcher.Keeping() {
+		in.matcher.Probe(0, 0).Value.drop()
 	}
 }
 
 func (in *Inbox) anyReceive(test func(*Request) bool) bool {
-	for e := range in.matcher.Receives() {
+	for _, e := range in.matcher.Receives() {
 		if test(e.Value) {
 			return true
 		}

@@ -64,7 +64,7 @@ func (w *Worker) taggedHandler() uct.Handler {
 			return
 		}
 		tag, data, matcher := word(m.Data, 1), m.Data[2*wordSize:], &ep.tags.inbox.matcher
-		e := matcher.RemoveNext(tag)
+		e := matcher.MatchNext(tag)
 		if e == nil {
 			ep.tags.arriveWhole(tag, data)
 			return

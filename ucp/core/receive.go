@@ -168,7 +168,7 @@ func (m *message) deliver(r *Request) {
 
 // drop discards the message, unless it is claimed.
 func (m *message) drop() {
-	if m.entry.Queued() {
+	if m.ch.inbox.matcher.Keeps(&m.entry) {
 		m.claim()
 		m.discard()
 	}

@@ -1,0 +1,50 @@
+package tagmatch
+
+// An Entry is a receive's or a message's place in a Matcher. Embed it in what
+// it stands for, and point Value back at that. A match in software uses only
+// its first 48 bytes.
+type Entry[T any] struct {
+	Value T
+
+	tag, mask uint64 // tag has no bit outside mask
+	// In a queue's line, next is the entry behind and prev is nil. In its index,
+	// they link the ring of entries with one key, by age.
+	next, prev *Entry[T]
+	order      uint64 // in the index
+
+	older, newer *Entry[T] // in an ageList
+	device       deviceState
+}
+
+// Tag returns a message's tag, or the bits of a receive's that its mask keeps.
+func (e *Entry[T]) Tag() uint64 { return e.tag }
+
+// Mask returns a receive's mask.
+func (e *Entry[T]) Mask() uint64 { return e.mask }
+
+// An ageList holds entries from oldest to newest.
+type ageList[T any] struct{ oldest, newest *Entry[T] }
+
+func (l *ageList[T]) push(e *Entry[T]) {
+	if e.older = l.newest; l.newest != nil {
+		l.newest.newer = e
+	} else {
+		l.oldest = e
+	}
+	l.newest = e
+}
+
+func (l *ageList[T]) remove(e *Entry[T]) {
+	older, newer := e.older, e.newer
+	if older != nil {
+		older.newer = newer
+	} else {
+		l.oldest = newer
+	}
+	if newer != nil {
+		newer.older = older
+	} else {
+		l.newest = older
+	}
+	e.older, e.newer = nil, nil
+}
