@@ -144,6 +144,8 @@ func (ep *Endpoint) lose(err error) {
 func (ep *Endpoint) settleLoss() {
 	switch {
 	case ep.lost == nil: // of an attempt that has been dropped since
+	case ep.phase < open && ep.parting.early: // Commit ends it, and keeps its data
+		ep.lost = nil
 	case ep.phase < open:
 		ep.dropAttempt(ep.lost)
 	default:

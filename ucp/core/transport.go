@@ -3,6 +3,7 @@ package core
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -16,6 +17,25 @@ type transport struct {
 	domain *uct.Domain
 	iface  *uct.Interface
 	uct.Attributes
+}
+
+// resources are a worker's transports, and the memory that it has for them.
+type resources struct {
+	transports []*transport
+	memories   []*Memory // by address
+}
+
+func (w *Worker) closeResources() error {
+	var errs []error
+	for _, m := range slices.Clone(w.memories) {
+		errs = append(errs, m.Close())
+	}
+	for _, t := range w.transports {
+		if t.domain != nil {
+			errs = append(errs, t.domain.Close())
+		}
+	}
+	return errors.Join(errs...)
 }
 
 func (w *Worker) transport(name string) (*transport, error) {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/gouct/gouct/internal/spin"
 	"github.com/gouct/gouct/ucs"
@@ -30,14 +29,13 @@ type Worker struct {
 	rings     []*ringReader
 	ringTimer *uct.Timer
 
-	config     Config
-	transports []*transport
-	endpoints  map[*Endpoint]struct{}
-	handlers   []Handler
-	memories   []*Memory // by address
-	messages   messagePool
-	bulkLanes  int
-	spin       spin.Policy
+	config Config
+	resources
+	endpoints map[*Endpoint]struct{}
+	handlers  []Handler
+	messages  messagePool
+	bulkLanes int
+	spin      spin.Policy
 }
 
 var (
@@ -177,16 +175,8 @@ func (w *Worker) Close() error {
 	for ep := range w.endpoints {
 		ep.close()
 	}
-	errs := []error{w.uct.Close()}
+	err := w.uct.Close()
 	w.closeInbox(errWorkerClosed)
 	w.settle()
-	for _, m := range slices.Clone(w.memories) {
-		errs = append(errs, m.Close())
-	}
-	for _, t := range w.transports {
-		if t.domain != nil {
-			errs = append(errs, t.domain.Close())
-		}
-	}
-	return errors.Join(errs...)
+	return errors.Join(err, w.closeResources())
 }
