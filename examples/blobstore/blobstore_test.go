@@ -61,3 +61,10 @@ func TestReadersOutliveRestartsOfTheServer(t *testing.T) {
 		})
 	}
 }
+
+func TestWrongAddressIsNotWaitedFor(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), patience/2)
+	defer cancel()
+	require.ErrorContains(t, run(ctx, []string{"read", "127.0.0.1"}), "missing port")
+	require.NoError(t, ctx.Err())
+}

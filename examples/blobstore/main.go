@@ -54,6 +54,10 @@ func run(ctx context.Context, args []string) (err error) {
 
 func report(ctx context.Context, address string, reads int) error {
 	c, start := &client{address: address}, time.Now()
+	// Only a server that has been seen is waited for, so a wrong address fails at once.
+	if _, err := c.connect(ctx, nil); err != nil {
+		return err
+	}
 	if err := errors.Join(c.checkBlobs(ctx, reads), c.close()); err != nil {
 		return err
 	}
