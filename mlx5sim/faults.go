@@ -2,6 +2,8 @@ package mlx5sim
 
 import (
 	"cmp"
+	"maps"
+	"slices"
 	"syscall"
 
 	"github.com/gouct/gouct/internal/mlx5ifc"
@@ -77,9 +79,13 @@ type Failure struct {
 
 // Fail arranges a failure, in place of any that has not yet happened. The
 // function that it returns calls it off, and reports whether it had happened.
+// A misspelt call could never fail, and so counts as a violation.
 func (a *Adapter) Fail(failure Failure) (happened func() bool) {
 	a.fabric.lock()
 	defer a.fabric.unlock()
+	if failure.Call != "" && !isCall(failure.Call) {
+		a.violate("Fail was given the call %q, which the model does not have", failure.Call)
+	}
 	a.failure = &failure
 	return func() bool {
 		a.fabric.lock()
@@ -89,6 +95,13 @@ func (a *Adapter) Fail(failure Failure) (happened func() bool) {
 		}
 		return failure.After < 0
 	}
+}
+
+// driverSteps are the driver's methods that can fail without a command.
+var driverSteps = []string{"EQN", "OpenEvents", "Subscribe", "Port", "ResolveMAC"}
+
+func isCall(name string) bool {
+	return slices.Contains(driverSteps, name) || slices.Contains(slices.Collect(maps.Values(mlx5ifc.OpNames)), name)
 }
 
 // injectedFailure returns the refusal that [Adapter.Fail] arranged for a call.

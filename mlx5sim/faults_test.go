@@ -240,3 +240,14 @@ func TestViolations(t *testing.T) {
 		})
 	}
 }
+
+func TestFailingAMisspeltCallIsAViolation(t *testing.T) {
+	fabric := mlx5sim.NewFabric(mlx5sim.FabricConfig{Stepped: true})
+	adapter, err := fabric.NewAdapter(mlx5sim.Config{})
+	require.NoError(t, err)
+	adapter.Fail(mlx5sim.Failure{Call: "CREATE_QP"})
+	adapter.Fail(mlx5sim.Failure{Call: "ResolveMAC"})
+	require.NoError(t, fabric.Violations())
+	adapter.Fail(mlx5sim.Failure{Call: "create_qp"})
+	require.ErrorContains(t, fabric.Violations(), `"create_qp"`)
+}
