@@ -101,7 +101,7 @@ func (d *Device) Close() error {
 	err := errors.Join(d.destroyObjects(), stepError("close", d.driver.Close()))
 	// Whatever refused to be destroyed went with the context.
 	for o := range d.objects {
-		o.unpin()
+		o.pinner.Unpin()
 	}
 	openDevices.Delete(d)
 	return errors.Join(err, d.memory.Abandon())

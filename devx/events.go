@@ -6,7 +6,8 @@ import (
 	"errors"
 	"os"
 	"syscall"
-	"time"
+
+	"github.com/gouct/gouct/internal/deadline"
 )
 
 // Events is a channel on which the device reports the events subscribed to,
@@ -40,11 +41,17 @@ func (e *Events) File() *os.File { return e.file }
 
 // SubscribeCQ reports [EventCompletion] or [EventCQError] until cq is closed.
 func (e *Events) SubscribeCQ(cq *CQ, event EventType, cookie uint64) error {
+	if cq == nil {
+		return invalid("a subscription needs a CQ")
+	}
 	return e.subscribe(&cq.object, event, cookie)
 }
 
 // SubscribeQP reports one of a QP's events until qp is closed.
 func (e *Events) SubscribeQP(qp *QP, event EventType, cookie uint64) error {
+	if qp == nil {
+		return invalid("a subscription needs a QP")
+	}
 	return e.subscribe(&qp.object, event, cookie)
 }
 
@@ -79,19 +86,11 @@ func (e *Events) Poll() (cookie uint64, ok bool, err error) {
 // Wait sleeps in Go's poller until an event comes, ctx ends or the channel is
 // closed, which another goroutine may do.
 func (e *Events) Wait(ctx context.Context) (cookie uint64, err error) {
-	woken := make(chan struct{})
-	stop := context.AfterFunc(ctx, func() {
-		defer close(woken)
-		_ = e.file.SetReadDeadline(time.Unix(1, 0)) // fails only once closed, as Read then does
-	})
+	defer deadline.OnCancel(ctx, e.file.SetReadDeadline)()
 	err = e.conn.Read(func(fd uintptr) bool {
 		e.poll(fd)
 		return !errors.Is(e.pollErr, syscall.EAGAIN)
 	})
-	if !stop() {
-		<-woken
-		_ = e.file.SetReadDeadline(time.Time{})
-	}
 	switch {
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return 0, context.Cause(ctx)

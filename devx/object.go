@@ -93,15 +93,13 @@ func (o *object) destroy() error {
 	o.dev.mu.Lock()
 	delete(o.dev.objects, o)
 	o.dev.mu.Unlock()
-	o.unpin()
+	o.pinner.Unpin()
 	var err error
 	if o.file != nil {
 		err = o.file.Close()
 	}
 	return errors.Join(err, o.dev.memory.Free(o.memory))
 }
-
-func (o *object) unpin() { o.pinner.Unpin() }
 
 // allocQueue returns zeroed memory for a queue and for its doorbell record.
 func (o *object) allocQueue(size int) (m *mlx5mem.Queue, err error) {

@@ -2,8 +2,8 @@ package devx
 
 import (
 	"encoding/binary"
-	"fmt"
 
+	"github.com/gouct/gouct/internal/enum"
 	"github.com/gouct/gouct/internal/ibpath"
 	"github.com/gouct/gouct/internal/mlx5ifc"
 )
@@ -23,10 +23,7 @@ const (
 )
 
 func (s QPState) String() string {
-	if names := []string{"reset", "init", "ready to receive", "ready", "send error", "drained", "error"}; int(s) < len(names) {
-		return names[s]
-	}
-	return fmt.Sprintf("state %d", uint8(s))
+	return enum.Name(s, "state", "reset", "init", "ready to receive", "ready", "send error", "drained", "error")
 }
 
 // Peer is the other end of an RC connection.
@@ -47,8 +44,7 @@ func (p *Peer) validate(local *Local, caps *Caps) error {
 		return invalid("the path leaves from port %d, and the QP is on port %d", path.Port, local.Port)
 	case int(path.ReadDepth) > caps.MaxReadDepth:
 		return invalid("read depth %d; this device takes up to %d", path.ReadDepth, caps.MaxReadDepth)
-	case !path.MTU.Valid(), path.SL > 15, path.SrcPathBits > 127, path.StaticRate != 0, path.FlowLabel >= 1<<20,
-		path.AckTimeout > 31, path.RNRTimer > 31, path.Retries > 7, path.RNRRetries > 7,
+	case !path.InRange(), path.SrcPathBits > 127, path.StaticRate != 0,
 		local.GID.Type != ibpath.GIDInfiniBand && (path.SL > 7 || !path.Global):
 		return invalid("path out of range, so not from Local.PathTo: %+v", *path)
 	}

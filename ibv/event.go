@@ -2,11 +2,11 @@ package ibv
 
 import (
 	"context"
-	"fmt"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/enum"
 	"github.com/gouct/gouct/internal/uverbs"
 	"github.com/gouct/gouct/internal/uverbs/abi"
 )
@@ -38,17 +38,10 @@ const (
 )
 
 func (t EventType) String() string {
-	return enumName(t, "event", "completion queue error", "queue pair failed", "invalid request", "access violation",
+	return enum.Name(t, "event", "completion queue error", "queue pair failed", "invalid request", "access violation",
 		"communication established", "send queue drained", "path migrated", "path migration failed", "device failed",
 		"port active", "port down", "LID changed", "partitions changed", "subnet manager changed",
 		"shared receive queue failed", "receive limit reached", "last receive taken", "reregistration asked", "GIDs changed")
-}
-
-func enumName[T ~uint8 | ~uint32](v T, kind string, names ...string) string {
-	if int(v) < len(names) && names[v] != "" {
-		return names[v]
-	}
-	return fmt.Sprintf("%s %d", kind, uint32(v))
 }
 
 // Event is something that happened to a device outside any work request. It

@@ -47,7 +47,6 @@ type MR struct {
 	obj        object
 	addr       uint64
 	lkey, rkey uint32
-	bytes      []byte
 	pin        runtime.Pinner
 }
 
@@ -62,10 +61,10 @@ func (pd *PD) Register(b []byte, access Access) (*MR, error) {
 	if len(b) == 0 {
 		return nil, invalid("cannot register an empty buffer")
 	}
-	c, mr := pd.obj.ctx, &MR{bytes: b}
+	c, mr := pd.obj.ctx, &MR{}
 	mr.pin.Pin(&b[0])
 	mr.addr = mem.Addr(b)
-	mr.obj.release = func() error { mr.pin.Unpin(); mr.bytes = nil; return nil }
+	mr.obj.release = func() error { mr.pin.Unpin(); return nil }
 	err = c.create(&mr.obj, kindMR, []*object{&pd.obj}, func() error {
 		resp, err := c.kernel.RegMR(pd.obj.handle, mr.addr, uint64(len(b)), rights)
 		mr.obj.handle, mr.lkey, mr.rkey = resp.MRHandle, resp.LKey, resp.RKey

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/enum"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/uverbs"
 	"github.com/gouct/gouct/internal/uverbs/abi"
@@ -28,7 +29,7 @@ const (
 )
 
 func (t QPType) String() string {
-	return enumName(t, "queue pair type", "RC", "UC", "UD", "XRC send", "XRC receive")
+	return enum.Name(t, "queue pair type", "RC", "UC", "UD", "XRC send", "XRC receive")
 }
 
 var kernelQPTypes = [...]uint8{RC: 2, UC: 3, UD: 4, XRCSend: 9, XRCRecv: 10}

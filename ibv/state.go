@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/enum"
 	"github.com/gouct/gouct/internal/ibpath"
 	"github.com/gouct/gouct/internal/uverbs"
 	"github.com/gouct/gouct/internal/uverbs/abi"
@@ -28,7 +29,7 @@ const (
 )
 
 func (s QPState) String() string {
-	return enumName(s, "state", "reset", "init", "ready to receive", "ready to send", "send drained", "send error", "error")
+	return enum.Name(s, "state", "reset", "init", "ready to receive", "ready to send", "send drained", "send error", "error")
 }
 
 // transitionMasks gives the attributes that each type of queue pair takes on
@@ -139,9 +140,8 @@ func (qp *QP) ReadyToSend(path Path, psn uint32) error {
 	})
 }
 
-// checkPath refuses values that the kernel would cut short silently.
 func checkPath(p *Path) error {
-	if !p.MTU.Valid() || p.SL > 15 || p.FlowLabel >= 1<<20 || p.AckTimeout > 31 || p.RNRTimer > 31 || p.Retries > 7 || p.RNRRetries > 7 {
+	if !p.InRange() {
 		return invalid("a field of the path is out of range: %+v", *p)
 	}
 	return nil

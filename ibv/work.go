@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/gouct/gouct/internal/enum"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -54,7 +55,7 @@ const (
 )
 
 func (op Opcode) String() string {
-	return enumName(op, "opcode", "send", "send with immediate", "write", "write with immediate", "read",
+	return enum.Name(op, "opcode", "send", "send with immediate", "write", "write with immediate", "read",
 		"fetch-and-add", "compare-and-swap", "receive", "received write with immediate")
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/uverbs"
 	"github.com/gouct/gouct/internal/uverbs/abi"
 )
 
@@ -21,11 +22,15 @@ func (c *Context) OpenXRCD(file *os.File) (*XRCD, error) {
 		return nil, c.errNoXRC()
 	}
 	x := &XRCD{}
+	open := func(fd int) (err error) {
+		x.obj.handle, err = c.kernel.OpenXRCD(fd, unix.O_CREAT)
+		return err
+	}
 	return made(x, c.create(&x.obj, kindXRCD, nil, func() error {
-		return withFD(file, func(fd int) (err error) {
-			x.obj.handle, err = c.kernel.OpenXRCD(fd, unix.O_CREAT)
-			return err
-		})
+		if file == nil {
+			return open(-1)
+		}
+		return uverbs.WithFD(file, open)
 	}))
 }
 
@@ -52,19 +57,3 @@ func (x *XRCD) OpenQP(qpn uint32) (*SharedQP, error) {
 
 // Close gives up the reference.
 func (qp *SharedQP) Close() error { return qp.obj.close() }
-
-// withFD calls f with the file's descriptor, or with -1 for nil.
-func withFD(file *os.File, f func(fd int) error) error {
-	if file == nil {
-		return f(-1)
-	}
-	conn, err := file.SyscallConn()
-	if err != nil {
-		return err
-	}
-	var result error
-	if err := conn.Control(func(fd uintptr) { result = f(int(fd)) }); err != nil {
-		return invalid("%s: %v", file.Name(), err)
-	}
-	return result
-}

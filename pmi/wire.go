@@ -7,8 +7,8 @@ import (
 	"net"
 	"os"
 	"slices"
-	"time"
 
+	"github.com/gouct/gouct/internal/deadline"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -33,7 +33,7 @@ func (w *wire) exchange(ctx context.Context, d *dialect, fields []string) (messa
 
 // receive sends what is unsent, and reads a message.
 func (w *wire) receive(ctx context.Context, d *dialect) (message, error) {
-	defer w.interruptWith(ctx)()
+	defer deadline.OnCancel(ctx, w.conn.SetDeadline)()
 	if len(w.unsent) > 0 {
 		n, err := w.conn.Write(w.unsent)
 		if w.unsent = w.unsent[n:]; err != nil {
@@ -53,22 +53,6 @@ func (w *wire) receive(ctx context.Context, d *dialect) (message, error) {
 		n, err := w.conn.Read(w.unread[len(w.unread):cap(w.unread)])
 		if w.unread = w.unread[:len(w.unread)+n]; err != nil {
 			return nil, explain(ctx, err)
-		}
-	}
-}
-
-// interruptWith makes reads and writes fail once ctx ends, until the result is
-// called. Deadlines fail only on a closed connection, which those report too.
-func (w *wire) interruptWith(ctx context.Context) (restore func()) {
-	interrupted := make(chan struct{})
-	stop := context.AfterFunc(ctx, func() {
-		_ = w.conn.SetDeadline(time.Unix(1, 0))
-		close(interrupted)
-	})
-	return func() {
-		if !stop() {
-			<-interrupted
-			_ = w.conn.SetDeadline(time.Time{})
 		}
 	}
 }

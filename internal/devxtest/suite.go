@@ -120,6 +120,8 @@ func events(t *testing.T, r *Rig) {
 	require.NoError(t, channel.SubscribeCQ(r.Config.RecvCQ, devx.EventCompletion, completed))
 	require.NoError(t, channel.SubscribeQP(b.QP, devx.EventLastWQE, drained))
 	require.NoError(t, channel.SubscribePorts(3))
+	require.ErrorIs(t, channel.SubscribeCQ(nil, devx.EventCompletion, 4), ucs.ErrInvalid)
+	require.ErrorIs(t, channel.SubscribeQP(nil, devx.EventLastWQE, 4), ucs.ErrInvalid)
 	require.Zero(t, testing.AllocsPerRun(10, func() {
 		if _, ok, err := channel.Poll(); ok || err != nil {
 			t.Errorf("a quiet channel gave %v, %v", ok, err)

@@ -7,12 +7,7 @@ import (
 	"github.com/gouct/gouct/ucs"
 )
 
-var (
-	// ErrBadAddress matches the error for bytes that are not an [Address].
-	ErrBadAddress = fmt.Errorf("%w: malformed RDMA port address", ucs.ErrInvalid)
-	// ErrUnreachable matches the error for two ports that cannot talk.
-	ErrUnreachable = ucs.ErrUnreachable
-)
+var errBadAddress = fmt.Errorf("%w: malformed RDMA port address", ucs.ErrInvalid)
 
 // Address is what a port tells its peers about itself.
 type Address struct {
@@ -47,11 +42,11 @@ func (a Address) Append(b []byte) []byte {
 func ParseAddress(b []byte) (Address, error) {
 	switch {
 	case len(b) > 0 && b[0] != addressVersion:
-		return Address{}, fmt.Errorf("%w: version %d, want %d", ErrBadAddress, b[0], addressVersion)
+		return Address{}, fmt.Errorf("%w: version %d, want %d", errBadAddress, b[0], addressVersion)
 	case len(b) != AddressLen:
-		return Address{}, fmt.Errorf("%w: %d bytes, want %d", ErrBadAddress, len(b), AddressLen)
+		return Address{}, fmt.Errorf("%w: %d bytes, want %d", errBadAddress, len(b), AddressLen)
 	case b[4] > 1:
-		return Address{}, fmt.Errorf("%w: unknown flags %#x", ErrBadAddress, b[4])
+		return Address{}, fmt.Errorf("%w: unknown flags %#x", errBadAddress, b[4])
 	}
 	a := Address{
 		Type:        GIDType(b[1]),
@@ -74,13 +69,13 @@ const firstMulticastLID = 0xc000
 func (a Address) validate() error {
 	switch {
 	case a.Type > GIDRoCEv2:
-		return fmt.Errorf("%w: unknown %v", ErrBadAddress, a.Type)
+		return fmt.Errorf("%w: unknown %v", errBadAddress, a.Type)
 	case !a.MTU.Valid():
-		return fmt.Errorf("%w: unknown %v", ErrBadAddress, a.MTU)
+		return fmt.Errorf("%w: unknown %v", errBadAddress, a.MTU)
 	case a.Type == GIDInfiniBand && (a.LID == 0 || a.LID >= firstMulticastLID):
-		return fmt.Errorf("%w: LID %#x is not a port's", ErrBadAddress, a.LID)
+		return fmt.Errorf("%w: LID %#x is not a port's", errBadAddress, a.LID)
 	case a.Type != GIDInfiniBand && a.GID == GID{}:
-		return fmt.Errorf("%w: %v without a GID", ErrBadAddress, a.Type)
+		return fmt.Errorf("%w: %v without a GID", errBadAddress, a.Type)
 	}
 	return nil
 }
@@ -93,8 +88,8 @@ func (a Address) String() string {
 }
 
 // Reach returns nil if a can talk to remote, as far as the two addresses show.
-// Otherwise the error gives the reason, and matches [ErrUnreachable] or
-// [ErrBadAddress].
+// Otherwise the error gives the reason, and matches [ucs.ErrUnreachable] or
+// [ucs.ErrInvalid].
 func (a Address) Reach(remote Address) error {
 	if err := remote.validate(); err != nil {
 		return err
@@ -114,5 +109,5 @@ func (a Address) Reach(remote Address) error {
 	default:
 		return nil
 	}
-	return fmt.Errorf("%w: from %v to %v: %s", ErrUnreachable, a, remote, reason)
+	return fmt.Errorf("%w: from %v to %v: %s", ucs.ErrUnreachable, a, remote, reason)
 }

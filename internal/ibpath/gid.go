@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/gouct/gouct/internal/enum"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -33,7 +34,7 @@ const (
 	GIDRoCEv2
 )
 
-func (t GIDType) String() string { return enumName(t, "GID type", "InfiniBand", "RoCE v1", "RoCE v2") }
+func (t GIDType) String() string { return enum.Name(t, "GID type", "InfiniBand", "RoCE v1", "RoCE v2") }
 
 // GIDEntry is one row of a port's GID table.
 type GIDEntry struct {

@@ -7,6 +7,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/ucs"
 )
 
 func gid(ip string) GID { return netip.MustParseAddr(ip).As16() }
@@ -135,7 +137,7 @@ func TestUnreachablePeerIsExplained(t *testing.T) {
 		"limited":    {ib("fe80::1", 0x7fff), ib("fe80::2", 0x7fff)},
 	} {
 		err := c[0].Reach(c[1])
-		assert.ErrorIs(t, err, ErrUnreachable)
+		assert.ErrorIs(t, err, ucs.ErrUnreachable)
 		assert.ErrorContains(t, err, want)
 	}
 }
@@ -161,7 +163,7 @@ func FuzzParseAddress(f *testing.F) {
 	f.Fuzz(func(t *testing.T, b []byte) {
 		a, err := ParseAddress(b)
 		if err != nil {
-			require.ErrorIs(t, err, ErrBadAddress)
+			require.ErrorIs(t, err, errBadAddress)
 			return
 		}
 		require.Equal(t, b, a.Append(nil))

@@ -162,6 +162,13 @@ type Path struct {
 	RNRRetries uint8 // 7 means without limit
 }
 
+// InRange reports whether the path's codes fit their fields in hardware, which
+// would cut a larger one short without a word.
+func (p *Path) InRange() bool {
+	return p.MTU.Valid() && p.SL <= 15 && p.FlowLabel < 1<<20 && p.AckTimeout <= maxAckTimeout && p.RNRTimer <= 31 &&
+		p.Retries <= maxRetries && p.RNRRetries <= maxRetries
+}
+
 // PathTo returns the path to a remote port, or why there is none. Both ends
 // arrive at the same MTU and read depth. Each call draws a new flow label.
 func (l *Local) PathTo(remote Address) (Path, error) {

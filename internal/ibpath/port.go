@@ -10,6 +10,7 @@ package ibpath
 import (
 	"fmt"
 
+	"github.com/gouct/gouct/internal/enum"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -27,7 +28,7 @@ const (
 )
 
 func (l LinkLayer) String() string {
-	return enumName(l, "link layer", "", "InfiniBand", "Ethernet")
+	return enum.Name(l, "link layer", "", "InfiniBand", "Ethernet")
 }
 
 // PortState is the logical state of a port. The values are InfiniBand's.
@@ -43,7 +44,7 @@ const (
 )
 
 func (s PortState) String() string {
-	return enumName(s, "state", "", "down", "initializing", "armed", "active", "active (deferred)")
+	return enum.Name(s, "state", "", "down", "initializing", "armed", "active", "active (deferred)")
 }
 
 // MTU is the largest payload of one packet, in InfiniBand's encoding.
@@ -65,7 +66,7 @@ func (m MTU) Bytes() int { return 128 << m }
 func (m MTU) Valid() bool { return m >= MTU256 && m <= MTU4096 }
 
 func (m MTU) String() string {
-	return enumName(m, "MTU code", "", "256", "512", "1024", "2048", "4096")
+	return enum.Name(m, "MTU code", "", "256", "512", "1024", "2048", "4096")
 }
 
 // PortAttr describes one port of a device.
@@ -128,11 +129,4 @@ func (p *PortAttr) choosePkey(want uint16) (index uint16, err error) {
 		return 0, fmt.Errorf("%w: port %d is not in partition %#04x; have the subnet manager add it, or leave Pkey 0", ucs.ErrInvalid, p.Num, want)
 	}
 	return 0, fmt.Errorf("%w: port %d is in no partition; check the subnet manager's partition settings", ucs.ErrDevice, p.Num)
-}
-
-func enumName[T ~uint8](v T, kind string, names ...string) string {
-	if int(v) < len(names) && names[v] != "" {
-		return names[v]
-	}
-	return fmt.Sprintf("%s %d", kind, uint8(v))
 }

@@ -73,7 +73,7 @@ func OpenNode(path string) (fd int, err error) {
 		if err == nil {
 			return fd, nil
 		} else if !errors.Is(err, unix.EINTR) {
-			return -1, ExplainOpen(&os.PathError{Op: "open", Path: path, Err: err})
+			return -1, explainOpen(&os.PathError{Op: "open", Path: path, Err: err})
 		}
 	}
 }

@@ -28,10 +28,10 @@ type Device struct {
 
 // List returns the machine's RDMA devices by name. A fault in one device is
 // reported in its Err.
-func List() ([]Device, error) { return ListIn("/") }
+func List() ([]Device, error) { return listIn("/") }
 
-// ListIn is [List] with /sys and /dev under another root.
-func ListIn(root string) ([]Device, error) {
+// listIn is [List] with /sys and /dev under another root.
+func listIn(root string) ([]Device, error) {
 	class := filepath.Join(root, "sys/class/infiniband")
 	entries, err := os.ReadDir(class)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -93,7 +93,7 @@ func (d *Device) describe(root, node string) error {
 	}
 	d.Node = filepath.Join(root, "dev/infiniband", filepath.Base(node))
 	if _, err := os.Stat(d.Node); err != nil {
-		return ExplainOpen(err)
+		return explainOpen(err)
 	}
 	guid, err := readAttr(d.sysfs, "node_guid")
 	if err != nil {

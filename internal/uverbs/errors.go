@@ -14,9 +14,9 @@ import (
 // ErrNoDevice matches the error for a device name that the machine lacks.
 var ErrNoDevice = fmt.Errorf("%w: no RDMA device", unix.ENODEV)
 
-// ExplainOpen adds the remedy to an error from opening a node in
+// explainOpen adds the remedy to an error from opening a node in
 // /dev/infiniband.
-func ExplainOpen(err error) error {
+func explainOpen(err error) error {
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		return fmt.Errorf("%w; load the rdma-core modules, or in a container pass the node in (--device /dev/infiniband)", err)

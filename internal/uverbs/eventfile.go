@@ -7,10 +7,10 @@ import (
 	"os"
 	"sync/atomic"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/deadline"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -66,7 +66,7 @@ func (f *EventFile) Wait(ctx context.Context, try func(fd int) error) error {
 		return ctx.Err()
 	}
 	if ctx.Done() != nil {
-		defer f.interruptOn(ctx)()
+		defer deadline.OnCancel(ctx, f.file.SetReadDeadline)()
 	}
 	var result error
 	err := f.conn.Read(func(fd uintptr) bool {
@@ -84,23 +84,6 @@ func (f *EventFile) Wait(ctx context.Context, try func(fd int) error) error {
 		return ctx.Err()
 	}
 	return err
-}
-
-// interruptOn ends the current sleep when ctx ends. The function returned
-// undoes that.
-func (f *EventFile) interruptOn(ctx context.Context) (stop func()) {
-	// Setting a deadline fails only once the file is closed, which wakes it too.
-	fired := make(chan struct{})
-	cancel := context.AfterFunc(ctx, func() {
-		_ = f.file.SetReadDeadline(time.Unix(1, 0))
-		close(fired)
-	})
-	return func() {
-		if !cancel() {
-			<-fired
-			_ = f.file.SetReadDeadline(time.Time{})
-		}
-	}
 }
 
 // Read waits for one event and reads it into b.
@@ -136,7 +119,7 @@ func WithFD(file *os.File, f func(fd int) error) error {
 		return err
 	}
 	if closed := conn.Control(func(fd uintptr) { err = f(int(fd)) }); closed != nil {
-		return closed
+		return fmt.Errorf("%w: %s: %w", ucs.ErrInvalid, file.Name(), closed)
 	}
 	return err
 }

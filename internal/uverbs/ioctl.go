@@ -63,12 +63,6 @@ func New(id uint16, handle *uint32) Attr {
 	return a
 }
 
-// Optional lets a kernel that does not know the attribute ignore it.
-func (a Attr) Optional() Attr {
-	a.wire.Flags &^= attrMandatory
-	return a
-}
-
 // Command is an encoded method call. Running it again allocates nothing.
 type Command struct {
 	ctx *Context

@@ -40,7 +40,7 @@ func TestBrokenDeviceDoesNotHideTheOthers(t *testing.T) {
 	write("sys/class/infiniband/garbled/node_guid", "?")
 	write("sys/class/infiniband/soft/parent", "eth0")
 
-	d, err := ListIn(root)
+	d, err := listIn(root)
 	require.NoError(t, err)
 	require.Len(t, d, 5)
 	assert.Equal(t, Device{Name: "card", Driver: "mlx5", Node: root + "/dev/infiniband/uverbs0", ABI: 1, GUID: 0x0002c90300000001, sysfs: d[0].sysfs}, d[0])
@@ -51,7 +51,7 @@ func TestBrokenDeviceDoesNotHideTheOthers(t *testing.T) {
 	assert.NoError(t, d[3].Err)
 	assert.ErrorContains(t, d[4].Err, "modprobe ib_uverbs")
 
-	d, err = ListIn(t.TempDir())
+	d, err = listIn(t.TempDir())
 	assert.NoError(t, err)
 	assert.Empty(t, d)
 }
