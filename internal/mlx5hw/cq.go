@@ -10,10 +10,11 @@ import (
 
 // A CompletionQueue is the consumer's side of a CQ.
 type CompletionQueue struct {
-	first           unsafe.Pointer // entry 0's CQE: its last 64 bytes
-	index           uint32         // counts the entries consumed
-	entries, stride uint32
-	record          *uint32
+	first        unsafe.Pointer // entry 0's CQE: its last 64 bytes
+	index        uint32         // counts the entries consumed
+	mask, stride uint32
+	lapShift     uint32 // brings the index's lap, which the owner bit follows, down to bit 0
+	record       *uint32
 
 	armRecord *uint32
 	armBell   *uint64
@@ -31,7 +32,8 @@ func (q *CompletionQueue) Init(ring Ring, number uint32, uar []byte) {
 	*q = CompletionQueue{
 		first:     unsafe.Pointer(&ring.Buf[:ring.Entries*ring.Stride][ring.Stride-CQESize]),
 		index:     ring.Start,
-		entries:   uint32(ring.Entries),
+		mask:      uint32(ring.Entries - 1),
+		lapShift:  uint32(bits.TrailingZeros(uint(ring.Entries))),
 		stride:    uint32(ring.Stride),
 		record:    mem.Uint32(ring.Record),
 		armRecord: mem.Uint32(ring.Record[4:]),
@@ -43,45 +45,43 @@ func (q *CompletionQueue) Init(ring Ring, number uint32, uar []byte) {
 // Peek returns the oldest entry, or nil if the device has not written it. It
 // stays valid until Consume and Publish.
 func (q *CompletionQueue) Peek() *CQE {
-	cqe := (*CQE)(unsafe.Add(q.first, q.index&(q.entries-1)*q.stride))
-	opOwn := atomic.LoadUint32((*uint32)(unsafe.Pointer(&cqe[CQESize-4]))) >> 24
-	if (opOwn&1 != 0) != (q.index&q.entries != 0) || Kind(opOwn>>4) == KindInvalid {
+	cqe := (*CQE)(unsafe.Add(q.first, q.index&q.mask*q.stride))
+	last := atomic.LoadUint32((*uint32)(unsafe.Pointer(&cqe[CQESize-4])))
+	if (last>>24^q.index>>(q.lapShift&31))&1 != 0 || last >= uint32(KindInvalid)<<28 {
 		return nil
 	}
 	fromDeviceBarrier()
 	return cqe
 }
 
-// room returns where a payload inside the entry is, whole, or nil.
-func (q *CompletionQueue) room(cqe *CQE) []byte {
-	switch format := cqe.format(); {
-	case format == formatScatter32:
-		return cqe[:32]
-	case format == formatScatter64 && q.stride > CQESize:
-		return (*[64]byte)(unsafe.Add(unsafe.Pointer(cqe), -CQESize))[:]
-	}
-	return nil
+// Fits reports whether an entry that has a payload claims no more than it can hold.
+func (q *CompletionQueue) Fits(cqe *CQE) bool {
+	return cqe.Length() <= cqe.room() && 2*cqe.room() <= q.stride
 }
 
 // Scattered returns the payload that came inside the entry from Peek, or nil.
-// ok is false if the entry claims more than it can hold.
+// ok is false if that does not fit.
 func (q *CompletionQueue) Scattered(cqe *CQE) (payload []byte, ok bool) {
-	if room := q.room(cqe); room != nil && cqe.Length() <= uint32(len(room)) {
-		return room[:cqe.Length()], true
+	if !cqe.HasPayload() || !q.Fits(cqe) {
+		return nil, !cqe.HasPayload()
 	}
-	return nil, !cqe.HasPayload()
+	return (*[BlockSize]byte)(cqe.payload())[:cqe.Length()], true
 }
 
-// CopyScattered is Scattered for an entry that has a payload. It copies that to
-// the start of dst, with whatever follows it in the entry.
-func (q *CompletionQueue) CopyScattered(cqe *CQE, dst *[64]byte) (ok bool) {
-	room := q.room(cqe)
-	if len(room) == len(dst) {
-		*dst = [64]byte(room)
-	} else if room != nil {
-		*(*[32]byte)(dst[:]) = [32]byte(room)
-	}
-	return room != nil && cqe.Length() <= uint32(len(room))
+// payload returns where the payload starts: in the CQE or, if it takes all 64
+// bytes, in the half of the entry before it.
+func (c *CQE) payload() unsafe.Pointer {
+	return unsafe.Add(unsafe.Pointer(c), -int(c.room()&CQESize))
+}
+
+// CopyPayload copies a payload that Fits to the start of dst, with whatever
+// follows it in the entry. It goes by segments, which the compiler moves inline.
+func (c *CQE) CopyPayload(dst *[BlockSize]byte) {
+	to, from := (*Block)(unsafe.Pointer(dst)), (*Block)(c.payload())
+	to[0] = from[0]
+	to[1] = from[1]
+	to[2] = from[2]
+	to[3] = from[3]
 }
 
 // Consume moves past the entry from Peek.

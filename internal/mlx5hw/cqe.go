@@ -45,13 +45,8 @@ func nameOf[T ~uint8](names map[T]string, value T, what string) string {
 	return fmt.Sprintf("unknown %s %#x", what, uint8(value))
 }
 
-const (
-	formatPlain = iota
-	formatScatter32
-	formatScatter64
-)
-
-func (c *CQE) format() uint8 { return c[63] >> 2 & 3 }
+// room returns the size of the field that holds a payload: 0, 32 or 64.
+func (c *CQE) room() uint32 { return uint32(c[63]&0xc) << 3 }
 
 // Kind returns what the entry completes.
 func (c *CQE) Kind() Kind { return Kind(c[63] >> 4) }
@@ -61,7 +56,7 @@ func (c *CQE) Kind() Kind { return Kind(c[63] >> 4) }
 func (c *CQE) Failed() bool { return c.Kind() == KindSendError || c.Kind() == KindReceiveError }
 
 // HasPayload reports whether data came inside the entry.
-func (c *CQE) HasPayload() bool { return c.format() != formatPlain }
+func (c *CQE) HasPayload() bool { return c[63]&0xc != 0 }
 
 // Solicited reports whether the sender asked for an event.
 func (c *CQE) Solicited() bool { return c[63]&2 != 0 }

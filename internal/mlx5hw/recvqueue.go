@@ -2,6 +2,7 @@ package mlx5hw
 
 import (
 	"math/bits"
+	"unsafe"
 
 	"github.com/gouct/gouct/internal/mem"
 )
@@ -93,7 +94,12 @@ func NewSharedQueue(ring Ring) *SharedQueue {
 	return q
 }
 
-func (q *SharedQueue) link(index uint16) *uint16 { return q.segments[int(index)*q.stride].link() }
+// slot returns the first segments of a slot, whose index must be masked.
+func (q *SharedQueue) slot(index uint16) *[2]Segment {
+	return (*[2]Segment)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(q.segments)), int(index)*q.stride*SegmentSize))
+}
+
+func (q *SharedQueue) link(index uint16) *uint16 { return q.slot(index)[0].link() }
 
 // Full reports whether no slot is free.
 func (q *SharedQueue) Full() bool { return q.head == q.tail }
@@ -106,18 +112,21 @@ func (q *SharedQueue) Post(buffers ...Data) int {
 	return int(index)
 }
 
-// PostOne is Post for a queue whose slots hold one buffer, which is not empty.
-func (q *SharedQueue) PostOne(d Data) int {
-	index := int(q.head)
-	slot := (*[2]Segment)(q.segments[2*index:])
-	slot[1].SetData(d.Addr, d.Length, d.Key)
-	q.head = bits.ReverseBytes16(*slot[0].link()) & q.mask
-	q.counter++
-	return index
+// PostEach is Post for each of ids, on a queue whose slots hold one buffer. It
+// takes the buffer from encoded[id], and notes the id in bySlot.
+func (q *SharedQueue) PostEach(ids []int, encoded []Segment, bySlot []int) {
+	index := q.head
+	for _, id := range ids {
+		slot := q.slot(index)
+		slot[1], bySlot[index] = encoded[id], id
+		index = bits.ReverseBytes16(*slot[0].link()) & q.mask
+	}
+	q.head = index
+	q.counter += uint16(len(ids))
 }
 
 // Free takes back the slot that a CQE's counter names.
 func (q *SharedQueue) Free(counter uint16) {
-	*q.link(q.tail) = bits.ReverseBytes16(counter & q.mask)
-	q.tail = counter & q.mask
+	last, index := q.link(q.tail), counter&q.mask
+	q.tail, *last = index, bits.ReverseBytes16(index)
 }

@@ -2,6 +2,7 @@ package mlx5
 
 import (
 	"encoding/binary"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -45,7 +46,13 @@ func TestGoldenReceive(t *testing.T) {
 			q := sharedQueueAt(ring, counter, uint16(v.Index), v.NextIndex)
 			post := func() int { return q.Post(buffers...) }
 			if v.Stride == 2*mlx5hw.SegmentSize && len(buffers) == 1 {
-				post = func() int { return q.PostOne(buffers[0]) }
+				post = func() int {
+					const id = 1
+					encoded, bySlot := make([]mlx5hw.Segment, 2), make([]int, v.Entries)
+					encoded[id].SetData(buffers[0].Addr, buffers[0].Length, buffers[0].Key)
+					q.PostEach([]int{id}, encoded, bySlot)
+					return slices.Index(bySlot, id)
+				}
 			}
 			require.Equal(t, v.Index, post())
 			q.Ring()

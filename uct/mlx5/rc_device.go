@@ -15,8 +15,9 @@ import (
 type rcDevice struct {
 	queues
 	pairs   rc.Table[queuePair]
-	srq     *mlx5hw.SharedQueue
-	buffers []int // the receive buffer in each slot of srq
+	srq     mlx5hw.SharedQueue
+	buffers []int            // the receive buffer in each slot of srq
+	encoded []mlx5hw.Segment // each receive buffer, as a slot names it
 
 	config    rc.Config
 	caps      devx.Caps
@@ -70,7 +71,7 @@ func (dev *rcDevice) open(t Transport, d *domain, host *uct.InterfaceHost) (err 
 	if err := openQueue(devx.SRQConfig{Entries: slots}); err != nil {
 		return err
 	}
-	dev.srq = mlx5hw.NewSharedQueue(mlx5hw.Ring(dev.srqObject.Ring))
+	dev.srq = *mlx5hw.NewSharedQueue(mlx5hw.Ring(dev.srqObject.Ring))
 	dev.buffers = make([]int, dev.srqObject.Entries)
 
 	if dev.drained, err = d.device.OpenEvents(); err != nil {
@@ -140,9 +141,14 @@ func (dev *rcDevice) Register(buf []byte, remoteRead bool) (localKey, remoteKey 
 }
 
 func (dev *rcDevice) PostReceives(iface *rc.Interface, buffers []int) {
-	for _, buffer := range buffers {
-		dev.buffers[dev.srq.PostOne(mlx5hw.Data(iface.ReceiveBuffer(buffer)))] = buffer
+	if dev.encoded == nil {
+		dev.encoded = make([]mlx5hw.Segment, dev.config.ReceiveBuffers)
+		for i := range dev.encoded {
+			buffer := iface.ReceiveBuffer(i)
+			dev.encoded[i].SetData(buffer.Addr, buffer.Length, buffer.Key)
+		}
 	}
+	dev.srq.PostEach(buffers, dev.encoded, dev.buffers)
 	dev.srq.Ring()
 }
 

@@ -8,62 +8,65 @@ import (
 // pollBatch is the most entries that one poll takes from a CQ.
 const pollBatch = 32
 
-func (dev *rcDevice) Poll(iface *rc.Interface) int {
-	received, sent := 0, 0
-	for ; received < pollBatch; received++ {
-		cqe := dev.recvCQ.Peek()
-		if cqe == nil {
-			break
-		}
-		dev.received(iface, cqe)
-		dev.recvCQ.Consume()
+func (dev *rcDevice) Poll(iface *rc.Interface) (n int) {
+	if cqe := dev.recvCQ.Peek(); cqe != nil {
+		n = dev.pollReceives(iface, cqe)
 	}
-	if received > 0 {
-		dev.recvCQ.Publish()
+	if cqe := dev.sendCQ.Peek(); cqe != nil {
+		n += dev.pollSends(cqe)
 	}
-	for ; sent < pollBatch; sent++ {
-		cqe := dev.sendCQ.Peek()
-		if cqe == nil {
-			break
-		}
+	return n
+}
+
+func (dev *rcDevice) pollSends(cqe *mlx5hw.CQE) (n int) {
+	for ; cqe != nil && n < pollBatch; cqe, n = dev.sendCQ.Peek(), n+1 {
+		dev.sendCQ.Consume()
 		if q := dev.pairs.Get(cqe.QPN()); q != nil && q.number == cqe.QPN() {
 			q.completed(cqe)
 		}
-		dev.sendCQ.Consume()
 	}
-	if sent > 0 {
-		dev.sendCQ.Publish()
-	}
-	return received + sent
+	dev.sendCQ.Publish()
+	return n
 }
 
-func (dev *rcDevice) received(iface *rc.Interface, cqe *mlx5hw.CQE) {
-	var from *rc.Endpoint
-	if q := dev.pairs.Get(cqe.QPN()); q != nil {
-		from = q.ep
+// pollReceives makes no call for an active message.
+func (dev *rcDevice) pollReceives(iface *rc.Interface, cqe *mlx5hw.CQE) (n int) {
+	for ; cqe != nil && n < pollBatch; cqe, n = dev.recvCQ.Peek(), n+1 {
+		dev.recvCQ.Consume()
+		var from *rc.Endpoint
+		if q := dev.pairs.Get(cqe.QPN()); q != nil {
+			from = q.ep
+		}
+		if dev.tags > 0 && dev.listEvent(iface, from, cqe) {
+			continue
+		}
+		slot := cqe.Counter()
+		buffer := dev.buffers[dev.srq.Index(slot)]
+		dev.srq.Free(slot)
+		if cqe.HasPayload() {
+			if !dev.recvCQ.Fits(cqe) {
+				lost(iface, from, cqe, buffer)
+				continue
+			}
+			cqe.CopyPayload(iface.ReceiveHead(buffer))
+		}
+		if dev.tags > 0 && unexpected(iface, from, cqe, buffer) {
+			continue
+		}
+		if cqe.Kind() == mlx5hw.KindReceived {
+			iface.Arrived(from, buffer, int(cqe.Length()))
+		} else {
+			lost(iface, from, cqe, buffer)
+		}
 	}
-	if dev.tags > 0 && dev.listEvent(iface, from, cqe) {
-		return
-	}
-	slot := cqe.Counter()
-	buffer := dev.buffers[dev.srq.Index(slot)]
-	unexpected := dev.tags > 0 && cqe.TagEvent() == mlx5hw.TagUnexpected
-	ok := cqe.Kind() == mlx5hw.KindReceived || unexpected && cqe.Kind() == mlx5hw.KindReceivedImm
-	if ok && cqe.HasPayload() {
-		ok = dev.recvCQ.CopyScattered(cqe, iface.ReceiveHead(buffer))
-	}
-	dev.srq.Free(slot)
-	switch {
-	case !ok:
-		iface.Unused(buffer)
-		receiveFailed(from, cqe)
-	case unexpected:
-		event := tagEventOf(from, cqe)
-		event.Kind, event.Buffer = rc.TagUnexpected, buffer
-		iface.Tagged(event)
-	default:
-		iface.Arrived(from, buffer, int(cqe.Length()))
-	}
+	dev.recvCQ.Publish()
+	return n
+}
+
+// lost reports a receive buffer that completed without a message.
+func lost(iface *rc.Interface, from *rc.Endpoint, cqe *mlx5hw.CQE, buffer int) {
+	iface.Unused(buffer)
+	receiveFailed(from, cqe)
 }
 
 func receiveFailed(from *rc.Endpoint, cqe *mlx5hw.CQE) {

@@ -106,6 +106,18 @@ func (dev *rcDevice) listEvent(iface *rc.Interface, from *rc.Endpoint, cqe *mlx5
 	return true
 }
 
+// unexpected reports a tagged message that matched no entry, and so is in a
+// receive buffer. It returns false for any other CQE.
+func unexpected(iface *rc.Interface, from *rc.Endpoint, cqe *mlx5hw.CQE, buffer int) bool {
+	if cqe.TagEvent() != mlx5hw.TagUnexpected || cqe.Kind() != mlx5hw.KindReceived && cqe.Kind() != mlx5hw.KindReceivedImm {
+		return false
+	}
+	event := tagEventOf(from, cqe)
+	event.Kind, event.Buffer = rc.TagUnexpected, buffer
+	iface.Tagged(event)
+	return true
+}
+
 func tagEventOf(from *rc.Endpoint, cqe *mlx5hw.CQE) rc.TagEvent {
 	event := rc.TagEvent{From: from, Entry: cqe.TagIndex(), Length: int(cqe.Length())}
 	if cqe.Kind() == mlx5hw.KindReceivedImm {

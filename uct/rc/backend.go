@@ -148,7 +148,7 @@ const tablePage = 1 << 10
 
 // Get returns the queue pair with that number, or nil.
 func (t *Table[Q]) Get(qpn uint32) *Q {
-	if page := int(qpn / tablePage); page < len(t.pages) && t.pages[page] != nil {
+	if page := uint(qpn / tablePage); page < uint(len(t.pages)) && t.pages[page] != nil {
 		return t.pages[page][qpn%tablePage]
 	}
 	return nil
