@@ -79,7 +79,11 @@ func (q *SendQueue) Newest() *Block { return blockAt(q.buf, q.newest()&q.mask) }
 // it fits the register.
 func (q *SendQueue) Ring() {
 	start := q.newest()
-	ring(q, blockAt(q.buf, start&q.mask), q.head-start)
+	if first, blocks := blockAt(q.buf, start&q.mask), q.head-start; blocks == 1 && q.register.Direct() {
+		RingDirect(q, first)
+	} else {
+		ring(q, first, blocks)
+	}
 }
 
 // RingBatch rings one plain doorbell for all the WQEs since the last ring.

@@ -35,16 +35,17 @@ func (q *queuePair) takesPut(data []byte, key *uct.RemoteKey, offset uint64) boo
 
 //go:nosplit
 func (q *queuePair) AmShort(id uct.AmID, header uint64, payload []byte) error {
-	if !q.takesAm(id, payload) || !q.ep.Ready() {
+	ep := q.ep
+	if !q.takesAm(id, payload) || !ep.Ready() {
 		return q.longAmShort(id, header, payload)
 	}
 	q.host.Count(uct.OpAmShort, uct.AmHeaderSize+len(payload))
-	q.ep.Posted(1)
+	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpSend, amPayloadOffset+len(payload), mlx5hw.Solicited)
-	b[1].SetInline(rc.HeaderSize+uct.AmHeaderSize+len(payload), q.ep.NextHeader(id))
+	b[1].SetInline(rc.HeaderSize+uct.AmHeaderSize+len(payload), ep.NextHeader(id))
 	b[1][1] = header
 	b.Fill(amPayloadOffset, payload)
-	if q.ep.SignalDue() || !q.direct {
+	if ep.SignalDue() || !q.direct {
 		return q.finish(b, nil)
 	}
 	mlx5hw.RingDirect(&q.sq, b)
@@ -53,16 +54,17 @@ func (q *queuePair) AmShort(id uct.AmID, header uint64, payload []byte) error {
 
 //go:nosplit
 func (q *queuePair) PutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
-	if !q.takesPut(data, key, offset) || !q.ep.Ready() {
+	ep := q.ep
+	if !q.takesPut(data, key, offset) || !ep.Ready() {
 		return q.longPutShort(data, key, offset)
 	}
 	q.host.Count(uct.OpPutShort, len(data))
-	q.ep.Posted(1)
+	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpWrite, putDataOffset+len(data), 0)
 	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
 	b[2].SetInline(len(data), 0)
 	b.Fill(putDataOffset, data)
-	if q.ep.SignalDue() || !q.direct {
+	if ep.SignalDue() || !q.direct {
 		return q.finish(b, nil)
 	}
 	mlx5hw.RingDirect(&q.sq, b)
@@ -71,15 +73,16 @@ func (q *queuePair) PutShort(data []byte, key *uct.RemoteKey, offset uint64) err
 
 //go:nosplit
 func (q *queuePair) PutZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	if !q.ep.Ready() || !q.host.CanSend(buf, region) || uint(len(buf)-1) >= q.maxTransfer || !q.host.CanPut(key, offset, len(buf)) {
+	ep := q.ep
+	if !ep.Ready() || !q.host.CanSend(buf, region) || uint(len(buf)-1) >= q.maxTransfer || !q.host.CanPut(key, offset, len(buf)) {
 		return q.host.General().PutZcopy(buf, region, key, offset, comp)
 	}
 	q.host.Count(uct.OpPutZcopy, len(buf))
-	q.ep.Posted(1)
+	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpWrite, 3*mlx5hw.SegmentSize, 0)
 	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
 	b[2].SetData(mem.Addr(buf), uint32(len(buf)), region.Registration().LocalKey)
-	if q.ep.SignalDue() || !q.direct || comp != nil {
+	if ep.SignalDue() || !q.direct || comp != nil {
 		return q.finish(b, comp)
 	}
 	mlx5hw.RingDirect(&q.sq, b)
@@ -88,18 +91,22 @@ func (q *queuePair) PutZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey,
 
 // GetZcopy leaves replies that may come inside a CQE to the general path.
 func (q *queuePair) GetZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	if !q.ep.Ready() || !q.ep.CanRead() || !q.host.CanReceive(buf, region) || !q.host.CanGet(key, offset, len(buf)) ||
+	ep := q.ep
+	if !ep.Ready() || !ep.CanRead() || !q.host.CanReceive(buf, region) || !q.host.CanGet(key, offset, len(buf)) ||
 		len(buf) <= mlx5hw.CQESize || uint(len(buf)) > q.maxTransfer {
 		return q.host.General().GetZcopy(buf, region, key, offset, comp)
 	}
 	q.host.Count(uct.OpGetZcopy, len(buf))
-	q.ep.Posted(1)
+	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpRead, 3*mlx5hw.SegmentSize, mlx5hw.Signaled)
 	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
 	b[2].SetData(mem.Addr(buf), uint32(len(buf)), region.Registration().LocalKey)
-	q.ring(b)
-	q.ep.Signaled(nil)
-	q.ep.Reading(len(buf), comp)
+	if ep.SignaledEarly(); ep.SignalDue() || !q.direct {
+		_ = q.finish(b, nil)
+	} else {
+		mlx5hw.RingDirect(&q.sq, b)
+	}
+	ep.Reading(len(buf), comp)
 	return nil
 }
 
@@ -107,18 +114,19 @@ func (q *queuePair) GetZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey,
 //
 //go:nosplit
 func (q *queuePair) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64) error {
+	ep := q.ep
 	const size = 8
-	if op != uct.AtomicAdd || !q.hasAdd || !q.host.CanAtomic(key, offset, size) || !q.ep.Ready() {
+	if op != uct.AtomicAdd || !q.hasAdd || !q.host.CanAtomic(key, offset, size) || !ep.Ready() {
 		return q.host.General().AtomicPost64(op, value, key, offset)
 	}
 	q.host.Count(uct.OpAtomicPost, size)
-	q.ep.Posted(1)
+	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpFetchAdd, mlx5hw.BlockSize, mlx5hw.Signaled)
 	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
 	b[2].SetOperands(value, 0)
-	b[3].SetData(q.ep.Sink().Addr, size, q.ep.Sink().Key)
-	q.ep.SignaledEarly()
-	if q.ep.SignalDue() || !q.direct {
+	b[3].SetData(ep.Sink().Addr, size, ep.Sink().Key)
+	ep.SignaledEarly()
+	if ep.SignalDue() || !q.direct {
 		return q.finish(b, nil)
 	}
 	mlx5hw.RingDirect(&q.sq, b)
@@ -136,19 +144,15 @@ func (q *queuePair) finish(b *mlx5hw.Block, comp *ucs.Completion) error {
 	if signal {
 		b.Signal()
 	}
-	q.ring(b)
-	if signal {
-		q.ep.Signaled(comp)
-	}
-	return nil
-}
-
-func (q *queuePair) ring(b *mlx5hw.Block) {
 	if q.direct {
 		mlx5hw.RingDirect(&q.sq, b)
 	} else if !q.batching {
 		q.sq.Ring()
 	}
+	if signal {
+		q.ep.Signaled(comp)
+	}
+	return nil
 }
 
 // takesLong reports whether an inline WQE of size bytes may go unsignaled.

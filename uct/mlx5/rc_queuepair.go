@@ -88,22 +88,35 @@ func (q *queuePair) connect(object *devx.QP, peer rc.Peer) error {
 }
 
 func (q *queuePair) Send(flags rc.Flags, head, inline []byte, gather []rc.Segment) int {
+	if len(head)+len(inline) == 0 && len(gather) == 1 {
+		b := q.sq.Claim(mlx5hw.OpSend, 2*mlx5hw.SegmentSize, mlx5hw.Flags(flags)|mlx5hw.Solicited)
+		b[1].SetData(gather[0].Addr, gather[0].Length, gather[0].Key)
+		return 1
+	}
 	w := q.sq.Begin()
 	w.Inline(head, inline)
 	return commit(&w, mlx5hw.OpSend, mlx5hw.Flags(flags)|mlx5hw.Solicited, gather)
 }
 
 func (q *queuePair) Write(flags rc.Flags, to rc.Remote, inline []byte, gather []rc.Segment) int {
-	w := q.sq.Begin()
-	w.Remote(to.Addr, to.Key)
-	w.Inline(inline)
-	return commit(&w, mlx5hw.OpWrite, mlx5hw.Flags(flags), gather)
+	return q.transfer(mlx5hw.OpWrite, flags, to, inline, gather)
 }
 
 func (q *queuePair) Read(flags rc.Flags, from rc.Remote, scatter []rc.Segment) int {
+	return q.transfer(mlx5hw.OpRead, flags, from, nil, scatter)
+}
+
+func (q *queuePair) transfer(op mlx5hw.Opcode, flags rc.Flags, remote rc.Remote, inline []byte, data []rc.Segment) int {
+	if len(data) == 1 {
+		b := q.sq.Claim(op, 3*mlx5hw.SegmentSize, mlx5hw.Flags(flags))
+		b[1].SetRemote(remote.Addr, remote.Key)
+		b[2].SetData(data[0].Addr, data[0].Length, data[0].Key)
+		return 1
+	}
 	w := q.sq.Begin()
-	w.Remote(from.Addr, from.Key)
-	return commit(&w, mlx5hw.OpRead, mlx5hw.Flags(flags), scatter)
+	w.Remote(remote.Addr, remote.Key)
+	w.Inline(inline)
+	return commit(&w, op, mlx5hw.Flags(flags), data)
 }
 
 func (q *queuePair) Atomic(flags rc.Flags, at rc.Remote, a uct.Atomic, reply rc.Segment) int {

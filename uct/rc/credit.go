@@ -37,8 +37,9 @@ func (ep *Endpoint) SignalDue() bool { return ep.run <= 0 }
 // Signaled notes that the last post is signaled, and ends comp, if not nil, when
 // that completes.
 func (ep *Endpoint) Signaled(comp *ucs.Completion) {
-	ep.signaled = ep.posted()
-	ep.renew()
+	if ep.SignaledEarly(); ep.SignalDue() {
+		ep.renew()
+	}
 	if comp != nil {
 		ep.track(comp)
 	}
