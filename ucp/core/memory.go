@@ -1,9 +1,9 @@
 package core
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
@@ -14,15 +14,24 @@ import (
 // can be given access to. Operations know its slices by their address. It is
 // registered with a transport when that first needs it.
 type Memory struct {
-	w       *Worker
-	bytes   []byte
-	access  uct.Access
-	regions []registration // by transport
-	free    func() error   // of what Allocate made
+	*pages
+	w      *Worker
+	bytes  []byte
+	access uct.Access
+	known  []registration // what w has seen of pages.regions
 
 	users     int
 	borrowers map[*Endpoint]int // the index of each one's loan
-	closed    bool
+}
+
+// pages are what the views of a Memory, one for each worker of a family, share.
+type pages struct {
+	views  []*Memory
+	free   func() error // of what Allocate made
+	closed bool
+
+	mu      sync.Mutex
+	regions []registration // by transport
 }
 
 type registration struct {
@@ -43,7 +52,7 @@ func (w *Worker) Allocate(size int, access uct.Access) (*Memory, error) {
 		return nil, err
 	}
 	for _, t := range w.transports {
-		if t.mapsPeers() && t.openDomain() == nil {
+		if t.mapsPeers() && w.openDomain(t) == nil {
 			region, err := t.domain.Allocate(size, access)
 			if err != nil {
 				return nil, err
@@ -87,20 +96,44 @@ func (w *Worker) checkMemory(size int, access uct.Access) error {
 }
 
 func (w *Worker) addMemory(b []byte, access uct.Access) *Memory {
-	m := &Memory{
-		w: w, bytes: b[:len(b):len(b)], access: access,
-		regions: make([]registration, len(w.transports)), borrowers: map[*Endpoint]int{},
+	pattern := Memory{pages: &pages{regions: make([]registration, len(w.transports))}, bytes: b[:len(b):len(b)], access: access}
+	for _, worker := range w.kin().workers {
+		worker.memories = slices.Insert(worker.memories, worker.memoriesUpTo(mem.Addr(b)), pattern.newView(worker))
 	}
-	w.memories = slices.Insert(w.memories, w.memoriesUpTo(mem.Addr(b)), m)
+	return pattern.In(w)
+}
+
+func (m *Memory) newView(w *Worker) *Memory {
+	view := &Memory{
+		pages: m.pages, w: w, bytes: m.bytes, access: m.access,
+		known: make([]registration, len(m.regions)), borrowers: map[*Endpoint]int{},
+	}
+	m.views = append(m.views, view)
+	return view
+}
+
+// In returns the memory as the endpoints of a fork take it, or m itself if w is not
+// of the same family.
+func (m *Memory) In(w *Worker) *Memory {
+	for _, view := range m.views {
+		if view.w == w {
+			return view
+		}
+	}
 	return m
 }
 
 // memoriesUpTo counts the memories that start at or below an address.
 func (w *Worker) memoriesUpTo(address uint64) int {
-	i, _ := slices.BinarySearchFunc(w.memories, address+1, func(m *Memory, address uint64) int {
-		return cmp.Compare(mem.Addr(m.bytes), address)
-	})
-	return i
+	low, high := 0, len(w.memories)
+	for low < high {
+		if middle := int(uint(low+high) / 2); mem.Addr(w.memories[middle].bytes) <= address {
+			low = middle + 1
+		} else {
+			high = middle
+		}
+	}
+	return low
 }
 
 func (w *Worker) memoryBelow(address uint64) *Memory {
@@ -112,10 +145,18 @@ func (w *Worker) memoryBelow(address uint64) *Memory {
 
 // memoryOf returns the Memory that holds all of buf, or nil.
 func (w *Worker) memoryOf(buf []byte) *Memory {
-	if m := w.memoryBelow(mem.Addr(buf)); m != nil && m.offsetOf(buf)+uint64(len(buf)) <= uint64(len(m.bytes)) {
+	if m := w.recent; m.holds(buf) {
+		return m
+	}
+	if m := w.memoryBelow(mem.Addr(buf)); m.holds(buf) {
+		w.recent = m
 		return m
 	}
 	return nil
+}
+
+func (m *Memory) holds(buf []byte) bool {
+	return m != nil && len(buf) <= len(m.bytes) && m.offsetOf(buf) <= uint64(len(m.bytes)-len(buf))
 }
 
 func (m *Memory) offsetOf(buf []byte) uint64 { return mem.Addr(buf) - mem.Addr(m.bytes) }
@@ -124,18 +165,23 @@ func (m *Memory) offsetOf(buf []byte) uint64 { return mem.Addr(buf) - mem.Addr(m
 func (m *Memory) Bytes() []byte { return m.bytes }
 
 func (m *Memory) region(t *transport) (_ *uct.Region, err error) {
-	r := &m.regions[t.index]
-	if r.region == nil {
-		r.region, err = t.domain.Register(m.bytes, m.access)
-		r.failed = err != nil
+	known := &m.known[t.index]
+	if known.region == nil {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		r := &m.regions[t.index]
+		if r.region == nil {
+			r.region, err = t.domain.Register(m.bytes, m.access)
+		}
+		known.region, known.failed = r.region, err != nil
 	}
-	return r.region, err
+	return known.region, err
 }
 
 // usableRegion is region for transfers, which can copy instead. It does not try
 // again what has failed, as registering does at the limit on locked memory.
 func (m *Memory) usableRegion(t *transport) *uct.Region {
-	if m.regions[t.index].failed {
+	if m.known[t.index].failed {
 		return nil
 	}
 	region, _ := m.region(t)
@@ -149,11 +195,14 @@ func (m *Memory) Close() error {
 	if m.closed {
 		return nil
 	}
-	if m.users > 0 || m.free != nil && m.awaited() {
+	if slices.ContainsFunc(m.views, (*Memory).busy) {
 		return fmt.Errorf("memory is %w: wait for the operations on it to end", ucs.ErrBusy)
 	}
-	for ep, i := range m.borrowers {
-		ep.recall(i)
+	for _, view := range m.views {
+		for ep, i := range view.borrowers {
+			ep.recall(i)
+		}
+		clear(view.known)
 	}
 	for i, r := range m.regions {
 		if r.region != nil && !r.owns {
@@ -168,10 +217,15 @@ func (m *Memory) Close() error {
 			return err
 		}
 	}
-	i := m.w.memoriesUpTo(mem.Addr(m.bytes))
-	m.w.memories, m.closed = slices.Delete(m.w.memories, i-1, i), true
+	for _, view := range m.views {
+		i := view.w.memoriesUpTo(mem.Addr(m.bytes))
+		view.w.memories, view.w.recent = slices.Delete(view.w.memories, i-1, i), nil
+	}
+	m.closed = true
 	return nil
 }
+
+func (m *Memory) busy() bool { return m.users > 0 || m.free != nil && m.awaited() }
 
 // awaited reports whether a request will copy to or from the memory. Searching
 // here spares every short message the look-up that users would need.

@@ -3,7 +3,6 @@ package core
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -23,19 +22,8 @@ type transport struct {
 type resources struct {
 	transports []*transport
 	memories   []*Memory // by address
-}
-
-func (w *Worker) closeResources() error {
-	var errs []error
-	for _, m := range slices.Clone(w.memories) {
-		errs = append(errs, m.Close())
-	}
-	for _, t := range w.transports {
-		if t.domain != nil {
-			errs = append(errs, t.domain.Close())
-		}
-	}
-	return errors.Join(errs...)
+	recent     *Memory   // what memoryOf found last
+	family     *family   // see kin
 }
 
 func (w *Worker) transport(name string) (*transport, error) {
@@ -50,18 +38,11 @@ func (w *Worker) transport(name string) (*transport, error) {
 	return nil, fmt.Errorf("%w: transport %q is not configured", ucs.ErrUnreachable, name)
 }
 
-func (t *transport) openDomain() (err error) {
-	if t.domain == nil {
-		t.domain, err = t.Open("")
-	}
-	return err
-}
-
 func (w *Worker) openInterface(t *transport) error {
 	if t.iface != nil {
 		return nil
 	}
-	if err := t.openDomain(); err != nil {
+	if err := w.openDomain(t); err != nil {
 		return err
 	}
 	iface, err := t.domain.OpenInterface(w.uct, w.config.Interface)
