@@ -14,8 +14,7 @@ func (c *Conn) SendActive(ctx context.Context, id uint16, buf []byte) error {
 		return err
 	}
 	w := c.begin()
-	defer c.end(w)
-	return c.await(ctx, w, c.ep.SendActive(id, buf, &w.Request))
+	return c.finish(ctx, w, c.ep.SendActive(id, buf, &w.Request))
 }
 
 // An activeQueue runs handlers outside the lock, on a goroutine that lasts while
@@ -29,17 +28,17 @@ type activeQueue struct {
 
 func (c *Conn) startServing() {
 	if q := &c.active; !q.serving {
-		q.serving, c.node.spawned = true, true
+		q.serving, c.shard.spawned = true, true
 		go q.serve()
 	}
 }
 
 func (c *Conn) serveActive() {
-	n, q := c.node, &c.active
-	n.lock()
-	defer n.unlock()
+	s, q := c.shard, &c.active
+	s.lock()
+	defer s.unlock()
 	for m, ok := c.ep.NextActive(); ok; m, ok = c.ep.NextActive() {
-		if handler := n.config.Handlers[m.ID]; handler != nil {
+		if handler := c.node.config.Handlers[m.ID]; handler != nil {
 			c.handle(handler, m.Data)
 		} else {
 			q.dropped++
@@ -53,8 +52,8 @@ func (c *Conn) serveActive() {
 }
 
 func (c *Conn) handle(handler Handler, data []byte) {
-	c.node.unlock()
-	defer c.node.lock()
+	c.shard.unlock()
+	defer c.shard.lock()
 	handler(c, data)
 }
 

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"log/slog"
+	"maps"
+	"runtime"
 	"slices"
 	"time"
 
@@ -35,14 +37,18 @@ type Config struct {
 	// memory that this side polls.
 	NoEagerRings bool
 
+	// Workers is how many cores at a time may move the data of a Listener's or
+	// Dialer's shm and tcp connections. Zero means GOMAXPROCS, up to 16.
+	Workers int
+
 	// Keepalive is how often quiet peers are checked on. Zero is the transport's
 	// default, and a negative value turns the checks off.
 	Keepalive time.Duration
 	// ConnectTimeout bounds setting up a connection. Zero means 20 seconds. A
 	// transport gets a fifth of it before the next is tried.
 	ConnectTimeout time.Duration
-	// CloseTimeout is how long Close waits for the peer to confirm that it has
-	// everything. Zero means 10 seconds.
+	// CloseTimeout is how long Close waits for the peer to hold everything that was
+	// sent. Zero means 10 seconds.
 	CloseTimeout time.Duration
 	// CancelTimeout is how long a call whose context has ended waits for a peer
 	// or device that is using its buffer. After that it breaks the connection to
@@ -53,12 +59,26 @@ type Config struct {
 	Logger *slog.Logger
 }
 
-const tcpName = "tcp"
+const (
+	tcpName = "tcp"
+	// maxWorkers bounds the buffers that a node keeps by default, some MiB for each.
+	maxWorkers = 16
+)
+
+// spreads reports whether connections over a transport gain from workers of their
+// own. On RDMA the device does the copying, and each worker would lock megabytes.
+func spreads(transport string) bool { return transport == tcpName || transport == "shm" }
+
+func (c *Config) workers() int { return cmp.Or(c.Workers, min(runtime.GOMAXPROCS(0), maxWorkers)) }
 
 func (c Config) withDefaults() (Config, error) {
 	if min(c.ConnectTimeout, c.CloseTimeout, c.CancelTimeout) < 0 {
 		return c, fmt.Errorf("%w: a timeout cannot be negative", ucs.ErrInvalid)
 	}
+	if c.Workers < 0 {
+		return c, fmt.Errorf("%w: Workers is %d, but cannot be negative", ucs.ErrInvalid, c.Workers)
+	}
+	c.Handlers = maps.Clone(c.Handlers)
 	c.ConnectTimeout = cmp.Or(c.ConnectTimeout, 20*time.Second)
 	c.CloseTimeout = cmp.Or(c.CloseTimeout, 10*time.Second)
 	c.CancelTimeout = cmp.Or(c.CancelTimeout, 2*time.Second)
@@ -66,8 +86,8 @@ func (c Config) withDefaults() (Config, error) {
 	if c.Transports = slices.Clone(c.Transports); c.Transports == nil {
 		c.Transports = defaultTransports()
 	}
-	if slices.Contains(c.Transports, nil) {
-		return c, fmt.Errorf("%w: a transport cannot be nil", ucs.ErrInvalid)
+	if len(c.Transports) == 0 || slices.Contains(c.Transports, nil) {
+		return c, fmt.Errorf("%w: Transports is empty or holds a nil: leave it nil for the defaults", ucs.ErrInvalid)
 	}
 	for name := range c.Devices {
 		if !slices.ContainsFunc(c.Transports, func(t uct.Transport) bool { return t.Name() == name }) {

@@ -9,7 +9,7 @@ import (
 	"sync"
 )
 
-// A Dialer makes connections that share their transports' queues and Memory. The
+// A Dialer makes connections that share their devices and Memory. The
 // zero value is ready. It holds nothing while it has no connection or memory open.
 type Dialer struct {
 	// Config must not change after the first Dial.
@@ -29,12 +29,7 @@ func Dial(ctx context.Context, address string) (*Conn, error) {
 // Dial connects to the Listener at a host and port, over the first transport that
 // really carries a message each way. ctx bounds only the connecting.
 func (d *Dialer) Dial(ctx context.Context, address string) (*Conn, error) {
-	c, err := d.newConn()
-	if err == nil {
-		if err = c.dial(ctx, strings.TrimSpace(address)); err != nil {
-			err = errors.Join(err, c.Close())
-		}
-	}
+	c, err := d.dial(ctx, strings.TrimSpace(address))
 	if err != nil {
 		return nil, fmt.Errorf("ucp: dial %s: %w", address, err)
 	}
@@ -50,46 +45,42 @@ func (d *Dialer) DialContext(ctx context.Context, _, address string) (net.Conn, 
 	return c, nil
 }
 
-func (d *Dialer) newConn() (*Conn, error) {
+// open returns the Dialer's node, with the caller as a user.
+func (d *Dialer) open() (*node, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.node != nil {
-		if c, err := d.node.newConn(nil, nil); err == nil {
-			return c, nil
-		}
+	if d.node != nil && d.node.retain() {
+		return d.node, nil
 	}
-	n, err := newNode(d.Config)
+	var err error
+	d.node, err = newNode(d.Config)
+	return d.node, err
+}
+
+func (d *Dialer) dial(ctx context.Context, address string) (c *Conn, err error) {
+	n, err := d.open()
 	if err != nil {
 		return nil, err
 	}
-	d.node = n
-	c, err := n.newConn(nil, nil)
-	return c, errors.Join(err, n.release())
-}
-
-func (c *Conn) dial(ctx context.Context, address string) error {
-	ctx, cancel := c.node.connectContext(ctx)
+	defer func() { err = errors.Join(err, n.release()) }()
+	ctx, cancel := n.connectContext(ctx)
 	defer cancel()
-	h, err := dialHandshake(ctx, address)
+	h, err := n.dialHandshake(ctx, address, note{})
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer h.close()
-	if _, err := h.introduce(note{}); err != nil {
-		return err
-	}
-	return h.propose(c)
+	return h.propose(nil)
 }
 
-func (n *node) connectContext(ctx context.Context) (context.Context, context.CancelFunc) {
-	timeout := n.config.ConnectTimeout
-	return context.WithTimeoutCause(ctx, timeout, fmt.Errorf("not connected within %v: %w", timeout, context.DeadlineExceeded))
-}
-
-func dialHandshake(ctx context.Context, address string) (*handshake, error) {
-	socket, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+// dialHandshake opens a handshake, whose first note will carry intro with it.
+func (n *node) dialHandshake(ctx context.Context, address string, intro note) (*handshake, error) {
+	dialer := net.Dialer{KeepAlive: -1} // the transports have their own
+	socket, err := dialer.DialContext(ctx, "tcp", address)
 	if err != nil {
 		return nil, err
 	}
-	return newHandshake(ctx, socket.(*net.TCPConn)), nil
+	h := n.newHandshake(ctx, socket.(*net.TCPConn))
+	h.unsent = intro.append([]byte(preamble))
+	return h, nil
 }

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"runtime"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -86,13 +87,15 @@ func TestStrangersDoNotHoldUpAccept(t *testing.T) {
 	testenv.CheckLeaks(t)
 	var log bytes.Buffer
 	l := listen(t, ucp.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	zeros := strings.Repeat("\x00", 11) // an empty note
 	for junk, refused := range map[string]bool{
-		"":                                false,
-		"gouct u":                         false,
-		"GET / HTTP/1.1\r\n":              true,
-		"gouct ucp 1\n\xff\xff":           true,
-		"gouct ucp 1\n\x02\x00{]":         true,
-		"gouct ucp 1\n\x02\x00{}\x00\x00": true,
+		"":                                       false,
+		"gouct u":                                false,
+		"GET / HTTP/1.1\r\n":                     true,
+		"gouct ucp 1\n\xff" + zeros[1:]:          true,  // no such kind of note
+		"gouct ucp 1\n" + zeros[2:] + "\xff\xff": true,  // too long a note
+		"gouct ucp 1\n" + zeros:                  false, // only an introduction
+		"gouct ucp 1\n" + strings.Repeat(zeros, 17): true, // proposals of nothing
 	} {
 		stranger, err := net.Dial("tcp", l.Addr().String())
 		require.NoError(t, err)
@@ -128,11 +131,12 @@ func TestDialGivesUpOnASilentServer(t *testing.T) {
 func TestBadSettingsAreNamed(t *testing.T) {
 	testenv.CheckLeaks(t)
 	for want, config := range map[string]ucp.Config{
-		"Window is 100":    {Window: 100},
-		"negative":         {CloseTimeout: -1},
-		`names "rc_mlx"`:   {Devices: map[string]string{"rc_mlx": "mlx5_0"}},
-		"needs transports": {Transports: []uct.Transport{}},
-		"listed twice":     {Transports: []uct.Transport{tcp.Transport{}, tcp.Transport{}}},
+		"Window is 100":       {Window: 100},
+		"negative":            {CloseTimeout: -1},
+		`names "rc_mlx"`:      {Devices: map[string]string{"rc_mlx": "mlx5_0"}},
+		"Workers is -1":       {Workers: -1},
+		"Transports is empty": {Transports: []uct.Transport{}},
+		"listed twice":        {Transports: []uct.Transport{tcp.Transport{}, tcp.Transport{}}},
 	} {
 		_, err := config.Listen(anyPort)
 		require.ErrorIs(t, err, ucs.ErrInvalid)

@@ -40,7 +40,9 @@ func (d *door) open(address string, config Config) error {
 	if err != nil {
 		return err
 	}
-	socket, err := net.Listen("tcp", strings.TrimSpace(address))
+	settings := net.ListenConfig{KeepAlive: -1} // the transports have their own
+	settings.SetMultipathTCP(false)
+	socket, err := settings.Listen(context.Background(), "tcp", strings.TrimSpace(address))
 	if err != nil {
 		return errors.Join(err, n.release())
 	}
@@ -73,7 +75,7 @@ func (d *door) greet(socket *net.TCPConn, admit func(*handshake, note) error) {
 	d.mu.Unlock()
 	d.tasks.Go(func() {
 		ctx, cancel := d.node.connectContext(ctx)
-		h := newHandshake(ctx, socket)
+		h := d.node.newHandshake(ctx, socket)
 		intro, err := h.introduction()
 		if err == nil {
 			err = admit(h, intro)
@@ -109,7 +111,7 @@ func (d *door) shut() error {
 
 // refuse tells the dialer why it is turned away, and returns that.
 func (h *handshake) refuse(why error) error {
-	_ = h.send("", note{}.failing(why)) // it is turned away either way
+	_ = h.send(note{kind: noteRefusal}.failing(why)) // it is turned away either way
 	return why
 }
 

@@ -2,8 +2,6 @@ package ucp
 
 import (
 	"context"
-	"encoding/binary"
-	"encoding/json"
 	"io"
 	"net"
 	"os"
@@ -18,11 +16,9 @@ import (
 	"github.com/gouct/gouct/uct/self"
 )
 
-func framed(f *testing.F, notes ...note) (b []byte) {
+func framed(notes ...note) (b []byte) {
 	for _, n := range notes {
-		body, err := json.Marshal(n)
-		require.NoError(f, err)
-		b = append(binary.LittleEndian.AppendUint16(b, uint16(len(body))), body...)
+		b = n.append(b)
 	}
 	return b
 }
@@ -40,8 +36,8 @@ func FuzzHandshake(f *testing.F) {
 	stale, err := w.NewEndpoint(core.EndpointConfig{}).Offer("self")
 	require.NoError(f, err)
 	require.NoError(f, w.Close())
-	f.Add(framed(f, note{}, note{Transport: "self", Offer: stale}, note{}))
-	f.Add(framed(f, note{Secret: "s", Rank: 1}, note{Transport: "shm", Error: "no"}, note{Transport: tcpName}))
+	f.Add(framed(note{}, note{name: "self", offer: stale}, note{}))
+	f.Add(framed(note{name: "s", rank: 1}, note{name: "shm", failure: "no"}, note{name: tcpName}))
 
 	f.Fuzz(func(t *testing.T, said []byte) {
 		socket, err := net.DialTCP("tcp", nil, l.Addr().(*net.TCPAddr))

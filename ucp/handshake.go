@@ -3,11 +3,10 @@ package ucp
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net"
 	"sync"
 	"time"
@@ -16,67 +15,35 @@ import (
 	"github.com/gouct/gouct/uct/tcp"
 )
 
-// A connection is set up over TCP. The dialer sends a preamble and an
-// introduction, which the listener answers. Then for each of its transports:
+// A handshake sets a connection up, over TCP. The dialer sends a preamble and an
+// introduction, which only a Mesh answers. Then for each of its transports:
 //
-//	dialer:   the transport's name, and an offer; or an error, which ends the round
-//	listener: an offer; or an error, which ends the round
+//	dialer:   the transport's name, and an offer; or a failure, which ends the round
+//	listener: an offer; or a failure, which ends the round
 //	both:     connect, wait for a message on the new link, and report how it went
 //
-// If the transport is TCP there is no report: the socket itself becomes the link.
-const preamble = "gouct ucp 1\n"
-
-// A note is one step of a handshake: JSON, after its length in two bytes.
-type note struct {
-	Secret    string `json:",omitempty"` // of a Mesh
-	Rank      int    `json:",omitempty"`
-	Busy      bool   `json:",omitempty"` // the Mesh is connecting to the dialer itself
-	Transport string `json:",omitempty"`
-	Offer     []byte `json:",omitempty"`
-	Error     string `json:",omitempty"`
-}
-
-const (
-	maxNote      = 16 << 10
-	maxErrorText = 1 << 10
-	maxRounds    = 16
-)
-
-func (n note) failing(err error) note {
-	if err != nil {
-		n.Error = err.Error()
-		n.Error = n.Error[:min(len(n.Error), maxErrorText)]
-	}
-	return n
-}
-
-func (n note) err() error {
-	if n.Error == "" {
-		return nil
-	}
-	return peerError(n.Error)
-}
-
-// A peerError is the peer's reason for refusing.
-type peerError string
-
-func (e peerError) Error() string { return "at the peer: " + string(e) }
-func (peerError) Unwrap() error   { return ucs.ErrUnreachable }
-
+// If the transport is TCP there is nothing to wait for or report: the socket itself
+// becomes the link. Notes that need no answer leave with the next that does.
 type handshake struct {
 	ctx    context.Context
+	node   *node
 	socket *net.TCPConn
-	conn   *Conn
+	unsent []byte
 	path   Path
+
+	conn     *Conn // of this round
+	borrowed bool  // conn is a Mesh's, and serves for all rounds
 
 	mu    sync.Mutex
 	given bool // the socket is the transport's now
 	stop  func() bool
 }
 
+const maxRounds = 16
+
 // newHandshake takes over a socket, which is closed by close or when ctx ends.
-func newHandshake(ctx context.Context, socket *net.TCPConn) *handshake {
-	h := &handshake{ctx: ctx, socket: socket}
+func (n *node) newHandshake(ctx context.Context, socket *net.TCPConn) *handshake {
+	h := &handshake{ctx: ctx, node: n, socket: socket}
 	h.stop = context.AfterFunc(ctx, h.closeSocket)
 	return h
 }
@@ -103,35 +70,34 @@ func (h *handshake) closeSocket() {
 	}
 }
 
-func (h *handshake) send(prefix string, n note) error {
-	body, err := json.Marshal(n)
-	if err == nil {
-		_, err = h.socket.Write(append(binary.LittleEndian.AppendUint16([]byte(prefix), uint16(len(body))), body...))
-	}
+func (h *handshake) queue(n note) { h.unsent = n.append(h.unsent) }
+
+func (h *handshake) flush() error {
+	_, err := h.socket.Write(h.unsent)
+	h.unsent = h.unsent[:0]
 	return h.explain(err)
 }
 
-// receive reads exactly one note, since what follows may be the transport's.
-func (h *handshake) receive() (n note, err error) {
-	var length [2]byte
-	if _, err := io.ReadFull(h.socket, length[:]); err != nil {
-		return n, h.explain(err)
-	}
-	size := binary.LittleEndian.Uint16(length[:])
-	if size > maxNote {
-		return n, errNotUCP
-	}
-	body := make([]byte, size)
-	if _, err := io.ReadFull(h.socket, body); err != nil {
-		return n, h.explain(err)
-	}
-	if json.Unmarshal(body, &n) != nil {
-		return n, errNotUCP
-	}
-	return n, nil
+func (h *handshake) send(n note) error {
+	h.queue(n)
+	return h.flush()
 }
 
-var errNotUCP = fmt.Errorf("%w: the peer does not speak this version of ucp", ucs.ErrProtocol)
+func (h *handshake) receive() (note, error) {
+	n, err := readNote(h.socket)
+	if err == nil && n.kind == noteRefusal {
+		return n, peerError(n.failure)
+	}
+	return n, h.explain(err)
+}
+
+// ask sends the queued notes, and returns the answer.
+func (h *handshake) ask() (note, error) {
+	if err := h.flush(); err != nil {
+		return note{}, err
+	}
+	return h.receive()
+}
 
 func (h *handshake) explain(err error) error {
 	switch {
@@ -145,122 +111,123 @@ func (h *handshake) explain(err error) error {
 	return err
 }
 
-// introduce opens the dialer's side, and returns the listener's answer.
-func (h *handshake) introduce(intro note) (note, error) {
-	if err := h.send(preamble, intro); err != nil {
-		return note{}, err
-	}
-	answer, err := h.receive()
-	return answer, cmp.Or(err, answer.err())
-}
-
-// introduction opens the listener's side, and refuses junk at its first byte.
+// introduction opens the listener's side.
 func (h *handshake) introduction() (note, error) {
-	var got [len(preamble)]byte
-	for n := 0; n < len(got); {
-		more, err := h.socket.Read(got[n:])
-		if n += more; string(got[:n]) != preamble[:n] {
-			return note{}, errNotUCP
-		}
-		if err != nil {
-			return note{}, h.explain(err)
-		}
+	if err := readPreamble(h.socket); err != nil {
+		return note{}, h.explain(err)
 	}
 	return h.receive()
 }
 
-// propose is the dialer's side of choosing c's transport.
-func (h *handshake) propose(c *Conn) error {
-	h.conn = c
-	for _, t := range c.node.config.Transports {
+// propose is the dialer's side of choosing a transport: for c, or if that is nil
+// for a new Conn.
+func (h *handshake) propose(c *Conn) (*Conn, error) {
+	h.conn, h.borrowed = c, c != nil
+	for _, t := range h.node.config.Transports {
 		name := t.Name()
 		offer, rejection := h.offer(name)
-		if err := h.send("", note{Transport: name, Offer: offer}.failing(rejection)); err != nil {
-			return err
-		}
+		h.queue(note{name: name, offer: offer}.failing(rejection))
 		var answer note
 		if rejection == nil {
 			var err error
-			if answer, err = h.receive(); err != nil {
-				return err
+			if answer, err = h.ask(); err != nil {
+				return h.outcome(err)
 			}
 		}
-		if over, err := h.conclude(name, answer.Offer, cmp.Or(rejection, answer.err())); over {
-			return err
+		if over, err := h.conclude(name, answer.offer, cmp.Or(rejection, answer.err())); over {
+			return h.outcome(err)
 		}
 	}
-	return fmt.Errorf("%w: no transport works: %s", ucs.ErrUnreachable, h.path.reasons())
+	_ = h.flush() // for the listener's log
+	return h.outcome(fmt.Errorf("%w: no transport works: %s", ucs.ErrUnreachable, h.path.reasons()))
 }
 
 // consider is the listener's side.
-func (h *handshake) consider(c *Conn) error {
-	h.conn = c
+func (h *handshake) consider(c *Conn) (*Conn, error) {
+	h.conn, h.borrowed = c, c != nil
 	for range maxRounds {
 		proposal, err := h.receive()
 		if err != nil {
-			return err
+			if len(h.path.Rejected) > 0 {
+				err = fmt.Errorf("%w (%s)", err, h.path.reasons())
+			}
+			return h.outcome(err)
 		}
 		rejection := proposal.err()
 		if rejection == nil {
 			var offer []byte
-			offer, rejection = h.offer(proposal.Transport)
-			if err := h.send("", note{Offer: offer}.failing(rejection)); err != nil {
-				return err
+			offer, rejection = h.offer(proposal.name)
+			if err := h.send(note{offer: offer}.failing(rejection)); err != nil {
+				return h.outcome(err)
 			}
 		}
-		if over, err := h.conclude(proposal.Transport, proposal.Offer, rejection); over {
-			return err
+		if over, err := h.conclude(proposal.name, proposal.offer, rejection); over {
+			return h.outcome(err)
 		}
 	}
-	return errNotUCP
+	return h.outcome(errNotUCP)
 }
 
+func (h *handshake) outcome(err error) (*Conn, error) {
+	if err != nil {
+		h.dropConn()
+		return nil, err
+	}
+	return h.conn, nil
+}
+
+func (h *handshake) dropConn() {
+	if h.conn != nil && !h.borrowed {
+		_ = h.conn.Close() // it carried nothing
+		h.conn = nil
+	}
+}
+
+// offer opens a round. Each has a new Conn, because the transport decides its shard.
 func (h *handshake) offer(transport string) (offer []byte, err error) {
-	n := h.conn.node
-	n.lock()
-	defer n.unlock()
+	if h.dropConn(); h.conn == nil {
+		if h.conn, err = h.node.newConn(spreads(transport)); err != nil {
+			return nil, err
+		}
+	}
+	s := h.conn.shard
+	s.lock()
+	defer s.unlock()
 	return h.conn.ep.Offer(transport)
 }
 
 // conclude ends a round, and reports whether the handshake is over.
 func (h *handshake) conclude(transport string, peerOffer []byte, rejection error) (over bool, err error) {
-	switch {
-	case rejection != nil:
-	case transport == tcpName:
-		if err = h.attach(); err == nil {
-			err = h.try(h.ctx, peerOffer)
+	if rejection == nil {
+		if transport == tcpName {
+			return true, h.commit(transport, func() error { return h.attach(peerOffer) })
 		}
-	default:
-		rejection, err = h.tryAndReport(peerOffer)
-	}
-	switch {
-	case err != nil:
-		return true, err
-	case rejection == nil:
-		return true, h.commit(transport)
+		if rejection, err = h.tryAndReport(peerOffer); err != nil {
+			return true, err
+		}
+		if rejection == nil {
+			return true, h.commit(transport, h.conn.ep.Commit)
+		}
 	}
 	h.path.Rejected = append(h.path.Rejected, Rejection{transport, rejection})
 	return false, nil
 }
 
-func (h *handshake) attach() error {
+// attach connects over the handshake's own socket.
+func (h *handshake) attach(peerOffer []byte) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.conn.node.locked(func() error {
-		link := h.conn.ep.Link()
-		if link == nil {
-			return ErrClosed
-		}
-		err := tcp.Attach(link, h.socket)
-		h.given = err == nil
+	if err := tcp.Attach(h.conn.ep.Link(), h.socket); err != nil {
 		return h.explain(err)
-	})
+	}
+	h.given = true
+	return h.explain(h.conn.ep.Connect(peerOffer))
 }
 
 func (h *handshake) try(ctx context.Context, peerOffer []byte) error {
-	c, n := h.conn, h.conn.node
-	n.lock()
-	w := n.getWaiter()
+	c, s := h.conn, h.conn.shard
+	s.lock() // not begin, which would have a Mesh dial
+	w := s.getWaiter()
 	defer c.end(w)
 	err := c.await(ctx, w, c.ep.Try(peerOffer, &w.Request))
 	if err != nil && ctx.Err() != nil {
@@ -272,7 +239,7 @@ func (h *handshake) try(ctx context.Context, peerOffer []byte) error {
 // tryAndReport tries a link while listening for the peer's report, since a peer
 // that could not connect will send nothing on it.
 func (h *handshake) tryAndReport(peerOffer []byte) (rejection, err error) {
-	timeout := h.conn.node.config.ConnectTimeout / 5
+	timeout := h.node.config.ConnectTimeout / 5
 	ctx, cancel := context.WithCancelCause(h.ctx)
 	defer cancel(nil)
 	timer := time.AfterFunc(timeout, func() {
@@ -289,24 +256,36 @@ func (h *handshake) tryAndReport(peerOffer []byte) (rejection, err error) {
 		}
 	})
 	rejection = h.try(ctx, peerOffer)
-	unsent := h.send("", note{}.failing(rejection))
+	if errors.As(rejection, new(peerError)) {
+		rejection = nil // the peer needs no echo of its own reason
+	}
+	unsent := h.send(note{}.failing(rejection))
 	listening.Wait()
+	if errors.Is(rejection, ucs.ErrPeerFailed) && report.err() != nil {
+		rejection = fmt.Errorf("%w; %w", rejection, report.err()) // which may be the cause
+	}
 	return cmp.Or(rejection, report.err()), cmp.Or(unsent, unheard)
 }
 
-func (h *handshake) commit(transport string) error {
+// commit has start, which runs under the shard's lock, put the round's link to use.
+func (h *handshake) commit(transport string, start func() error) error {
 	c := h.conn
-	err := c.node.locked(func() error {
+	err := c.shard.locked(func() error {
 		link := c.ep.Link()
-		if err := c.ep.Commit(); err != nil {
-			return err
+		if link == nil {
+			return cmp.Or(c.closed, c.ep.Err(), errLinkLost)
 		}
 		h.path.Transport, h.path.Device = transport, link.Interface().Domain().Device()
+		if err := start(); err != nil {
+			return err
+		}
 		c.path, c.local, c.remote = h.path, h.socket.LocalAddr(), h.socket.RemoteAddr()
 		return nil
 	})
-	if err == nil {
-		c.node.config.Logger.Info("ucp: connected", "peer", h.socket.RemoteAddr(), "path", h.path.String())
+	if log := h.node.config.Logger; err == nil && log.Enabled(h.ctx, slog.LevelInfo) {
+		log.Info("ucp: connected", "peer", h.socket.RemoteAddr(), "path", h.path.String())
 	}
 	return err
 }
+
+var errLinkLost = fmt.Errorf("%w: the link failed during the handshake", ucs.ErrPeerFailed)

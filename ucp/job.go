@@ -102,6 +102,9 @@ func (j *Job) Barrier(ctx context.Context) error {
 	if j.broken != nil {
 		return j.broken
 	}
+	if j.control.ctx.Err() != nil {
+		return ErrClosed
+	}
 	err := j.disseminate(ctx)
 	if err != nil {
 		j.broken = fmt.Errorf("ucp: %w: an earlier barrier failed: %v", ucs.ErrCanceled, err) //nolint:errorlint // that call's context is not the next one's

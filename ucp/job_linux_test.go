@@ -102,3 +102,11 @@ func ExampleJoin() {
 	fmt.Println("rank", job.Rank(), "of", job.Size(), errors.Join(err, job.Barrier(ctx)))
 	// Output: rank 0 of 1 <nil>
 }
+
+func TestABarrierAfterCloseFails(t *testing.T) {
+	job, err := ucp.Join(t.Context())
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(job.Barrier(t.Context()), job.Close()))
+	require.ErrorIs(t, job.Barrier(t.Context()), ucp.ErrClosed)
+	require.Equal(t, "rank 7", job.Conn(7).RemoteAddr().String())
+}

@@ -10,7 +10,7 @@ import (
 	"github.com/gouct/gouct/ucs"
 )
 
-// A Listener accepts connections, which share their transports' queues and Memory.
+// A Listener accepts connections, which share their devices and Memory.
 type Listener struct {
 	door
 	backlog chan *Conn
@@ -43,27 +43,21 @@ func (c Config) Listen(address string) (*Listener, error) {
 
 func (l *Listener) admit(h *handshake, intro note) error {
 	switch {
-	case intro.Secret != "":
+	case intro.name != "":
 		return h.refuse(errNotAMesh)
 	case len(l.backlog) == maxBacklog:
 		return h.refuse(errBacklogFull)
 	}
-	if err := h.send("", note{}); err != nil {
-		return err
-	}
-	c, err := l.node.newConn(h.socket.LocalAddr(), h.socket.RemoteAddr())
+	c, err := h.consider(nil)
 	if err != nil {
 		return err
 	}
-	if err = h.consider(c); err == nil {
-		select {
-		case l.backlog <- c:
-			return nil
-		default:
-			err = errBacklogFull
-		}
+	select {
+	case l.backlog <- c:
+		return nil
+	default:
+		return errors.Join(errBacklogFull, c.Close())
 	}
-	return errors.Join(err, c.Close())
 }
 
 // AcceptConn returns the next connection.

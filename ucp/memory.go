@@ -1,6 +1,8 @@
 package ucp
 
 import (
+	"sync/atomic"
+
 	"github.com/gouct/gouct/ucp/core"
 	"github.com/gouct/gouct/uct"
 )
@@ -20,9 +22,10 @@ const (
 // to. It serves all connections of the Listener, Dialer or Mesh that it came
 // from: pass any slice of it to any call. It lasts until its own Close.
 type Memory struct {
-	node           *node
-	memory         *core.Memory
-	shared, closed bool
+	node   *node
+	memory *core.Memory
+	shared atomic.Bool
+	closed atomic.Bool
 }
 
 // An allocator gives a node's memory calls to the types that embed it.
@@ -33,23 +36,25 @@ type allocator struct{ node *node }
 //
 // If access is RemoteRead alone, a peer that is sent a long message from the
 // memory fetches it itself, and so gets the key to read all of the memory.
-func (a allocator) Allocate(size int, access Access) (*Memory, error) {
+func (a *allocator) Allocate(size int, access Access) (*Memory, error) {
 	return a.adopt(func(w *core.Worker) (*core.Memory, error) { return w.Allocate(size, access) })
 }
 
 // Register is Allocate for memory that the caller has, such as a Go slice.
-func (a allocator) Register(buf []byte, access Access) (*Memory, error) {
+func (a *allocator) Register(buf []byte, access Access) (*Memory, error) {
 	return a.adopt(func(w *core.Worker) (*core.Memory, error) { return w.Register(buf, access) })
 }
 
-func (a allocator) adopt(create func(*core.Worker) (*core.Memory, error)) (*Memory, error) {
+func (a *allocator) adopt(create func(*core.Worker) (*core.Memory, error)) (*Memory, error) {
 	n := a.node
-	n.lock()
-	defer n.unlock()
-	if n.closed {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.users == 0 {
 		return nil, ErrClosed
 	}
-	memory, err := create(n.worker)
+	n.lockShards()
+	defer n.unlockShards()
+	memory, err := create(n.home.worker)
 	if err != nil {
 		return nil, err
 	}
@@ -57,25 +62,42 @@ func (a allocator) adopt(create func(*core.Worker) (*core.Memory, error)) (*Memo
 	return &Memory{node: n, memory: memory}, nil
 }
 
-// Bytes returns the memory.
-func (m *Memory) Bytes() []byte { return m.memory.Bytes() }
+// Bytes returns the memory, or nil after Close.
+func (m *Memory) Bytes() []byte {
+	if m.closed.Load() {
+		return nil
+	}
+	return m.memory.Bytes()
+}
 
 // Close revokes the memory's keys, and frees it if it came from Allocate. It
 // returns ucs.ErrBusy while a call needs it. Closing twice does nothing.
+//
+// A peer that then uses a key breaks its connection, as on any RDMA device: have
+// peers finish with the memory first.
 func (m *Memory) Close() error {
-	n := m.node
-	n.lock()
-	if m.closed {
-		n.unlock()
-		return nil
-	}
-	err := m.memory.Close()
-	if m.closed = err == nil; m.closed && m.shared {
-		n.shared--
-	}
-	n.unlock()
-	if err != nil {
+	if freed, err := m.free(); !freed {
 		return err
 	}
-	return n.release()
+	if m.shared.Load() {
+		m.node.services.Add(-1)
+	}
+	return m.node.release()
+}
+
+// free reports whether this call was the one that closed the memory.
+func (m *Memory) free() (bool, error) {
+	n := m.node
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if m.closed.Load() {
+		return false, nil
+	}
+	n.lockShards()
+	for _, s := range n.shards {
+		defer s.unlock() // it may have a peer to tell
+	}
+	err := m.memory.Close()
+	m.closed.Store(err == nil)
+	return err == nil, err
 }

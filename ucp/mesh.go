@@ -95,7 +95,9 @@ func (m *Mesh) Conn(rank int) *Conn {
 	if err == nil {
 		return p.conn
 	}
-	return m.node.brokenConn(err)
+	c := m.node.brokenConn(err)
+	c.local, c.remote = m.socket.Addr(), rankAddr(rank)
+	return c
 }
 
 func (m *Mesh) peer(rank int) (*meshPeer, error) {
@@ -110,10 +112,11 @@ func (m *Mesh) peer(rank int) (*meshPeer, error) {
 	if p := m.peers[rank]; p != nil {
 		return p, nil
 	}
-	c, err := m.node.newConn(m.socket.Addr(), rankAddr(rank))
+	c, err := m.node.newConn(false) // it takes calls before its transport is known
 	if err != nil {
 		return nil, err
 	}
+	c.local, c.remote = m.socket.Addr(), rankAddr(rank)
 	p := &meshPeer{conn: c, turn: make(chan struct{}, 1), connected: make(chan struct{})}
 	c.connect = func() { m.tasks.Go(func() { m.connect(rank, p) }) }
 	m.peers[rank] = p
@@ -145,18 +148,18 @@ func (p *meshPeer) endTurn(err error) error {
 }
 
 func (m *Mesh) admit(h *handshake, intro note) error {
-	if subtle.ConstantTimeCompare([]byte(intro.Secret), []byte(m.secret)) != 1 {
+	if subtle.ConstantTimeCompare([]byte(intro.name), []byte(m.secret)) != 1 {
 		return h.refuse(errNotMember)
 	}
-	p, err := m.peer(intro.Rank)
+	p, err := m.peer(intro.rank)
 	if err != nil {
 		return h.refuse(err)
 	}
 	if !p.takeTurn() {
-		return h.send("", note{Busy: true})
+		return h.send(note{kind: noteBusy})
 	}
-	if err = h.send("", note{}); err == nil {
-		err = h.consider(p.conn)
+	if err = h.send(note{}); err == nil {
+		_, err = h.consider(p.conn)
 	}
 	return p.endTurn(err)
 }
@@ -172,9 +175,9 @@ func (m *Mesh) connect(rank int, p *meshPeer) {
 	select {
 	case <-p.connected:
 	case p.turn <- struct{}{}:
-		m.node.lock()
+		p.conn.shard.lock()
 		p.conn.ep.Abort(fmt.Errorf("ucp: connect to rank %d: %w: %w", rank, ucs.ErrUnreachable, err))
-		m.node.unlock()
+		p.conn.shard.unlock()
 		<-p.turn
 	}
 }
@@ -226,7 +229,8 @@ func (m *Mesh) dial(ctx context.Context, rank int, address string, p *meshPeer) 
 	if !lower && !p.takeTurn() {
 		return errCrossed
 	}
-	return p.endTurn(h.propose(p.conn))
+	_, err = h.propose(p.conn)
+	return p.endTurn(err)
 }
 
 // Close stops listening, and closes all connections as Conn.Close does. Closing

@@ -87,12 +87,12 @@ func (m *Mesh) knock(ctx context.Context, address string) (*handshake, error) {
 }
 
 func (m *Mesh) knockAt(ctx context.Context, host, secret string) (*handshake, error) {
-	h, err := dialHandshake(ctx, host)
+	h, err := m.node.dialHandshake(ctx, host, note{name: secret, rank: m.rank})
 	if err != nil {
 		return nil, err
 	}
-	answer, err := h.introduce(note{Secret: secret, Rank: m.rank})
-	if err == nil && answer.Busy {
+	answer, err := h.ask()
+	if err == nil && answer.kind == noteBusy {
 		err = errCrossed
 	}
 	if err != nil {

@@ -21,16 +21,16 @@ type Received struct {
 	Len int
 }
 
-// Send sends buf under a tag. It returns when buf may be reused, which for more
-// than 8 KiB may be only after the peer has asked for the message. If it returns
-// its context's error, the message was not delivered, or the connection is broken.
+// Send sends buf under a tag. It returns when buf may be reused. That is only after
+// the peer has asked for the message if it is longer than 256 KiB or a quarter of
+// the peer's Window, and from a Memory may be so from 16 KiB. If it returns its
+// context's error, the message was not delivered, or the connection is broken.
 func (c *Conn) Send(ctx context.Context, tag uint64, buf []byte) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
 	w := c.begin()
-	defer c.end(w)
-	return c.await(ctx, w, c.ep.Send(tag, buf, &w.Request))
+	return c.finish(ctx, w, c.ep.Send(tag, buf, &w.Request))
 }
 
 // SendSync is Send, but returns only after a receive has matched the message.
@@ -39,8 +39,7 @@ func (c *Conn) SendSync(ctx context.Context, tag uint64, buf []byte) error {
 		return err
 	}
 	w := c.begin()
-	defer c.end(w)
-	return c.await(ctx, w, c.ep.SendSync(tag, buf, &w.Request))
+	return c.finish(ctx, w, c.ep.SendSync(tag, buf, &w.Request))
 }
 
 // Recv receives the oldest matching message into buf. Of one that is too long it
@@ -51,12 +50,13 @@ func (c *Conn) Recv(ctx context.Context, tag, mask uint64, buf []byte) (Received
 		return Received{}, err
 	}
 	w := c.begin()
-	defer c.end(w)
-	posted := c.inbox.Recv(tag, mask, buf, &w.Request)
-	if err := c.await(ctx, w, posted); err != nil {
-		return partial(w, err), err
+	err := c.await(ctx, w, c.inbox.Recv(tag, mask, buf, &w.Request))
+	var got Received
+	if err == nil || truncated(err) {
+		got = Received{w.Tag(), w.Len()}
 	}
-	return Received{w.Tag(), w.Len()}, nil
+	c.end(w)
+	return got, err
 }
 
 // RecvNew is Recv into a new slice as long as the message, up to limit bytes. It
@@ -76,18 +76,11 @@ func (c *Conn) RecvNew(ctx context.Context, tag, mask uint64, limit int) (uint64
 
 func truncated(err error) bool { return errors.Is(err, io.ErrShortBuffer) }
 
-func partial(w *waiter, err error) Received {
-	if truncated(err) {
-		return Received{w.Tag(), w.Len()}
-	}
-	return Received{}
-}
-
 // Probe describes the message that Recv would match now, if there is one.
 func (c *Conn) Probe(tag, mask uint64) (Received, bool) {
 	defer c.end(c.begin())
-	if c.node.poller == nil {
-		c.node.worker.Progress()
+	if c.shard.poller == nil {
+		c.shard.worker.Progress()
 	}
 	e, ok := c.inbox.Probe(tag, mask)
 	return Received{e.Tag, e.Len}, ok

@@ -1,41 +1,30 @@
 package ucp
 
 import (
+	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"net"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
-	"github.com/gouct/gouct/internal/spin"
 	"github.com/gouct/gouct/ucp/core"
 	"github.com/gouct/gouct/ucs"
 )
 
-// A node is one core.Worker, shared under a lock by all the connections and
-// memory of a Listener, Dialer or Mesh. It closes with the last of them.
+// A node is what the connections and memory of a Listener, Dialer or Mesh have
+// in common. It closes with the last of them.
 type node struct {
-	mu         sync.Mutex
-	contenders atomic.Int32 // goroutines that want mu, which a poller must let in
-	worker     *core.Worker
+	config   Config
+	tooSlow  error        // the cause when ConnectTimeout passes
+	home     *shard       // the first, and the only one that RDMA devices lock memory for
+	services atomic.Int32 // handlers and shared memories, which peers use without a call here
 
-	// Who makes progress: see wait.go.
-	poller, sleeper *waiter
-	parked, readied int
-	spawned         bool      // a handler's goroutine was started, and may need this thread
-	roused          bool      // the sleeper has been woken
-	turnStart       time.Time // when a caller last gave its thread up
-	policy          spin.Policy
-	keeper          keeper
-	spare           []*waiter
-
-	config Config
-	users  int
-	shared int // memories that peers may access
-	closed bool
+	mu     sync.Mutex // taken before any shard's
+	shards []*shard
+	users  int // zero once closed
 }
 
 // ErrClosed is returned by calls on, or interrupted by the closing of, a Conn,
@@ -60,91 +49,91 @@ func newNode(config Config) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
-	config.Handlers = maps.Clone(config.Handlers)
-	n := &node{config: config, users: 1}
-	if n.worker, err = core.NewWorker(config.core()); err != nil {
+	worker, err := core.NewWorker(config.core())
+	if err != nil {
 		return nil, err
 	}
-	n.keeper = keeper{nudge: make(chan struct{}, 1), gone: make(chan struct{}), tick: time.NewTimer(tickTime), ticking: true}
-	go n.keep()
+	n := &node{config: config, users: 1}
+	n.services.Store(int32(len(config.Handlers)))
+	n.tooSlow = fmt.Errorf("not connected within %v: %w", config.ConnectTimeout, context.DeadlineExceeded)
+	n.home = n.addShard(worker)
 	return n, nil
 }
 
-func (n *node) lock() {
-	if !n.mu.TryLock() {
-		n.contend()
-	}
+func (n *node) addShard(worker *core.Worker) *shard {
+	s := newShard(n, worker)
+	n.shards = append(n.shards, s)
+	go s.keep()
+	return s
 }
 
-func (n *node) contend() {
-	n.contenders.Add(1)
+// seat counts a new connection as a user, and returns its shard: the first, unless
+// it may spread. Then it gets one to itself if it can, and else the least crowded.
+func (n *node) seat(spread bool) (*shard, error) {
 	n.mu.Lock()
-	n.contenders.Add(-1)
-}
-
-// unlock ends a use of the worker, and sees to it that progress goes on.
-func (n *node) unlock() {
-	switch {
-	case n.poller != nil:
-	case n.sleeper != nil:
-		n.rouse() // what it armed may not cover what was just posted
-	case n.readied > 0:
-	case !n.keeper.ticking || !n.keeper.trusting && n.urgent():
-		n.callKeeper()
+	defer n.mu.Unlock()
+	if n.users == 0 {
+		return nil, ErrClosed
 	}
-	n.mu.Unlock()
+	s := n.home
+	if spread {
+		s = slices.MinFunc(n.shards, func(a, b *shard) int { return int(a.conns.Load() - b.conns.Load()) })
+		if s.conns.Load() > 0 && len(n.shards) < n.config.workers() {
+			n.lockShards()
+			worker, err := n.home.worker.Fork()
+			if n.unlockShards(); err == nil { // or it shares, as when descriptors are short
+				s = n.addShard(worker)
+			}
+		}
+	}
+	n.users++
+	s.conns.Add(1)
+	return s, nil
 }
 
-// locked runs a call that is not on the data path.
-func (n *node) locked(call func() error) error {
-	n.lock()
-	defer n.unlock()
-	return call()
+// lockShards stills all workers, for a change to what they share. n.mu is held.
+func (n *node) lockShards() {
+	for _, s := range n.shards {
+		s.lock()
+	}
+}
+
+func (n *node) unlockShards() {
+	for _, s := range n.shards {
+		s.mu.Unlock()
+	}
 }
 
 // retain adds a user, unless the node has closed.
-func (n *node) retain() error {
-	return n.locked(func() error {
-		if n.closed {
-			return ErrClosed
-		}
+func (n *node) retain() bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.users > 0 {
 		n.users++
-		return nil
-	})
+	}
+	return n.users > 0
 }
 
 // release drops a user.
-func (n *node) release() error {
-	n.lock()
-	if n.users--; n.users > 0 {
-		n.unlock()
+func (n *node) release() (err error) {
+	n.mu.Lock()
+	n.users--
+	last := n.users == 0
+	n.mu.Unlock()
+	if !last {
 		return nil
 	}
-	n.closed = true
-	n.worker.Wake()
-	signal(n.keeper.nudge)
-	n.mu.Unlock()
-	<-n.keeper.gone
-
-	n.lock()
-	defer n.mu.Unlock()
-	for n.sleeper != nil { // its request has ended, but it has yet to run
-		n.worker.Wake()
-		n.unlocked(runtime.Gosched)
+	for _, s := range n.shards {
+		s.stop()
 	}
-	return n.worker.Close()
+	n.lockShards()
+	defer n.unlockShards()
+	for _, s := range n.shards {
+		err = errors.Join(err, s.worker.Close())
+	}
+	return err
 }
 
-// unlocked lets go of the lock during a call.
-func (n *node) unlocked(call func()) {
-	n.mu.Unlock()
-	call()
-	n.lock()
-}
-
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
+func (n *node) connectContext(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, n.config.ConnectTimeout, n.tooSlow)
 }

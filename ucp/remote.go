@@ -35,10 +35,9 @@ func (c *Conn) Share(ctx context.Context, m *Memory) ([]byte, error) {
 	if err := c.awaitConnected(ctx, w); err != nil {
 		return nil, err
 	}
-	key, err := c.ep.Share(m.memory)
-	if err == nil && !m.shared {
-		m.shared = true
-		c.node.shared++
+	key, err := c.ep.Share(m.memory.In(c.shard.worker))
+	if err == nil && !m.shared.Swap(true) {
+		c.node.services.Add(1)
 	}
 	return key, err
 }
@@ -66,9 +65,13 @@ func (c *Conn) awaitConnected(ctx context.Context, w *waiter) error {
 
 // Flush returns when all earlier puts are visible at the peer.
 func (c *Conn) Flush(ctx context.Context) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
 	w := c.begin()
-	defer c.end(w)
-	return c.awaitOrLeave(ctx, w, c.ep.Flush(&w.Request))
+	err := c.awaitOrLeave(ctx, w, c.ep.Flush(&w.Request))
+	c.end(w)
+	return err
 }
 
 // Len returns the size of the memory.
@@ -76,7 +79,7 @@ func (m *Remote) Len() int { return m.memory.Len() }
 
 // Close releases the key; closing the connection does too.
 func (m *Remote) Close() error {
-	return m.conn.node.locked(func() error {
+	return m.conn.shard.locked(func() error {
 		m.memory.Close()
 		return nil
 	})
@@ -114,27 +117,26 @@ func (m *Remote) PutAll(ctx context.Context, spans []Span) error {
 type poster func(*core.Remote, []byte, uint64, *core.Request) error
 
 func (m *Remote) transferOne(ctx context.Context, span Span, post poster) error {
-	if err := checkAccess(ctx, span.Offset); err != nil {
-		return err
+	if ctx.Err() != nil || span.Offset < 0 {
+		return checkAccess(ctx, span.Offset)
 	}
 	c := m.conn
 	w := c.begin()
-	defer c.end(w)
-	return c.await(ctx, w, post(m.memory, span.Buf, uint64(span.Offset), &w.Request))
+	return c.finish(ctx, w, post(m.memory, span.Buf, uint64(span.Offset), &w.Request))
 }
 
 // maxInFlight is how many spans of one call are posted at a time.
 const maxInFlight = 64
 
 func (m *Remote) transfer(ctx context.Context, spans []Span, post poster) error {
-	c, n := m.conn, m.conn.node
-	n.lock()
-	defer n.unlock()
+	c, s := m.conn, m.conn.shard
+	s.lock()
+	defer s.unlock()
 	var flight [maxInFlight]*waiter
 	var first error
 	for posted, ended := 0, 0; ended < posted || posted < len(spans) && first == nil; {
 		if first == nil && posted < len(spans) && posted-ended < maxInFlight {
-			w, span := n.getWaiter(), spans[posted]
+			w, span := s.getWaiter(), spans[posted]
 			if first = checkAccess(ctx, span.Offset); first == nil {
 				if err := post(m.memory, span.Buf, uint64(span.Offset), &w.Request); err != nil {
 					first = c.await(ctx, w, err)
@@ -146,7 +148,7 @@ func (m *Remote) transfer(ctx context.Context, spans []Span, post poster) error 
 		}
 		w := flight[ended%maxInFlight]
 		first = cmp.Or(first, c.await(ctx, w, nil))
-		n.putWaiter(w)
+		s.putWaiter(w)
 		ended++
 	}
 	return first
@@ -201,16 +203,19 @@ func (m *Remote) WriteAt(buf []byte, offset int64) (int, error) {
 // and returns what the word held before. If it returns its context's error, the
 // operation may still take effect.
 func (m *Remote) Atomic(ctx context.Context, a uct.Atomic, offset int64) (old uint64, err error) {
-	if err := checkAccess(ctx, offset); err != nil {
-		return 0, err
+	if ctx.Err() != nil || offset < 0 {
+		return 0, checkAccess(ctx, offset)
 	}
 	c := m.conn
 	w := c.begin()
-	defer c.end(w)
-	if err := c.awaitOrLeave(ctx, w, m.memory.Atomic(a, uint64(offset), &w.Request)); err != nil {
-		return 0, err
+	if err = m.memory.Atomic(a, uint64(offset), &w.Request); !w.succeeded(err) {
+		err = c.awaitOrLeave(ctx, w, err)
 	}
-	return w.Value(), nil
+	if err == nil {
+		old = w.Value()
+	}
+	c.end(w)
+	return old, err
 }
 
 // FetchAdd is Atomic for adding to a 64-bit word.

@@ -17,22 +17,20 @@ var _ net.Conn = (*Conn)(nil)
 // peer died.
 func (c *Conn) Read(buf []byte) (int, error) {
 	w := c.begin()
-	defer c.end(w)
 	if c.reading.expired {
-		return 0, c.streamError("read", os.ErrDeadlineExceeded)
+		return c.finishStream(&c.reading, w, os.ErrDeadlineExceeded)
 	}
-	return c.awaitStream("read", &c.reading, w, c.ep.Read(buf, &w.Request))
+	return c.finishStream(&c.reading, w, c.ep.Read(buf, &w.Request))
 }
 
 // Write writes to the connection's byte stream. Concurrent Writes do not
 // interleave.
 func (c *Conn) Write(buf []byte) (int, error) {
 	w := c.begin()
-	defer c.end(w)
 	if c.writing.expired {
-		return 0, c.streamError("write", os.ErrDeadlineExceeded)
+		return c.finishStream(&c.writing, w, os.ErrDeadlineExceeded)
 	}
-	return c.awaitStream("write", &c.writing, w, c.ep.Write(buf, &w.Request))
+	return c.finishStream(&c.writing, w, c.ep.Write(buf, &w.Request))
 }
 
 // CloseWrite ends the stream in this direction, after the Writes before it. It
@@ -46,24 +44,27 @@ func (c *Conn) CloseWrite() error {
 	return nil
 }
 
-func (c *Conn) awaitStream(op string, d *deadline, w *waiter, posted error) (int, error) {
-	if posted != nil {
-		return 0, c.streamError(op, posted)
-	}
-	if w.expired = false; w.Pending() {
-		d.waiters = append(d.waiters, w)
-		c.node.wait(context.Background(), w)
-		i := slices.Index(d.waiters, w)
-		d.waiters = slices.Delete(d.waiters, i, i+1)
-	}
-	err := w.Err()
+// finishStream is finish for a call that obeys a deadline.
+func (c *Conn) finishStream(d *deadline, w *waiter, err error) (n int, _ error) {
 	if err == nil {
-		return w.Len(), nil
+		if w.expired = false; w.Pending() {
+			d.waiters = append(d.waiters, w)
+			c.shard.wait(context.Background(), w)
+			d.forget(w)
+		}
+		if n, err = w.Len(), w.Err(); err != nil && w.expired {
+			err = os.ErrDeadlineExceeded
+		}
 	}
-	if w.expired {
-		err = os.ErrDeadlineExceeded
+	if err != nil {
+		op := "write"
+		if d == &c.reading {
+			op = "read"
+		}
+		err = c.streamError(op, err)
 	}
-	return w.Len(), c.streamError(op, err)
+	c.end(w)
+	return n, err
 }
 
 func (c *Conn) streamError(op string, err error) error {
@@ -83,14 +84,14 @@ func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadlines(t, &c.
 func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadlines(t, &c.writing) }
 
 func (c *Conn) setDeadlines(t time.Time, deadlines ...*deadline) error {
-	n := c.node
-	n.lock()
-	defer n.mu.Unlock()
+	s := c.shard
+	s.lock()
+	defer s.mu.Unlock()
 	if c.closed != nil {
 		return c.streamError("set", ErrClosed)
 	}
 	for _, d := range deadlines {
-		d.set(n, t)
+		d.set(s, t)
 	}
 	return nil
 }
@@ -104,10 +105,19 @@ type deadline struct {
 	waiters []*waiter
 }
 
-func (d *deadline) set(n *node, t time.Time) {
+func (d *deadline) forget(w *waiter) {
+	last := len(d.waiters) - 1
+	if d.waiters[last] != w {
+		i := slices.Index(d.waiters, w)
+		copy(d.waiters[i:], d.waiters[i+1:])
+	}
+	d.waiters = d.waiters[:last]
+}
+
+func (d *deadline) set(s *shard, t time.Time) {
 	d.stop()
 	d.at, d.expired = t, false
-	d.check(n)
+	d.check(s)
 }
 
 func (d *deadline) stop() {
@@ -116,18 +126,20 @@ func (d *deadline) stop() {
 	}
 }
 
-func (d *deadline) check(n *node) {
+func (d *deadline) check(s *shard) {
+	if d.at.IsZero() {
+		return
+	}
 	switch left := time.Until(d.at); {
-	case d.at.IsZero():
 	case left <= 0:
 		d.expire()
 	case d.timer != nil:
 		d.timer.Reset(left)
 	default:
 		d.timer = time.AfterFunc(left, func() {
-			n.lock()
-			defer n.mu.Unlock()
-			d.check(n)
+			s.lock()
+			defer s.mu.Unlock()
+			d.check(s)
 		})
 	}
 }

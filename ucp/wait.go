@@ -8,7 +8,7 @@ import (
 	"github.com/gouct/gouct/ucp/core"
 )
 
-// A goroutine that must wait becomes the node's poller, displacing any other, so
+// A goroutine that must wait becomes the shard's poller, displacing any other, so
 // that on the fast path it finds its own answer. With nothing to do it turns
 // into the sleeper, which the netpoller wakes directly. Displaced waiters park
 // until their requests end. Nobody polls while waiters that were woken have yet to
@@ -27,58 +27,85 @@ type waiter struct {
 // maxSpare bounds what a burst of calls leaves behind.
 const maxSpare = 1024
 
-func (n *node) getWaiter() *waiter {
-	if last := len(n.spare) - 1; last >= 0 {
-		w := n.spare[last]
-		n.spare = n.spare[:last]
+func (s *shard) getWaiter() *waiter {
+	if last := len(s.spare) - 1; last >= 0 {
+		w := s.spare[last]
+		s.spare = s.spare[:last]
 		return w
 	}
-	return n.newWaiter()
+	return s.newWaiter()
 }
 
-func (n *node) newWaiter() *waiter {
+func (s *shard) newWaiter() *waiter {
 	w := &waiter{wakeup: make(chan struct{}, 1)}
 	w.wake = func(*core.Request) {
-		if n.sleeper == w {
-			n.worker.Wake()
+		if s.sleeper == w {
+			s.worker.Wake()
 		} else if w.parked && !w.readied {
 			w.readied = true
-			n.readied++
+			s.readied++
 			signal(w.wakeup)
 		}
 	}
 	return w
 }
 
+// reserve keeps w from being the next call's waiter too.
+func (s *shard) reserve(w *waiter) {
+	if w == s.next {
+		s.next = s.getWaiter()
+	}
+}
+
 // putWaiter keeps a waiter for reuse, unless its request was left to end alone.
-func (n *node) putWaiter(w *waiter) {
-	if !w.Pending() && len(n.spare) < maxSpare {
+func (s *shard) putWaiter(w *waiter) {
+	s.reserve(w)
+	if !w.Pending() && len(s.spare) < maxSpare {
 		w.Release()
-		n.spare = append(n.spare, w)
+		s.spare = append(s.spare, w)
 	}
 }
 
 // wait returns when w's request or ctx has ended. The lock is held at both ends.
-func (n *node) wait(ctx context.Context, w *waiter) {
-	if n.keeper.waits++; n.users > 2 && n.keeper.waits%waitsPerLook == 0 {
-		n.shareThread()
+func (s *shard) wait(ctx context.Context, w *waiter) {
+	if s.keeper.waits++; s.keeper.waits%waitsPerLook == 0 && s.conns.Load() > 1 {
+		s.reserve(w)
+		s.shareThread()
 	}
-	if n.readied == 0 {
-		n.poller = w
+	if s.readied == 0 && s.worker.Progress() > 0 && !w.Pending() {
+		return
 	}
-	if n.sleeper != nil {
-		n.rouse()
+	s.reserve(w)
+	if s.readied == 0 {
+		s.poller = w
+	}
+	if s.sleeper != nil {
+		s.rouse()
 	}
 	for w.Pending() && ctx.Err() == nil {
-		if n.poller == w {
-			n.poll(ctx, w)
+		if s.poller == w {
+			s.poll(ctx, w)
 		} else {
-			n.park(ctx, w)
+			s.park(ctx, w)
 		}
 	}
-	if n.poller == w {
-		n.poller = nil
+	if s.poller == w {
+		s.poller = nil
 	}
+}
+
+// waitFor reports whether w's request ended within timeout. It waits in parts, and
+// looks after each, so that the peer is not blamed for a pause of this process.
+func (s *shard) waitFor(timeout time.Duration, w *waiter) bool {
+	const parts = 4
+	for part := 0; part < parts && w.Pending(); part++ {
+		ctx, cancel := context.WithTimeout(context.Background(), timeout/parts)
+		s.wait(ctx, w)
+		if cancel(); w.Pending() {
+			s.worker.Progress()
+		}
+	}
+	return !w.Pending()
 }
 
 const (
@@ -90,94 +117,94 @@ const (
 // shareThread lets the goroutines of other connections run. A caller whose answers
 // all come while it polls would otherwise starve them until it is preempted, and
 // the connections would take turns instead of overlapping.
-func (n *node) shareThread() {
-	if time.Since(n.turnStart) > turnTime {
-		n.turnStart = time.Now()
-		n.readied++ // so that they post and park, and this one polls for all
-		n.unlocked(runtime.Gosched)
-		n.readied--
+func (s *shard) shareThread() {
+	if time.Since(s.turnStart) > turnTime {
+		s.turnStart = time.Now()
+		s.readied++ // so that they post and park, and this one polls for all
+		s.unlocked(runtime.Gosched)
+		s.readied--
 	}
 }
 
 // poll makes progress until w's wait is over, or it is not the poller any more.
-// The keeper's wait ends with the node.
-func (n *node) poll(ctx context.Context, w *waiter) {
-	idle, isKeeper := n.policy.Begin(), w == &n.keeper.waiter
-	for n.poller == w && (w.Pending() || isKeeper && !n.closed) && ctx.Err() == nil {
+// The keeper's wait ends with the shard.
+func (s *shard) poll(ctx context.Context, w *waiter) {
+	idle, isKeeper := s.policy.Begin(), w == &s.keeper.waiter
+	for s.poller == w && (w.Pending() || isKeeper && !s.stopped) && ctx.Err() == nil {
 		switch {
-		case n.readied > 0:
-			n.poller = nil
-		case n.worker.Progress() > 0:
+		case s.readied > 0:
+			s.poller = nil
+		case s.worker.Progress() > 0:
 			idle.Worked()
 			if !w.Pending() && !isKeeper {
 				return
 			}
-			if n.spawned {
-				n.spawned = false
-				n.unlocked(runtime.Gosched)
+			if s.spawned {
+				s.spawned = false
+				s.unlocked(runtime.Gosched)
 			}
 		case idle.Again():
-		case idle.Patient() && (!isKeeper || n.urgent()):
-			n.unlocked(idle.Yield)
-		case n.sleeper != nil: // it has been woken, and will poll
-			n.poller = nil
-		case n.worker.Arm():
-			n.sleep(ctx, w)
+		case idle.Patient() && (!isKeeper || s.urgent()):
+			s.unlocked(idle.Yield)
+		case s.sleeper != nil: // it has been woken, and will poll
+			s.poller = nil
+		case s.worker.Arm():
+			s.sleep(ctx, w)
 			idle.Woke()
-			if isKeeper && n.roused && !n.urgent() {
+			if isKeeper && s.roused && !s.urgent() {
 				return // a caller is about, and would only be in its way
 			}
 		}
-		if n.contenders.Load() > 0 {
-			n.unlocked(n.giveWay)
+		if s.contenders.Load() > 0 {
+			s.unlocked(s.giveWay)
 		}
 	}
 }
 
 // giveWay waits a moment for a contender to take the lock.
-func (n *node) giveWay() {
+func (s *shard) giveWay() {
 	for range 256 {
-		if n.contenders.Load() == 0 {
+		if s.contenders.Load() == 0 {
 			return
 		}
 	}
 	runtime.Gosched()
 }
 
-func (n *node) sleep(ctx context.Context, w *waiter) {
-	n.poller, n.sleeper, n.roused, w.Done = nil, w, false, w.wake
-	n.mu.Unlock()
-	_ = n.worker.Sleep(ctx) // the caller looks at ctx, and after any other error polls
-	n.lock()
-	if n.sleeper, w.Done = nil, nil; n.poller == nil {
-		n.poller = w
+func (s *shard) sleep(ctx context.Context, w *waiter) {
+	s.poller, s.sleeper, s.roused, w.Done = nil, w, false, w.wake
+	s.mu.Unlock()
+	_ = s.worker.Sleep(ctx) // the caller looks at ctx, and after any other error polls
+	s.lock()
+	if s.sleeper, w.Done = nil, nil; s.poller == nil {
+		s.poller = w
 	}
 }
 
 // rouse wakes the sleeper because a caller is using the worker.
-func (n *node) rouse() {
-	if !n.roused {
-		n.roused = true
-		n.worker.Wake()
+func (s *shard) rouse() {
+	if !s.roused {
+		s.roused = true
+		s.worker.Wake()
 	}
 }
 
 // attended reports whether somebody makes progress, or is about to.
-func (n *node) attended() bool { return n.poller != nil || n.sleeper != nil || n.readied > 0 }
+func (s *shard) attended() bool { return s.poller != nil || s.sleeper != nil || s.readied > 0 }
 
-func (n *node) park(ctx context.Context, w *waiter) {
-	if !n.attended() {
-		n.poller = w
+func (s *shard) park(ctx context.Context, w *waiter) {
+	if !s.attended() {
+		s.poller = w
 		return
 	}
 	w.Done, w.parked = w.wake, true
-	n.parked++
-	n.mu.Unlock()
+	s.parked++
+	s.mu.Unlock()
 	w.block(ctx)
-	n.lock()
-	n.parked--
+	s.lock()
+	s.parked--
 	if w.readied {
-		n.readied--
+		s.readied--
 	}
 	w.Done, w.parked, w.readied = nil, false, false
 }
@@ -191,92 +218,5 @@ func (w *waiter) block(ctx context.Context) {
 	select {
 	case <-w.wakeup:
 	case <-done:
-	}
-}
-
-// The keeper is the goroutine that makes progress when no caller does. Waking it
-// costs far more than a message, so it is called at once only if somebody depends
-// on it and callers have not been coming back by themselves. Otherwise it looks
-// in after a tick.
-type keeper struct {
-	waiter      waiter
-	nudge, gone chan struct{}
-	tick        *time.Timer
-	ticking     bool
-	trusting    bool // it has been nudged, or callers come back often
-	waits       int  // since the last tick
-	doubts      int  // ticks for which callers are not trusted, since they left a waiter stranded
-}
-
-const (
-	tickTime = time.Millisecond
-	// trustedWaits in a tick leave gaps no longer than the keeper takes to wake.
-	trustedWaits = 20
-	// doubtTicks makes stranded waiters too rare to matter.
-	doubtTicks = 1000
-)
-
-// urgent reports whether anybody would notice a tick without progress.
-func (n *node) urgent() bool { return n.parked+n.shared+len(n.config.Handlers) > 0 }
-
-func (n *node) callKeeper() {
-	k := &n.keeper
-	if !k.ticking && !n.closed {
-		k.ticking = true
-		k.tick.Reset(tickTime)
-	}
-	if !k.trusting && n.urgent() {
-		k.trusting = true
-		signal(k.nudge)
-	}
-}
-
-func (n *node) keep() {
-	k := &n.keeper
-	defer close(k.gone)
-	for ticked := false; ; {
-		select {
-		case <-k.nudge:
-			ticked = false
-		case <-k.tick.C:
-			ticked = true
-		}
-		n.lock()
-		if n.closed {
-			k.tick.Stop()
-			n.mu.Unlock()
-			return
-		}
-		n.lookIn(ticked)
-		n.unlock()
-	}
-}
-
-// foundStranded reports whether a parked waiter's answer had come, with nobody
-// there to see it.
-func (n *node) foundStranded() bool {
-	return n.parked > 0 && !n.attended() && n.worker.Progress() > 0 && n.readied > 0
-}
-
-func (n *node) lookIn(ticked bool) {
-	k := &n.keeper
-	abandoned := ticked && k.waits == 0
-	if ticked && n.foundStranded() {
-		k.doubts = doubtTicks
-	}
-	k.trusting = k.waits >= trustedWaits && k.doubts == 0
-	if ticked {
-		k.ticking, k.waits, k.doubts = false, 0, max(0, k.doubts-1)
-	}
-	if n.attended() || !abandoned && !n.urgent() {
-		return
-	}
-	n.poller = &k.waiter
-	k.tick.Stop()
-	k.ticking = true // no tick is needed while it polls
-	n.poll(context.Background(), &k.waiter)
-	k.ticking = false
-	if n.poller == &k.waiter {
-		n.poller = nil
 	}
 }

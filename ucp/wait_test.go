@@ -3,7 +3,10 @@
 package ucp
 
 import (
+	"runtime"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -12,36 +15,72 @@ import (
 	"github.com/gouct/gouct/uct/self"
 )
 
-func TestKeeperStopsTrustingCallersThatStrandAWaiter(t *testing.T) {
+// loopback returns a shard without a keeper, and two endpoints of it that are
+// connected to each other.
+func loopback(t *testing.T) (s *shard, from, to *core.Endpoint) {
 	worker, err := core.NewWorker(core.Config{Transports: []uct.Transport{self.Transport{}}})
 	require.NoError(t, err)
-	defer func() { require.NoError(t, worker.Close()) }()
-	from, to := worker.NewEndpoint(core.EndpointConfig{}), worker.NewEndpoint(core.EndpointConfig{})
+	t.Cleanup(func() { require.NoError(t, worker.Close()) })
+	from, to = worker.NewEndpoint(core.EndpointConfig{}), worker.NewEndpoint(core.EndpointConfig{})
 	fromOffer, err := from.Offer("self")
 	require.NoError(t, err)
 	toOffer, err := to.Offer("self")
 	require.NoError(t, err)
 	require.NoError(t, from.Connect(toOffer))
 	require.NoError(t, to.Connect(fromOffer))
+	return &shard{node: new(node), worker: worker}, from, to
+}
 
+// answered returns a waiter whose answer the next poll finds.
+func answered(t *testing.T, s *shard, from, to *core.Endpoint) *waiter {
+	w := s.newWaiter()
+	require.NoError(t, to.Read(make([]byte, 1), &w.Request))
+	require.NoError(t, from.Write([]byte{1}, new(core.Request)))
+	require.True(t, w.Pending())
+	return w
+}
+
+func TestACallerWhoseAnswersKeepComingLetsOthersRun(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	s, from, to := loopback(t)
+	s.conns.Store(2)
+	s.lock()
+	defer s.mu.Unlock()
+	var ran atomic.Bool
+	go ran.Store(true)
+	for range 5 { // the scheduler may resume a goroutine that yields at once
+		s.turnStart = time.Now().Add(-2 * turnTime)
+		for range waitsPerLook {
+			s.wait(t.Context(), answered(t, s, from, to))
+		}
+	}
+	require.True(t, ran.Load())
+}
+
+func TestAnAnswerCountsThoughThisProcessMissedItsTimeout(t *testing.T) {
+	s, from, to := loopback(t)
+	s.lock()
+	defer s.mu.Unlock()
+	require.True(t, s.waitFor(0, answered(t, s, from, to)))
+}
+
+func TestKeeperStopsTrustingCallersThatStrandAWaiter(t *testing.T) {
 	// The test plays the keeper, and callers that come back often.
-	n := &node{worker: worker}
+	s, from, to := loopback(t)
 	tick := func() {
-		n.keeper.waits = trustedWaits
-		n.lookIn(true)
+		s.keeper.waits = trustedWaits
+		s.lookIn(true)
 	}
 	tick()
-	require.True(t, n.keeper.trusting)
+	require.True(t, s.keeper.trusting)
 
-	w := n.newWaiter()
-	require.NoError(t, to.Read(make([]byte, 1), &w.Request))
-	w.Done, w.parked, n.parked = w.wake, true, 1
-	require.NoError(t, from.Write([]byte{1}, new(core.Request)))
+	w := answered(t, s, from, to)
+	w.Done, w.parked, s.parked = w.wake, true, 1
 	tick()
 	require.True(t, w.readied)
 	for range doubtTicks {
-		require.False(t, n.keeper.trusting)
+		require.False(t, s.keeper.trusting)
 		tick()
 	}
-	require.True(t, n.keeper.trusting, "the doubt wears off")
+	require.True(t, s.keeper.trusting, "the doubt wears off")
 }
