@@ -4,11 +4,15 @@ package ucp_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"sync"
 	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/uct"
@@ -101,6 +105,29 @@ func BenchmarkTaggedRoundTrip(b *testing.B) {
 				})
 			}
 			inParallel(b, steps)
+		})
+	}
+}
+
+// BenchmarkDial times connecting until a byte has gone each way, and then closing.
+func BenchmarkDial(b *testing.B) {
+	for _, c := range contenders {
+		b.Run(c.name, func(b *testing.B) {
+			s, d := startServer(b, c.network), &ucp.Dialer{Config: ucp.Config{Transports: c.transports}}
+			s.dial(b, d, echoStream) // keeps the transport open
+			var dialing, closing time.Duration
+			for buf := make([]byte, 1); b.Loop(); {
+				start := time.Now()
+				conn, err := s.connect(context.Background(), d)
+				require.NoError(b, err)
+				_, written := conn.Write([]byte{echoByte})
+				_, read := conn.Read(buf)
+				connected := time.Now()
+				require.NoError(b, errors.Join(written, read, conn.Close()))
+				dialing, closing = dialing+connected.Sub(start), closing+time.Since(connected)
+			}
+			b.ReportMetric(float64(dialing)/float64(b.N), "ns/dial")
+			b.ReportMetric(float64(closing)/float64(b.N), "ns/close")
 		})
 	}
 }

@@ -40,6 +40,7 @@ const (
 	echoStream = iota
 	sinkStream
 	echoTags
+	echoByte // and nothing more
 )
 
 // serve is the server process. It ends with its parent.
@@ -76,8 +77,13 @@ func serveConn(c net.Conn) {
 	if _, err := c.Read(mode[:]); err != nil {
 		return
 	}
-	if mode[0] == echoTags {
+	switch mode[0] {
+	case echoTags:
 		echo(c.(*ucp.Conn))
+		return
+	case echoByte:
+		_, _ = c.Write(mode[:]) // the client checks
+		_, _ = c.Read(mode[:])
 		return
 	}
 	for buf := make([]byte, 1<<20); ; {
@@ -110,13 +116,15 @@ func startServer(tb testing.TB, network string, env ...string) server {
 	return server{cmd.Process, network, strings.TrimSpace(address)}
 }
 
-func (s server) dial(tb testing.TB, d *ucp.Dialer, mode byte) (c net.Conn) {
-	var err error
+func (s server) connect(ctx context.Context, d *ucp.Dialer) (net.Conn, error) {
 	if s.network == "ucp" {
-		c, err = d.Dial(testbed.Context(tb), s.address)
-	} else {
-		c, err = net.Dial(s.network, s.address)
+		return d.DialContext(ctx, "", s.address)
 	}
+	return net.Dial(s.network, s.address)
+}
+
+func (s server) dial(tb testing.TB, d *ucp.Dialer, mode byte) net.Conn {
+	c, err := s.connect(testbed.Context(tb), d)
 	require.NoError(tb, err)
 	tb.Cleanup(func() { _ = c.Close() })
 	_, err = c.Write([]byte{mode})
@@ -162,14 +170,23 @@ func TestAStoppedPeerHoldsUpNeitherCancelNorClose(t *testing.T) {
 	config := ucp.Config{CancelTimeout: 20 * time.Millisecond, CloseTimeout: 20 * time.Millisecond}
 	eachDialer(t, config, func(t *testing.T, d *ucp.Dialer) {
 		s := startServer(t, "ucp")
-		sender, closer := s.dial(t, d, echoTags).(*ucp.Conn), s.dial(t, d, echoTags)
+		sender, closer, filler := s.dial(t, d, echoTags).(*ucp.Conn), s.dial(t, d, echoTags).(*ucp.Conn), s.dial(t, d, echoTags)
 		require.NoError(t, s.Signal(syscall.SIGSTOP))
 		_, err := syscall.Wait4(s.Pid, nil, syscall.WUNTRACED, nil)
 		require.NoError(t, err)
 		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 		defer cancel()
 		require.ErrorIs(t, sender.Send(ctx, 1, make([]byte, 1<<20)), context.DeadlineExceeded)
-		require.ErrorContains(t, closer.Close(), "did not confirm")
+		if closer.Path().Transport == "tcp" {
+			require.ErrorContains(t, closer.Close(), "did not confirm")
+			return
+		}
+		require.NoError(t, closer.Close(), "all is in memory that the peer maps")
+		for err = nil; err == nil; {
+			require.NoError(t, filler.SetWriteDeadline(time.Now().Add(20*time.Millisecond)))
+			_, err = filler.Write([]byte{1})
+		}
+		require.ErrorContains(t, filler.Close(), "did not confirm", "the goodbye finds no room")
 	})
 }
 

@@ -9,10 +9,12 @@ import (
 )
 
 // parting is the exchange of goodbyes that makes closing lose nothing: once the
-// peer's has arrived, it has all that was sent before ours.
+// peer's has arrived, it has all that was sent before ours. Where messages are
+// written into memory that the peer maps, it has them without saying so.
 type parting struct {
 	request     *Request
 	said, heard bool
+	delivered   bool  // the peer has everything
 	early       bool  // the peer's came before Commit
 	cause       error // of whichever side began
 	flush       Request
@@ -69,6 +71,20 @@ func (ep *Endpoint) sayGoodbye() {
 	if p := &ep.parting; !p.said {
 		p.said = true
 		ep.tell(control{kind: ctlGoodbye, a: flag(p.heard)})
+		if ep.transport.mapsPeers() {
+			ep.hangUp()
+		}
+	}
+}
+
+// hangUp ends the endpoint once its goodbye has left.
+func (ep *Endpoint) hangUp() {
+	if p := &ep.parting; p.sent.Done == nil {
+		p.sent.Done = func(err error) {
+			p.delivered = p.delivered || err == nil
+			ep.end(cmp.Or(err, p.cause))
+		}
+		ep.tell(control{kind: ctlHangUp})
 	}
 }
 
@@ -77,7 +93,7 @@ func (ep *Endpoint) hearGoodbye(isReply bool) {
 	if p.early = ep.phase < open; p.early || p.heard {
 		return
 	}
-	p.heard, p.cause = true, cmp.Or(p.cause, ErrPeerClosed)
+	p.heard, p.delivered, p.cause = true, true, cmp.Or(p.cause, ErrPeerClosed)
 	if isReply {
 		ep.end(nil)
 		return
@@ -86,11 +102,10 @@ func (ep *Endpoint) hearGoodbye(isReply bool) {
 	ep.stop(ErrPeerClosed)
 	ep.abortTransfers(ErrPeerClosed)
 	ep.abortTickets(ErrPeerClosed)
-	p.sent.Done = ep.end
 	p.linger = ep.w.uct.NewTimer(func() { ep.end(nil) })
 	p.linger.Reset(lingerTime)
 	ep.sayGoodbye()
-	ep.tell(control{kind: ctlHangUp})
+	ep.hangUp()
 }
 
 func (p *parting) end(err error) {
@@ -98,7 +113,7 @@ func (p *parting) end(err error) {
 		p.linger.Stop()
 	}
 	if r := p.request; r != nil {
-		if p.request = nil; !p.heard && r.ep.committed() {
+		if p.request = nil; !p.delivered && r.ep.committed() {
 			r.err = err
 		}
 		r.finish()
