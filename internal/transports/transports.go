@@ -1,32 +1,57 @@
 // Package transports lists every transport with its default settings, for the
-// commands. Each transport adds itself from a file of its own.
+// commands.
 package transports
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 
+	"github.com/gouct/gouct/devx"
+	"github.com/gouct/gouct/mlx5sim"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/mlx5"
+	"github.com/gouct/gouct/uct/self"
+	"github.com/gouct/gouct/uct/shm"
+	"github.com/gouct/gouct/uct/tcp"
+	"github.com/gouct/gouct/uct/verbs"
+	"github.com/gouct/gouct/uct/xdp"
 )
 
-var all []uct.Transport
-
-// All returns the transports, by name.
+// All returns the transports, by name. The mlx5 ones have this machine's cards,
+// and one model adapter for the process.
 func All() []uct.Transport {
-	return slices.SortedFunc(slices.Values(all), func(a, b uct.Transport) int { return cmp.Compare(a.Name(), b.Name()) })
+	hardware := mlx5.Hardware{Sim: openModel}
+	return []uct.Transport{
+		mlx5.Transport{Hardware: hardware}, verbs.Transport{}, self.Transport{}, shm.Transport{}, tcp.Transport{},
+		mlx5.UD{Hardware: hardware}, verbs.UD{}, xdp.Transport{},
+	}
+}
+
+var modelAdapter = sync.OnceValues(func() (*mlx5sim.Adapter, error) {
+	return mlx5sim.NewFabric(mlx5sim.FabricConfig{}).NewAdapter(mlx5sim.Config{})
+})
+
+func openModel() (devx.Driver, error) {
+	adapter, err := modelAdapter()
+	if err != nil {
+		return nil, err
+	}
+	return adapter.Open()
 }
 
 // ucxNames are UCX's names for transports that have another here.
 var ucxNames = map[string]string{
-	"posix": "shm", "sysv": "shm", "cma": "shm", "mm": "shm", "sm": "shm",
+	"posix": "shm", "sysv": "shm", "cma": "shm", "knem": "shm", "xpmem": "shm", "mm": "shm", "sm": "shm",
 	"rc_x": "rc_mlx5", "rc_v": "rc_verbs", "ud_x": "ud_mlx5", "ud_v": "ud_verbs",
 }
 
 // Find returns the transport with the given name, ours or UCX's, in any case.
 func Find(name string) (uct.Transport, error) {
-	wanted := strings.ToLower(name)
+	wanted := strings.ToLower(strings.TrimSpace(name))
 	wanted = cmp.Or(ucxNames[wanted], wanted)
 	var names []string
 	for _, t := range All() {
@@ -36,6 +61,15 @@ func Find(name string) (uct.Transport, error) {
 		names = append(names, t.Name())
 	}
 	return nil, fmt.Errorf("there is no transport %q: choose from %s", name, strings.Join(names, ", "))
+}
+
+// Devices is the transport's own method, but with an error if it has none.
+func Devices(t uct.Transport) ([]uct.Device, error) {
+	devices, err := t.Devices()
+	if err == nil && len(devices) == 0 {
+		err = errors.New("this machine has no device for it")
+	}
+	return devices, err
 }
 
 // OnlyByName reports whether opening the transport changes the machine, so that
@@ -51,4 +85,22 @@ func Models(t uct.Transport) (names []string) {
 		}
 	}
 	return names
+}
+
+// IsModel reports whether some transport has a software model of that name, in
+// any case.
+func IsModel(device string) bool {
+	return slices.ContainsFunc(All(), func(t uct.Transport) bool {
+		return slices.ContainsFunc(Models(t), func(model string) bool { return strings.EqualFold(model, device) })
+	})
+}
+
+// WithTagOffload returns the transport with its device matching tagged messages.
+func WithTagOffload(t uct.Transport) (uct.Transport, error) {
+	rc, ok := t.(mlx5.Transport)
+	if !ok {
+		return nil, fmt.Errorf("only rc_mlx5 offloads tag matching, not %s: %w", t.Name(), errors.ErrUnsupported)
+	}
+	rc.TagOffload = true
+	return rc, nil
 }
