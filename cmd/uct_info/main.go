@@ -18,6 +18,7 @@ import (
 const usage = `Lists gouct's transports, devices and limits, and why any is unusable.
 
 Usage: uct_info [-x TRANSPORT] [--json]
+
 `
 
 func main() {
@@ -35,10 +36,10 @@ func run(args []string, stdout io.Writer) error {
 	flags.BoolP("devices", "d", false, "list the devices, as ucx_info -d does; this is the default")
 	switch err := flags.Parse(args); {
 	case errors.Is(err, pflag.ErrHelp):
-		_, err := io.WriteString(stdout, usage)
+		_, err := io.WriteString(stdout, usage+flags.FlagUsages())
 		return err
 	case err != nil:
-		return err
+		return fmt.Errorf("%w\nRun uct_info -h for the flags", err)
 	case flags.NArg() > 0:
 		return fmt.Errorf("%q is not a flag: to choose a transport, use -x", flags.Arg(0))
 	}

@@ -26,6 +26,15 @@ func TestJSONGivesLimits(t *testing.T) {
 	require.Contains(t, self.Abilities.Atomic64, "cswap")
 }
 
+func TestTagOffloadIsListedWhereItCanExist(t *testing.T) {
+	testenv.CheckLeaks(t)
+	for name, listed := range map[string]bool{"rc_mlx5": true, "self": false} {
+		var out strings.Builder
+		require.NoError(t, run([]string{"-x", name}, &out))
+		require.Equal(t, listed, strings.Contains(out.String(), " 63 receives; short "), out.String())
+	}
+}
+
 // broken has a device that is known not to work, and one that fails to open.
 type broken struct{ uct.Transport }
 

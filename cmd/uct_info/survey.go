@@ -46,6 +46,15 @@ type abilities struct {
 	ConnectToInterface  bool     `json:"connect_to_interface"`
 	NeedsTargetProgress bool     `json:"needs_target_progress"`
 	PeerTimeout         float64  `json:"peer_timeout_sec"`
+	// TagOffload is nil on a transport that never has it.
+	TagOffload *tagOffload `json:"tag_offload,omitempty"`
+}
+
+type tagOffload struct {
+	Unusable      string `json:"unusable,omitempty"`
+	Eager         limits `json:"eager"`
+	MaxRendezvous int    `json:"max_rendezvous"`
+	MaxReceives   int    `json:"max_receives"`
 }
 
 type limits struct {
@@ -72,18 +81,15 @@ func survey(chosen []uct.Transport) machine {
 
 func surveyTransport(t uct.Transport) transport {
 	found := transport{Name: t.Name(), Devices: []device{}}
-	devices, err := t.Devices()
-	switch {
-	case err != nil:
+	devices, err := transports.Devices(t)
+	if err != nil {
 		found.Unusable = err.Error()
-	case len(devices) == 0:
-		found.Unusable = "this machine has no device for it"
 	}
 	for _, d := range devices {
 		entry := device{Name: d.Name, Description: d.Description, Model: d.Model}
 		err := d.Unusable
 		if err == nil && !transports.OnlyByName(t) {
-			entry.Abilities, err = try(t, d.Name)
+			entry.Abilities, err = surveyDevice(t, d.Name)
 		}
 		if err != nil {
 			entry.Unusable = err.Error()
@@ -93,29 +99,48 @@ func surveyTransport(t uct.Transport) transport {
 	return found
 }
 
-// try opens an interface, since nothing less shows that a device works.
-func try(t uct.Transport, device string) (_ *abilities, err error) {
-	domain, err := t.Open(device)
+func surveyDevice(t uct.Transport, device string) (*abilities, error) {
+	a, err := try(t, device)
 	if err != nil {
 		return nil, err
 	}
-	defer func() { err = errors.Join(err, domain.Close()) }()
-	worker, err := uct.NewWorker()
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, worker.Close()) }()
-	iface, err := domain.OpenInterface(worker, uct.InterfaceConfig{})
-	if err != nil {
-		return nil, err
-	}
-	a := iface.Attributes()
 	return &abilities{
 		Am: limits(a.Am), Put: limits(a.Put), Get: limits(a.Get), MaxAmHeader: a.MaxAmHeader,
 		Atomic32: atomicNames(a.Atomic32), Atomic64: atomicNames(a.Atomic64), CPUAtomics: a.CPUAtomics,
 		ConnectToInterface: a.ConnectToInterface, NeedsTargetProgress: a.NeedsTargetProgress,
-		PeerTimeout: a.PeerTimeout.Seconds(),
+		PeerTimeout: a.PeerTimeout.Seconds(), TagOffload: surveyTags(t, device),
 	}, nil
+}
+
+func surveyTags(t uct.Transport, device string) *tagOffload {
+	offloading, err := transports.WithTagOffload(t)
+	if err != nil {
+		return nil
+	}
+	a, err := try(offloading, device)
+	if err != nil {
+		return &tagOffload{Unusable: err.Error()}
+	}
+	return &tagOffload{Eager: limits(a.Tag.Limits), MaxRendezvous: a.Tag.MaxRendezvous, MaxReceives: a.Tag.MaxReceives}
+}
+
+// try opens an interface, since nothing less shows that a device works.
+func try(t uct.Transport, device string) (none uct.Attributes, err error) {
+	domain, err := t.Open(device)
+	if err != nil {
+		return none, err
+	}
+	defer func() { err = errors.Join(err, domain.Close()) }()
+	worker, err := uct.NewWorker()
+	if err != nil {
+		return none, err
+	}
+	defer func() { err = errors.Join(err, worker.Close()) }()
+	iface, err := domain.OpenInterface(worker, uct.InterfaceConfig{})
+	if err != nil {
+		return none, err
+	}
+	return iface.Attributes(), nil
 }
 
 func atomicNames(set uct.AtomicSet) []string {

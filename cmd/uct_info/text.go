@@ -55,10 +55,20 @@ func (a *abilities) String() string {
 	}
 	text += field("connects to", either(a.ConnectToInterface, "an interface or an endpoint", "an endpoint")) +
 		field("target", either(a.NeedsTargetProgress, "must make progress", "need not make progress"))
+	if a.TagOffload != nil {
+		text += field("tag offload", a.TagOffload.String())
+	}
 	if a.PeerTimeout > 0 {
 		text += field("peer timeout", fmt.Sprintf("%.3g s", a.PeerTimeout))
 	}
 	return text
+}
+
+func (t *tagOffload) String() string {
+	if t.Unusable != "" {
+		return "unusable: " + t.Unusable
+	}
+	return fmt.Sprintf("%d receives; %v; rendezvous %s", t.MaxReceives, t.Eager, byteCount(t.MaxRendezvous))
 }
 
 func (l limits) String() string {
