@@ -25,11 +25,15 @@ const greetingTimeout = 10 * time.Second
 
 // Serve closes ln once a client has greeted it, and serves that client until it
 // has finished. Other connections are dropped, and hold nothing up.
-func (sv Server) Serve(ln net.Listener) (err error) {
+func (sv Server) Serve(ln net.Listener) error {
 	c, err := acceptClient(ln)
 	if err != nil {
 		return err
 	}
+	return sv.serve(c)
+}
+
+func (sv Server) serve(c *control) (err error) {
 	defer func() { err = errors.Join(err, c.close()) }()
 	if sv.Accepted != nil {
 		sv.Accepted(c.conn.RemoteAddr())
