@@ -7,7 +7,9 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
+	"github.com/spf13/pflag"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
@@ -55,11 +57,24 @@ func (l batchLine) apply(j job) (job, error) {
 		return j, fmt.Errorf("the line must start with a name for its test, not with %s", l.name)
 	}
 	f := j.flags()
-	if err := f.Parse(l.args); err != nil {
+	// The other flags are parsed too, so that the error can say where they belong.
+	others := new(options).commandFlags()
+	f.AddFlagSet(others)
+	err := parseFlags(f, l.args)
+	others.VisitAll(func(flag *pflag.Flag) {
+		if flag.Changed {
+			err = fmt.Errorf("--%s goes on the command line, since it holds for all tests", flag.Name)
+		}
+	})
+	switch {
+	case errors.Is(err, pflag.ErrHelp):
+		return j, errors.New("-h goes on the command line")
+	case err != nil:
 		return j, err
-	}
-	if f.NArg() > 0 {
+	case f.NArg() > 0:
 		return j, fmt.Errorf("%q is not a flag: only the first word of a line is its name", f.Arg(0))
+	case j.sweep != nil && f.Changed("size"):
+		return j, errSizeInSweep
 	}
 	j.names = append(slices.Clip(j.names), l.name)
 	return j, nil
@@ -84,6 +99,10 @@ func readBatch(path string) (lines []batchLine, err error) {
 		words := strings.Fields(line)
 		if comment := slices.IndexFunc(words, func(word string) bool { return word[0] == '#' }); comment >= 0 {
 			words = words[:comment]
+		}
+		// The decoder has put this in place of what it could not read.
+		if strings.ContainsRune(strings.Join(words, ""), utf8.RuneError) {
+			return nil, fmt.Errorf("line %d is in another encoding: save the file as UTF-8", i+1)
 		}
 		if len(words) > 0 {
 			lines = append(lines, batchLine{i + 1, words[0], words[1:]})

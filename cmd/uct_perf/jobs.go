@@ -1,8 +1,10 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -25,10 +27,7 @@ func (c *command) runJobs(connect func() (*bench.Client, error)) (err error) {
 	}
 	// A lone test that cannot run should not use up the server.
 	if len(c.batchFiles) == 0 {
-		if err := c.Check(); err != nil {
-			return err
-		}
-		if _, err := transports.Find(c.Transport); err != nil && c.Transport != "" {
+		if err := cmp.Or(c.Check(), c.checkTransport()); err != nil {
 			return err
 		}
 	}
@@ -52,7 +51,17 @@ func (c *command) runJobs(connect func() (*bench.Client, error)) (err error) {
 	return nil
 }
 
+func (j *job) checkTransport() (err error) {
+	if j.Transport != "" {
+		_, err = transports.Find(j.Transport)
+	}
+	return err
+}
+
 func (c *command) runJob(client *bench.Client, j job, out report.Writer) error {
+	if looksLikeThousands(j.Sizes) {
+		c.notef("-s gives %d pieces of %d bytes in all: its commas do not separate thousands", len(j.Sizes), j.Size())
+	}
 	j.Tails = c.json || c.sweep != nil
 	if c.sweep != nil && j.Duration == 0 && !j.counted {
 		j.Duration = sweepTime
@@ -102,7 +111,8 @@ func (c *command) runTest(client *bench.Client, j job, out report.Writer) error 
 func (c *command) newWriter(jobs []job) report.Writer {
 	o := report.Options{
 		FinalOnly: c.finalOnly, Thousands: c.thousands, Sweep: c.sweep != nil,
-		Banner: c.loopback && len(c.batchFiles) == 0,
+		Banner:     c.loopback && len(c.batchFiles) == 0,
+		MixedRanks: slices.ContainsFunc(jobs, func(j job) bool { return j.Percentile != jobs[0].Percentile }),
 	}
 	for _, file := range c.batchFiles {
 		o.BatchFiles = append(o.BatchFiles, filepath.Base(file))
@@ -119,17 +129,10 @@ func (c *command) newWriter(jobs []job) report.Writer {
 
 // namesModel reports whether some job runs on a model, which only its name opens.
 func namesModel(jobs []job) bool {
-	asked := map[[2]string]bool{}
+	devices := map[string]bool{}
 	for _, j := range jobs {
-		where := [2]string{j.Transport, j.Device}
-		transport, err := transports.Find(j.Transport)
-		if err != nil || j.Device == "" || asked[where] {
-			continue
-		}
-		asked[where] = true
-		if slices.Contains(transports.Models(transport), j.Device) {
-			return true
-		}
+		devices[j.Device] = true
 	}
-	return false
+	delete(devices, "")
+	return slices.ContainsFunc(slices.Collect(maps.Keys(devices)), transports.IsModel)
 }

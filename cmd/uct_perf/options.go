@@ -15,7 +15,8 @@ import (
 type job struct {
 	bench.Params
 	names   []string
-	counted bool // -n was given
+	counted bool  // -n was given
+	sweep   []int // the sizes that take the place of Sizes
 }
 
 // options are the command line.
@@ -29,12 +30,13 @@ type options struct {
 	ipv6       bool
 	cpus       []int
 	batchFiles []string
-	sweep      []int
 	profile    string
 	tour       bool
 
 	finalOnly, thousands, csv, json bool
 }
+
+var errSizeInSweep = errors.New("choose one of -s and --sweep")
 
 func newFlagSet() *pflag.FlagSet {
 	f := pflag.NewFlagSet("uct_perf", pflag.ContinueOnError)
@@ -47,8 +49,8 @@ func newFlagSet() *pflag.FlagSet {
 func (j *job) flags() *pflag.FlagSet {
 	f := newFlagSet()
 	f.FuncP("test", "t", "the `test` to run", into(&j.Test, bench.FindTest))
-	f.StringVarP(&j.Transport, "transport", "x", j.Transport, "the transport's `name`, as uct_info or UCX gives it (default, for UCP tests: the best)")
-	f.StringVarP(&j.Device, "device", "d", j.Device, "the device's `name` (default: the transport's best, and never a model)")
+	f.FuncP("transport", "x", "the transport's `name`, as uct_info or UCX gives it (default, for UCP tests: the best)", into(&j.Transport, parseName))
+	f.FuncP("device", "d", "the device's `name` (default: the transport's best, and never a model)", into(&j.Device, parseName))
 	f.FuncP("layout", "D", "the data `layout`: short, shortiov, bcopy or zcopy (default: the first that fits)",
 		into(&j.Layout, parseLayout))
 	f.FuncP("size", "s", "the message's size in `bytes`, or its pieces: 16,48,8k or 1024:16 (default 8)", into(&j.Sizes, parseSizes))
@@ -76,24 +78,8 @@ func (j *job) flags() *pflag.FlagSet {
 	f.BoolVarP(&j.Verify, "verify", "V", j.Verify, "check every payload byte and atomic result")
 	f.BoolVar(&j.GoMemory, "go-memory", j.GoMemory, "use ordinary Go slices, not the library's memory")
 	f.DurationVar(&j.Timeout, "timeout", j.Timeout, "fail when nothing has happened for this `time`")
-	addIdleFlags(f)
+	addUCXFlags(f)
 	return f
-}
-
-// addIdleFlags adds the flags of ucx_perftest that have nothing to change here,
-// so that its command lines and batch files still run.
-func addIdleFlags(f *pflag.FlagSet) {
-	idle := newFlagSet()
-	idle.FuncP("memory", "m", "", checking(oneOf("host", "host,host")))
-	idle.FuncP("receive-mode", "r", "", checking(oneOf("recv", "recv_data")))
-	idle.FuncP("threads", "T", "", checking(oneOf("1")))
-	idle.FuncP("async", "A", "", checking(oneOf("thread", "thread_spinlock", "thread_mutex", "signal")))
-	idle.FuncP("thread-mode", "M", "", checking(oneOf("single", "serialized", "multi")))
-	for short, name := range map[string]string{"B": "nonblock", "I": "wakeup", "e": "error-handling", "q": "quiet", "X": "extra-info", "z": "preregister"} {
-		idle.BoolP(name, short, false, "")
-	}
-	idle.VisitAll(func(flag *pflag.Flag) { flag.Hidden = true })
-	f.AddFlagSet(idle)
 }
 
 func (o *options) runFlags() *pflag.FlagSet {
@@ -101,9 +87,9 @@ func (o *options) runFlags() *pflag.FlagSet {
 	f.BoolVarP(&o.loopback, "loopback", "l", false, "be one's own peer")
 	f.BoolVar(&o.serves, "server", false, "wait for a client, as any other flag but -l does too")
 	f.FuncP("port", "p", "the server's TCP `port` (default 13337)", into(&o.port, parsePort))
-	f.StringVar(&o.listen, "listen", "", "the one `address` that the server listens on (default: all)")
+	f.Func("listen", "the one `address` that the server listens on (default: all)", into(&o.listen, parseHost))
 	f.BoolVarP(&o.ipv6, "ipv6", "6", false, "reach the server by IPv6")
-	f.FuncP("cpus", "c", "run on this `list` of CPUs, such as 0,2", into(&o.cpus, parseCPUs))
+	f.FuncP("cpus", "c", "run on this `list` of CPUs, such as 0,2 or 0-3", into(&o.cpus, parseCPUs))
 	f.StringArrayVarP(&o.batchFiles, "batch", "b", nil, "run each line of this `file`: a name, then test flags; several files multiply")
 	f.Func("sweep", "run each doubling of the size in this `range`, such as 8:1M", into(&o.sweep, parseSweep))
 	f.StringVar(&o.profile, "cpuprofile", "", "write a CPU profile to this `file`")
@@ -119,18 +105,28 @@ func (o *options) outputFlags() *pflag.FlagSet {
 	return f
 }
 
+// commandFlags returns the flags that only the command line may hold.
+func (o *options) commandFlags() *pflag.FlagSet {
+	f := o.runFlags()
+	f.AddFlagSet(o.outputFlags())
+	return f
+}
+
 // parseOptions returns pflag.ErrHelp for -h.
 func parseOptions(args []string) (*options, error) {
 	o := &options{job: job{Params: bench.Defaults()}, port: 13337, tour: true}
 	f := o.flags()
-	f.AddFlagSet(o.runFlags())
-	f.AddFlagSet(o.outputFlags())
-	if err := f.Parse(args); err != nil {
+	f.AddFlagSet(o.commandFlags())
+	if err := parseFlags(f, args); err != nil {
 		return nil, err
 	}
 	f.Visit(func(flag *pflag.Flag) { o.tour = o.tour && (flag.Name == "json" || flag.Name == "verify") })
 	if f.NArg() > 0 {
-		o.server, o.tour = f.Arg(0), false
+		var err error
+		if o.server, err = parseHost(f.Arg(0)); err != nil {
+			return nil, err
+		}
+		o.tour = false
 	}
 	switch {
 	case f.NArg() > 1:
@@ -142,7 +138,7 @@ func parseOptions(args []string) (*options, error) {
 	case o.csv && o.json:
 		return nil, errors.New("choose one of -v and --json")
 	case o.sweep != nil && f.Changed("size"):
-		return nil, errors.New("choose one of -s and --sweep")
+		return nil, errSizeInSweep
 	}
 	return o, nil
 }

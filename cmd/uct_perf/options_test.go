@@ -28,8 +28,46 @@ func TestFlagsAsPeopleTypeThem(t *testing.T) {
 		"-tAM_BW -DZcopy -s4096:2 -n1_500_000 -vf node7",
 		"--test=am_bw --layout zcopy --size 4K:2 --iterations 1.5M --final --csv node7",
 		"node7 -t am_bw -D zcopy -s 4096,4096 -n 01500000 -f -v -B -q -e -m host -A signal -T 1",
+		"node7 -test am_bw -layout=zcopy -s 4096,4096 -n 1500000 -final -csv -e peer -enone -P 1",
 	} {
 		require.Equal(t, want, parse(t, line), line)
+	}
+}
+
+func TestSpacesAroundValuesAreDropped(t *testing.T) {
+	args := strings.Fields("-t am_bw -x shm -d memory -D zcopy -s 8,8 -p 1 -c 0,2-4 -E poll node7")
+	want, err := parseOptions(args)
+	require.NoError(t, err)
+	require.Equal(t, []int{0, 2, 3, 4}, want.cpus)
+	for i, arg := range args {
+		if arg[0] != '-' {
+			args[i] = " " + arg + "\r"
+		}
+	}
+	got, err := parseOptions(args)
+	require.NoError(t, err)
+	require.Equal(t, want, got)
+}
+
+func TestEmptyHostDoesNotMakeAServer(t *testing.T) {
+	for _, args := range [][]string{{"", "-t", "tag_lat"}, {"--listen", ""}} {
+		_, err := parseOptions(args)
+		require.ErrorContains(t, err, "name is empty")
+	}
+}
+
+func TestListenMayNameThePort(t *testing.T) {
+	p := start(t, "--listen 127.0.0.1:0")
+	address := strings.TrimSuffix(p.await(t, "Waiting for connection on "), "...\n")
+	succeed(t, address+" -t am_lat -x tcp -d lo -n 1 -w 0")
+	require.Zero(t, p.finish().status)
+}
+
+func TestSizesThatLookLikeThousandsGetANote(t *testing.T) {
+	for sizes, noted := range map[string]bool{"65,536": true, "16,48": false, "128:4": false, "8,4k": false} {
+		o := perf("-l -x self -t put_bw -n 1 -w 0 -s " + sizes)
+		require.Zero(t, o.status)
+		require.Equal(t, noted, strings.Contains(o.stderr, "thousands"), sizes)
 	}
 }
 
@@ -49,7 +87,13 @@ func TestBadCommandLinesNameTheirFault(t *testing.T) {
 		"-s 8:1M":                              "use --sweep",
 		"--sweep 1M:8":                         "the least size",
 		"-p 70000":                             "a port is from",
-		"-m cuda":                              "choose from",
+		"-m cuda":                              "no GPU memory",
+		"-K mlx5_0:1":                          "no MAD set-up",
+		"-D contig,iov":                        "only the layout contig",
+		"-c 3-1":                               "nor a range",
+		"--sweep 8:8G":                         "at most",
+		"--listen 127.0.0.1:0 -x nope":         `there is no transport "nope"`,
+		"-l -t am_bw -x self --duration -1s":   "cannot be negative",
 		"-l 127.0.0.1":                         "-l takes no server",
 		"-l 8 16":                              "only one server",
 		"-l -x self":                           "choose one with -t",
@@ -110,12 +154,33 @@ func TestBadBatchFilesNameTheLine(t *testing.T) {
 		"a -s 8\n\n-t am_lat":   "line 3: the line must start with a name",
 		"two words -t am_lat":   `line 1: "words" is not a flag`,
 		"a -s 8\r\nb -s eight":  "line 2: invalid argument",
-		"a -p 1":                "line 1: unknown shorthand flag",
+		"a -p 1":                "line 1: --port goes on the command line",
+		"a -h":                  "line 1: -h goes on the command line",
+		"a -Z":                  "line 1: unknown shorthand flag",
+		"# \xe4\nl\xe4rge -s 8": "line 2 is in another encoding",
 		"# nothing but this\n":  "it has no tests",
 		"a\x00 \x00-\x00s\x008": "not text",
 	} {
 		_, err := expand(job{}, []string{writeFile(t, "tests", text)})
 		require.ErrorContains(t, err, want)
+	}
+}
+
+func TestSweepRefusesABatchFilesSizes(t *testing.T) {
+	require.Contains(t, perf("-l -x self --sweep 8:16 -b "+writeFile(t, "tests", "a -t am_lat -s 64")).stderr, "line 1: choose one of -s and --sweep")
+}
+
+func TestEachPercentileIsLabelledWithItsRank(t *testing.T) {
+	const flags = "-l -x self -t am_lat -n 5 -w 0 -f "
+	require.Contains(t, succeed(t, flags+"-v -R 99.99"), ",99.99_percentile_lat,")
+	mixed := flags + "-b " + writeFile(t, "ranks", "a -R 50\nb -R 99")
+	require.Regexp(t, `,percentile_lat,.*,percentile_rank\na,.*,50.0\nb,.*,99.0\n$`, succeed(t, mixed+" -v"))
+	require.Regexp(t, `(?s)\| +%ile .*\na .*\(50.0%ile\)\nb .*\(99.0%ile\)\n$`, succeed(t, mixed))
+}
+
+func TestCSVMarksAModelHoweverItIsChosen(t *testing.T) {
+	for _, flags := range []string{"-x rc_mlx5 -d sim", "-x rc_x -d SIM", "-d sim"} {
+		require.Regexp(t, `,timing\n.*,model\n$`, succeed(t, "-l -t tag_lat -n 1 -w 0 -f -v "+flags), flags)
 	}
 }
 

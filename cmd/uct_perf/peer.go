@@ -29,16 +29,16 @@ func (c *command) network() string {
 	return "tcp"
 }
 
+// hostPort adds the port to a host that names none.
 func hostPort(host string, port int) string {
+	if _, _, err := net.SplitHostPort(host); err == nil {
+		return host
+	}
 	return net.JoinHostPort(strings.Trim(host, "[]"), strconv.Itoa(port))
 }
 
 func (c *command) dialServer() (*bench.Client, error) {
-	address := c.server
-	if _, _, err := net.SplitHostPort(address); err != nil {
-		address = hostPort(address, c.port)
-	}
-	client, err := c.dial(address, c.Timeout, min(serverGrace, c.Timeout))
+	client, err := c.dial(hostPort(c.server, c.port), c.Timeout, min(serverGrace, c.Timeout))
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		err = fmt.Errorf("%w: start uct_perf --server there first", err)
 	}
@@ -65,6 +65,9 @@ func (c *command) listenOn(port int) (net.Listener, error) {
 }
 
 func (c *command) serve() error {
+	if err := c.checkTransport(); err != nil {
+		return err
+	}
 	ln, err := c.listenOn(c.port)
 	if err != nil {
 		return err

@@ -64,7 +64,7 @@ func tourDevices(transport uct.Transport) (chosen []uct.Device, err error) {
 	if transports.OnlyByName(transport) {
 		return nil, errors.New("it attaches a program to a network interface, so it runs only when named")
 	}
-	devices, err := transport.Devices()
+	devices, err := transports.Devices(transport)
 	if err != nil {
 		return nil, err
 	}
@@ -72,7 +72,8 @@ func tourDevices(transport uct.Transport) (chosen []uct.Device, err error) {
 	if i := slices.IndexFunc(devices, func(d uct.Device) bool { return d.Name == "lo" }); i >= 0 {
 		devices = devices[i : i+1]
 	}
-	reason, hasReal := errors.New("this machine has no device for it"), false
+	var reason error
+	hasReal := false
 	for _, d := range devices {
 		switch {
 		case d.Unusable != nil:

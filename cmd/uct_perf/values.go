@@ -54,12 +54,7 @@ func parseBytes(text string) (int, error) {
 func parseSizes(text string) ([]int, error) {
 	sizeText, countText, repeated := strings.Cut(text, ":")
 	if !repeated {
-		return parseList(text, func(item string) (int, error) {
-			if len(item) > 1 && item[0] == '0' && strings.Contains(text, ",") {
-				return 0, errors.New("commas separate the pieces of a message, not thousands")
-			}
-			return parseBytes(item)
-		})
+		return parsePieces(text)
 	}
 	size, sizeErr := parseBytes(sizeText)
 	count, countErr := parseInt(countText)
@@ -72,18 +67,55 @@ func parseSizes(text string) ([]int, error) {
 	return slices.Repeat([]int{size}, count), nil
 }
 
-func parseList(text string, parse func(string) (int, error)) (list []int, err error) {
+func parsePieces(text string) (sizes []int, err error) {
 	for item := range strings.SplitSeq(text, ",") {
-		n, err := parse(item)
+		if len(item) > 1 && item[0] == '0' && item != text {
+			return nil, errors.New("commas separate the pieces of a message, not thousands")
+		}
+		size, err := parseBytes(item)
 		if err != nil {
 			return nil, err
 		}
-		list = append(list, n)
+		sizes = append(sizes, size)
 	}
-	return list, nil
+	return sizes, nil
 }
 
-func parseCPUs(text string) ([]int, error) { return parseList(text, parseInt) }
+// looksLikeThousands reports whether sizes may have been meant as one, as in 65,536.
+func looksLikeThousands(sizes []int) bool {
+	differs := func(size int) bool { return size != sizes[0] }
+	return len(sizes) > 1 && slices.Max(sizes) < 1000 && slices.Min(sizes[1:]) >= 100 && slices.ContainsFunc(sizes, differs)
+}
+
+// parseCPUs reads a list as taskset does: 0,2,4-7.
+func parseCPUs(text string) (cpus []int, err error) {
+	for item := range strings.SplitSeq(text, ",") {
+		firstText, lastText, isRange := strings.Cut(item, "-")
+		if !isRange {
+			lastText = firstText
+		}
+		first, firstErr := strconv.ParseUint(strings.TrimSpace(firstText), 10, 16)
+		last, lastErr := strconv.ParseUint(strings.TrimSpace(lastText), 10, 16)
+		if firstErr != nil || lastErr != nil || last < first {
+			return nil, fmt.Errorf("%q is neither a CPU's number nor a range such as 0-3", item)
+		}
+		for cpu := first; cpu <= last; cpu++ {
+			cpus = append(cpus, int(cpu))
+		}
+	}
+	return cpus, nil
+}
+
+func parseName(text string) (string, error) { return strings.TrimSpace(text), nil }
+
+// parseHost refuses the empty name that an unset shell variable leaves, which would
+// otherwise make a server on every address.
+func parseHost(text string) (string, error) {
+	if text = strings.TrimSpace(text); text == "" {
+		return "", errors.New("the host's name is empty")
+	}
+	return text, nil
+}
 
 // parseSweep reads MIN:MAX, and returns MIN, its doublings and MAX.
 func parseSweep(text string) (sizes []int, err error) {
@@ -96,8 +128,11 @@ func parseSweep(text string) (sizes []int, err error) {
 	if err := errors.Join(leastErr, mostErr); err != nil {
 		return nil, err
 	}
-	if least < 1 || most < least {
+	switch {
+	case least < 1 || most < least:
 		return nil, errors.New("the least size must be from 1 to the greatest")
+	case most > bench.MaxSize:
+		return nil, fmt.Errorf("a message may have at most %d bytes", bench.MaxSize)
 	}
 	for size := least; size < most; size *= 2 {
 		sizes = append(sizes, size)
@@ -110,11 +145,14 @@ func parseLayout(text string) (bench.Layout, error) {
 	if _, err := oneOf("contig", "contig,contig")(text); err == nil {
 		return bench.Auto, nil
 	}
+	if strings.Contains(","+text, ",iov") {
+		return bench.Auto, errors.New("a UCP test has only the layout contig")
+	}
 	return oneOf(bench.Short, bench.ShortIOV, bench.Bcopy, bench.Zcopy)(text)
 }
 
 func parsePort(text string) (int, error) {
-	port, err := strconv.ParseUint(text, 10, 16)
+	port, err := strconv.ParseUint(strings.TrimSpace(text), 10, 16)
 	if err != nil {
 		return 0, errors.New("a port is from 0 to 65535")
 	}
@@ -124,7 +162,7 @@ func parsePort(text string) (int, error) {
 // oneOf returns a parser of the given words, in any case.
 func oneOf[S ~string](words ...S) func(string) (S, error) {
 	return func(text string) (S, error) {
-		if word := S(strings.ToLower(text)); slices.Contains(words, word) {
+		if word := S(strings.ToLower(strings.TrimSpace(text))); slices.Contains(words, word) {
 			return word, nil
 		}
 		return "", fmt.Errorf("choose from %s", words)

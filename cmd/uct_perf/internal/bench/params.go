@@ -30,10 +30,10 @@ const (
 	MaxSize = 1 << 32
 	// MaxPieces bounds the length of Params.Sizes.
 	MaxPieces = 1024
-	// MaxAmWindow keeps acknowledgements apart in the one byte that numbers them.
-	MaxAmWindow = 127
-	// MaxOutstanding bounds Params.Outstanding.
-	MaxOutstanding = 1 << 16
+	// maxAmWindow keeps acknowledgements apart in the one byte that numbers them.
+	maxAmWindow = 127
+	// maxOutstanding bounds Params.Outstanding.
+	maxOutstanding = 1 << 16
 )
 
 // Params describe one run of a test.
@@ -83,7 +83,7 @@ type Params struct {
 func Defaults() Params {
 	return Params{
 		Sizes: []int{8}, Iterations: 1_000_000, Warmup: 10_000,
-		AmWindow: MaxAmWindow, AmHeader: 8, Percentile: 50, Timeout: 30 * time.Second,
+		AmWindow: maxAmWindow, AmHeader: 8, Percentile: 50, Timeout: 30 * time.Second,
 	}
 }
 
@@ -105,14 +105,16 @@ func (p *Params) Check() error {
 		return errors.New("no test is named: choose one with -t")
 	case p.Transport == "" && p.Test.Layer == UCT:
 		return errors.New("no transport is named: choose one with -x (uct_info lists them)")
-	case p.Outstanding < 0 || p.Outstanding > MaxOutstanding:
-		return fmt.Errorf("-O must be from 1 to %d", MaxOutstanding)
-	case p.AmWindow < 1 || p.AmWindow > MaxAmWindow:
-		return fmt.Errorf("-W must be from 1 to %d", MaxAmWindow)
+	case p.Outstanding < 0 || p.Outstanding > maxOutstanding:
+		return fmt.Errorf("-O must be from 1 to %d", maxOutstanding)
+	case p.AmWindow < 1 || p.AmWindow > maxAmWindow:
+		return fmt.Errorf("-W must be from 1 to %d", maxAmWindow)
 	case p.AmHeader < 0:
 		return errors.New("-H cannot be negative")
 	case !(p.Percentile >= 0 && p.Percentile <= 100):
 		return errors.New("-R must be from 0 to 100")
+	case p.Duration < 0:
+		return errors.New("--duration cannot be negative")
 	case p.Timeout <= 0:
 		return errors.New("--timeout must be above zero")
 	case p.Layout != Auto && p.Test.Layer == UCT && !p.Test.op.isAtomic() && !slices.Contains(p.Test.Layouts(), p.Layout):

@@ -108,7 +108,7 @@ var Tests = []Test{
 
 // FindTest returns the test with the given name, in any case.
 func FindTest(name string) (Test, error) {
-	i := slices.IndexFunc(Tests, func(t Test) bool { return strings.EqualFold(t.Name, name) })
+	i := slices.IndexFunc(Tests, func(t Test) bool { return strings.EqualFold(t.Name, strings.TrimSpace(name)) })
 	if i >= 0 {
 		return Tests[i], nil
 	}

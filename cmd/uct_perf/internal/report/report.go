@@ -5,7 +5,6 @@ package report
 import (
 	"encoding/csv"
 	"encoding/json"
-	"fmt"
 	"io"
 	"strconv"
 	"strings"
@@ -33,6 +32,8 @@ type Options struct {
 	Banner bool
 	// SomeModel says that some result will be a model's.
 	SomeModel bool
+	// MixedRanks says that the percentile's rank is not the same in all results.
+	MixedRanks bool
 }
 
 const (
@@ -50,8 +51,8 @@ type csvWriter struct {
 	started bool
 }
 
-// NewCSV returns a writer of ucx_perftest's columns. A sweep's and the one that
-// marks a model follow them.
+// NewCSV returns a writer of ucx_perftest's columns. Those that Options add
+// follow them.
 func NewCSV(w io.Writer, o Options) Writer { return &csvWriter{out: csv.NewWriter(w), Options: o} }
 
 func (w *csvWriter) Write(names []string, r bench.Result) error {
@@ -62,7 +63,11 @@ func (w *csvWriter) Write(names []string, r bench.Result) error {
 		add(inert(file), inert(names[i]))
 	}
 	add("iterations", strconv.FormatUint(r.Iterations, 10))
-	number(fmt.Sprintf("%.1f_percentile_lat", r.Params.Percentile), r.Percentile/microsecond, 3)
+	percentile := "percentile_lat"
+	if !w.MixedRanks {
+		percentile = rank(r) + "_" + percentile
+	}
+	number(percentile, r.Percentile/microsecond, 3)
 	number("avg_lat", r.Recent.Latency/microsecond, 3)
 	number("overall_lat", r.Overall.Latency/microsecond, 3)
 	number("avg_bw", r.Recent.BytesPerSecond/mebibyte, 2)
@@ -75,6 +80,9 @@ func (w *csvWriter) Write(names []string, r bench.Result) error {
 		number("p50_lat", r.P50/microsecond, 3)
 		number("p99_lat", r.P99/microsecond, 3)
 		number("p99.9_lat", r.P999/microsecond, 3)
+	}
+	if w.MixedRanks {
+		add("percentile_rank", rank(r))
 	}
 	if w.SomeModel {
 		add("timing", timing(r))
@@ -90,6 +98,15 @@ func (w *csvWriter) Write(names []string, r bench.Result) error {
 func inert(text string) string {
 	if strings.IndexAny(text, "=+-@") == 0 {
 		return "'" + text
+	}
+	return text
+}
+
+// rank has one decimal, as in ucx_perftest, or as many as it needs.
+func rank(r bench.Result) string {
+	text := strconv.FormatFloat(r.Params.Percentile, 'f', -1, 64)
+	if !strings.Contains(text, ".") {
+		text += ".0"
 	}
 	return text
 }

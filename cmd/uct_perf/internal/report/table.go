@@ -71,10 +71,14 @@ func (w *tableWriter) Write(names []string, r bench.Result) error {
 	name := strings.Join(names, "/")
 	if (w.Sweep || !w.FinalOnly) && !slices.Equal(names, w.names) {
 		line := rule(columns...)
-		text += "+" + name + line[min(1+len(name), len(line)-1):]
+		text += "+" + name + line[min(1+utf8.RuneCountInString(name), len(line)-1):]
 	}
 	w.names = names
-	_, err := io.WriteString(w.out, text+w.row(name, r)+Marks(r)+"\n")
+	text += w.row(name, r) + Marks(r)
+	if w.MixedRanks && !w.Sweep {
+		text += "  (" + rank(r) + "%ile)"
+	}
+	_, err := io.WriteString(w.out, text+"\n")
 	return err
 }
 
@@ -95,13 +99,16 @@ func (w *tableWriter) header(r bench.Result) (text string) {
 			fmt.Sprintf("|%14s|%14s|%21s (usec)%13s|%10s|%11s|%11s|\n", "", "", timed, "", "", "", "") + rule(columns...) +
 			"|  size (bytes)| # iterations |    p50   |   p99   |  p99.9  |  overall |   MB/s   |   msg/s   |  layout   |\n" + rule(columns...)
 	}
-	first := "Stage"
+	first, percentile := "Stage", "%ile"
+	if !w.MixedRanks {
+		percentile = rank(r) + percentile
+	}
 	if w.FinalOnly {
 		first = "Test"
 	}
 	return text + rule(14, 14, 30, 21, 23) +
 		fmt.Sprintf("|%14s|%14s|%15s (usec)        |   bandwidth (MB/s)  |  message rate (msg/s) |\n", "", "", timed) + rule(columns...) +
-		fmt.Sprintf("|%9s     | # iterations | %4.1f%%ile | average | overall |  average |  overall |  average  |  overall  |\n", first, p.Percentile) +
+		fmt.Sprintf("|%9s     | # iterations |%9s | average | overall |  average |  overall |  average  |  overall  |\n", first, percentile) +
 		rule(columns...)
 }
 
