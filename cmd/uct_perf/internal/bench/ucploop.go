@@ -39,22 +39,28 @@ func (s *ucpSide) run(m *meter, n uint64) error {
 }
 
 // pingPong starts with the server's message.
-func (s *ucpSide) pingPong(m *meter, n uint64) (err error) {
-	for number := uint64(1); number <= n && err == nil; number++ {
+func (s *ucpSide) pingPong(m *meter, n uint64) error {
+	for number := uint64(1); number <= n; number++ {
 		if s.role != client {
-			err = s.send(number)
+			if err := s.send(number); err != nil {
+				return err
+			}
 		}
-		if err == nil {
-			err = s.receiveNow(number)
+		if err := s.receiveNow(number); err != nil {
+			return err
 		}
-		if err == nil && s.role == client {
-			err = s.send(number)
+		if s.role == client {
+			if err := s.send(number); err != nil {
+				return err
+			}
 		}
-		if err == nil && m.tick(cycles.Now()) {
-			err = m.checkpoint()
+		if m.tick(cycles.Now()) {
+			if err := m.checkpoint(); err != nil {
+				return err
+			}
 		}
 	}
-	return err
+	return nil
 }
 
 // stream is the sender of every test that goes one way.
@@ -121,36 +127,66 @@ func (s *ucpSide) endRound() error {
 	return s.complete(func(r *core.Request) error { return s.ep.SendActive(uint16(endID), nil, r) })
 }
 
-func (s *ucpSide) send(number uint64) error {
-	e := s.sends.take()
-	if s.needsReaping(e) {
+// send gives an operation a place in the window only if it has to be reaped, as
+// ucx_perftest has a request only for one that did not finish at once.
+func (s *ucpSide) send(number uint64) (err error) {
+	e := s.sends.next
+	if e.slot != nil {
 		if err := s.reapSend(e); err != nil {
 			return err
 		}
 	}
-	e.slot, s.posted = s.slots.of(number), number
-	return s.post(e.slot, number, &e.Request)
+	m := s.slots.of(number)
+	if s.posted = number; s.op == opTag && !s.verify { // spares the cheapest operation a call
+		err = s.ep.Send(tag, m.local, &e.Request)
+	} else {
+		err = s.post(m, number, &e.Request)
+	}
+	if s.needsReaping(e) && err == nil {
+		e.slot, s.sends.next = m, e.following
+	}
+	return err
 }
 
 // receive posts the receive of a message. Only the stream's also waits for it.
 func (s *ucpSide) receive(number uint64) error {
-	switch s.params.Test.op {
-	case opTag, opTagSync:
-		return s.receiveTagged(number)
+	switch s.op {
 	case opStream:
 		return s.read(number)
+	case opAm:
+		return nil
 	}
-	return nil
+	e := s.receives.next
+	if s.needsReaping(e) {
+		if err := s.reapReceive(e); err != nil {
+			return err
+		}
+	}
+	if s.params.Unexpected {
+		if err := s.awaitProbe(); err != nil {
+			return err
+		}
+	}
+	m := s.slots.of(number)
+	e.slot, s.receives.next, s.arrived = m, e.following, number
+	return s.worker.Recv(tag, s.mask, m.exposed, &e.Request)
 }
 
+// receiveNow is receive, and waits for the message.
 func (s *ucpSide) receiveNow(number uint64) error {
-	if s.params.Test.op == opPut {
+	switch s.op {
+	case opPut:
 		return s.awaitWrite(number)
+	case opStream:
+		return s.read(number)
+	case opAm:
+		return s.awaitArrival(number)
 	}
+	e := s.receives.next
 	if err := s.receive(number); err != nil {
 		return err
 	}
-	return s.awaitReceives(number)
+	return s.reapReceive(e)
 }
 
 // awaitWrite waits for the peer's put in a ping-pong.
@@ -170,28 +206,23 @@ func (s *ucpSide) awaitReceives(number uint64) error {
 	return s.drain(&s.receives, s.reapReceive)
 }
 
-func (s *ucpSide) receiveTagged(number uint64) error {
-	e := s.receives.take()
-	if s.needsReaping(e) {
-		if err := s.reapReceive(e); err != nil {
-			return err
-		}
-	}
-	for s.params.Unexpected {
+func (s *ucpSide) awaitProbe() error {
+	for {
 		if _, found := s.worker.Probe(tag, s.mask); found {
-			break
+			return nil
 		}
 		if err := s.poll(); err != nil {
 			return err
 		}
 	}
-	e.slot, s.arrived = s.slots.of(number), number
-	return s.worker.Recv(tag, s.mask, e.slot.exposed, &e.Request)
 }
 
 func (s *ucpSide) read(number uint64) error {
 	for rest := s.slots.of(number).exposed; len(rest) > 0; rest = rest[s.lone.Len():] {
-		if err := s.complete(func(r *core.Request) error { return s.incoming.Read(rest, r) }); err != nil {
+		if err := s.incoming.Read(rest, &s.lone); err != nil {
+			return err
+		}
+		if err := s.wait(&s.lone); err != nil {
 			return err
 		}
 		s.arrived++
@@ -199,31 +230,19 @@ func (s *ucpSide) read(number uint64) error {
 	return nil
 }
 
-// take returns the entry that has waited longest.
-func (w *window) take() *windowEntry {
-	e := &w.entries[w.next]
-	if w.next++; w.next == len(w.entries) {
-		w.next = 0
-	}
-	return e
-}
-
 // needsReaping spares a plain run the call for a request that has succeeded.
 func (s *ucpSide) needsReaping(e *windowEntry) bool {
-	return e.Pending() || e.Err() != nil || s.params.Verify
+	return e.Pending() || e.Err() != nil || s.verify
 }
 
-// drain reaps the entries that are in use, which are the newest.
+// drain reaps the entries that are in use, oldest first.
 func (s *ucpSide) drain(w *window, reap func(*windowEntry) error) error {
-	for i := w.next; ; {
-		if i--; i < 0 {
-			i = len(w.entries) - 1
-		}
-		if w.entries[i].slot == nil {
-			return nil
-		}
-		if err := reap(&w.entries[i]); err != nil {
+	for e := w.next; ; {
+		if err := reap(e); err != nil {
 			return err
+		}
+		if e = e.following; e == w.next {
+			return nil
 		}
 	}
 }
@@ -267,7 +286,14 @@ func (s *ucpSide) complete(post func(*core.Request) error) error {
 
 func (s *ucpSide) wait(r *core.Request) error {
 	for r.Pending() {
-		s.progress()
+		if s.params.Sleep {
+			s.progress()
+		} else {
+			s.worker.Progress()
+		}
+		if !r.Pending() {
+			break
+		}
 		if err := s.spun(); err != nil {
 			return err
 		}

@@ -15,6 +15,8 @@ type ucpSide struct {
 	post            func(m *slot, number uint64, r *core.Request) error
 	sends, receives window
 	mask            uint64
+	op              operation // the test's
+	verify          bool
 
 	worker *core.Worker
 	// ep sends and incoming receives. They differ only in loopback.
@@ -24,25 +26,32 @@ type ucpSide struct {
 	watch, lone  core.Request
 }
 
-// A window is the requests that may be unfinished together. They are used in turn.
+// A window is a ring of the requests that may be unfinished together.
 type window struct {
-	entries []windowEntry
-	next    int
+	next *windowEntry // the one that has waited longest
 }
 
 type windowEntry struct {
+	slot      *slot // of the operation that has yet to be reaped, or nil
+	following *windowEntry
 	core.Request
-	slot *slot // of the operation that has yet to be reaped, or nil
+}
+
+func newWindow(size int) window {
+	entries := make([]windowEntry, size)
+	for i := range entries {
+		entries[i].following = &entries[(i+1)%size]
+	}
+	return window{&entries[0]}
 }
 
 // openUCP opens the transport, and settles p's device.
 func openUCP(ctx context.Context, transport uct.Transport, p *Params, r role) (_ side, err error) {
 	p.Layout = Auto
-	s := &ucpSide{mask: ^uint64(0)}
+	s := &ucpSide{mask: ^uint64(0), op: p.Test.op, verify: p.Verify, sends: newWindow(p.Window()), receives: newWindow(p.Window())}
 	if p.Wildcard {
 		s.mask = 0
 	}
-	s.sends.entries, s.receives.entries = make([]windowEntry, p.Window()), make([]windowEntry, p.Window())
 	s.worker, err = core.NewWorker(core.Config{
 		Transports: []uct.Transport{core.OnDevice(transport, p.Device)},
 		MaxActive:  min(p.Size(), 1<<30),
