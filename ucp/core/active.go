@@ -22,9 +22,6 @@ func (w *Worker) SetHandler(id uint16, handler Handler) {
 
 // SendActive sends buf to the peer's handler of id. r ends when buf may be reused.
 func (ep *Endpoint) SendActive(id uint16, buf []byte, r *Request) error {
-	if err := ep.active.refusal(&ep.active.channel, len(buf)); err != nil {
-		return err
-	}
 	return ep.active.send(uint64(id), buf, r)
 }
 
@@ -76,9 +73,9 @@ type activeChannel struct {
 	fetch *Request
 }
 
-// refusal says why a message of n bytes cannot be sent on ch, if it cannot.
-func (a *activeChannel) refusal(ch *channel, n int) error {
-	if limit := int(a.ep.peer.MaxActive); ch == &a.channel && n > limit && a.ep.phase == open {
+// refusal says why a message of n bytes cannot be sent, if it cannot.
+func (ch *channel) refusal(n int) error {
+	if limit := int(ch.ep.peer.MaxActive); ch.number == channelActive && n > limit && ch.ep.phase == open {
 		return &ucs.LimitError{What: "the length of an active message", Need: n, Limit: limit}
 	}
 	return nil
@@ -93,7 +90,7 @@ func (a *activeChannel) arriveWhole(id uint64, data []byte) {
 		a.ep.counters.Received.add(len(data))
 		a.consume(len(data) + messageCost)
 	} else if a.arrived.err == nil {
-		a.channel.arriveWhole(id, data)
+		a.keep(&header{tag: id, length: len(data)}, data)
 		a.deliver()
 	}
 }

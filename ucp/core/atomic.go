@@ -37,48 +37,73 @@ func (m *Remote) Post(a uct.Atomic, offset uint64, r *Request) error {
 }
 
 func (m *Remote) atomic(k kind, a uct.Atomic, offset uint64, r *Request) error {
-	if a.Op >= uct.NumAtomicOps || a.Size != 8 && (a.Size != 4 || a.Value|a.Compare > math.MaxUint32) {
-		return fmt.Errorf("%w: there is no %d-byte atomic %v with the values %#x and %#x", ucs.ErrInvalid, a.Size, a.Op, a.Value, a.Compare)
-	}
-	if err := m.check(r, uct.RemoteAtomic, offset, int(a.Size)); err != nil {
-		return err
-	}
-	if (m.skew+offset)&uint64(a.Size-1) != 0 {
-		return fmt.Errorf("%w: offset %d is not aligned to %d bytes in the peer's memory", ucs.ErrInvalid, offset, a.Size)
+	if !exists(a) || !m.admits(r, uct.RemoteAtomic, offset, int(a.Size)) || (m.skew+offset)&uint64(a.Size-1) != 0 {
+		return m.rejectAtomic(a, offset, r)
 	}
 	ep, t := m.ep, m.ep.transport
-	r.atomic = atomicState{Atomic: a, emulated: a.Size == 8 && !t.Atomic64.Has(a.Op) || a.Size == 4 && !t.Atomic32.Has(a.Op)}
-	if r.atomic.emulated {
-		inset := (m.skew + offset) % wordSize
-		if inset > offset || offset-inset+wordSize > uint64(m.Len()) {
-			return fmt.Errorf("%s has no 32-bit atomics, and the 64-bit word around offset %d is not all shared: %w", t.Name(), offset, errors.ErrUnsupported)
-		}
-		k, offset, r.atomic.shift = kindAtomic, offset-inset, 8*inset
+	if a.Size == 8 && !t.Atomic64.Has(a.Op) || a.Size == 4 && !t.Atomic32.Has(a.Op) {
+		return m.emulate(a, offset, r)
 	}
 	ep.counters.Atomics++
-	r.start(ep, k, nil)
-	r.key, r.offset = m.key, offset
-	ep.main.enqueue(r)
+	r.kind, r.key, r.offset, r.comp = k, m.key, offset, ucs.Completion{}
+	r.atomic.Atomic, r.atomic.old, r.atomic.old32, r.atomic.emulated = a, 0, 0, false
+	switch l := &ep.main; {
+	case l.transfers.head != nil || l.postAtomic(r) != nil:
+		r.start(ep, r.kind, nil)
+		l.enqueue(r)
+	case r.comp.Pending() > 0:
+		r.start(ep, r.kind, nil)
+		r.state, r.lane = begun, l
+		r.resumeLater()
+	default:
+		r.key = nil
+		ep.w.completeWhole(r, nil)
+	}
 	return nil
 }
 
-func (l *lane) postAtomic(r *Request) (last bool, err error) {
+func exists(a uct.Atomic) bool {
+	return a.Op < uct.NumAtomicOps && (a.Size == 8 || a.Size == 4 && a.Value|a.Compare <= math.MaxUint32)
+}
+
+func (m *Remote) rejectAtomic(a uct.Atomic, offset uint64, r *Request) error {
+	switch {
+	case !exists(a):
+		return fmt.Errorf("%w: there is no %d-byte operation %v with the values %#x and %#x", ucs.ErrInvalid, a.Size, a.Op, a.Value, a.Compare)
+	case !m.admits(r, uct.RemoteAtomic, offset, int(a.Size)):
+		return m.reject(r, uct.RemoteAtomic, offset, int(a.Size))
+	}
+	return fmt.Errorf("%w: offset %d is not aligned to %d bytes in the peer's memory", ucs.ErrInvalid, offset, a.Size)
+}
+
+func (l *lane) postAtomic(r *Request) error {
 	a, link := &r.atomic, l.link
 	switch {
-	case a.emulated:
-		return l.swapAgain(r)
 	case r.kind == kindAtomicPost && a.Size == 8:
-		return true, link.AtomicPost64(a.Op, a.Value, r.key, r.offset)
+		return link.AtomicPost64(a.Op, a.Value, r.key, r.offset)
 	case r.kind == kindAtomicPost:
-		return true, link.AtomicPost32(a.Op, uint32(a.Value), r.key, r.offset)
+		return link.AtomicPost32(a.Op, uint32(a.Value), r.key, r.offset)
 	case a.Op == uct.AtomicCompareSwap && a.Size == 8:
-		return true, link.CompareSwap64(a.Compare, a.Value, r.key, r.offset, &a.old, &r.comp)
+		return link.CompareSwap64(a.Compare, a.Value, r.key, r.offset, &a.old, &r.comp)
 	case a.Op == uct.AtomicCompareSwap:
-		return true, link.CompareSwap32(uint32(a.Compare), uint32(a.Value), r.key, r.offset, &a.old32, &r.comp)
+		return link.CompareSwap32(uint32(a.Compare), uint32(a.Value), r.key, r.offset, &a.old32, &r.comp)
 	case a.Size == 8:
-		return true, link.AtomicFetch64(a.Op, a.Value, r.key, r.offset, &a.old, &r.comp)
+		return link.AtomicFetch64(a.Op, a.Value, r.key, r.offset, &a.old, &r.comp)
 	}
-	return true, link.AtomicFetch32(a.Op, uint32(a.Value), r.key, r.offset, &a.old32, &r.comp)
+	return link.AtomicFetch32(a.Op, uint32(a.Value), r.key, r.offset, &a.old32, &r.comp)
+}
+
+// emulate starts an atomic that the device lacks.
+func (m *Remote) emulate(a uct.Atomic, offset uint64, r *Request) error {
+	ep, inset := m.ep, (m.skew+offset)%wordSize
+	if inset > offset || offset-inset+wordSize > m.size {
+		return fmt.Errorf("%s has no 32-bit atomics, and the 64-bit word around offset %d is not all shared: %w", ep.transport.Name(), offset, errors.ErrUnsupported)
+	}
+	ep.counters.Atomics++
+	r.start(ep, kindAtomic, nil)
+	r.atomic, r.key, r.offset = atomicState{Atomic: a, emulated: true, shift: 8 * inset}, m.key, offset-inset
+	ep.main.enqueue(r)
+	return nil
 }
 
 // swapAgain takes one step of an emulated atomic. The request stays first in its

@@ -1,6 +1,7 @@
 package core_test
 
 import (
+	"bytes"
 	"io"
 	"math/rand/v2"
 	"slices"
@@ -40,6 +41,29 @@ func TestActiveMessagesOfEverySizeRunInOrder(t *testing.T) {
 		var tooLong *ucs.LimitError
 		require.ErrorAs(t, p.a.SendActive(300, make([]byte, 2<<20+1), new(core.Request)), &tooLong)
 	})
+}
+
+func TestLongActiveMessagesReuseTheirBuffers(t *testing.T) {
+	if testbed.Race {
+		t.Skip("under the race detector, a sync.Pool drops what it is given at random")
+	}
+	p, want := newPair(t, testbed.Named(t, "shm"), core.Config{}), testbed.Bytes(5<<20, 5)
+	handled := 0
+	p.wb.SetHandler(1, func(_ *core.Endpoint, data []byte) bool {
+		if handled++; !bytes.Equal(want, data) {
+			t.Error("a message has changed")
+		}
+		return true
+	})
+	var r core.Request
+	require.Zero(t, testing.AllocsPerRun(10, func() {
+		if err := p.a.SendActive(1, want, &r); err != nil {
+			t.Fatal(err)
+		}
+		for before := handled; handled == before; {
+			p.progress()
+		}
+	}))
 }
 
 func TestStreamCarriesBytesHoweverTheyAreCut(t *testing.T) {

@@ -23,9 +23,8 @@ type Endpoint struct {
 	w         *Worker
 	main      lane
 	peerToken uint64
-	shortData int  // the most that fits a short message after one word, or -1
-	wholeData int  // the longest message that is sent without choosing a protocol
-	direct    bool // see reroute
+	shortData int // the most that fits a short message after one word, or -1
+	wholeData int // the longest message that is sent without choosing a protocol
 	phase     phase
 	offload   offloadState
 	tags      channel

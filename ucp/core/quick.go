@@ -6,25 +6,28 @@ import (
 	"github.com/gouct/gouct/uct"
 )
 
-// At a few nanoseconds a message, every call counts. This file takes a short
-// message on a plain, open endpoint from Send to the transport, and from there to
-// the oldest receive, in one function each. All else falls to the general code.
+// At a few nanoseconds a message, every call counts. This file takes a whole
+// message on a plain, open endpoint from its call to the transport, and from there
+// to its receiver, in one function each. All else falls to the general code, by
+// calls that end the function: one in the middle would make it spill registers.
 
 // reroute turns the endpoint's state into the words that those functions read.
 func (ep *Endpoint) reroute() {
-	quick := 0
+	ep.tags.quick, ep.active.quick, ep.stream.quick = 0, 0, 0
 	if ep.phase == open && ep.main.ring == nil {
-		quick = min(ep.shortData, ep.wholeData) + 1
+		ep.tags.quick = min(ep.shortData, ep.wholeData) + 1
+		ep.active.quick = min(ep.tags.quick, int(ep.peer.MaxActive)+1)
+		ep.stream.quick = min(ep.transport.Am.MaxShort-wordSize, ep.fragment) + 1
 	}
-	if ep.tags.quick, ep.active.quick = quick, quick; ep.offload.sends {
+	if ep.offload.sends {
 		ep.tags.quick = 0
 	}
-	ep.direct = ep.phase == open && ep.ringIn == nil && ep.tags.inbox.offload == nil
+	ep.w.tokens.setDirect(ep, ep.phase == open && ep.ringIn == nil && ep.tags.inbox.offload == nil)
 }
 
 // copyData is copy, without a call for a word or two. dst is as long as src.
 func copyData(dst, src []byte) {
-	if n := len(src); uint(n-wordSize) <= wordSize {
+	if n := len(src); n >= wordSize && n <= 2*wordSize {
 		*(*[wordSize]byte)(dst) = [wordSize]byte(src)
 		*(*[wordSize]byte)(dst[n-wordSize:]) = [wordSize]byte(src[n-wordSize:])
 	} else {
@@ -36,56 +39,85 @@ func (ch *channel) send(tag uint64, buf []byte, r *Request) error {
 	if r.unusable() || len(buf) >= ch.quick || ch.credit < len(buf)+messageCost || ch.sends.head != nil {
 		return ch.sendAny(tag, buf, r)
 	}
+	r.tag, r.buf, r.length, r.err = tag, buf, len(buf), nil
 	ep := ch.ep
 	body := ep.w.scratch[:wordSize+len(buf)]
 	binary.LittleEndian.PutUint64(body, tag)
 	copyData(body[wordSize:], buf)
 	if ep.main.link.AmShort(idTagged+uct.AmID(ch.number), ep.peerToken, body) != nil {
-		return ch.enqueue(kindSend, tag, buf, r)
+		return ch.enqueue(kindSend, r.tag, r.buf, r)
 	}
-	ch.charge(len(buf), len(buf))
-	r.buf, r.length, r.err = buf, len(buf), nil
-	ep.w.complete(r)
+	if ch.charge(r.length, r.length); r.Done != nil {
+		ch.ep.w.callLater(r)
+	}
 	return nil
 }
 
-// taggedHandler stays out of line: in a copy of its closure, the compiler would
-// inline nothing.
-//
-//go:noinline
-func (w *Worker) taggedHandler() uct.Handler {
-	return func(m uct.Message) {
-		var ep *Endpoint
-		if len(m.Data) >= 2*wordSize {
-			ep = w.tokens.find(word(m.Data, 0))
-		}
-		if ep == nil || !ep.direct {
-			w.dispatch(idTagged, m)
-			return
-		}
-		tag, data, matcher := word(m.Data, 1), m.Data[2*wordSize:], &ep.tags.inbox.matcher
-		e := matcher.MatchNext(tag)
-		if e == nil {
-			ep.tags.arriveWhole(tag, data)
-			return
-		}
-		if !matcher.Waiting() {
-			m.Enough()
-		}
-		if r := e.Value; len(data) <= len(r.buf) {
-			ep.tags.fill(r, tag, data)
-		} else {
-			ep.tags.place(r, &header{tag: tag, length: len(data)}, data)
-		}
+// direct returns the endpoint of a message that needs no general code, or nil.
+func (w *Worker) direct(data []byte, words int) *Endpoint {
+	if len(data) < (1+words)*wordSize {
+		return nil
 	}
+	token := binary.LittleEndian.Uint64(data)
+	if s := w.tokens.slot(token); s.token == token {
+		return s.direct
+	}
+	return nil
 }
 
-// fill ends a receive with a whole message that fits it.
-func (ch *channel) fill(r *Request, tag uint64, data []byte) {
-	ep := ch.ep
-	r.tag, r.ep, r.length = tag, ep, len(data)
-	ep.counters.Received.add(len(data))
-	copyData(r.buf[:len(data)], data)
-	ep.w.complete(r)
-	ch.consume(len(data) + messageCost)
+// handler returns the uct handler of one kind of message. It stays out of line: in
+// a copy of its closures, the compiler would inline nothing.
+//
+//go:noinline
+func (w *Worker) handler(id uct.AmID) uct.Handler {
+	switch id {
+	case idTagged:
+		return func(m uct.Message) {
+			ep := w.direct(m.Data, 1)
+			if ep == nil {
+				w.dispatch(idTagged, m)
+				return
+			}
+			ch, matcher := &ep.tags, &ep.tags.inbox.matcher
+			tag, data := splitWhole(m.Data)
+			e := matcher.MatchNext(tag)
+			if e == nil {
+				ch.arriveWhole(tag, data)
+				return
+			}
+			if !matcher.Waiting() {
+				m.Enough()
+			}
+			r, refund := e.Value, ch.refund+len(data)+messageCost
+			if len(data) > len(r.buf) || r.Done != nil || refund >= ch.refundAt {
+				ch.fill(r, tag, data)
+				return
+			}
+			ep.matched(r, tag, len(data))
+			r.state, ch.refund = idle, refund
+			copyData(r.buf[:len(data)], data)
+		}
+	case idActive:
+		return func(m uct.Message) {
+			if ep := w.direct(m.Data, 1); ep != nil {
+				ep.active.arriveWhole(splitWhole(m.Data))
+			} else {
+				w.dispatch(idActive, m)
+			}
+		}
+	case idStream:
+		return func(m uct.Message) {
+			if ep := w.direct(m.Data, 0); ep == nil {
+				w.dispatch(idStream, m)
+			} else if ep.stream.arrive(m.Data[wordSize:]) {
+				m.Enough()
+			}
+		}
+	}
+	return func(m uct.Message) { w.dispatch(id, m) }
+}
+
+// splitWhole returns the tag and the data of a whole message, with its token.
+func splitWhole(b []byte) (uint64, []byte) {
+	return binary.LittleEndian.Uint64(b[wordSize : 2*wordSize]), b[2*wordSize:]
 }

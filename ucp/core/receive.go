@@ -2,7 +2,6 @@ package core
 
 import (
 	"math"
-	"math/bits"
 
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/tagmatch"
@@ -27,11 +26,29 @@ func (h *header) eager() int {
 
 // arriveWhole is arrive for a message that is all there and wants no answer.
 func (ch *channel) arriveWhole(tag uint64, data []byte) {
-	if r := ch.inbox.expected(tag); r != nil && len(data) <= len(r.buf) {
+	if r := ch.inbox.expected(tag); r != nil {
 		ch.fill(r, tag, data)
 	} else {
-		ch.place(r, &header{tag: tag, length: len(data)}, data)
+		ch.keep(&header{tag: tag, length: len(data)}, data)
 	}
+}
+
+// fill is match for such a message.
+func (ch *channel) fill(r *Request, tag uint64, data []byte) {
+	if len(data) > len(r.buf) {
+		ch.place(r, &header{tag: tag, length: len(data)}, data)
+		return
+	}
+	ch.ep.matched(r, tag, len(data))
+	copyData(r.buf[:len(data)], data)
+	ch.ep.w.complete(r)
+	ch.consume(len(data) + messageCost)
+}
+
+// matched notes what a receive has got.
+func (ep *Endpoint) matched(r *Request, tag uint64, length int) {
+	r.tag, r.ep, r.length = tag, ep, length
+	ep.counters.Received.add(length)
 }
 
 // arrive takes the first packet of a message, which fixes its place in the order.
@@ -54,12 +71,18 @@ func (ch *channel) admits(h *header, data []byte) bool {
 
 // place gives a message to its receive or, if that is nil, keeps it.
 func (ch *channel) place(r *Request, h *header, data []byte) {
-	ep := ch.ep
-	ep.counters.Received.add(h.length)
-	if r != nil {
-		ch.match(r, h, data)
+	if r == nil {
+		ch.keep(h, data)
 		return
 	}
+	ch.ep.counters.Received.add(h.length)
+	ch.match(r, h, data)
+}
+
+// keep keeps a message for a later receive.
+func (ch *channel) keep(h *header, data []byte) {
+	ep := ch.ep
+	ep.counters.Received.add(h.length)
 	if !ch.hold(h.eager() + messageCost) {
 		return
 	}
@@ -136,98 +159,4 @@ func (r *Request) received() {
 		ep.tell(control{kind: ctlTaken, a: r.peerTicket})
 	}
 	r.succeed()
-}
-
-// A message is one that no receive has taken yet. The stream and the active
-// messages also use the type for plain buffers.
-type message struct {
-	entry tagmatch.Entry[*message]
-	ch    *channel
-	header
-	data   []byte
-	serial uint64 // counts its lives
-}
-
-func (m *message) envelope() Envelope { return Envelope{m.tag, m.length, m.ch.ep} }
-
-// claim puts the message beyond other receives, and beyond its sender's Cancel.
-func (m *message) claim() {
-	m.ch.inbox.matcher.Take(&m.entry)
-	if m.ticket != 0 {
-		delete(m.ch.ep.revocable, m.ticket)
-	}
-}
-
-// deliver hands a claimed message to its receive.
-func (m *message) deliver(r *Request) {
-	ch := m.ch
-	ch.held -= m.eager() + messageCost
-	ch.match(r, &m.header, m.data)
-	ch.ep.w.messages.put(m)
-}
-
-// drop discards the message, unless it is claimed.
-func (m *message) drop() {
-	if m.ch.inbox.matcher.Keeps(&m.entry) {
-		m.claim()
-		m.discard()
-	}
-}
-
-// discard frees a claimed message, and its credit.
-func (m *message) discard() {
-	ch, cost := m.ch, m.eager()+messageCost
-	if ch.partial == m {
-		ch.partial = nil
-	}
-	ch.ep.w.messages.put(m)
-	ch.held -= cost
-	ch.consume(cost)
-}
-
-// A messagePool keeps spare messages by the power of two that their data can
-// hold, up to a limit on their weight.
-type messagePool struct {
-	spare         [32][]*message
-	weight, limit int
-}
-
-const minBufferBits = 5
-
-func sizeClass(n int) int { return max(minBufferBits, bits.Len(uint(max(n, 1)-1))) }
-
-// get returns a message with no data, and room for n bytes.
-func (p *messagePool) get(n int) *message {
-	class := sizeClass(n)
-	if len(p.spare[class]) == 0 {
-		m := &message{data: make([]byte, 0, 1<<class)}
-		m.entry.Value = m
-		return m
-	}
-	return p.pop(class)
-}
-
-func (p *messagePool) pop(class int) *message {
-	spare := p.spare[class]
-	last := len(spare) - 1
-	m := spare[last]
-	spare[last], p.spare[class] = nil, spare[:last]
-	p.weight -= cap(m.data) + messageCost
-	return m
-}
-
-func (p *messagePool) put(m *message) {
-	m.ch, m.data = nil, m.data[:0]
-	m.serial++
-	class := sizeClass(cap(m.data))
-	// Other sizes make way, or traffic that has moved on would allocate for ever.
-	for other := len(p.spare) - 1; other >= 0 && p.weight >= p.limit; other-- {
-		for other != class && len(p.spare[other]) > 0 && p.weight >= p.limit {
-			p.pop(other)
-		}
-	}
-	if p.weight < p.limit {
-		p.spare[class] = append(p.spare[class], m)
-		p.weight += cap(m.data) + messageCost
-	}
 }

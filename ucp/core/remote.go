@@ -11,9 +11,11 @@ import (
 // A Remote is memory of an endpoint's peer. Its operations are not ordered,
 // among themselves or with messages, except by Endpoint.Flush.
 type Remote struct {
-	ep   *Endpoint
-	key  *uct.RemoteKey
-	skew uint64 // the memory's address modulo wordSize
+	ep     *Endpoint
+	key    *uct.RemoteKey
+	access uct.Access // the key's, until Close
+	size   uint64
+	skew   uint64 // the memory's address modulo wordSize
 }
 
 func (ep *Endpoint) checkConnected() error {
@@ -56,7 +58,7 @@ func (ep *Endpoint) Open(key []byte) (*Remote, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &Remote{ep, unpacked, uint64(key[last])}
+	m := &Remote{ep, unpacked, unpacked.Access(), uint64(unpacked.Len()), uint64(key[last])}
 	if ep.remotes == nil {
 		ep.remotes = map[*Remote]struct{}{}
 	}
@@ -71,34 +73,41 @@ func (m *Remote) Len() int { return m.key.Len() }
 // not finished may fail.
 func (m *Remote) Close() {
 	delete(m.ep.remotes, m)
+	m.access = 0
 	closeKey(m.key)
 }
 
-// check says why an access cannot be posted, before any piece of it is.
-func (m *Remote) check(r *Request, access uct.Access, offset uint64, n int) error {
+// admits reports whether an access can be posted, before any piece of it is.
+func (m *Remote) admits(r *Request, access uct.Access, offset uint64, n int) bool {
+	return !r.unusable() && m.ep.err == nil && m.access&access != 0 && offset <= m.size && uint64(n) <= m.size-offset
+}
+
+var accessNames = map[uct.Access]string{uct.RemoteRead: "RemoteRead", uct.RemoteWrite: "RemoteWrite", uct.RemoteAtomic: "RemoteAtomic"}
+
+// reject says why it cannot.
+func (m *Remote) reject(r *Request, access uct.Access, offset uint64, n int) error {
 	if err := m.ep.check(r); err != nil {
 		return err
 	}
-	switch size := uint64(m.key.Len()); {
-	case m.key.Access()&access == 0:
-		return fmt.Errorf("%w: the memory was not shared for it", ucs.ErrRemoteAccess)
-	case offset > size || uint64(n) > size-offset:
-		return fmt.Errorf("%w: %d bytes at offset %d do not fit memory of %d", ucs.ErrRemoteAccess, n, offset, size)
+	if _, open := m.ep.remotes[m]; !open {
+		return fmt.Errorf("remote memory: %w", ucs.ErrClosed)
 	}
-	return nil
+	if m.access&access == 0 {
+		return fmt.Errorf("%w: the peer did not give its memory %s access", ucs.ErrRemoteAccess, accessNames[access])
+	}
+	return fmt.Errorf("%w: %d bytes at offset %d do not fit memory of %d", ucs.ErrRemoteAccess, n, offset, m.size)
 }
 
 // Put writes buf at offset. r ends when buf may be reused; only Endpoint.Flush
 // tells that the data is visible at the peer.
 func (m *Remote) Put(buf []byte, offset uint64, r *Request) error {
-	if err := m.check(r, uct.RemoteWrite, offset, len(buf)); err != nil {
-		return err
+	if !m.admits(r, uct.RemoteWrite, offset, len(buf)) {
+		return m.reject(r, uct.RemoteWrite, offset, len(buf))
 	}
 	ep := m.ep
 	ep.counters.Put.add(len(buf))
 	if len(buf) <= min(ep.transport.Put.MaxShort, minZcopy) && ep.main.link.PutShort(buf, m.key, offset) == nil {
-		r.buf, r.length, r.err = buf, len(buf), nil
-		ep.w.complete(r)
+		ep.w.completeWhole(r, buf)
 		return nil
 	}
 	r.start(ep, kindPut, buf)
@@ -108,8 +117,8 @@ func (m *Remote) Put(buf []byte, offset uint64, r *Request) error {
 
 // Get fills buf from offset.
 func (m *Remote) Get(buf []byte, offset uint64, r *Request) error {
-	if err := m.check(r, uct.RemoteRead, offset, len(buf)); err != nil {
-		return err
+	if !m.admits(r, uct.RemoteRead, offset, len(buf)) {
+		return m.reject(r, uct.RemoteRead, offset, len(buf))
 	}
 	m.ep.counters.Got.add(len(buf))
 	r.start(m.ep, kindGet, buf)

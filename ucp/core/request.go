@@ -169,11 +169,15 @@ func (r *Request) start(ep *Endpoint, k kind, buf []byte) {
 
 // complete ends a request that holds nothing.
 func (w *Worker) complete(r *Request) {
-	if r.Done == nil {
-		r.state = idle
-	} else {
+	if r.state = idle; r.Done != nil {
 		w.callLater(r)
 	}
+}
+
+// completeWhole ends a request that moved buf inside the call that posted it.
+func (w *Worker) completeWhole(r *Request, buf []byte) {
+	r.buf, r.length, r.err = buf, len(buf), nil
+	w.complete(r)
 }
 
 // callLater stays out of line so that complete need not.

@@ -36,11 +36,13 @@ func (ch *channel) canSendNow(n int) bool {
 
 // sendAny is send in full.
 func (ch *channel) sendAny(tag uint64, buf []byte, r *Request) error {
+	if err := ch.refusal(len(buf)); err != nil {
+		return err
+	}
 	if r.unusable() || !ch.canSendNow(len(buf)) || ch.sendWhole(tag, buf) != nil {
 		return ch.enqueue(kindSend, tag, buf, r)
 	}
-	r.buf, r.length, r.err = buf, len(buf), nil
-	ch.ep.w.complete(r)
+	ch.ep.w.completeWhole(r, buf)
 	return nil
 }
 
@@ -82,7 +84,7 @@ func (ch *channel) post(r *Request) error {
 	if r.state == begun {
 		return ch.postMore(r)
 	}
-	if err := ep.active.refusal(ch, n); err != nil {
+	if err := ch.refusal(n); err != nil {
 		r.abort(err)
 		return nil
 	}

@@ -21,23 +21,45 @@ type streamChannel struct {
 	end     error // what Read returns after the backlog
 }
 
-// minChunk is the smallest buffer of the backlog.
-const minChunk = 4 << 10
+const (
+	// minChunk is the smallest buffer of the backlog.
+	minChunk = 4 << 10
+	// minDirect is the shortest packet whose second copy costs more than a poll.
+	minDirect = 512
+)
 
 var errWriteClosed = fmt.Errorf("the stream was closed for writing: %w", ucs.ErrClosed)
 
 // Write adds buf to the endpoint's byte stream. Writes do not interleave.
 func (ep *Endpoint) Write(buf []byte, r *Request) error {
 	s := &ep.stream
-	if s.writeClosed && ep.err == nil {
+	if r.unusable() || len(buf) == 0 || len(buf) >= s.quick || len(buf) > s.credit || s.sends.head != nil || s.writeClosed {
+		return s.writeAny(buf, r)
+	}
+	r.buf, r.length, r.err = buf, len(buf), nil
+	if ep.main.link.AmShort(idStream, ep.peerToken, buf) != nil {
+		return s.enqueue(kindWrite, 0, r.buf, r)
+	}
+	s.wrote(r.length)
+	ep.w.complete(r)
+	return nil
+}
+
+// writeAny is Write in full.
+func (s *streamChannel) writeAny(buf []byte, r *Request) error {
+	if s.writeClosed && s.ep.err == nil {
 		return errWriteClosed
 	}
 	if r.unusable() || len(buf) == 0 || !s.canSendNow(len(buf)) || s.sendBytes(buf) != nil {
 		return s.enqueue(kindWrite, 0, buf, r)
 	}
-	r.buf, r.length, r.err = buf, len(buf), nil
-	ep.w.complete(r)
+	s.ep.w.completeWhole(r, buf)
 	return nil
+}
+
+func (s *streamChannel) wrote(n int) {
+	s.credit -= n
+	s.ep.counters.Written += uint64(n)
 }
 
 // CloseWrite ends the stream after the Writes before it. The peer's Read then
@@ -51,8 +73,7 @@ func (ep *Endpoint) CloseWrite(r *Request) error {
 func (s *streamChannel) sendBytes(data []byte) error {
 	err := s.ep.main.sendBare(idStream, data)
 	if err == nil {
-		s.credit -= len(data)
-		s.ep.counters.Written += uint64(len(data))
+		s.wrote(len(data))
 	}
 	return err
 }
@@ -112,19 +133,23 @@ func (s *streamChannel) take(buf []byte) (n int) {
 	return n
 }
 
-func (s *streamChannel) arrive(data []byte) {
+// arrive takes bytes from the peer. It returns true if what follows them is better
+// left in the transport until the next Read, than copied twice.
+func (s *streamChannel) arrive(data []byte) (enough bool) {
 	ep := s.ep
 	if s.end != nil {
 		ep.violate("bytes after the end of its stream")
-		return
+		return false
 	}
 	s.packets++
 	ep.counters.Read += uint64(len(data))
+	enough = s.reads.head != nil && len(data) >= minDirect
 	for r := s.reads.head; r != nil && len(data) > 0; r = s.reads.head {
 		n := mem.Copy(r.buf[r.length:], data)
 		r.length, data = r.length+n, data[n:]
 		if r.length == len(r.buf) {
-			r.finish()
+			r.unlist()
+			ep.w.complete(r)
 		} else if r.state == queued {
 			// More may come in this same poll.
 			r.state, ep.w.chores = begun, true
@@ -133,21 +158,23 @@ func (s *streamChannel) arrive(data []byte) {
 		s.consume(n)
 	}
 	if len(data) > 0 && s.hold(len(data)) {
-		s.keep(data)
+		s.buffer(data)
 	}
+	return enough && s.reads.head == nil
 }
 
-func (s *streamChannel) keep(data []byte) {
+func (s *streamChannel) buffer(data []byte) {
 	if n := s.backlog.Len(); n > 0 {
 		last := *s.backlog.At(n - 1)
-		fits := min(len(data), cap(last.data)-len(last.data))
-		last.data, data = append(last.data, data[:fits]...), data[fits:]
+		used := len(last.data)
+		last.data = last.data[:min(used+len(data), cap(last.data))]
+		if data = data[copy(last.data[used:], data):]; len(data) == 0 {
+			return
+		}
 	}
-	if len(data) > 0 {
-		chunk := s.ep.w.messages.get(max(len(data), minChunk))
-		chunk.data = append(chunk.data, data...)
-		s.backlog.Push(chunk)
-	}
+	chunk := s.ep.w.messages.get(max(len(data), minChunk))
+	chunk.data = append(chunk.data, data...)
+	s.backlog.Push(chunk)
 }
 
 // endRead ends a Read that has some bytes.

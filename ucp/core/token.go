@@ -14,8 +14,10 @@ type tokenTable struct {
 }
 
 type tokenSlot struct {
-	token uint64
-	ep    *Endpoint
+	token  uint64
+	ep     *Endpoint
+	direct *Endpoint // ep, while its messages can skip Worker.dispatch
+	_      uint64    // for a size that a shift multiplies by
 }
 
 func newTokenTable() tokenTable { return tokenTable{slots: make([]tokenSlot, 4)} }
@@ -27,6 +29,14 @@ func (t *tokenTable) find(token uint64) *Endpoint {
 		return s.ep
 	}
 	return nil
+}
+
+func (t *tokenTable) setDirect(ep *Endpoint, direct bool) {
+	if s := t.slot(ep.token); s.ep == ep {
+		if s.direct = nil; direct {
+			s.direct = ep
+		}
+	}
 }
 
 func (t *tokenTable) add(ep *Endpoint) uint64 {
@@ -43,7 +53,7 @@ func (t *tokenTable) add(ep *Endpoint) uint64 {
 		var random [8]byte
 		_, _ = rand.Read(random[:]) // documented never to fail
 		if token := binary.LittleEndian.Uint64(random[:]); t.slot(token).ep == nil {
-			*t.slot(token) = tokenSlot{token, ep}
+			*t.slot(token) = tokenSlot{token: token, ep: ep}
 			return token
 		}
 	}

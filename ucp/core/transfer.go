@@ -78,7 +78,10 @@ func (l *lane) postPiece(r *Request) (last bool, err error) {
 	case kindFlush:
 		return true, l.link.Flush(uct.FlushRemote, &r.comp)
 	case kindAtomic, kindAtomicPost:
-		return l.postAtomic(r)
+		if r.atomic.emulated {
+			return l.swapAgain(r)
+		}
+		return true, l.postAtomic(r)
 	case kindPut:
 		n, err = l.putPiece(r)
 	default:

@@ -78,15 +78,8 @@ func pack(dst []byte, words []uint64, data []byte) int {
 	return n + mem.Copy(dst[n:], data)
 }
 
-// handler returns the uct handler of one kind of message. What has no live
-// token is dropped: its endpoint has gone, or never was.
-func (w *Worker) handler(id uct.AmID) uct.Handler {
-	if id == idTagged {
-		return w.taggedHandler()
-	}
-	return func(m uct.Message) { w.dispatch(id, m) }
-}
-
+// dispatch takes any message. What has no live token is dropped: its endpoint has
+// gone, or never was.
 func (w *Worker) dispatch(id uct.AmID, m uct.Message) {
 	if len(m.Data) < wordSize {
 		return
@@ -98,19 +91,15 @@ func (w *Worker) dispatch(id uct.AmID, m uct.Message) {
 	if ep.ringIn != nil && id != idData { // data may come by either lane
 		ep.ringIn.precede()
 	}
-	expecting := ep.expecting(id)
-	ep.receive(id, m.Data[wordSize:])
-	if expecting && !ep.expecting(id) {
+	expecting := ep.expecting()
+	if ep.receive(id, m.Data[wordSize:]); expecting && !ep.expecting() {
 		m.Enough()
 	}
 }
 
-// expecting reports whether a buffer waits for messages of a kind. When the last
+// expecting reports whether a buffer waits for tagged messages. When the last
 // one is used, what follows is better left in the transport than copied twice.
-func (ep *Endpoint) expecting(id uct.AmID) bool {
-	if id == idStream {
-		return ep.stream.reads.head != nil
-	}
+func (ep *Endpoint) expecting() bool {
 	return ep.tags.receiver != nil || ep.tags.inbox.matcher.Waiting()
 }
 
