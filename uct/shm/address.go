@@ -3,11 +3,14 @@
 package shm
 
 import (
+	"bytes"
 	"encoding/binary"
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -26,27 +29,31 @@ const (
 func (n name) file() string     { return socketPrefix + hex.EncodeToString(n[:]) + socketSuffix }
 func (n name) abstract() string { return "@" + n.file() }
 
-// An address is an interface's name and a byte for its AnyUser, and for an
-// endpoint its id.
+// An address is an interface's name, a byte for its AnyUser and a checksum, and for
+// an endpoint its id. The checksum covers the domain's ID too, so that no socket is
+// dialed but one that an interface of that domain has named.
 type address struct {
 	name     name
 	anyUser  bool
 	endpoint uint64 // zero for the interface itself
 }
 
-func (a address) interfaceBytes() []byte {
+func (a address) interfaceBytes(domain uint64) []byte {
+	b := append(a.name[:], 0)
 	if a.anyUser {
-		return append(a.name[:], 1)
+		b[len(a.name)] = 1
 	}
-	return append(a.name[:], 0)
+	sum := crc32.ChecksumIEEE(binary.LittleEndian.AppendUint64(slices.Clip(b), domain))
+	return binary.LittleEndian.AppendUint32(b, sum)
 }
 
 func parseAddress(peer uct.Peer) (a address, err error) {
-	n := len(a.name)
-	if len(peer.Interface) != n+1 || peer.Interface[n] > 1 || len(peer.Endpoint) != 0 && len(peer.Endpoint) != 8 {
-		return a, fmt.Errorf("%w: the shm address is malformed", ucs.ErrInvalid)
+	if n := len(a.name); len(peer.Interface) > n {
+		a.name, a.anyUser = name(peer.Interface), peer.Interface[n] == 1
 	}
-	a.name, a.anyUser = name(peer.Interface), peer.Interface[n] == 1
+	if !bytes.Equal(peer.Interface, a.interfaceBytes(peer.Domain)) || len(peer.Endpoint) != 0 && len(peer.Endpoint) != 8 {
+		return address{}, fmt.Errorf("%w: the shm address is malformed", ucs.ErrInvalid)
+	}
 	if len(peer.Endpoint) > 0 {
 		a.endpoint = binary.LittleEndian.Uint64(peer.Endpoint)
 	}

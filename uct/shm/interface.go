@@ -87,7 +87,7 @@ func (i *iface) Attributes() uct.Attributes {
 	return attr
 }
 
-func (i *iface) Address() []byte { return i.address.interfaceBytes() }
+func (i *iface) Address() []byte { return i.address.interfaceBytes(i.host.Domain().ID()) }
 
 func (i *iface) Reachable(peer uct.Peer) error {
 	a, err := parseAddress(peer)

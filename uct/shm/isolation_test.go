@@ -204,10 +204,12 @@ func TestOtherUsersNeedAnyUserOnBothSides(t *testing.T) {
 
 	// The listener decides for itself, whatever its address is made to say.
 	forged := ucttest.OpenEnvelope(closed.Address())
-	forged.Fields[1][len(name{})] = 1
+	forged.Fields[1] = address{name: name(forged.Fields[1]), anyUser: true}.interfaceBytes(forged.Domain())
 	if ep, err := open.Interface.Connect(forged.Seal(), uct.EndpointConfig{}); err == nil {
 		open.Until("the refusal", func() bool { return ep.Err() != nil })
 		require.False(t, driverOf(ep).ready)
+	} else {
+		require.ErrorIs(t, err, ucs.ErrUnreachable)
 	}
 }
 

@@ -33,6 +33,9 @@ func OpenEnvelope(b []byte) (e Envelope) {
 	return e
 }
 
+// Domain returns the ID of the domain that made the envelope.
+func (e Envelope) Domain() uint64 { return binary.LittleEndian.Uint64(e.head[2:]) }
+
 // Seal puts the envelope together again.
 func (e Envelope) Seal() []byte {
 	b := e.head[:]
