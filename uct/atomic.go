@@ -28,7 +28,7 @@ var atomicNames = [NumAtomicOps]string{"add", "and", "or", "xor", "swap", "cswap
 
 func (op AtomicOp) String() string {
 	if op >= NumAtomicOps {
-		return fmt.Sprintf("atomic(%d)", uint8(op))
+		return fmt.Sprintf("op(%d)", uint8(op))
 	}
 	return atomicNames[op]
 }

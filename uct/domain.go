@@ -73,7 +73,7 @@ func (d *Domain) Close() error {
 		return nil
 	}
 	if d.interfaces > 0 {
-		return fmt.Errorf("%v is %w: close its %d interfaces first", d, ucs.ErrBusy, d.interfaces)
+		return fmt.Errorf("%v is %w: close its interfaces first (%d open)", d, ucs.ErrBusy, d.interfaces)
 	}
 	var errs []error
 	for key := range d.keys {

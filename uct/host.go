@@ -18,6 +18,16 @@ func (h *InterfaceHost) Deliver(id AmID, data []byte) {
 	h.receivers[id%NumAmIDs](Message{Data: data, iface: (*Interface)(h)})
 }
 
+// Enough reports whether a handler has called Message.Enough since the last call.
+// A driver that delivers in bursts may then end the burst.
+func (h *InterfaceHost) Enough() bool {
+	if !h.enough {
+		return false
+	}
+	h.enough = false
+	return true
+}
+
 // Watch makes the worker's sleep end while fd is readable.
 func (h *InterfaceHost) Watch(fd int) error { return h.worker.poller.Add(fd) }
 

@@ -1,6 +1,7 @@
 package uct
 
 import (
+	"bytes"
 	"fmt"
 
 	"github.com/gouct/gouct/ucs"
@@ -53,6 +54,15 @@ func badAmID(id AmID) error {
 	return fmt.Errorf("%w: active message id %d is not below %d", ucs.ErrInvalid, id, NumAmIDs)
 }
 
+// Enough hints that the next message from this sender is best delivered by a later
+// Progress, as when the handler has just used its last buffer. Only the handler
+// may call it.
+func (m Message) Enough() {
+	if m.iface != nil {
+		m.iface.enough = true
+	}
+}
+
 // Kept is a message that outlives its handler.
 type Kept struct {
 	// Data is valid until Release.
@@ -78,6 +88,9 @@ const maxSpareKept = 256
 // messages never stop others from arriving. Only the handler may call it.
 func (m Message) Keep() Kept {
 	iface := m.iface
+	if iface == nil { // one that a handler's test has made
+		return Kept{Data: bytes.Clone(m.Data)}
+	}
 	var slot *keptSlot
 	if n := len(iface.spareKept); n > 0 {
 		slot, iface.spareKept = iface.spareKept[n-1], iface.spareKept[:n-1]

@@ -116,10 +116,13 @@ func (ep *Endpoint) serveOldest() bool {
 	defer ep.endServing()
 	r.queued = false // so that a Run that finishes may queue its request again
 	outcome := r.Run()
-	if outcome == Finished {
+	switch outcome {
+	case Finished:
 		ep.requests.Pop()
-	} else {
+	case Yielded, Blocked:
 		r.queued = true
+	default:
+		ep.requests.Pop().drop(fmt.Errorf("%w: a request's Run returned the unknown outcome %d", ucs.ErrInvalid, outcome))
 	}
 	return outcome != Blocked
 }

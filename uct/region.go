@@ -135,8 +135,13 @@ func (r *Region) contains(buf []byte) bool {
 	return mem.Addr(buf) >= r.start && mem.Addr(buf)+uint64(len(buf)) <= r.end
 }
 
-// Bytes returns the region's memory.
-func (r *Region) Bytes() []byte { return r.bytes }
+// Bytes returns the region's memory, or nil once Close has freed it.
+func (r *Region) Bytes() []byte {
+	if r.users.Load() < 0 && r.allocation != nil {
+		return nil
+	}
+	return r.bytes
+}
 
 // Access returns what the region was registered for.
 func (r *Region) Access() Access { return r.access }

@@ -14,7 +14,7 @@ type Timer struct {
 	alarm  *time.Timer
 }
 
-// NewTimer returns a stopped timer.
+// NewTimer returns a stopped timer. With a nil fire it only wakes the worker.
 func (w *Worker) NewTimer(fire func()) *Timer { return &Timer{worker: w, fire: fire} }
 
 // Reset makes the timer fire once, after d.
@@ -53,8 +53,9 @@ func (w *Worker) runTimers() (fired int) {
 			return fired
 		}
 		t := w.timers[i]
-		t.Stop()
-		t.fire()
+		if t.Stop(); t.fire != nil {
+			t.fire()
+		}
 		fired++
 	}
 }

@@ -45,6 +45,9 @@ func (w *Worker) Arm() bool {
 // one goroutine may sleep without the lock while others use the worker, provided
 // that each of them then calls Wake, or Arm with success, and none calls Close.
 func (w *Worker) Sleep(ctx context.Context) error {
+	if w.closed {
+		return errWorkerClosed
+	}
 	w.watch.follow(ctx, w)
 	if err := w.poller.Sleep(); err != nil {
 		return err
@@ -56,14 +59,14 @@ func (w *Worker) Sleep(ctx context.Context) error {
 func (w *Worker) Wake() { w.poller.Wake() }
 
 // ProgressUntil makes progress until done returns true or ctx ends. With nothing
-// to do it spins for some microseconds, and then sleeps.
+// to do it spins for some microseconds, and then sleeps. A nil done never holds.
 func (w *Worker) ProgressUntil(ctx context.Context, done func() bool) error {
 	if w.inside {
 		return errInsideCallback
 	}
 	finished := false
 	err := w.spin.Until(ctx, w, func() bool {
-		finished = done()
+		finished = done != nil && done()
 		return finished || w.closed
 	})
 	if err == nil && !finished {

@@ -71,10 +71,9 @@ func TestWaitEndsOnWakeContextAndClose(t *testing.T) {
 	time.AfterFunc(time.Millisecond, w.Wake)
 	require.NoError(t, w.Wait(t.Context()))
 
-	never := func() bool { return false }
 	for range 2 {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
-		require.ErrorIs(t, w.ProgressUntil(ctx, never), context.DeadlineExceeded)
+		require.ErrorIs(t, w.ProgressUntil(ctx, nil), context.DeadlineExceeded)
 		require.ErrorIs(t, w.Wait(ctx), context.DeadlineExceeded)
 		cancel()
 	}
@@ -82,7 +81,8 @@ func TestWaitEndsOnWakeContextAndClose(t *testing.T) {
 	require.NoError(t, w.Close())
 	w.Wake()
 	require.ErrorIs(t, w.Wait(t.Context()), ucs.ErrClosed)
-	require.ErrorIs(t, w.ProgressUntil(t.Context(), never), ucs.ErrClosed)
+	require.ErrorIs(t, w.Sleep(t.Context()), ucs.ErrClosed)
+	require.ErrorIs(t, w.ProgressUntil(t.Context(), nil), ucs.ErrClosed)
 }
 
 func TestTimersWakeTheWorkerAndFireOnce(t *testing.T) {
@@ -94,6 +94,7 @@ func TestTimersWakeTheWorkerAndFireOnce(t *testing.T) {
 	stopped.Stop()
 	postponed.Reset(0)
 	postponed.Reset(time.Hour)
+	w.NewTimer(nil).Reset(0)
 	plain.Reset(5 * time.Millisecond)
 	require.NoError(t, w.ProgressUntil(t.Context(), func() bool { return fired["plain"] > 0 }))
 	drain(w)
@@ -158,6 +159,24 @@ func TestPurgeSparesTheRunningRequest(t *testing.T) {
 	require.NoError(t, ep.AmShort(1, 0, nil))
 }
 
+func TestUnknownOutcomeDropsItsRequest(t *testing.T) {
+	ep := connected(t)
+	var dropped error
+	require.NoError(t, ep.Enqueue(&uct.Request{Run: func() uct.Outcome { return uct.Blocked + 1 }, Dropped: func(err error) { dropped = err }}))
+	ep.Interface().Worker().Progress()
+	require.ErrorIs(t, dropped, ucs.ErrInvalid)
+	require.NoError(t, ep.AmShort(1, 0, nil))
+}
+
+func TestHandlerCanBeCalledWithoutAnInterface(t *testing.T) {
+	m := uct.Message{Data: []byte("kept")}
+	m.Enough()
+	kept := m.Keep()
+	clear(m.Data)
+	require.Equal(t, "kept", string(kept.Data))
+	kept.Release()
+}
+
 func TestRegions(t *testing.T) {
 	ep := connected(t)
 	domain, mapped := ep.Interface().Domain(), mem.Live()
@@ -188,6 +207,7 @@ func TestRegions(t *testing.T) {
 	require.NoError(t, domain.Close())
 	require.False(t, region.Retain(), "the domain closes its regions")
 	require.Equal(t, mapped, mem.Live())
+	require.True(t, region.Bytes() == nil, "freed memory is not handed out")
 }
 
 func TestTracesReadAsSentences(t *testing.T) {
@@ -214,5 +234,5 @@ func TestTracesReadAsSentences(t *testing.T) {
 		"recv am id 1 len 9 data 010200000000000061",
 		"recv am id 3 len 5 data 6341424344",
 	}, lines)
-	require.Equal(t, "add,and,or,xor,swap,cswap op(99) atomic(99)", fmt.Sprint(uct.AllAtomics, uct.Op(99), uct.AtomicOp(99)))
+	require.Equal(t, "add,and,or,xor,swap,cswap op(99) op(99)", fmt.Sprint(uct.AllAtomics, uct.Op(99), uct.AtomicOp(99)))
 }

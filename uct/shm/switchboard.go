@@ -92,7 +92,7 @@ func (s *switchboard) start(self name) (err error) {
 			return err
 		}
 		if err := s.addListener(listenInDirectory(s.path)); err != nil {
-			return err
+			return fmt.Errorf("shm's Directory %q must exist, be writable and have a path of up to 67 bytes: %w", dir, err)
 		}
 	}
 	s.stopped.Go(s.run)

@@ -141,7 +141,7 @@ func (s *uctSide) handler() uct.Handler {
 }
 
 func (s *uctSide) await(ctx context.Context) {
-	_ = s.worker.ProgressUntil(ctx, func() bool { return false }) // it ends with ctx
+	_ = s.worker.ProgressUntil(ctx, nil) // it ends with ctx
 }
 
 func (s *uctSide) close() error {
