@@ -1,6 +1,7 @@
 package uct
 
 import (
+	"encoding/binary"
 	"fmt"
 
 	"github.com/gouct/gouct/internal/mem"
@@ -20,9 +21,14 @@ type Packer func(dst []byte) int
 func (pack Packer) Into(dst []byte) (int, error) {
 	n := pack(dst[:len(dst):len(dst)])
 	if uint(n) > uint(len(dst)) {
-		return 0, fmt.Errorf("%w: the packer returned %d for a buffer of %d bytes", ucs.ErrInvalid, n, len(dst))
+		return 0, BadPackedLength(n, len(dst))
 	}
 	return n, nil
+}
+
+// BadPackedLength returns the error of a Packer that answered n for size bytes.
+func BadPackedLength(n, size int) error {
+	return fmt.Errorf("%w: the packer returned %d for a buffer of %d bytes", ucs.ErrInvalid, n, size)
 }
 
 // AmShort sends an active message of header, little-endian, and payload.
@@ -45,6 +51,28 @@ func (g *general) AmShort(id AmID, header uint64, payload []byte) error {
 	return nil
 }
 
+// Words are the header of AmShort2.
+type Words struct{ First, Second uint64 }
+
+// AmShort2 is AmShort with a header of two words.
+func (ep *Endpoint) AmShort2(id AmID, header Words, payload []byte) error {
+	return ep.copying.AmShort2(id, header, mem.BorrowBytes(payload))
+}
+
+func (g *general) AmShort2(id AmID, header Words, payload []byte) error {
+	ep, n := (*Endpoint)(g), 2*AmHeaderSize+len(payload)
+	if joined := ep.iface.joined[:]; AmHeaderSize+len(payload) <= len(joined) {
+		binary.LittleEndian.PutUint64(joined, header.Second)
+		return ep.AmShort(id, header.First, joined[:AmHeaderSize+copy(joined[AmHeaderSize:], payload)])
+	}
+	_, err := ep.amPacked(OpAmShort, id, n, ep.iface.attributes.Am.MaxShort, func(dst []byte) int {
+		binary.LittleEndian.PutUint64(dst, header.First)
+		binary.LittleEndian.PutUint64(dst[AmHeaderSize:], header.Second)
+		return 2*AmHeaderSize + copy(dst[2*AmHeaderSize:], payload)
+	})
+	return err
+}
+
 // AmShortV sends an active message of parts, joined, up to Am.MaxShort bytes.
 func (ep *Endpoint) AmShortV(id AmID, parts [][]byte) error {
 	n := 0
@@ -63,7 +91,11 @@ func (ep *Endpoint) AmShortV(id AmID, parts [][]byte) error {
 // AmBcopy sends the active message that pack writes to a buffer of size bytes,
 // and returns its length.
 func (ep *Endpoint) AmBcopy(id AmID, size int, pack Packer) (int, error) {
-	return ep.amPacked(OpAmBcopy, id, size, ep.iface.attributes.Am.MaxBcopy, pack)
+	return ep.copying.AmBcopy(id, size, mem.BorrowFunc(pack))
+}
+
+func (g *general) AmBcopy(id AmID, size int, pack Packer) (int, error) {
+	return (*Endpoint)(g).amPacked(OpAmBcopy, id, size, g.iface.attributes.Am.MaxBcopy, pack)
 }
 
 func (ep *Endpoint) amPacked(op Op, id AmID, size, limit int, pack Packer) (int, error) {

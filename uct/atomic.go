@@ -70,9 +70,16 @@ func (ep *Endpoint) AtomicPost64(op AtomicOp, value uint64, key *RemoteKey, offs
 	return ep.fast.AtomicPost64(op, value, key, offset)
 }
 
+func (g *general) AtomicPost64(op AtomicOp, value uint64, key *RemoteKey, offset uint64) error {
+	return (*Endpoint)(g).atomicPost(Atomic{Op: op, Size: 8, Value: value}, key, offset)
+}
+
 // AtomicPost32 applies add, and, or or xor to a remote 32-bit word.
 func (ep *Endpoint) AtomicPost32(op AtomicOp, value uint32, key *RemoteKey, offset uint64) error {
-	return ep.atomicPost(Atomic{Op: op, Size: 4, Value: uint64(value)}, key, offset)
+	if op.alwaysFetches() {
+		return errAlwaysFetches
+	}
+	return ep.copying.Atomic32(op, value, 0, key, offset, nil, nil)
 }
 
 // AtomicFetch64 applies add, and, or, xor or swap to a remote 64-bit word, and
@@ -82,50 +89,70 @@ func (ep *Endpoint) AtomicFetch64(op AtomicOp, value uint64, key *RemoteKey, off
 }
 
 func (g *general) AtomicFetch64(op AtomicOp, value uint64, key *RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {
-	if op == AtomicCompareSwap {
-		return errFetchCompares
+	if op == AtomicCompareSwap || result == nil {
+		return badFetch(op)
 	}
-	return atomicFetch((*Endpoint)(g), Atomic{Op: op, Size: 8, Value: value}, key, offset, result, comp)
+	return g.Atomic64(op, value, 0, key, offset, result, comp)
 }
 
 // AtomicFetch32 is AtomicFetch64 for a 32-bit word.
 func (ep *Endpoint) AtomicFetch32(op AtomicOp, value uint32, key *RemoteKey, offset uint64, result *uint32, comp *ucs.Completion) error {
-	if op == AtomicCompareSwap {
-		return errFetchCompares
+	if op == AtomicCompareSwap || result == nil {
+		return badFetch(op)
 	}
-	return atomicFetch(ep, Atomic{Op: op, Size: 4, Value: uint64(value)}, key, offset, result, comp)
+	return ep.copying.Atomic32(op, value, 0, key, offset, result, comp)
 }
 
 // CompareSwap64 sets a remote 64-bit word to swap if it equals compare, and
 // stores its old value in result either way.
 func (ep *Endpoint) CompareSwap64(compare, swap uint64, key *RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {
-	return atomicFetch(ep, Atomic{AtomicCompareSwap, 8, swap, compare}, key, offset, result, comp)
+	if result == nil {
+		return errNoResult
+	}
+	return ep.copying.Atomic64(AtomicCompareSwap, swap, compare, key, offset, result, comp)
 }
 
 // CompareSwap32 is CompareSwap64 for a 32-bit word.
 func (ep *Endpoint) CompareSwap32(compare, swap uint32, key *RemoteKey, offset uint64, result *uint32, comp *ucs.Completion) error {
-	return atomicFetch(ep, Atomic{AtomicCompareSwap, 4, uint64(swap), uint64(compare)}, key, offset, result, comp)
+	if result == nil {
+		return errNoResult
+	}
+	return ep.copying.Atomic32(AtomicCompareSwap, swap, compare, key, offset, result, comp)
 }
 
 var (
 	errFetchCompares = fmt.Errorf("%w: compare-and-swap needs two operands: call CompareSwap32 or CompareSwap64", ucs.ErrInvalid)
 	errNoResult      = fmt.Errorf("%w: a fetching atomic needs a result", ucs.ErrInvalid)
+	errAlwaysFetches = fmt.Errorf("%w: swap and compare-and-swap always fetch", ucs.ErrInvalid)
 )
 
-func atomicFetch[W uint32 | uint64](ep *Endpoint, a Atomic, key *RemoteKey, offset uint64, result *W, comp *ucs.Completion) error {
+func badFetch(op AtomicOp) error {
+	if op == AtomicCompareSwap {
+		return errFetchCompares
+	}
+	return errNoResult
+}
+
+func (op AtomicOp) alwaysFetches() bool { return op == AtomicSwap || op == AtomicCompareSwap }
+
+func (g *general) Atomic32(op AtomicOp, value, compare uint32, key *RemoteKey, offset uint64, result *uint32, comp *ucs.Completion) error {
+	return atomicWord((*Endpoint)(g), Atomic{op, 4, uint64(value), uint64(compare)}, key, offset, result, comp)
+}
+
+func (g *general) Atomic64(op AtomicOp, value, compare uint64, key *RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {
+	return atomicWord((*Endpoint)(g), Atomic{op, 8, value, compare}, key, offset, result, comp)
+}
+
+func atomicWord[W uint32 | uint64](ep *Endpoint, a Atomic, key *RemoteKey, offset uint64, result *W, comp *ucs.Completion) error {
 	if result == nil {
-		return errNoResult
+		return ep.atomicPost(a, key, offset)
 	}
 	return ep.atomic(OpAtomicFetch, a, key, offset, mem.BytesOf(result), comp)
 }
 
-func (g *general) AtomicPost64(op AtomicOp, value uint64, key *RemoteKey, offset uint64) error {
-	return (*Endpoint)(g).atomicPost(Atomic{Op: op, Size: 8, Value: value}, key, offset)
-}
-
 func (ep *Endpoint) atomicPost(a Atomic, key *RemoteKey, offset uint64) error {
-	if a.Op == AtomicSwap || a.Op == AtomicCompareSwap {
-		return fmt.Errorf("%w: atomic %v always fetches", ucs.ErrInvalid, a.Op)
+	if a.Op.alwaysFetches() {
+		return errAlwaysFetches
 	}
 	return ep.atomic(OpAtomicPost, a, key, offset, nil, nil)
 }

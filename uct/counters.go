@@ -28,4 +28,6 @@ type InterfaceCounters struct {
 func (ep *Endpoint) Counters() Counters { return ep.counters }
 
 // Counters returns the interface's counters.
-func (iface *Interface) Counters() InterfaceCounters { return iface.counters }
+func (iface *Interface) Counters() InterfaceCounters {
+	return InterfaceCounters{iface.received, iface.dropped}
+}

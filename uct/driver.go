@@ -53,6 +53,8 @@ type Binding struct {
 	// Base is the region's address, and Key its name, on the peer's device.
 	Base uint64
 	Key  uint32
+	// Digest is for a driver that must tell keys apart without a call.
+	Digest uint64
 	// Handle, if set, is closed with the key.
 	Handle io.Closer
 }
@@ -167,4 +169,16 @@ type FastPath interface {
 	AtomicPost64(op AtomicOp, value uint64, key *RemoteKey, offset uint64) error
 	AtomicFetch64(op AtomicOp, value uint64, key *RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error
 	PostBatch(ops []BatchOp) (int, error)
+}
+
+// A CopyPath is a FastPath that takes these calls too, on the same terms. It is for
+// transports whose CPU does all the work, so that a frame shows in any call.
+type CopyPath interface {
+	FastPath
+	AmShort2(id AmID, header Words, payload []byte) error
+	AmBcopy(id AmID, size int, pack Packer) (int, error)
+	GetBcopy(dst []byte, key *RemoteKey, offset uint64, comp *ucs.Completion) error
+	// Atomic32 and Atomic64 fetch unless result is nil, as it never is for a swap.
+	Atomic32(op AtomicOp, value, compare uint32, key *RemoteKey, offset uint64, result *uint32, comp *ucs.Completion) error
+	Atomic64(op AtomicOp, value, compare uint64, key *RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error
 }

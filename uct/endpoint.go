@@ -25,7 +25,9 @@ type Endpoint struct {
 	iface    *Interface
 	counters Counters
 
+	copying  CopyPath // the same for the calls that only a CopyPath takes
 	shortcut FastPath
+	copier   CopyPath // shortcut, if it is one
 	tags     TagSender
 	requests ucs.Queue[*Request]
 	waiting  bool // in iface.waiting
@@ -41,7 +43,7 @@ type Endpoint struct {
 	index     int    // in iface.endpoints
 }
 
-// general is the fully checked path of an Endpoint's FastPath calls.
+// general is the fully checked path of an Endpoint's CopyPath calls.
 type general Endpoint
 
 var (
@@ -129,16 +131,17 @@ func (ep *Endpoint) unusable() error {
 	return ucs.ErrNotConnected
 }
 
-// route turns the endpoint's state into the two words that operations read.
+// route turns the endpoint's state into the words that operations read.
 func (ep *Endpoint) route() {
 	ep.refusal = ep.unusable()
 	if ep.refusal == nil && ep.requests.Len() > 0 && !ep.serving {
 		ep.refusal = ucs.ErrNoResource
 	}
+	ep.fast, ep.copying = (*general)(ep), (*general)(ep)
 	if ep.refusal == nil && ep.shortcut != nil && ep.iface.tracer == nil {
-		ep.fast = ep.shortcut
-	} else {
-		ep.fast = (*general)(ep)
+		if ep.fast = ep.shortcut; ep.copier != nil {
+			ep.copying = ep.copier
+		}
 	}
 }
 

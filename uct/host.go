@@ -14,8 +14,9 @@ func (h *InterfaceHost) Domain() *Domain { return h.domain }
 // Deliver runs the handler of an active message. Only Progress calls it, with
 // an id below NumAmIDs.
 func (h *InterfaceHost) Deliver(id AmID, data []byte) {
-	h.counters.Received.add(len(data))
-	h.receivers[id%NumAmIDs](Message{Data: data, iface: (*Interface)(h)})
+	h.received.Calls++
+	h.received.Bytes += uint64(len(data))
+	h.receivers[id](Message{data, (*Interface)(h)})
 }
 
 // Enough reports whether a handler has called Message.Enough since the last call.
@@ -61,14 +62,15 @@ func (h *EndpointHost) Finished(comp *ucs.Completion) {
 	}
 }
 
-// UseFastPath routes the hottest calls to fast.
+// UseFastPath routes the hottest calls to fast, which may be a CopyPath.
 func (h *EndpointHost) UseFastPath(fast FastPath) {
 	h.shortcut = fast
+	h.copier, _ = fast.(CopyPath)
 	(*Endpoint)(h).route()
 }
 
 // General returns the fully checked path, which ends in the EndpointDriver.
-func (h *EndpointHost) General() FastPath { return (*general)(h) }
+func (h *EndpointHost) General() CopyPath { return (*general)(h) }
 
 // Post sends one operation of a batch down the fully checked path.
 func (h *EndpointHost) Post(op *BatchOp) error { return (*Endpoint)(h).postOne(op) }

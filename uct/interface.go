@@ -26,7 +26,8 @@ type Interface struct {
 	waiting   ucs.Queue[*Endpoint] // those with queued requests, in turn
 	unserved  bool                 // some request has not been tried since it could run
 	enough    bool                 // a handler has asked for the burst to end
-	counters  InterfaceCounters
+	received  Tally
+	dropped   uint64
 	receivers [NumAmIDs]Handler // never nil
 
 	unexpected TagHandlers
@@ -43,6 +44,7 @@ type Interface struct {
 	spareKept  []*keptSlot
 	lastKept   uint64 // the number of the last message whose buffer was asked for
 	spareFlush []*queuedFlush
+	joined     [256]byte // what follows the first word of AmShort2
 }
 
 var errInterfaceClosed = fmt.Errorf("interface: %w", ucs.ErrClosed)

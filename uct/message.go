@@ -48,7 +48,7 @@ func (iface *Interface) setHandler(id AmID, handler Handler) {
 	iface.receivers[id] = handler
 }
 
-func dropMessage(m Message) { m.iface.counters.Dropped++ }
+func dropMessage(m Message) { m.iface.dropped++ }
 
 func badAmID(id AmID) error {
 	return fmt.Errorf("%w: active message id %d is not below %d", ucs.ErrInvalid, id, NumAmIDs)
@@ -97,8 +97,8 @@ func (m Message) Keep() Kept {
 	} else {
 		slot = &keptSlot{iface: iface}
 	}
-	if keeper, ok := iface.driver.(Keeper); ok && iface.lastKept != iface.counters.Received.Calls {
-		iface.lastKept = iface.counters.Received.Calls
+	if keeper, ok := iface.driver.(Keeper); ok && iface.lastKept != iface.received.Calls {
+		iface.lastKept = iface.received.Calls
 		if slot.token, slot.borrowed = keeper.Keep(); slot.borrowed {
 			return Kept{m.Data, slot, slot.life}
 		}

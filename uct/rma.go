@@ -57,7 +57,11 @@ func (ep *Endpoint) PutZcopyV(iov []IOV, key *RemoteKey, offset uint64, comp *uc
 // GetBcopy fills dst, which need not be registered, from offset in the peer's
 // region. The data is there once comp or a later flush ends.
 func (ep *Endpoint) GetBcopy(dst []byte, key *RemoteKey, offset uint64, comp *ucs.Completion) error {
-	n := len(dst)
+	return ep.copying.GetBcopy(dst, key, offset, comp)
+}
+
+func (g *general) GetBcopy(dst []byte, key *RemoteKey, offset uint64, comp *ucs.Completion) error {
+	ep, n := (*Endpoint)(g), len(dst)
 	if limit := ep.iface.attributes.Get.MaxBcopy; !ep.admits(n, limit) || !ep.host().CanGet(key, offset, n) || n == 0 {
 		return ep.declineAccess(OpGetBcopy, n, limit, key, offset, comp)
 	}

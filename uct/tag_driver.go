@@ -52,12 +52,12 @@ func (h *InterfaceHost) EndTagReceive(r *TagReceive) {
 }
 
 func (h *InterfaceHost) receivedTag(envelope TagEnvelope, length int, handled bool) bool {
-	h.counters.Received.add(length)
+	h.received.add(length)
 	if h.tracer != nil {
 		h.tracer.emit(Trace{Op: OpTag, Offset: envelope.Tag, Length: length})
 	}
 	if !handled || h.closed {
-		h.counters.Dropped++
+		h.dropped++
 		return false
 	}
 	return true

@@ -23,7 +23,7 @@ func FuzzAddressAndKey(f *testing.F) {
 			require.ErrorIs(t, err, ucs.ErrInvalid)
 		}
 		if binding, err := new(domain).UnpackKey(new(uct.RemoteKey), second); err == nil {
-			require.Equal(t, second, binding.Handle.(*remoteRegion).key[:])
+			require.Equal(t, second, binding.Handle.(*packedKey)[:])
 		} else {
 			require.ErrorIs(t, err, ucs.ErrInvalid)
 		}

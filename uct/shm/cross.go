@@ -95,7 +95,7 @@ func (x *crossMemory) read(iov []uct.IOV, address uint64) bool {
 // crossGet reports whether it read all of iov while the region was open.
 func (ep *endpoint) crossGet(iov []uct.IOV, key *uct.RemoteKey, offset uint64) bool {
 	p := ep.peer
-	return ep.mayCross(key) && p.cross.read(iov, regionOf(key).key.address()+offset) && p.ledger.vouchesFor(key)
+	return ep.mayCross(key) && p.cross.read(iov, packedOf(key).address()+offset) && p.ledger.vouchesFor(key)
 }
 
 // crossPut reports whether it wrote all of iov. It announces its writes before it
@@ -104,10 +104,10 @@ func (ep *endpoint) crossPut(iov []uct.IOV, key *uct.RemoteKey, offset uint64) b
 	if uct.TotalLen(iov) < minCrossWrite || !ep.mayCross(key) {
 		return false
 	}
-	region, x, conn := regionOf(key), &ep.peer.cross, ep.connection
-	atomic.StoreUint64(ep.own(writing), region.digest)
+	x, conn := &ep.peer.cross, ep.connection
+	atomic.StoreUint64(ep.own(writing), key.Binding().Digest)
 	defer atomic.StoreUint64(ep.own(writing), 0)
-	return inBatches(iov, region.key.address()+offset, func(b batch) bool {
+	return inBatches(iov, packedOf(key).address()+offset, func(b batch) bool {
 		return ep.peer.ledger.vouchesFor(key) && atomic.LoadUint64(conn.segment.word(acceptor, gone)) == 0 && !hungUp(conn.fd) &&
 			x.call(unix.SYS_PROCESS_VM_WRITEV, canary[:], x.canaryAt, &b)
 	})
@@ -116,5 +116,5 @@ func (ep *endpoint) crossPut(iov []uct.IOV, key *uct.RemoteKey, offset uint64) b
 // mayCross reports whether a system call can serve key now. None overtakes what
 // went through the ring.
 func (ep *endpoint) mayCross(key *uct.RemoteKey) bool {
-	return ep.peer.cross.pid != 0 && ep.link.Idle() && !regionOf(key).key.mappable() && ep.peer.ledger.vouchesFor(key)
+	return ep.peer.cross.pid != 0 && ep.link.Idle() && !packedOf(key).mappable() && ep.peer.ledger.vouchesFor(key)
 }

@@ -178,9 +178,8 @@ func (d *domain) UnpackKey(key *uct.RemoteKey, packed []byte) (uct.Binding, erro
 		return uct.Binding{}, fmt.Errorf("%w: a shm key has %d bytes, not %d", ucs.ErrInvalid, len(packedKey{}), len(packed))
 	}
 	binding, err := d.table.UnpackKey(key, packed[:softrma.KeySize])
-	r := &remoteRegion{key: packedKey(packed)}
-	r.digest = r.key.digest(key.Len(), key.Access())
-	binding.Handle = r
+	k := packedKey(packed)
+	binding.Digest, binding.Handle = k.digest(key.Len(), key.Access()), &k
 	return binding, err
 }
 

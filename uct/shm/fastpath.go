@@ -62,14 +62,49 @@ func (f *fastPath) amShortOfAnySize(id uct.AmID, first uint64, payload []byte) e
 	return nil
 }
 
+func (f *fastPath) AmShort2(id uct.AmID, words uct.Words, payload []byte) error {
+	w, n := &f.tx, 2*uct.AmHeaderSize+len(payload)
+	body, next := layout(w.offset, 0, n)
+	if id >= uct.NumAmIDs || n > maxMessage || f.link.Fenced() || !w.fits(next) && f.reserve(next) != nil {
+		return f.host.General().AmShort2(id, words, payload)
+	}
+	f.host.Count(uct.OpAmShort, n)
+	h := newHeader(w.offset, uint8(id), n)
+	binary.LittleEndian.PutUint64(w.data[body:], words.First)
+	binary.LittleEndian.PutUint64(w.data[body+8:], words.Second)
+	mem.Copy(w.data[body+2*uct.AmHeaderSize:], payload)
+	if w.publish(h, next); f.mustSignal() {
+		f.signal()
+	}
+	return nil
+}
+
+func (f *fastPath) AmBcopy(id uct.AmID, size int, pack uct.Packer) (int, error) {
+	w, h := &f.tx, shape(size)
+	body, next := layout(w.offset, h, size)
+	if id >= uct.NumAmIDs || uint(size) > maxMessage || pack == nil || f.link.Fenced() || !w.fits(next) && f.reserve(next) != nil {
+		return f.host.General().AmBcopy(id, size, pack)
+	}
+	n := pack(w.data[body:][:size:size])
+	if uint(n) > uint(size) {
+		return 0, uct.BadPackedLength(n, size)
+	}
+	f.host.Count(uct.OpAmBcopy, n)
+	_, next = layout(w.offset, h, n)
+	if w.publish(h|newHeader(w.offset, uint8(id), n), next); f.mustSignal() {
+		f.signal()
+	}
+	return n, nil
+}
+
 func (f *fastPath) PutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
 	if uint(len(data)-1) < maxMessage-softrma.PutOverhead && f.host.CanPut(key, offset, len(data)) && !f.link.Fenced() {
-		if region := f.peer.recentlyMapped(key); region != nil {
+		if m := f.peer.recentFor(key); m.serves(key) {
 			f.host.Count(uct.OpPutShort, len(data))
-			if len(data) == wordSize {
-				binary.NativeEndian.PutUint64(region[offset:offset+wordSize], binary.NativeEndian.Uint64(data))
+			if dst := m.bytes[offset : offset+uint64(len(data))]; len(data) == wordSize {
+				*(*[wordSize]byte)(dst) = [wordSize]byte(data)
 			} else {
-				mem.Copy(region[offset:], data)
+				mem.Copy(dst, data)
 			}
 			return nil
 		}
@@ -79,20 +114,33 @@ func (f *fastPath) PutShort(data []byte, key *uct.RemoteKey, offset uint64) erro
 
 func (f *fastPath) PutZcopy(buf []byte, from *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
 	if len(buf) > 0 && f.host.CanSend(buf, from) && f.host.CanPut(key, offset, len(buf)) && !f.link.Fenced() {
-		if region := f.peer.recentlyMapped(key); region != nil {
+		if m := f.peer.recentFor(key); m.serves(key) {
 			f.host.Count(uct.OpPutZcopy, len(buf))
 			f.host.Finished(comp)
-			mem.Copy(region[offset:], buf)
+			mem.Copy(m.bytes[offset:], buf)
 			return nil
 		}
 	}
 	return f.host.General().PutZcopy(buf, from, key, offset, comp)
 }
 
+func (f *fastPath) GetBcopy(dst []byte, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
+	if len(dst) > 0 && f.host.CanGet(key, offset, len(dst)) && !f.link.Fenced() {
+		if m := f.peer.recentFor(key); m.serves(key) {
+			if mem.Copy(dst, m.bytes[offset:offset+uint64(len(dst))]); m.open() {
+				f.host.Count(uct.OpGetBcopy, len(dst))
+				f.host.Finished(comp)
+				return nil
+			}
+		}
+	}
+	return f.host.General().GetBcopy(dst, key, offset, comp)
+}
+
 func (f *fastPath) GetZcopy(buf []byte, to *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
 	if len(buf) > 0 && f.host.CanReceive(buf, to) && f.host.CanGet(key, offset, len(buf)) && !f.link.Fenced() {
-		if region := f.peer.recentlyMapped(key); region != nil {
-			if mem.Copy(buf, region[offset:][:len(buf)]); f.peer.stillOpen(key) {
+		if m := f.peer.recentFor(key); m.serves(key) {
+			if mem.Copy(buf, m.bytes[offset:offset+uint64(len(buf))]); m.open() {
 				f.host.Count(uct.OpGetZcopy, len(buf))
 				f.host.Finished(comp)
 				return nil
@@ -104,9 +152,9 @@ func (f *fastPath) GetZcopy(buf []byte, to *uct.Region, key *uct.RemoteKey, offs
 
 func (f *fastPath) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64) error {
 	if op == uct.AtomicAdd && offset%wordSize == 0 && f.host.CanAtomic(key, offset, wordSize) && !f.link.Fenced() {
-		if region := f.peer.recentlyMapped(key); region != nil {
+		if m := f.peer.recentFor(key); m.serves(key) {
 			f.host.Count(uct.OpAtomicPost, wordSize)
-			atomic.AddUint64(mem.Uint64(region[offset:offset+wordSize]), value)
+			atomic.AddUint64(mem.Uint64(m.bytes[offset:offset+wordSize]), value)
 			return nil
 		}
 	}
@@ -116,13 +164,13 @@ func (f *fastPath) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteKe
 func (f *fastPath) AtomicFetch64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {
 	if (op == uct.AtomicAdd || op == uct.AtomicSwap) && result != nil &&
 		offset%wordSize == 0 && f.host.CanAtomic(key, offset, wordSize) && !f.link.Fenced() {
-		if region := f.peer.recentlyMapped(key); region != nil {
-			if word := mem.Uint64(region[offset : offset+wordSize]); op == uct.AtomicAdd {
+		if m := f.peer.recentFor(key); m.serves(key) {
+			if word := mem.Uint64(m.bytes[offset : offset+wordSize]); op == uct.AtomicAdd {
 				*result = atomic.AddUint64(word, value) - value
 			} else {
 				*result = atomic.SwapUint64(word, value)
 			}
-			if f.peer.stillOpen(key) {
+			if m.open() {
 				f.host.Count(uct.OpAtomicFetch, wordSize)
 				f.host.Finished(comp)
 				return nil
@@ -130,6 +178,14 @@ func (f *fastPath) AtomicFetch64(op uct.AtomicOp, value uint64, key *uct.RemoteK
 		}
 	}
 	return f.host.General().AtomicFetch64(op, value, key, offset, result, comp)
+}
+
+func (f *fastPath) Atomic32(op uct.AtomicOp, value, compare uint32, key *uct.RemoteKey, offset uint64, result *uint32, comp *ucs.Completion) error {
+	return f.host.General().Atomic32(op, value, compare, key, offset, result, comp)
+}
+
+func (f *fastPath) Atomic64(op uct.AtomicOp, value, compare uint64, key *uct.RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {
+	return f.host.General().Atomic64(op, value, compare, key, offset, result, comp)
 }
 
 func (f *fastPath) PostBatch(ops []uct.BatchOp) (int, error) { return f.host.General().PostBatch(ops) }

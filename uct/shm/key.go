@@ -37,15 +37,10 @@ func (k *packedKey) digest(size int, access uct.Access) uint64 {
 	return binary.LittleEndian.Uint64(sum[:]) | 1
 }
 
-// A remoteRegion is the driver's part of a uct.RemoteKey.
-type remoteRegion struct {
-	digest uint64
-	key    packedKey
-}
+// Close makes a packedKey the Handle of a uct.Binding.
+func (*packedKey) Close() error { return nil }
 
-func (*remoteRegion) Close() error { return nil }
-
-func regionOf(key *uct.RemoteKey) *remoteRegion { return key.Binding().Handle.(*remoteRegion) }
+func packedOf(key *uct.RemoteKey) *packedKey { return key.Binding().Handle.(*packedKey) }
 
 // A ledger is where a domain shows its peers, read-only, the digest of each open
 // region. A peer touches a region directly only while it finds its key's digest
@@ -78,5 +73,5 @@ func (l ledger) record(slot uint32, digest uint64) {
 
 func (l ledger) vouchesFor(key *uct.RemoteKey) bool {
 	entry := l.entry(key.Binding().Key)
-	return entry != nil && atomic.LoadUint64(entry) == regionOf(key).digest
+	return entry != nil && atomic.LoadUint64(entry) == key.Binding().Digest
 }

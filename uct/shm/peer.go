@@ -13,7 +13,7 @@ import (
 
 // A peer is what an interface holds of another, for all channels between them.
 type peer struct {
-	recent   [recentMappings]*mapping // by the key's slot; never nil
+	recent   [recentMappings]*mapping // by the key's slot; never nil, and none that failed
 	mappings map[uint64]*mapping      // by digest
 
 	name     name
@@ -40,6 +40,14 @@ type mapping struct {
 // noMapping matches no key.
 var noMapping mapping
 
+// serves reports whether m is key's region, and open.
+func (m *mapping) serves(key *uct.RemoteKey) bool {
+	return m.digest == key.Binding().Digest && m.open()
+}
+
+// open is asked again after each read. Closing a region frees its pages, so a read
+// that overlapped the close may have seen zeros. It is then tried again through the
+// ring, where the target refuses it.
 func (m *mapping) open() bool { return atomic.LoadUint64(m.entry) == m.digest }
 
 func (i *iface) holdPeer(n name) *peer {
@@ -89,20 +97,9 @@ func (c *channel) meet(e event) error {
 	return nil
 }
 
-// recentlyMapped returns the bytes of key's region, if it is open and among the
-// last that were used.
-func (p *peer) recentlyMapped(key *uct.RemoteKey) []byte {
-	if m := p.recent[key.Binding().Key%recentMappings]; m.digest == regionOf(key).digest && m.open() {
-		return m.bytes
-	}
-	return nil
-}
-
-// stillOpen comes after each read of a region that was just found mapped. Closing a
-// region frees its pages, so a read that overlapped the close may have seen zeros.
-// It is then tried again through the ring, where the target refuses it.
-func (p *peer) stillOpen(key *uct.RemoteKey) bool {
-	return p.recent[key.Binding().Key%recentMappings].open()
+// recentFor returns the one among the last mappings used that may be key's.
+func (p *peer) recentFor(key *uct.RemoteKey) *mapping {
+	return p.recent[key.Binding().Key%recentMappings]
 }
 
 // A wish is a region that an endpoint has asked its peer for.

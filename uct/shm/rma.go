@@ -12,25 +12,28 @@ import (
 // locate returns key's region if it is mapped here, and nil if the operation must
 // go another way. The first use of a region that can be mapped asks the peer's
 // switchboard for it, and meanwhile there is no resource.
-func (ep *endpoint) locate(key *uct.RemoteKey) ([]byte, error) {
+func (ep *endpoint) locate(key *uct.RemoteKey) (*mapping, error) {
 	if !ep.ready || ep.link.Fenced() {
 		return nil, ucs.ErrNoResource
 	}
-	if region := ep.peer.recentlyMapped(key); region != nil {
-		return region, nil
+	p, slot, digest := ep.peer, key.Binding().Key, key.Binding().Digest
+	if m := p.recentFor(key); m.serves(key) {
+		return m, nil
 	}
-	p, r, slot := ep.peer, regionOf(key), key.Binding().Key
-	if !r.key.mappable() || !p.ledger.vouchesFor(key) {
+	if !packedOf(key).mappable() || !p.ledger.vouchesFor(key) {
 		return nil, nil
 	}
-	if m := p.mappings[r.digest]; m != nil {
+	if m := p.mappings[digest]; m != nil {
+		if m.bytes == nil {
+			return nil, nil
+		}
 		p.recent[slot%recentMappings] = m
-		return m.bytes, nil
+		return m, nil
 	}
 	if ep.wish == nil {
-		ep.wish = &wish{mapping{digest: r.digest, entry: p.ledger.entry(slot)}, key.Len(), writable(key.Access())}
+		ep.wish = &wish{mapping{digest: digest, entry: p.ledger.entry(slot)}, key.Len(), writable(key.Access())}
 		ep.connection.asking.Store(true)
-		if sendNote(ep.connection.fd, note{Kind: noteRequest, Key: r.key}) != nil {
+		if sendNote(ep.connection.fd, note{Kind: noteRequest, Key: *packedOf(key)}) != nil {
 			ep.wish = nil
 			return nil, nil
 		}
@@ -58,7 +61,7 @@ func (ep *endpoint) posted(err error) error {
 func (ep *endpoint) PutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
 	region, err := ep.locate(key)
 	if region != nil {
-		mem.Copy(region[offset:], data)
+		mem.Copy(region.bytes[offset:], data)
 	} else if err == nil {
 		err = ep.link.PutShort(data, key, offset)
 	}
@@ -70,7 +73,7 @@ func (ep *endpoint) PutBcopy(size int, pack uct.Packer, key *uct.RemoteKey, offs
 	case err != nil:
 		return 0, err
 	case region != nil:
-		return pack.Into(region[offset:][:size])
+		return pack.Into(region.bytes[offset:][:size])
 	}
 	return ep.link.PutBcopy(size, pack, key, offset)
 }
@@ -80,7 +83,7 @@ func (ep *endpoint) PutZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 	case err != nil:
 		return err
 	case region != nil:
-		gather(region[offset:], iov)
+		gather(region.bytes[offset:], iov)
 	case !ep.crossPut(iov, key, offset):
 		return ep.posted(ep.link.PutZcopy(iov, key, offset, comp))
 	}
@@ -89,12 +92,6 @@ func (ep *endpoint) PutZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 }
 
 func (ep *endpoint) GetBcopy(dst []byte, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	if region := ep.peer.recentlyMapped(key); region != nil && !ep.link.Fenced() {
-		if mem.Copy(dst, region[offset:][:len(dst)]); ep.peer.stillOpen(key) {
-			ep.host.Finished(comp)
-			return nil
-		}
-	}
 	return ep.GetZcopy([]uct.IOV{{Buf: dst}}, key, offset, comp)
 }
 
@@ -105,8 +102,8 @@ func (ep *endpoint) GetZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 	}
 	var done bool
 	if region != nil {
-		scatter(iov, region[offset:])
-		done = ep.peer.stillOpen(key)
+		scatter(iov, region.bytes[offset:])
+		done = region.open()
 	} else {
 		done = ep.crossGet(iov, key, offset)
 	}
@@ -130,7 +127,7 @@ func (ep *endpoint) Atomic(a uct.Atomic, key *uct.RemoteKey, offset uint64, resu
 	}
 	// Only a forged key gets a misaligned word past uct.
 	if region != nil && offset&uint64(a.Size-1) == 0 {
-		if softrma.Apply(a, region[offset:], result); ep.peer.stillOpen(key) {
+		if softrma.Apply(a, region.bytes[offset:], result); region.open() {
 			ep.host.Finished(comp)
 			return nil
 		}

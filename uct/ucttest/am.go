@@ -45,6 +45,10 @@ func (p *Pair) amForms() []amForm {
 		{"short", uct.AmHeaderSize, am.MaxShort, true, func(id uct.AmID, data []byte, _ *uct.Region) error {
 			return ep.AmShort(id, binary.LittleEndian.Uint64(data), data[uct.AmHeaderSize:])
 		}},
+		{"short of two words", 2 * uct.AmHeaderSize, am.MaxShort, true, func(id uct.AmID, data []byte, _ *uct.Region) error {
+			header := uct.Words{First: binary.LittleEndian.Uint64(data), Second: binary.LittleEndian.Uint64(data[uct.AmHeaderSize:])}
+			return ep.AmShort2(id, header, data[2*uct.AmHeaderSize:])
+		}},
 		{"short iov", 0, am.MaxShort, true, func(id uct.AmID, data []byte, _ *uct.Region) error {
 			return ep.AmShortV(id, [][]byte{data[:len(data)/3], nil, data[len(data)/3:]})
 		}},

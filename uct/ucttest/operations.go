@@ -42,6 +42,10 @@ func (p *Pair) everyOperation(w *Window) []operation {
 			var payload [n - uct.AmHeaderSize]byte
 			return ep.AmShort(discardID, 1, payload[:])
 		}},
+		{"AmShort2", uct.OpAmShort, n, true, false, func(ep endpoint, _ completion) error {
+			var payload [n - 2*uct.AmHeaderSize]byte
+			return ep.AmShort2(discardID, uct.Words{}, payload[:])
+		}},
 		{"AmShortV", uct.OpAmShort, n, true, false, func(ep endpoint, _ completion) error {
 			var part [n / 2]byte
 			return ep.AmShortV(discardID, [][]byte{part[:], part[:]})
