@@ -16,6 +16,7 @@ import (
 	"net"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -89,7 +90,9 @@ func parse(args []string, help io.Writer) (o options, err error) {
 	switch {
 	case flags.NArg() > 0:
 		return o, fmt.Errorf("unexpected argument %q; see --help", flags.Arg(0))
-	case len(o.sockets) == 0:
+	case o.faults.Delay < 0:
+		return o, errors.New("--delay cannot be negative")
+	case len(o.sockets) == 0 || slices.Contains(o.sockets, ""):
 		return o, errors.New("--socket PATH is needed; see --help")
 	}
 	return o, nil

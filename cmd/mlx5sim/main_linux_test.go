@@ -24,6 +24,8 @@ func TestBadArgumentsAreExplained(t *testing.T) {
 		"neither ib nor roce":       {"--socket", "s", "--link", "wifi"},
 		"MTU 1500 is not":           {"--socket", "s", "--mtu", "1500"},
 		"unexpected argument":       {"--socket", "s", "extra"},
+		"PATH is needed":            {"--socket", ""},
+		"cannot be negative":        {"--socket", "s", "--delay", "-1"},
 		"unknown flag":              {"--sock"},
 		"remove it if no other":     {"--socket", "s", "--socket", "taken"},
 		"no such file or directory": {"--socket", "s", "--log", "missing/log"},

@@ -217,3 +217,13 @@ func TestLongRunsReportEachSecond(t *testing.T) {
 	p := start(t, "-l -x self -t put_bw -n 0")
 	require.Len(t, strings.Fields(p.await(t, "[thread 0]")), 8)
 }
+
+func TestServerSaysWhyItCannotMeetItsClient(t *testing.T) {
+	for _, c := range []struct{ server, client, want string }{
+		{"-x self", "-x tcp -d lo", `it uses transport "tcp", not "self"`},
+		{"", "-x rc_mlx5 -d sim", "run it with -l"},
+	} {
+		_, address := startServer(t, c.server)
+		require.Contains(t, perf(address+" -t am_lat "+c.client).stderr, c.want)
+	}
+}

@@ -4,9 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"sync"
 	"time"
+
+	"github.com/gouct/gouct/internal/transports"
 )
 
 // A Server is the peer of one client, which tells it what to run.
@@ -91,7 +94,7 @@ func (sv Server) serveTest(c *control) (err error) {
 		return c.abort(errOutOfOrder)
 	}
 	p := m.Params
-	p.Transport, p.Device = cmp.Or(sv.Transport, p.Transport), cmp.Or(sv.Device, p.Device)
+	sv.override(p)
 	s, err := sv.open(c.ctx, p, server)
 	if err != nil {
 		return c.send(message{Refusal: err.Error()})
@@ -99,6 +102,9 @@ func (sv Server) serveTest(c *control) (err error) {
 	defer func() { err = errors.Join(err, s.close()) }()
 	key, err := s.connect(m.Address)
 	if err != nil {
+		if s.model() {
+			err = fmt.Errorf("%w; a software model ends at its process, so run it with -l", err)
+		}
 		return c.send(message{Refusal: err.Error()})
 	}
 	if sv.Started != nil {
@@ -108,6 +114,15 @@ func (sv Server) serveTest(c *control) (err error) {
 		return c.abort(err)
 	}
 	return nil
+}
+
+// override gives p the server's own transport and device. The client's device
+// means nothing on another transport.
+func (sv Server) override(p *Params) {
+	if own, err := transports.Find(sv.Transport); err == nil && own.Name() != p.Transport {
+		p.Device = ""
+	}
+	p.Transport, p.Device = cmp.Or(sv.Transport, p.Transport), cmp.Or(sv.Device, p.Device)
 }
 
 func serveRounds(c *control, s side, key []byte) error {
