@@ -66,7 +66,9 @@ func (l batchLine) apply(j job) (job, error) {
 			err = fmt.Errorf("--%s goes on the command line, since it holds for all tests", flag.Name)
 		}
 	})
-	switch {
+	switch absent, isAbsent := errors.AsType[absentError](err); {
+	case isAbsent: // UCX's own files mix such lines with others
+		j.absent = absent
 	case errors.Is(err, pflag.ErrHelp):
 		return j, errors.New("-h goes on the command line")
 	case err != nil:

@@ -59,6 +59,9 @@ func (j *job) checkTransport() (err error) {
 }
 
 func (c *command) runJob(client *bench.Client, j job, out report.Writer) error {
+	if j.absent != nil {
+		return j.absent
+	}
 	if looksLikeThousands(j.Sizes) {
 		c.notef("-s gives %d pieces of %d bytes in all: its commas do not separate thousands", len(j.Sizes), j.Size())
 	}

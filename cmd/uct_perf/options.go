@@ -17,6 +17,7 @@ type job struct {
 	names   []string
 	counted bool  // -n was given
 	sweep   []int // the sizes that take the place of Sizes
+	absent  error // why a batch file's line cannot run
 }
 
 // options are the command line.

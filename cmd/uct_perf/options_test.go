@@ -166,6 +166,16 @@ func TestBadBatchFilesNameTheLine(t *testing.T) {
 	}
 }
 
+func TestBatchLinesThatOnlyUCXCanRunFailAlone(t *testing.T) {
+	tests := writeFile(t, "tests", "gpu -t tag_lat -m cuda,host\nlist -t tag_lat -D iov,contig\nplain -t tag_lat -D contig,contig")
+	o := perf("-l -x self -n 1 -w 0 --json -b " + tests + " -b " + writeFile(t, "sizes", "small -s 8"))
+	require.Equal(t, exitFailed, o.status)
+	require.Regexp(t, "gpu/small: there is no GPU memory\n.*list/small: .*only the layout contig\n$", o.stderr)
+	results := records(t, o.stdout)
+	require.Len(t, results, 1)
+	require.Equal(t, []string{"plain", "small"}, results[0].Names)
+}
+
 func TestSweepRefusesABatchFilesSizes(t *testing.T) {
 	require.Contains(t, perf("-l -x self --sweep 8:16 -b "+writeFile(t, "tests", "a -t am_lat -s 64")).stderr, "line 1: choose one of -s and --sweep")
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"slices"
 	"strings"
 
@@ -33,11 +32,17 @@ func addUCXFlags(f *pflag.FlagSet) {
 	f.AddFlagSet(u)
 }
 
+// An absentError says that a flag is good for ucx_perftest, but asks for what
+// uct_perf lacks.
+type absentError string
+
+func (e absentError) Error() string { return string(e) }
+
 // only returns the action of a flag that ucx_perftest has more values for.
 func only(reason string, words ...string) func(string) error {
 	return func(text string) error {
 		if _, err := oneOf(words...)(text); err != nil {
-			return errors.New(reason)
+			return absentError(reason)
 		}
 		return nil
 	}

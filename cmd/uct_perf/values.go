@@ -146,7 +146,7 @@ func parseLayout(text string) (bench.Layout, error) {
 		return bench.Auto, nil
 	}
 	if strings.Contains(","+text, ",iov") {
-		return bench.Auto, errors.New("a UCP test has only the layout contig")
+		return bench.Auto, absentError("a UCP test has only the layout contig")
 	}
 	return oneOf(bench.Short, bench.ShortIOV, bench.Bcopy, bench.Zcopy)(text)
 }
