@@ -1,6 +1,11 @@
 package ucp
 
-import "context"
+import (
+	"context"
+	"sync/atomic"
+
+	"github.com/gouct/gouct/ucp/core"
+)
 
 // A Handler is given an active message. data is valid until it returns. The
 // handlers of one connection run one at a time, in order, and may block and call
@@ -20,6 +25,7 @@ func (c *Conn) SendActive(ctx context.Context, id uint16, buf []byte) error {
 // An activeQueue runs handlers outside the lock, on a goroutine that lasts while
 // messages keep coming.
 type activeQueue struct {
+	closed  atomic.Bool // no further handler may start
 	dropped uint64
 	serving bool
 	serve   func() // serveActive, bound once
@@ -33,28 +39,57 @@ func (c *Conn) startServing() {
 	}
 }
 
+// A batch of short messages shares one taking of the lock.
+const (
+	batchMessages = 32
+	batchBytes    = 32 << 10
+)
+
 func (c *Conn) serveActive() {
 	s, q := c.shard, &c.active
+	var room [batchMessages]core.Active
 	s.lock()
-	defer s.unlock()
-	for m, ok := c.ep.NextActive(); ok; m, ok = c.ep.NextActive() {
-		if handler := c.node.config.Handlers[m.ID]; handler != nil {
-			c.handle(handler, m.Data)
-		} else {
-			q.dropped++
+	for batch := c.takeActive(room[:0]); len(batch) > 0; batch = c.takeActive(room[:0]) {
+		s.unlock()
+		dropped := c.handle(batch)
+		s.lock()
+		q.dropped += dropped
+		for i := range batch {
+			batch[i].Release()
 		}
-		m.Release()
 	}
 	if q.serving = false; q.idle != nil {
 		close(q.idle)
 		q.idle = nil
 	}
+	s.unlock()
 }
 
-func (c *Conn) handle(handler Handler, data []byte) {
-	c.shard.unlock()
-	defer c.shard.lock()
-	handler(c, data)
+func (c *Conn) takeActive(batch []core.Active) []core.Active {
+	for bytes := 0; len(batch) < batchMessages && bytes < batchBytes; {
+		m, ok := c.ep.NextActive()
+		if !ok {
+			break
+		}
+		batch, bytes = append(batch, m), bytes+len(m.Data)
+	}
+	return batch
+}
+
+func (c *Conn) handle(batch []core.Active) (dropped uint64) {
+	var handler Handler
+	for i := 0; i < len(batch) && !c.active.closed.Load(); i++ {
+		m := &batch[i]
+		if i == 0 || m.ID != batch[i-1].ID {
+			handler = c.node.config.Handlers[m.ID]
+		}
+		if handler != nil {
+			handler(c, m.Data)
+		} else {
+			dropped++
+		}
+	}
+	return dropped
 }
 
 // whenIdle returns a channel that is closed once no handler runs.

@@ -94,6 +94,7 @@ func (c *Conn) Close() error {
 	}
 	defer close(c.gone)
 	c.closed = ErrClosed
+	c.active.closed.Store(true)
 	c.reading.stop()
 	c.writing.stop()
 	w, cause, path, remote := s.getWaiter(), c.ep.Err(), c.path, c.remote

@@ -91,6 +91,29 @@ func TestHandlersRunInOrderAndMayBlockAndReply(t *testing.T) {
 	})
 }
 
+func TestNoHandlerStartsAfterClose(t *testing.T) {
+	const count = 100
+	ctx, release, handled := testbed.Context(t), make(chan struct{}), 0
+	client, server := pair(t, ucp.Config{Handlers: map[uint16]ucp.Handler{
+		1: func(*ucp.Conn, []byte) { <-release },
+		2: func(c *ucp.Conn, _ []byte) {
+			if handled++; handled == count/2 {
+				assert.NoError(t, c.Close())
+			}
+		},
+	}})
+	require.NoError(t, client.SendActive(ctx, 1, nil))
+	for range count {
+		require.NoError(t, client.SendActive(ctx, 2, nil))
+	}
+	require.NoError(t, client.Send(ctx, 1, nil))
+	_, err := server.Recv(ctx, 1, ucp.ExactTag, nil) // so all have arrived
+	require.NoError(t, err)
+	close(release)
+	require.ErrorIs(t, server.Wait(ctx), ucp.ErrClosed)
+	require.Equal(t, count/2, handled)
+}
+
 func TestRemoteMemoryIsServedWhileItsOwnerCallsNothing(t *testing.T) {
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
 		ctx := testbed.Context(t)
