@@ -3,12 +3,14 @@ package ucp_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
 	"log/slog"
 	"net"
 	"runtime"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -115,6 +117,38 @@ func TestStrangersDoNotHoldUpAccept(t *testing.T) {
 	requireEcho(t, client) // it outlives its listener
 	_, err := l.Accept()
 	require.ErrorIs(t, err, net.ErrClosed)
+}
+
+// A dawdler holds every other handshake up, just after that has let its dialer go.
+type dawdler struct {
+	slog.Handler
+	records atomic.Int64
+}
+
+func (*dawdler) Enabled(_ context.Context, level slog.Level) bool { return level == slog.LevelInfo }
+
+func (d *dawdler) Handle(context.Context, slog.Record) error {
+	time.Sleep(time.Duration(d.records.Add(1)%2) * 10 * time.Millisecond)
+	return nil
+}
+
+func TestAcceptKeepsTheOrderOfDials(t *testing.T) {
+	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
+		const count = 8
+		ctx, l := testbed.Context(t), listen(t, on(bed, ucp.Config{Logger: slog.New(&dawdler{Handler: slog.DiscardHandler})}))
+		d, clients := &ucp.Dialer{Config: on(bed, ucp.Config{})}, []*ucp.Conn{}
+		for range count {
+			c, err := d.Dial(ctx, l.Addr().String())
+			require.NoError(t, err)
+			clients = append(clients, c)
+		}
+		for _, client := range clients {
+			server, err := l.AcceptConn(ctx)
+			require.NoError(t, err)
+			assert.Equal(t, client.LocalAddr().String(), server.RemoteAddr().String())
+			defer func() { assert.NoError(t, errors.Join(client.Close(), server.Close())) }()
+		}
+	})
 }
 
 func TestDialGivesUpOnASilentServer(t *testing.T) {

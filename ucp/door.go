@@ -111,6 +111,7 @@ func (d *door) shut() error {
 
 // refuse tells the dialer why it is turned away, and returns that.
 func (h *handshake) refuse(why error) error {
+	h.unsent = nil
 	_ = h.send(note{kind: noteRefusal}.failing(why)) // it is turned away either way
 	return why
 }

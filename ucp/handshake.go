@@ -23,7 +23,8 @@ import (
 //	both:     connect, wait for a message on the new link, and report how it went
 //
 // If the transport is TCP there is nothing to wait for or report: the socket itself
-// becomes the link. Notes that need no answer leave with the next that does.
+// becomes the link. Notes that need no answer leave with the next that does. In a
+// round that succeeds the listener has the last word, so the dialer is never done first.
 type handshake struct {
 	ctx    context.Context
 	node   *node
@@ -60,6 +61,7 @@ func (h *handshake) rebind(ctx context.Context) bool {
 func (h *handshake) close() {
 	h.stop()
 	h.closeSocket()
+	h.dropConn()
 }
 
 func (h *handshake) closeSocket() {
@@ -128,52 +130,63 @@ func (h *handshake) propose(c *Conn) (*Conn, error) {
 		offer, rejection := h.offer(name)
 		h.queue(note{name: name, offer: offer}.failing(rejection))
 		var answer note
+		var err error
 		if rejection == nil {
-			var err error
-			if answer, err = h.ask(); err != nil {
-				return h.outcome(err)
-			}
+			answer, err = h.ask()
+			rejection = answer.err()
 		}
-		if over, err := h.conclude(name, answer.offer, cmp.Or(rejection, answer.err())); over {
-			return h.outcome(err)
+		if err == nil && rejection == nil && name != tcpName {
+			rejection, err = h.tryAndReport(answer.offer, false)
 		}
+		switch {
+		case err != nil:
+			return nil, err
+		case rejection == nil:
+			return h.commit(name, answer.offer)
+		}
+		h.path.Rejected = append(h.path.Rejected, Rejection{name, rejection})
 	}
 	_ = h.flush() // for the listener's log
-	return h.outcome(fmt.Errorf("%w: no transport works: %s", ucs.ErrUnreachable, h.path.reasons()))
+	return nil, fmt.Errorf("%w: no transport works: %s", ucs.ErrUnreachable, h.path.reasons())
 }
 
-// consider is the listener's side.
-func (h *handshake) consider(c *Conn) (*Conn, error) {
+// consider is the listener's side. It stops short of the last word, which the
+// function that it returns says before it puts the connection to use.
+func (h *handshake) consider(c *Conn) (conclude func() (*Conn, error), err error) {
 	h.conn, h.borrowed = c, c != nil
 	for range maxRounds {
-		proposal, err := h.receive()
-		if err != nil {
-			if len(h.path.Rejected) > 0 {
-				err = fmt.Errorf("%w (%s)", err, h.path.reasons())
-			}
-			return h.outcome(err)
+		proposal, rejection, err := h.considerOne()
+		switch {
+		case err != nil && len(h.path.Rejected) > 0:
+			return nil, fmt.Errorf("%w (%s)", err, h.path.reasons())
+		case err != nil:
+			return nil, err
+		case rejection == nil:
+			return func() (*Conn, error) {
+				if err := h.flush(); err != nil {
+					return nil, err
+				}
+				return h.commit(proposal.name, proposal.offer)
+			}, nil
 		}
-		rejection := proposal.err()
-		if rejection == nil {
-			var offer []byte
-			offer, rejection = h.offer(proposal.name)
-			if err := h.send(note{offer: offer}.failing(rejection)); err != nil {
-				return h.outcome(err)
-			}
-		}
-		if over, err := h.conclude(proposal.name, proposal.offer, rejection); over {
-			return h.outcome(err)
-		}
+		h.path.Rejected = append(h.path.Rejected, Rejection{proposal.name, rejection})
 	}
-	return h.outcome(errNotUCP)
+	return nil, errNotUCP
 }
 
-func (h *handshake) outcome(err error) (*Conn, error) {
-	if err != nil {
-		h.dropConn()
-		return nil, err
+func (h *handshake) considerOne() (proposal note, rejection, err error) {
+	if proposal, err = h.receive(); err != nil || proposal.err() != nil {
+		return proposal, proposal.err(), err
 	}
-	return h.conn, nil
+	offer, rejection := h.offer(proposal.name)
+	h.queue(note{offer: offer}.failing(rejection))
+	if rejection == nil && proposal.name == tcpName {
+		return proposal, nil, nil
+	}
+	if err = h.flush(); err == nil && rejection == nil {
+		rejection, err = h.tryAndReport(proposal.offer, true)
+	}
+	return proposal, rejection, err
 }
 
 func (h *handshake) dropConn() {
@@ -194,23 +207,6 @@ func (h *handshake) offer(transport string) (offer []byte, err error) {
 	s.lock()
 	defer s.unlock()
 	return h.conn.ep.Offer(transport)
-}
-
-// conclude ends a round, and reports whether the handshake is over.
-func (h *handshake) conclude(transport string, peerOffer []byte, rejection error) (over bool, err error) {
-	if rejection == nil {
-		if transport == tcpName {
-			return true, h.commit(transport, func() error { return h.attach(peerOffer) })
-		}
-		if rejection, err = h.tryAndReport(peerOffer); err != nil {
-			return true, err
-		}
-		if rejection == nil {
-			return true, h.commit(transport, h.conn.ep.Commit)
-		}
-	}
-	h.path.Rejected = append(h.path.Rejected, Rejection{transport, rejection})
-	return false, nil
 }
 
 // attach connects over the handshake's own socket.
@@ -237,8 +233,9 @@ func (h *handshake) try(ctx context.Context, peerOffer []byte) error {
 }
 
 // tryAndReport tries a link while listening for the peer's report, since a peer
-// that could not connect will send nothing on it.
-func (h *handshake) tryAndReport(peerOffer []byte) (rejection, err error) {
+// that could not connect will send nothing on it. With lastWord, a report that
+// completes the round's success is only queued.
+func (h *handshake) tryAndReport(peerOffer []byte, lastWord bool) (rejection, err error) {
 	timeout := h.node.config.ConnectTimeout / 5
 	ctx, cancel := context.WithCancelCause(h.ctx)
 	defer cancel(nil)
@@ -259,7 +256,13 @@ func (h *handshake) tryAndReport(peerOffer []byte) (rejection, err error) {
 	if errors.As(rejection, new(peerError)) {
 		rejection = nil // the peer needs no echo of its own reason
 	}
-	unsent := h.send(note{}.failing(rejection))
+	h.queue(note{}.failing(rejection))
+	if lastWord && rejection == nil {
+		if listening.Wait(); unheard != nil || report.err() == nil {
+			return nil, unheard
+		}
+	}
+	unsent := h.flush()
 	listening.Wait()
 	if errors.Is(rejection, ucs.ErrPeerFailed) && report.err() != nil {
 		rejection = fmt.Errorf("%w; %w", rejection, report.err()) // which may be the cause
@@ -267,25 +270,33 @@ func (h *handshake) tryAndReport(peerOffer []byte) (rejection, err error) {
 	return cmp.Or(rejection, report.err()), cmp.Or(unsent, unheard)
 }
 
-// commit has start, which runs under the shard's lock, put the round's link to use.
-func (h *handshake) commit(transport string, start func() error) error {
+// commit puts the round's link to use, and gives its Conn away.
+func (h *handshake) commit(transport string, peerOffer []byte) (*Conn, error) {
 	c := h.conn
-	err := c.shard.locked(func() error {
+	err := c.shard.locked(func() (err error) {
 		link := c.ep.Link()
 		if link == nil {
 			return cmp.Or(c.closed, c.ep.Err(), errLinkLost)
 		}
 		h.path.Transport, h.path.Device = transport, link.Interface().Domain().Device()
-		if err := start(); err != nil {
-			return err
+		if transport == tcpName {
+			err = h.attach(peerOffer)
+		} else {
+			err = c.ep.Commit()
 		}
-		c.path, c.local, c.remote = h.path, h.socket.LocalAddr(), h.socket.RemoteAddr()
-		return nil
+		if err == nil {
+			c.path, c.local, c.remote = h.path, h.socket.LocalAddr(), h.socket.RemoteAddr()
+		}
+		return err
 	})
-	if log := h.node.config.Logger; err == nil && log.Enabled(h.ctx, slog.LevelInfo) {
+	if err != nil {
+		return nil, err
+	}
+	h.conn = nil
+	if log := h.node.config.Logger; log.Enabled(h.ctx, slog.LevelInfo) {
 		log.Info("ucp: connected", "peer", h.socket.RemoteAddr(), "path", h.path.String())
 	}
-	return err
+	return c, nil
 }
 
 var errLinkLost = fmt.Errorf("%w: the link failed during the handshake", ucs.ErrPeerFailed)

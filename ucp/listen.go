@@ -14,6 +14,7 @@ import (
 type Listener struct {
 	door
 	backlog chan *Conn
+	order   sync.Mutex
 	once    sync.Once
 }
 
@@ -42,25 +43,29 @@ func (c Config) Listen(address string) (*Listener, error) {
 }
 
 func (l *Listener) admit(h *handshake, intro note) error {
-	switch {
-	case intro.name != "":
+	if intro.name != "" {
 		return h.refuse(errNotAMesh)
-	case len(l.backlog) == maxBacklog:
-		return h.refuse(errBacklogFull)
 	}
-	c, err := h.consider(nil)
+	conclude, err := h.consider(nil)
 	if err != nil {
 		return err
 	}
-	select {
-	case l.backlog <- c:
-		return nil
-	default:
-		return errors.Join(errBacklogFull, c.Close())
+	// A dialer that has heard the last word may dial again, and must not overtake
+	// itself. Nothing under this lock waits for the peer.
+	l.order.Lock()
+	defer l.order.Unlock()
+	if len(l.backlog) == maxBacklog {
+		return h.refuse(errBacklogFull)
 	}
+	c, err := conclude()
+	if err == nil {
+		l.backlog <- c
+	}
+	return err
 }
 
-// AcceptConn returns the next connection.
+// AcceptConn returns the next connection. One whose Dial returned before another's
+// began comes first.
 func (l *Listener) AcceptConn(ctx context.Context) (*Conn, error) {
 	if l.ctx.Err() != nil {
 		return nil, ErrClosed

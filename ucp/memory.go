@@ -16,6 +16,9 @@ const (
 	RemoteWrite  = uct.RemoteWrite
 	RemoteAtomic = uct.RemoteAtomic
 	RemoteAll    = uct.RemoteAll
+	// ReadOnly, alone or with RemoteRead, lets RDMA register memory that cannot be
+	// written, such as a file that is mapped for reading.
+	ReadOnly = uct.ReadOnly
 )
 
 // Memory is memory that moves without a copy, and that peers can be given access
@@ -34,7 +37,7 @@ type allocator struct{ node *node }
 // Allocate returns size zeroed bytes of the fastest kind of memory. It is outside
 // the Go heap: touching it after Close crashes the program.
 //
-// If access is RemoteRead alone, a peer that is sent a long message from the
+// If RemoteRead is its only remote access, a peer that is sent a long message from the
 // memory fetches it itself, and so gets the key to read all of the memory.
 func (a *allocator) Allocate(size int, access Access) (*Memory, error) {
 	return a.adopt(func(w *core.Worker) (*core.Memory, error) { return w.Allocate(size, access) })

@@ -158,10 +158,18 @@ func (m *Mesh) admit(h *handshake, intro note) error {
 	if !p.takeTurn() {
 		return h.send(note{kind: noteBusy})
 	}
-	if err = h.send(note{}); err == nil {
-		_, err = h.consider(p.conn)
+	return p.endTurn(p.welcome(h))
+}
+
+func (p *meshPeer) welcome(h *handshake) error {
+	if err := h.send(note{}); err != nil {
+		return err
 	}
-	return p.endTurn(err)
+	conclude, err := h.consider(p.conn)
+	if err == nil {
+		_, err = conclude()
+	}
+	return err
 }
 
 // connect dials a rank, and fails its Conn unless that or the rank's own dial works.
