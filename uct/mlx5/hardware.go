@@ -89,12 +89,12 @@ func (h Hardware) open(name string) (port, error) {
 		return port{}, fmt.Errorf("%w: CQESize is %d, not 64 or 128", ucs.ErrInvalid, h.CQESize)
 	}
 	name = strings.TrimSpace(name)
-	if strings.EqualFold(name, SimDevice) {
-		return h.openSim()
-	}
 	card, num, err := h.parseName(name)
 	if err != nil {
 		return port{}, err
+	}
+	if strings.EqualFold(card, SimDevice) {
+		return h.openSim(num)
 	}
 	cards, err := devx.List()
 	if err != nil {
@@ -157,9 +157,12 @@ func (h Hardware) firstActive(device *devx.Device, card string, num int) (port, 
 	return port{}, errors.Join(append(reasons, device.Close())...)
 }
 
-func (h Hardware) openSim() (port, error) {
-	if h.Sim == nil {
+func (h Hardware) openSim(num int) (port, error) {
+	switch {
+	case h.Sim == nil:
 		return port{}, fmt.Errorf("%w: the device %q needs Hardware.Sim to be set", ucs.ErrInvalid, SimDevice)
+	case h.Mode == devx.ForceVerbs:
+		return port{}, fmt.Errorf("%w: the device %q has no kernel to create its queues", ucs.ErrInvalid, SimDevice)
 	}
 	driver, err := h.Sim()
 	if err != nil {
@@ -169,7 +172,7 @@ func (h Hardware) openSim() (port, error) {
 	if err != nil {
 		return port{}, err
 	}
-	p, err := h.firstActive(device, SimDevice, 0)
+	p, err := h.firstActive(device, SimDevice, num)
 	p.info = simDevice
 	return p, err
 }

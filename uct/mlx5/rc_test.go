@@ -470,11 +470,31 @@ func TestAFailedSetUpLeavesNothing(t *testing.T) {
 	require.Greater(t, failures, 15)
 }
 
+func newModel(t *testing.T) mlx5.Hardware {
+	adapter, err := newRig(t).fabric.NewAdapter(mlx5sim.Config{})
+	require.NoError(t, err)
+	return mlx5.Hardware{Sim: adapter.Open}
+}
+
+func TestModelTakesTheNamesThatACardDoes(t *testing.T) {
+	model := newModel(t)
+	for _, name := range []string{"sim", " SIM ", "sim:1", "sim:1/devx"} {
+		domain, err := mlx5.Transport{Hardware: model}.Open(name)
+		require.NoError(t, err, name)
+		require.Equal(t, mlx5.SimDevice, domain.Device().Name)
+		require.NoError(t, domain.Close())
+	}
+	_, err := mlx5.Transport{Hardware: model}.Open("sim:2")
+	require.ErrorContains(t, err, "sim:2")
+}
+
 func TestBadSettingsAndNamesAreRefused(t *testing.T) {
+	model := newModel(t)
 	for want, open := range map[string]func() (*uct.Domain, error){
 		"CQESize is 32":           func() (*uct.Domain, error) { return mlx5.Transport{Hardware: mlx5.Hardware{CQESize: 32}}.Open("") },
 		"SendQueue is 3":          func() (*uct.Domain, error) { return mlx5.Transport{RC: rc.Config{SendQueue: 3}}.Open("") },
 		"needs Hardware.Sim":      func() (*uct.Domain, error) { return mlx5.Transport{}.Open("sim") },
+		"has no kernel":           func() (*uct.Domain, error) { return mlx5.Transport{Hardware: model}.Open("sim/verbs") },
 		"is not a device name":    func() (*uct.Domain, error) { return mlx5.Transport{}.Open("mlx5_0:one") },
 		`no mlx5 device "absent"`: func() (*uct.Domain, error) { return mlx5.Transport{}.Open("absent:1") },
 	} {

@@ -89,11 +89,7 @@ func UnpackKey(key *uct.RemoteKey, packed []byte) (uct.Binding, error) {
 func pathTo(port *ibpath.Local, address []byte) (ibpath.Path, error) {
 	remote, err := ibpath.ParseAddress(address)
 	if err != nil {
-		return ibpath.Path{}, fmt.Errorf("%w: %w", ucs.ErrInvalid, err)
+		return ibpath.Path{}, err
 	}
-	path, err := port.PathTo(remote)
-	if err != nil {
-		return ibpath.Path{}, fmt.Errorf("%w: %w", ucs.ErrUnreachable, err)
-	}
-	return path, nil
+	return port.PathTo(remote)
 }
