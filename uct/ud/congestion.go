@@ -75,10 +75,6 @@ type roundTrip struct {
 	timing   bool
 }
 
-func (r *roundTrip) wants(seq uint32) bool {
-	return (seq%timeEvery == 0 || r.smoothed == 0) && !r.timing
-}
-
 func (r *roundTrip) start(seq uint32, now time.Duration) { r.seq, r.started, r.timing = seq, now, true }
 
 func (r *roundTrip) ends(ack uint32) bool { return r.timing && ucs.Ahead(ack, r.seq) > 0 }

@@ -123,7 +123,7 @@ func TestEveryMessageArrivesOnceAndInOrder(t *testing.T) {
 			for node, peers := range map[*node]int{a: 2, b: 2, c: 3} {
 				assert.Len(t, node.driver.directory.sessions, peers)
 				assert.Zero(t, node.driver.early)
-				assert.LessOrEqual(t, len(node.driver.pool.spare), keptSpares)
+				assert.LessOrEqual(t, node.driver.pool.spares, keptSpares)
 			}
 		})
 	}

@@ -59,14 +59,25 @@ func (e *endpoint) AmShort(id uct.AmID, header uint64, payload []byte) error {
 	if e.fenced() {
 		return ucs.ErrNoResource
 	}
-	d, ok := e.session.begin(e.subject, uct.AmHeaderSize+len(payload))
+	s, size := e.session, uct.AmHeaderSize+len(payload)
+	if p := s.iface.pool.spare; p != nil && s.unhindered() && s.sentSubject == e.subject && size <= s.maxRecord() {
+		if putShort(p.buf[aloneAt:], header, payload); s.sendAlone(p, recordKind(id), size) {
+			return nil
+		}
+	}
+	d, ok := s.begin(e.subject, size)
 	if !ok {
 		return ucs.ErrNoResource
 	}
-	le.PutUint64(d.body, header)
-	copy(d.body[uct.AmHeaderSize:], payload)
-	e.session.commit(d, recordKind(id), len(d.body))
+	putShort(d.body, header, payload)
+	s.commit(d, recordKind(id), size)
 	return nil
+}
+
+func putShort(body []byte, header uint64, payload []byte) {
+	if le.PutUint64(body, header); len(payload) > 0 {
+		copy(body[uct.AmHeaderSize:], payload)
+	}
 }
 
 func (e *endpoint) AmBcopy(id uct.AmID, size int, pack uct.Packer) (int, error) {
@@ -105,12 +116,12 @@ func (e *endpoint) Flush(scope uct.FlushScope, comp *ucs.Completion) error {
 		// An ack would not say whether the target has allowed the accesses.
 		e.access.Cover()
 		return e.access.Flush(scope, comp)
-	case s.queue.Len() == 0:
+	case s.queue.length == 0:
 		e.host.Finished(comp)
 	default:
 		comp.Begin()
 		e.flushes.Push(comp)
-		s.flushes.Push(flush{s.acked + uint32(s.queue.Len()), e})
+		s.flushes.Push(flush{s.acked + uint32(s.queue.length), e})
 		s.hurry()
 	}
 	return nil

@@ -78,9 +78,9 @@ func (s *session) holdEarly(seq uint32, data []byte) {
 	}
 	i, place := s.iface, &s.early[seq%window]
 	if *place == nil && i.early < maxEarly {
-		p := i.pool.take()
+		p := i.pool.top()
 		p.size = copy(p.buf, data)
-		*place = p
+		*place = i.pool.take()
 		s.numEarly++
 		i.early++
 	}

@@ -64,7 +64,7 @@ func (s *session) fits(size int) bool {
 // commit sends the first size bytes of a draft.
 func (s *session) commit(d draft, kind recordKind, size int) {
 	p := d.packet
-	if s.unhindered() && size <= s.maxRecord() && s.sendAlone(p, len(p.mark(kind, size))) ||
+	if s.unhindered() && size <= s.maxRecord() && s.sendAlone(p, kind, size) ||
 		s.extensible != nil && s.extend(p.mark(kind, size)) {
 		return
 	}
@@ -89,7 +89,7 @@ func (s *session) extend(record []byte) bool {
 	return true
 }
 
-func (s *session) maxRecord() int { return s.mtu - headerSize - recordHeaderSize }
+func (s *session) maxRecord() int { return s.mtu - aloneAt }
 
 func (s *session) copyIn(kind recordKind, body []byte) {
 	for len(body) > s.maxRecord() {
@@ -104,8 +104,7 @@ func (s *session) copyIn(kind recordKind, body []byte) {
 // the record.
 func (p *packet) mark(kind recordKind, size int) []byte {
 	record := p.buf[p.size:][:recordHeaderSize+size]
-	record[0] = byte(kind)
-	le.PutUint16(record[1:], uint16(size))
+	putRecordHeader(record, kind, size)
 	return record
 }
 
@@ -114,21 +113,21 @@ func (s *session) add(p *packet, kind recordKind, size int) {
 	p.size += len(p.mark(kind, size))
 	if p != s.open {
 		s.open, s.extensible = p, nil
-		s.enqueueTop()
+		if s.enqueue(s.iface.pool.take()); s.unsent == nil {
+			s.unsent = p
+		}
 	}
 }
 
-// enqueueTop moves the pool's top packet to the queue.
-func (s *session) enqueueTop() {
-	p := s.iface.pool.take()
+func (s *session) enqueue(p *packet) {
 	p.lane = s.iface.lane
-	s.queued[p.lane]++
-	s.queue.Push(p)
+	s.queued[p.lane%numLanes]++
+	s.queue.push(p)
 }
 
 // notify sends a recordOpened or a recordClosed.
 func (s *session) notify(kind recordKind, from, to uint64) {
-	if s.queue.Len() >= queueLimit {
+	if s.queue.length >= queueLimit {
 		s.abort(fmt.Errorf("%w: %v has %d packets unacknowledged", ucs.ErrPeerFailed, &s.peer, queueLimit))
 	}
 	if s.ended {

@@ -14,9 +14,10 @@ import (
 // before that one is lost. A timeout only sends a probe, whose ack settles all
 // that went before it. A slow or busy peer therefore sees no duplicates.
 type sender struct {
-	queue       ucs.Queue[*packet] // from acked on
-	open        *packet            // the last of queue, until it is sent
-	extensible  *packet            // the last of queue, if the holder may still have it
+	queue       queue   // from acked on
+	unsent      *packet // the first of queue that has not been sent
+	open        *packet // the last of queue, until it is sent
+	extensible  *packet // the last of queue, if the holder may still have it
 	queued      [numLanes]int
 	sentSubject uint64
 	mtu         int
@@ -66,23 +67,25 @@ func (s *session) push() {
 
 // unhindered reports whether a new packet would be the only thing to transmit.
 func (s *session) unhindered() bool {
-	return s.holder == nil && s.iface.holds == 0 && s.lost == 0 && s.congestion.open() &&
-		s.queue.Len() == s.outstanding() && s.outstanding() < window-1 && s.retry.IsSet() && s.remote != 0
+	return s.iface.holds|s.lost == 0 && s.holder == nil && s.unsent == nil && s.congestion.open() &&
+		s.queue.length < window-1 && s.retry.IsSet() && s.remote != 0
 }
 
 // sendAlone is a short cut through add and push, for an unhindered session and a
 // record of size bytes in the pool's top packet. It rings the doorbell before it
 // keeps the books, and returns false if the link is full.
-func (s *session) sendAlone(p *packet, size int) bool {
-	ask := s.congestion.wantsAck(s.unasked)
-	s.header(s.sent, ask).put(p.buf)
-	if !s.route.Send(s.peer.qpn, p.buf[:headerSize+size]) {
+func (s *session) sendAlone(p *packet, kind recordKind, size int) bool {
+	ask, data := s.congestion.wantsAck(s.unasked), p.buf[:aloneAt+size]
+	s.header(s.sent, ask).put(data)
+	putRecordHeader(data[headerSize:aloneAt], kind, size)
+	if !s.route.Send(s.peer.qpn, data) {
 		return false
 	}
-	s.iface.link.Ring()
-	p.size += size
-	s.enqueueTop()
+	i := s.iface
+	i.link.Ring()
+	p.size = len(data)
 	s.launched(p, ask)
+	s.enqueue(i.pool.take())
 	s.advance()
 	return true
 }
@@ -113,9 +116,9 @@ func (s *session) transmit(hold bool) {
 // The three steps of transmit return false if the link is full.
 
 func (s *session) resendLost() bool {
-	for n := 0; s.lost > 0 && s.congestion.open(); n++ {
-		if p := *s.queue.At(n); p.state == stateLost {
-			if !s.iface.send(s.route, s.peer.qpn, s.seal(p, s.acked+uint32(n), true)) {
+	for p, seq := s.queue.first, s.acked; s.lost > 0 && s.congestion.open(); p, seq = p.next, seq+1 {
+		if p.state == stateLost {
+			if !s.iface.send(s.route, s.peer.qpn, s.seal(p, seq, true)) {
 				return false
 			}
 			s.launched(p, true)
@@ -127,9 +130,8 @@ func (s *session) resendLost() bool {
 }
 
 func (s *session) sendNew(hold bool) bool {
-	for n := s.outstanding(); n < min(s.queue.Len(), window) && s.congestion.open(); n++ {
-		p := *s.queue.At(n)
-		ask := p.urgent || n == window-1 || s.congestion.wantsAck(s.unasked)
+	for p := s.unsent; p != nil && s.outstanding() < window && s.congestion.open(); p = s.unsent {
+		ask := p.urgent || s.outstanding() == window-1 || s.congestion.wantsAck(s.unasked)
 		if data := s.seal(p, s.sent, ask); hold && p == s.open {
 			if !s.iface.took(s.holder.Hold(s.peer.qpn, data)) {
 				return false
@@ -141,6 +143,7 @@ func (s *session) sendNew(hold bool) bool {
 		if s.launched(p, ask); p == s.open {
 			s.open = nil
 		}
+		s.unsent = p.next
 		s.advance()
 	}
 	return true
@@ -148,10 +151,15 @@ func (s *session) sendNew(hold bool) bool {
 
 // advance counts a packet's first transmission.
 func (s *session) advance() {
-	if s.roundTrip.wants(s.sent) {
-		s.roundTrip.start(s.sent, s.iface.alarms.clock.now())
+	if s.sent++; s.sent%timeEvery == 0 || s.roundTrip.smoothed == 0 {
+		s.timeLast()
 	}
-	s.sent++
+}
+
+func (s *session) timeLast() {
+	if !s.roundTrip.timing {
+		s.roundTrip.start(s.sent-1, s.iface.alarms.clock.now())
+	}
 }
 
 // header returns that of the next transmission. ask asks for an ack at once.
@@ -188,7 +196,7 @@ func (s *session) acknowledge(ack uint32) bool {
 	}
 	i, flying := s.iface, s.congestion.flying
 	for range n {
-		p := s.queue.Pop()
+		p := s.queue.pop()
 		s.settle(p, stateArrived)
 		s.queued[p.lane]--
 		i.pool.give(p)
@@ -202,7 +210,7 @@ func (s *session) acknowledge(ack uint32) bool {
 	for s.flushes.Len() > 0 && ucs.Ahead(ack, s.flushes.At(0).seq) >= 0 {
 		s.flushes.Pop().endpoint.endFlush()
 	}
-	if s.queue.Len() > s.outstanding() || s.lost > 0 {
+	if s.unsent != nil || s.lost > 0 {
 		s.schedule()
 	}
 	i.busyMayRun = i.busy.Len() > 0
@@ -229,7 +237,7 @@ func (s *session) receiveAck(h header, body []byte) {
 	}
 	s.answered = true
 	s.endBackoff()
-	if s.findLosses(le.Uint16(body), (*selection)(body[2:])) && s.queue.Len() == s.outstanding() {
+	if s.findLosses(le.Uint16(body), (*selection)(body[2:])) && s.unsent == nil {
 		s.probe() // no later packet will settle the doubt
 	}
 	s.schedule()
@@ -238,8 +246,7 @@ func (s *session) receiveAck(h header, body []byte) {
 // findLosses applies a selective ack, and reports whether a packet is missing
 // that may yet be only late.
 func (s *session) findLosses(echo uint16, received *selection) (doubt bool) {
-	for n := range s.outstanding() {
-		p := *s.queue.At(n)
+	for n, p := 0, s.queue.first; p != s.unsent; n, p = n+1, p.next {
 		switch age := ucs.Ahead(echo, p.stamp); {
 		case received.has(n):
 			s.settle(p, stateArrived)
@@ -266,7 +273,7 @@ func (s *session) probe() {
 
 // hurry asks the peer not to delay the ack of what is queued.
 func (s *session) hurry() {
-	last := *s.queue.At(s.queue.Len() - 1)
+	last := s.queue.last
 	s.asking = s.asking || !last.urgent && last.state != stateUnsent
 	last.urgent = true
 	s.push() // a failed packer may have left a recordSubject unsent
@@ -300,7 +307,7 @@ func (s *session) onRetry() {
 		}
 		if s.stuck >= s.iface.domain.config.PeerTimeout {
 			s.abort(fmt.Errorf("%w: %v answers, but a packet of %d bytes never reaches it; check the MTU along the path",
-				ucs.ErrPeerFailed, &s.peer, (*s.queue.At(0)).size))
+				ucs.ErrPeerFailed, &s.peer, s.queue.first.size))
 			return
 		}
 		s.probe()
@@ -317,9 +324,9 @@ func (s *session) timeOut() {
 }
 
 func (s *session) dropUnacknowledged() {
-	for s.queue.Len() > 0 {
-		s.iface.pool.give(s.queue.Pop())
+	for s.queue.length > 0 {
+		s.iface.pool.give(s.queue.pop())
 	}
-	s.open, s.extensible, s.sent = nil, nil, s.acked
+	s.unsent, s.open, s.extensible, s.sent = nil, nil, nil, s.acked
 	s.queued = [numLanes]int{laneLimit, laneLimit} // so that begin refuses
 }

@@ -53,7 +53,7 @@ func TestBusyPeerIsNotDead(t *testing.T) {
 	packets := n.countData(a)
 	n.pass(time.Hour)
 	assert.Zero(t, *packets, "a busy peer is sent no duplicates")
-	assert.LessOrEqual(t, a.driver.slots[0].queue.Len(), laneLimit+1, "what is held for it is bounded")
+	assert.LessOrEqual(t, a.driver.slots[0].queue.length, laneLimit+1, "what is held for it is bounded")
 
 	b.busy = false
 	require.NoError(t, errors.Join(ep.Err(), n.flush(f.ep), n.flush(newcomer.ep)))

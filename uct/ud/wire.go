@@ -22,12 +22,13 @@ import (
 const (
 	headerSize       = 17
 	recordHeaderSize = 3
+	aloneAt          = headerSize + recordHeaderSize // where the body of a packet's first record is
 	ackSize          = headerSize + 2 + window/8
 	helloSize        = headerSize + 16 + addressSize
 	statusSize       = headerSize + 9
 
 	// maxMessage is what a packet of the greatest MTU holds.
-	maxMessage = 4096 - headerSize - recordHeaderSize
+	maxMessage = 4096 - aloneAt
 	// window is how far a sender may run ahead of the cumulative ack.
 	window = 256
 )
@@ -104,6 +105,11 @@ const (
 	// partner, or zero.
 	recordClosed
 )
+
+func putRecordHeader(record []byte, kind recordKind, size int) {
+	le.PutUint16(record[1:], uint16(size))
+	record[0] = byte(kind)
+}
 
 // A selection has bit n set if packet ack+n has arrived.
 type selection [window / 8]byte
