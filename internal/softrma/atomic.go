@@ -13,10 +13,10 @@ import (
 // nil.
 func Apply(a uct.Atomic, b, result []byte) {
 	if a.Size == 8 {
-		if old := apply64(a.Op, mem.Uint64(b), a.Value, a.Compare); result != nil {
+		if old := Apply64(a.Op, mem.Uint64(b), a.Value, a.Compare); result != nil {
 			binary.NativeEndian.PutUint64(result, old)
 		}
-	} else if old := apply32(a.Op, mem.Uint32(b), uint32(a.Value), uint32(a.Compare)); result != nil {
+	} else if old := Apply32(a.Op, mem.Uint32(b), uint32(a.Value), uint32(a.Compare)); result != nil {
 		binary.NativeEndian.PutUint32(result, old)
 	}
 }
@@ -24,7 +24,8 @@ func Apply(a uct.Atomic, b, result []byte) {
 // sync/atomic is not generic, so each size has its own few lines. A compare-and-swap
 // does not load first, which would fetch a contended line twice.
 
-func apply64(op uct.AtomicOp, word *uint64, value, compare uint64) uint64 {
+// Apply64 is Apply on a word of 64 bits, and returns the old value.
+func Apply64(op uct.AtomicOp, word *uint64, value, compare uint64) uint64 {
 	switch op {
 	case uct.AtomicAdd:
 		return atomic.AddUint64(word, value) - value
@@ -46,7 +47,8 @@ func apply64(op uct.AtomicOp, word *uint64, value, compare uint64) uint64 {
 	}
 }
 
-func apply32(op uct.AtomicOp, word *uint32, value, compare uint32) uint32 {
+// Apply32 is Apply64 for 32 bits.
+func Apply32(op uct.AtomicOp, word *uint32, value, compare uint32) uint32 {
 	switch op {
 	case uct.AtomicAdd:
 		return atomic.AddUint32(word, value) - value

@@ -94,10 +94,15 @@ func (i *iface) Reachable(peer uct.Peer) error {
 	if err != nil {
 		return err
 	}
-	if err := i.address.port.Reach(a.port); err != nil {
-		return fmt.Errorf("%w: %w", ucs.ErrUnreachable, err)
+	return i.address.port.Reach(a.port)
+}
+
+// matching wraps a link's error in kind, unless it is of that kind.
+func matching(kind, err error) error {
+	if errors.Is(err, kind) {
+		return err
 	}
-	return nil
+	return fmt.Errorf("%w: %w", kind, err)
 }
 
 // wake makes the next Progress ring the due alarms, after it has read the link:
@@ -110,10 +115,7 @@ func (i *iface) Progress() int {
 	if !i.interrupted() && i.broken == nil {
 		var err error
 		if i.arrived, err = i.link.Receive(); err != nil {
-			if !errors.Is(err, ucs.ErrDevice) {
-				err = fmt.Errorf("%w: %w", ucs.ErrDevice, err)
-			}
-			i.breakDown(err)
+			i.breakDown(matching(ucs.ErrDevice, err))
 			return 1
 		}
 	}

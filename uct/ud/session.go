@@ -57,7 +57,7 @@ func (i *iface) sessionWith(peer *address) (s *session, opened bool, err error) 
 	}
 	route, err := i.link.Route(peer.port)
 	if err != nil {
-		return nil, false, fmt.Errorf("%w: %w", ucs.ErrUnreachable, err)
+		return nil, false, matching(ucs.ErrUnreachable, err)
 	}
 	s = &session{iface: i, route: route, peer: *peer}
 	s.holder, _ = route.(Holder)

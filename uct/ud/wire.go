@@ -206,7 +206,7 @@ func parseAddress(b []byte) (address, error) {
 	}
 	port, err := ibpath.ParseAddress(b[17:])
 	if err != nil {
-		return address{}, fmt.Errorf("%w: %w", ucs.ErrInvalid, err)
+		return address{}, err
 	}
 	a := address{le.Uint32(b[1:]), le.Uint32(b[5:]), le.Uint64(b[9:]), port}
 	// Queue pairs 0 and 1 manage the fabric.
