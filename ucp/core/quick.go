@@ -15,7 +15,7 @@ import (
 func (ep *Endpoint) reroute() {
 	ep.tags.quick, ep.active.quick, ep.stream.quick = 0, 0, 0
 	if ep.phase == open && ep.main.ring == nil {
-		ep.tags.quick = min(ep.shortData, ep.wholeData) + 1
+		ep.tags.quick = min(ep.transport.Am.MaxShort-2*wordSize, ep.wholeData) + 1
 		ep.active.quick = min(ep.tags.quick, int(ep.peer.MaxActive)+1)
 		ep.stream.quick = min(ep.transport.Am.MaxShort-wordSize, ep.fragment) + 1
 	}
@@ -40,11 +40,7 @@ func (ch *channel) send(tag uint64, buf []byte, r *Request) error {
 		return ch.sendAny(tag, buf, r)
 	}
 	r.tag, r.buf, r.length, r.err = tag, buf, len(buf), nil
-	ep := ch.ep
-	body := ep.w.scratch[:wordSize+len(buf)]
-	binary.LittleEndian.PutUint64(body, tag)
-	copyData(body[wordSize:], buf)
-	if ep.main.link.AmShort(idTagged+uct.AmID(ch.number), ep.peerToken, body) != nil {
+	if ch.ep.main.link.AmShort2(ch.wholeID(), uct.Words{First: ch.ep.peerToken, Second: tag}, buf) != nil {
 		return ch.enqueue(kindSend, r.tag, r.buf, r)
 	}
 	if ch.charge(r.length, r.length); r.Done != nil {
@@ -52,6 +48,9 @@ func (ch *channel) send(tag uint64, buf []byte, r *Request) error {
 	}
 	return nil
 }
+
+// wholeID returns the kind of the channel's whole messages.
+func (ch *channel) wholeID() uct.AmID { return idTagged + uct.AmID(ch.number) }
 
 // direct returns the endpoint of a message that needs no general code, or nil.
 func (w *Worker) direct(data []byte, words int) *Endpoint {

@@ -60,11 +60,13 @@ func (ch *channel) enqueue(k kind, tag uint64, buf []byte, r *Request) error {
 }
 
 func (ch *channel) sendWhole(tag uint64, buf []byte) (err error) {
-	ep, id := ch.ep, idTagged+uct.AmID(ch.number)
-	if ch.byDevice() {
+	switch ep := ch.ep; {
+	case len(buf) < ch.quick:
+		err = ep.main.link.AmShort2(ch.wholeID(), uct.Words{First: ep.peerToken, Second: tag}, buf)
+	case ch.byDevice():
 		err = ep.sendEagerByDevice(tag, 0, buf)
-	} else {
-		err = ep.main.send(id, buf, tag)
+	default:
+		err = ep.main.send(ch.wholeID(), buf, tag)
 	}
 	if err == nil {
 		ch.charge(len(buf), len(buf))
