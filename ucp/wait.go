@@ -21,6 +21,7 @@ type waiter struct {
 	wakeup          chan struct{}
 	wake            func(*core.Request)
 	parked, readied bool
+	sleepy          bool // spinning would only starve the goroutines that it waits for
 	expired         bool // a deadline canceled the request
 }
 
@@ -143,14 +144,15 @@ func (s *shard) poll(ctx context.Context, w *waiter) {
 				s.spawned = false
 				s.unlocked(runtime.Gosched)
 			}
-		case idle.Again():
-		case idle.Patient() && (!isKeeper || s.urgent()):
+		case !w.sleepy && idle.Again():
+		case !w.sleepy && idle.Patient() && (!isKeeper || s.urgent()):
 			s.unlocked(idle.Yield)
 		case s.sleeper != nil: // it has been woken, and will poll
 			s.poller = nil
 		case s.worker.Arm():
-			s.sleep(ctx, w)
-			idle.Woke()
+			if s.sleep(ctx, w); !w.sleepy {
+				idle.Woke()
+			}
 			if isKeeper && s.roused && !s.urgent() {
 				return // a caller is about, and would only be in its way
 			}

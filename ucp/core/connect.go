@@ -79,7 +79,7 @@ func (ep *Endpoint) Connect(peerOffer []byte) error {
 }
 
 // Try connects but starts nothing, and ends r once a message has come from the
-// peer. If it fails or is canceled, the endpoint may Offer another transport.
+// peer's Try. If it fails or is canceled, the endpoint may Offer another transport.
 func (ep *Endpoint) Try(peerOffer []byte, r *Request) error {
 	if err := ep.check(r); err != nil {
 		return err
@@ -87,6 +87,7 @@ func (ep *Endpoint) Try(peerOffer []byte, r *Request) error {
 	if err := ep.connect(peerOffer); err != nil {
 		return err
 	}
+	ep.tell(control{kind: ctlHello}) // and any replies to what arrived early
 	r.start(ep, kindFlush, nil)
 	r.state, ep.trial = greeting, r
 	if ep.greeted {
@@ -144,8 +145,6 @@ func (ep *Endpoint) connect(peerOffer []byte) error {
 	}
 	ep.phase, ep.peerToken, ep.main.ready = trying, ep.peer.Token, true
 	ep.joinOffload()
-	ep.tell(control{kind: ctlHello})
-	ep.kick() // for replies to what arrived early
 	return nil
 }
 
