@@ -25,6 +25,8 @@ func (e *Entry[T]) Mask() uint64 { return e.mask }
 // An ageList holds entries from oldest to newest.
 type ageList[T any] struct{ oldest, newest *Entry[T] }
 
+func (l *ageList[T]) holds(e *Entry[T]) bool { return e.older != nil || e == l.oldest }
+
 func (l *ageList[T]) push(e *Entry[T]) {
 	if e.older = l.newest; l.newest != nil {
 		l.newest.newer = e

@@ -18,7 +18,7 @@ const Exact = ^uint64(0)
 type Matcher[R, M any] struct {
 	receives queue[R]
 	arrivals ageList[M]
-	messages queue[M]
+	searched queue[M] // the oldest arrivals: those that were there at an exact search
 }
 
 // Probe returns the oldest unexpected message that a receive would match, or
@@ -32,7 +32,8 @@ func (m *Matcher[R, M]) Probe(tag, mask uint64) *Entry[M] {
 
 func (m *Matcher[R, M]) searchMessages(tag, mask uint64) *Entry[M] {
 	if mask == Exact {
-		return m.messages.find(tag)
+		m.catchUp()
+		return m.searched.find(tag)
 	}
 	e := m.arrivals.oldest
 	for e != nil && (e.tag^tag)&mask != 0 {
@@ -41,23 +42,38 @@ func (m *Matcher[R, M]) searchMessages(tag, mask uint64) *Entry[M] {
 	return e
 }
 
+// catchUp adds the newest arrivals to searched.
+func (m *Matcher[R, M]) catchUp() {
+	var first *Entry[M]
+	for e := m.arrivals.newest; e != nil && !m.searched.holds(e); e = e.older {
+		first = e
+	}
+	for e := first; e != nil; e = e.newer {
+		m.searched.push(e, e.tag, Exact)
+	}
+}
+
 // Keep queues a message for which Match has found nothing. It panics if the entry
 // is queued already.
 func (m *Matcher[R, M]) Keep(message *Entry[M], tag uint64) {
-	m.messages.push(message, tag, Exact)
+	if m.arrivals.holds(message) {
+		panic(queuedTwice)
+	}
+	message.tag = tag
 	m.arrivals.push(message)
 }
 
 // Take removes an unexpected message. It does nothing to one that is not kept.
 func (m *Matcher[R, M]) Take(message *Entry[M]) {
 	if m.Keeps(message) {
-		m.arrivals.remove(message)
-		m.messages.remove(message)
+		if m.arrivals.remove(message); m.searched.holds(message) {
+			m.searched.remove(message)
+		}
 	}
 }
 
 // Keeps reports whether a message was given to Keep, and not yet to Take.
-func (m *Matcher[R, M]) Keeps(message *Entry[M]) bool { return m.messages.holds(message) }
+func (m *Matcher[R, M]) Keeps(message *Entry[M]) bool { return m.arrivals.holds(message) }
 
 // Keeping reports whether any message is unexpected.
 func (m *Matcher[R, M]) Keeping() bool { return m.arrivals.oldest != nil }

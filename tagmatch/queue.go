@@ -22,13 +22,15 @@ type maskUse struct {
 	entries int
 }
 
+const queuedTwice = "tagmatch: the entry is queued already"
+
 func (q *queue[T]) empty() bool { return q.first == nil && q.index.keys == 0 }
 
 func (q *queue[T]) holds(e *Entry[T]) bool { return e.next != nil || e == q.last }
 
 func (q *queue[T]) push(e *Entry[T], tag, mask uint64) {
 	if q.holds(e) {
-		panic("tagmatch: the entry is queued already")
+		panic(queuedTwice)
 	}
 	e.tag, e.mask = tag&mask, mask
 	if q.last != nil {

@@ -48,8 +48,9 @@ func (ep *Endpoint) NextActive() (Active, bool) {
 	if m == nil {
 		return Active{}, false
 	}
-	a.take(m)
-	a.first() // starts to fetch the next
+	if a.take(m); len(ep.revocable) > 0 {
+		a.first() // starts to fetch the next, if that is only announced
+	}
 	return Active{uint16(m.tag), m.data, m}, true
 }
 
@@ -84,13 +85,17 @@ func (ch *channel) refusal(n int) error {
 func (a *activeChannel) blocked() bool { return a.paused || a.running || !a.ep.committed() }
 
 func (a *activeChannel) arriveWhole(id uint64, data []byte) {
-	if id > math.MaxUint16 {
-		a.ep.violate("an active message with an impossible id")
-	} else if !a.blocked() && a.held == 0 && a.ep.config.OnActive == nil && a.offer(id, data) {
-		a.ep.counters.Received.add(len(data))
+	switch ep := a.ep; {
+	case id > math.MaxUint16:
+		ep.violate("an active message with an impossible id")
+	case ep.config.OnActive != nil && ep.phase == open:
+		a.keepWhole(id, data)
+		ep.config.OnActive()
+	case a.held == 0 && !a.blocked() && a.offer(id, data):
+		ep.counters.Received.add(len(data))
 		a.consume(len(data) + messageCost)
-	} else if a.arrived.err == nil {
-		a.keep(&header{tag: id, length: len(data)}, data)
+	case a.arrived.err == nil:
+		a.keepWhole(id, data)
 		a.deliver()
 	}
 }

@@ -32,7 +32,8 @@ func (m *message) claim() {
 func (m *message) deliver(r *Request) {
 	ch := m.ch
 	if n := len(m.data); n == m.length && m.ticket == 0 && n <= len(r.buf) {
-		r.tag, r.ep, r.length = m.tag, ch.ep, copy(r.buf, m.data)
+		r.tag, r.ep, r.length = m.tag, ch.ep, n
+		copyData(r.buf[:n], m.data)
 		ch.ep.w.complete(r)
 		m.discard()
 		return

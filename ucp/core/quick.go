@@ -81,7 +81,11 @@ func (w *Worker) handler(id uct.AmID) uct.Handler {
 			tag, data := splitWhole(m.Data)
 			e := matcher.MatchNext(tag)
 			if e == nil {
-				ch.arriveWhole(tag, data)
+				if matcher.Waiting() {
+					ch.arriveWhole(tag, data)
+				} else {
+					ch.keepWhole(tag, data)
+				}
 				return
 			}
 			if !matcher.Waiting() {

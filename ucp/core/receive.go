@@ -29,7 +29,7 @@ func (ch *channel) arriveWhole(tag uint64, data []byte) {
 	if r := ch.inbox.expected(tag); r != nil {
 		ch.fill(r, tag, data)
 	} else {
-		ch.keep(&header{tag: tag, length: len(data)}, data)
+		ch.keepWhole(tag, data)
 	}
 }
 
@@ -79,17 +79,36 @@ func (ch *channel) place(r *Request, h *header, data []byte) {
 	ch.match(r, h, data)
 }
 
-// keep keeps a message for a later receive.
-func (ch *channel) keep(h *header, data []byte) {
+// keepWhole keeps a message that is all there and wants no answer.
+func (ch *channel) keepWhole(tag uint64, data []byte) {
+	if m := ch.newUnexpected(tag, len(data), len(data)); m != nil {
+		m.data = m.data[:len(data)]
+		copyData(m.data, data)
+	}
+}
+
+// newUnexpected queues a message with room for its eager data, or fails the
+// endpoint and returns nil.
+func (ch *channel) newUnexpected(tag uint64, length, eager int) *message {
 	ep := ch.ep
-	ep.counters.Received.add(h.length)
-	if !ch.hold(h.eager() + messageCost) {
+	if !ch.hold(eager + messageCost) {
+		return nil
+	}
+	ep.counters.Received.add(length)
+	ep.counters.Unexpected++
+	m := ep.w.messages.get(eager)
+	m.ch, m.header = ch, header{tag: tag, length: length}
+	ch.inbox.matcher.Keep(&m.entry, tag)
+	return m
+}
+
+// keep is keepWhole for any message.
+func (ch *channel) keep(h *header, data []byte) {
+	ep, m := ch.ep, ch.newUnexpected(h.tag, h.length, h.eager())
+	if m == nil {
 		return
 	}
-	ep.counters.Unexpected++
-	m := ep.w.messages.get(h.eager())
-	m.ch, m.header, m.data = ch, *h, append(m.data, data...)
-	ch.inbox.matcher.Keep(&m.entry, h.tag)
+	m.header, m.data = *h, append(m.data, data...)
 	if len(data) < h.eager() {
 		ch.partial = m
 	}

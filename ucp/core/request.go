@@ -176,8 +176,9 @@ func (w *Worker) complete(r *Request) {
 
 // completeWhole ends a request that moved buf inside the call that posted it.
 func (w *Worker) completeWhole(r *Request, buf []byte) {
-	r.buf, r.length, r.err = buf, len(buf), nil
-	w.complete(r)
+	if r.buf, r.length, r.err = buf, len(buf), nil; r.Done != nil {
+		w.callLater(r)
+	}
 }
 
 // callLater stays out of line so that complete need not.
