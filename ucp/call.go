@@ -40,6 +40,9 @@ func (c *Conn) end(w *waiter) {
 	} else {
 		w.Release()
 	}
+	if s.calls++; s.calls == ladenCalls {
+		s.laden.Store(true)
+	}
 	if s.needsRelief() {
 		s.relieve()
 	}

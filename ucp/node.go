@@ -62,7 +62,10 @@ func newNode(config Config) (*node, error) {
 
 func (n *node) addShard(worker *core.Worker) *shard {
 	s := newShard(n, worker)
-	n.shards = append(n.shards, s)
+	if n.shards = append(n.shards, s); n.home != nil {
+		s.sibling.Store(n.home.sibling.Load())
+		n.home.sibling.Store(s)
+	}
 	go s.keep()
 	return s
 }

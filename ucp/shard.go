@@ -30,12 +30,22 @@ type shard struct {
 	next            *waiter // for the call that holds the lock, until that has to let go
 	spare           []*waiter
 	stopped         bool
+
+	// See helpSiblings.
+	calls   int // that have ended since the worker was last polled
+	_       [cacheLine]byte
+	sibling atomic.Pointer[shard] // the next in a ring of the node's
+	laden   atomic.Bool
+	_       [cacheLine]byte
 }
+
+const cacheLine = 64
 
 func newShard(n *node, worker *core.Worker) *shard {
 	s := &shard{node: n, worker: worker}
 	s.keeper = keeper{nudge: make(chan struct{}, 1), gone: make(chan struct{}), tick: time.NewTimer(tickTime), ticking: true}
 	s.next = s.newWaiter()
+	s.sibling.Store(s)
 	return s
 }
 
@@ -83,6 +93,31 @@ func (s *shard) unlocked(call func()) {
 	s.mu.Unlock()
 	call()
 	s.lock()
+}
+
+// ladenCalls in a row may leave data that a transport holds back for company.
+const ladenCalls = 2
+
+// helpSiblings polls the other workers that have taken calls since they were last
+// polled. A goroutine that sends on several connections and then waits on one would
+// otherwise leave what the others hold to a timer.
+func (s *shard) helpSiblings() {
+	for other := s.sibling.Load(); other != s; other = other.sibling.Load() {
+		if other.laden.Load() && other.mu.TryLock() {
+			if other.unload(0); !other.attended() {
+				other.worker.Progress() // which learns that no more is coming,
+				other.worker.Progress() // and acts on that
+			}
+			other.unlock()
+		}
+	}
+}
+
+func (s *shard) unload(calls int) {
+	if s.calls >= ladenCalls {
+		s.laden.Store(false)
+	}
+	s.calls = calls
 }
 
 // stop returns once nobody polls the worker or sleeps on it.

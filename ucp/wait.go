@@ -69,6 +69,7 @@ func (s *shard) putWaiter(w *waiter) {
 
 // wait returns when w's request or ctx has ended. The lock is held at both ends.
 func (s *shard) wait(ctx context.Context, w *waiter) {
+	s.unload(-1) // this call has yet to end
 	if s.keeper.waits++; s.keeper.waits%waitsPerLook == 0 && s.conns.Load() > 1 {
 		s.reserve(w)
 		s.shareThread()
@@ -146,7 +147,10 @@ func (s *shard) poll(ctx context.Context, w *waiter) {
 			}
 		case !w.sleepy && idle.Again():
 		case !w.sleepy && idle.Patient() && (!isKeeper || s.urgent()):
-			s.unlocked(idle.Yield)
+			s.unlocked(func() {
+				s.helpSiblings()
+				idle.Yield()
+			})
 		case s.sleeper != nil: // it has been woken, and will poll
 			s.poller = nil
 		case s.worker.Arm():
@@ -176,6 +180,7 @@ func (s *shard) giveWay() {
 func (s *shard) sleep(ctx context.Context, w *waiter) {
 	s.poller, s.sleeper, s.roused, w.Done = nil, w, false, w.wake
 	s.mu.Unlock()
+	s.helpSiblings()
 	_ = s.worker.Sleep(ctx) // the caller looks at ctx, and after any other error polls
 	s.lock()
 	if s.sleeper, w.Done = nil, nil; s.poller == nil {

@@ -3,6 +3,7 @@
 package ucp
 
 import (
+	"context"
 	"runtime"
 	"sync/atomic"
 	"testing"
@@ -28,7 +29,9 @@ func loopback(t *testing.T) (s *shard, from, to *core.Endpoint) {
 	require.NoError(t, err)
 	require.NoError(t, from.Connect(toOffer))
 	require.NoError(t, to.Connect(fromOffer))
-	return &shard{node: new(node), worker: worker}, from, to
+	s = newShard(new(node), worker)
+	s.keeper.tick.Stop()
+	return s, from, to
 }
 
 // answered returns a waiter whose answer the next poll finds.
@@ -62,6 +65,29 @@ func TestAnAnswerCountsThoughThisProcessMissedItsTimeout(t *testing.T) {
 	s.lock()
 	defer s.mu.Unlock()
 	require.True(t, s.waitFor(0, answered(t, s, from, to)))
+}
+
+func TestAWaiterMovesOnWhatItLeftWithAnotherWorker(t *testing.T) {
+	waiting, _, silent := loopback(t)
+	left, from, to := loopback(t)
+	waiting.sibling.Store(left)
+	left.sibling.Store(waiting)
+	c := &Conn{shard: left, ep: from}
+	var read core.Request
+	require.NoError(t, to.Read(make([]byte, ladenCalls), &read))
+	for i := range byte(ladenCalls) {
+		_, err := c.Write([]byte{i})
+		require.NoError(t, err)
+	}
+
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	read.Done = func(*core.Request) { cancel() }
+	w := (&Conn{shard: waiting}).begin()
+	defer waiting.mu.Unlock()
+	require.NoError(t, silent.Read(make([]byte, 1), &w.Request))
+	waiting.wait(ctx, w)
+	require.Equal(t, []byte{0, 1}, read.Bytes())
 }
 
 func TestKeeperStopsTrustingCallersThatStrandAWaiter(t *testing.T) {
