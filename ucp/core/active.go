@@ -54,6 +54,21 @@ func (ep *Endpoint) NextActive() (Active, bool) {
 	return Active{uint16(m.tag), m.data, m}, true
 }
 
+// TakeActive moves the oldest active messages that have arrived whole into batch,
+// and returns how many. It stops once they have maxBytes. It is for an endpoint
+// with EndpointConfig.OnActive.
+func (ep *Endpoint) TakeActive(batch []Active, maxBytes int) (n int) {
+	a := &ep.active
+	// The last call of first starts to fetch a message that is only announced.
+	for m := a.first(); m != nil && n < len(batch) && maxBytes > 0; m = a.first() {
+		a.take(m)
+		taken := &batch[n]
+		taken.ID, taken.Data, taken.message = uint16(m.tag), m.data, m
+		n, maxBytes = n+1, maxBytes-len(m.data)
+	}
+	return n
+}
+
 // Release gives the message's buffer and credit back.
 func (m *Active) Release() {
 	if m.message != nil {
