@@ -49,7 +49,11 @@ func (c *Conn) serveActive() {
 	s, q := c.shard, &c.active
 	var room [batchMessages]core.Active
 	s.lock()
-	for batch := c.takeActive(room[:0]); len(batch) > 0; batch = c.takeActive(room[:0]) {
+	for {
+		batch := room[:c.ep.TakeActive(room[:], batchBytes)]
+		if len(batch) == 0 {
+			break
+		}
 		s.unlock()
 		dropped := c.handle(batch)
 		s.lock()
@@ -63,17 +67,6 @@ func (c *Conn) serveActive() {
 		q.idle = nil
 	}
 	s.unlock()
-}
-
-func (c *Conn) takeActive(batch []core.Active) []core.Active {
-	for bytes := 0; len(batch) < batchMessages && bytes < batchBytes; {
-		m, ok := c.ep.NextActive()
-		if !ok {
-			break
-		}
-		batch, bytes = append(batch, m), bytes+len(m.Data)
-	}
-	return batch
 }
 
 func (c *Conn) handle(batch []core.Active) (dropped uint64) {
