@@ -104,8 +104,11 @@ func (ep *Endpoint) hearGoodbye(isReply bool) {
 	ep.abortTickets(ErrPeerClosed)
 	p.linger = ep.w.uct.NewTimer(func() { ep.end(nil) })
 	p.linger.Reset(lingerTime)
-	ep.sayGoodbye()
-	ep.hangUp()
+	// Unless goodbyes crossed, the peer hangs up once it has this one.
+	crossed := p.request != nil
+	if ep.sayGoodbye(); crossed || !ep.transport.reportsHangUp() {
+		ep.hangUp()
+	}
 }
 
 func (p *parting) end(err error) {
