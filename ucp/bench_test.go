@@ -109,6 +109,27 @@ func BenchmarkTaggedRoundTrip(b *testing.B) {
 	}
 }
 
+// BenchmarkActiveRoundTrip has a handler answer.
+func BenchmarkActiveRoundTrip(b *testing.B) {
+	for _, callers := range []int{1, 8} {
+		b.Run(fmt.Sprintf("callers=%d", callers), func(b *testing.B) {
+			ctx, s, d := context.Background(), startServer(b, "ucp", handlerVariable+"=1"), new(ucp.Dialer)
+			var steps []func() error
+			for range callers {
+				c, buf := s.dial(b, d, sinkStream).(*ucp.Conn), make([]byte, 8)
+				steps = append(steps, func() error {
+					err := c.SendActive(ctx, 0, buf)
+					if err == nil {
+						_, err = c.Recv(ctx, 0, ucp.AnyTag, buf)
+					}
+					return err
+				})
+			}
+			inParallel(b, steps)
+		})
+	}
+}
+
 // BenchmarkDial times connecting until a byte has gone each way, and then closing.
 func BenchmarkDial(b *testing.B) {
 	for _, c := range contenders {

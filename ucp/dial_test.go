@@ -180,7 +180,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 
 func TestAThousandQuietConnectionsAreCheap(t *testing.T) {
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
-		config, count := on(bed, ucp.Config{}), 1000
+		config, count := on(bed, ucp.Config{Workers: 2}), 1000
 		if testbed.Race {
 			count = 100
 		}

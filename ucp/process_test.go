@@ -25,7 +25,11 @@ import (
 	"github.com/gouct/gouct/uct/tcp"
 )
 
-const serverVariable = "UCP_TEST_SERVER"
+const (
+	serverVariable = "UCP_TEST_SERVER"
+	// handlerVariable has the server answer active messages with tagged ones.
+	handlerVariable = "UCP_TEST_HANDLER"
+)
 
 func TestMain(m *testing.M) {
 	if network := os.Getenv(serverVariable); network != "" {
@@ -46,9 +50,15 @@ const (
 // serve is the server process. It ends with its parent.
 func serve(network string) (err error) {
 	var l net.Listener
+	var handlers map[uint16]ucp.Handler
+	if os.Getenv(handlerVariable) != "" {
+		handlers = map[uint16]ucp.Handler{0: func(c *ucp.Conn, data []byte) {
+			_ = c.Send(context.Background(), 0, data) // the client checks
+		}}
+	}
 	switch network {
 	case "ucp":
-		l, err = ucp.Listen(anyPort)
+		l, err = ucp.Config{Handlers: handlers}.Listen(anyPort)
 	case "unix":
 		l, err = net.Listen(network, fmt.Sprintf("@gouct-test-%d", os.Getpid()))
 	default:
