@@ -63,38 +63,3 @@ func (t *tokenTable) remove(token uint64) {
 	*t.slot(token) = tokenSlot{}
 	t.used--
 }
-
-// A ticketTable numbers the requests of one endpoint that its peer must name.
-// A ticket is an index plus one, and a serial number above it.
-type ticketTable struct {
-	requests []*Request
-	free     []uint32
-	serial   uint32
-}
-
-func (t *ticketTable) issue(r *Request) {
-	if len(t.free) == 0 {
-		t.free = append(t.free, uint32(len(t.requests)))
-		t.requests = append(t.requests, nil)
-	}
-	last := len(t.free) - 1
-	i := t.free[last]
-	t.free, t.requests[i] = t.free[:last], r
-	t.serial++
-	r.ticket = uint64(t.serial)<<32 | uint64(i+1)
-}
-
-// find returns the request that holds a ticket, if it is in the given state.
-func (t *ticketTable) find(ticket uint64, s state) *Request {
-	if i := uint32(ticket) - 1; int64(i) < int64(len(t.requests)) {
-		if r := t.requests[i]; r != nil && r.ticket == ticket && r.state == s {
-			return r
-		}
-	}
-	return nil
-}
-
-func (t *ticketTable) release(r *Request) {
-	i := uint32(r.ticket) - 1
-	t.requests[i], t.free, r.ticket = nil, append(t.free, i), 0
-}
