@@ -55,13 +55,13 @@ func bareTransfer(b *testing.B, size int, ask bool) func(count int) {
 					left, unsent = left-1, src
 				}
 			} else if len(unsent) > 0 {
-				n, _ := from.send(unsent)
+				n, _ := from.send(unsent, false)
 				unsent = unsent[n:]
 			}
 		}, func() {
 			for range count {
 				if ask {
-					_, _ = to.send([]byte{1})
+					_, _ = to.send([]byte{1}, false)
 				}
 				for rest := dst; len(rest) > 0; {
 					n, _ := to.receive(nil, rest)

@@ -59,7 +59,7 @@ func (n target) feed(t *testing.T, input []byte, step int) outcome {
 
 	n.received = nil
 	for len(input) > 0 {
-		sent, err := socket(fds[1]).send(input[:min(step, len(input))])
+		sent, err := socket(fds[1]).send(input[:min(step, len(input))], false)
 		if err != nil {
 			break // the stream has refused something
 		}

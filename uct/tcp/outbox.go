@@ -33,6 +33,7 @@ type outbox struct {
 	buf     []byte // buf[head:] waits
 	head    int
 	blocked bool // the socket is full, broken or not there yet
+	corked  bool // the kernel keeps the end of the last write back, for more to join
 	full    bool // the limit was reached, and the outbox has not been empty since
 	err     error
 
@@ -51,7 +52,7 @@ func (o *outbox) start(sock socket) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.sock, o.lastWrite = sock, now()
-	o.write()
+	o.write(false)
 }
 
 // setHeartbeat gives the peer the heartbeats that it asked for, after the one that
@@ -105,24 +106,28 @@ func (o *outbox) appendControl(t frameType, body []byte) {
 
 func (o *outbox) writable() bool { return o.sock != noSocket && o.err == nil }
 
-// write gives the socket as much as it takes.
-func (o *outbox) write() {
-	if !o.writable() {
+// write gives the socket as much as it takes. With more, what does not fill a
+// segment waits there for the next write.
+func (o *outbox) write(more bool) {
+	switch {
+	case !o.writable():
 		return
+	case o.pending() > 0:
+		o.head += o.wrote(o.sock.send(o.buf[o.head:], more))
+	case o.corked:
+		o.sock.uncork()
 	}
-	if o.pending() > 0 {
-		o.head += o.wrote(o.sock.send(o.buf[o.head:]))
-	}
+	o.corked = more
 	o.settle()
 }
 
 // writeThrough sends what waits and then parts, with one system call, and keeps
 // a copy of only what the socket did not take. parts[0] is for its own use.
-func (o *outbox) writeThrough(parts [][]byte) {
+func (o *outbox) writeThrough(parts [][]byte, more bool) {
 	n := 0
 	if !o.blocked {
 		parts[0] = o.buf[o.head:]
-		n = o.wrote(o.sock.sendParts(parts))
+		n, o.corked = o.wrote(o.sock.sendParts(parts, more)), more
 		old := min(n, o.pending())
 		o.head, n = o.head+old, n-old
 	}
@@ -154,7 +159,9 @@ func (o *outbox) settle() {
 	}
 	o.pool.put(o.buf)
 	o.buf, o.head, o.full = nil, 0, false
-	if o.lateSet {
+	if o.corked {
+		o.writeLater()
+	} else if o.lateSet {
 		o.lateSet = false
 		o.late.Stop()
 	}
@@ -181,7 +188,7 @@ func (o *outbox) writeLate() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.lateSet = false
-	o.write()
+	o.write(false)
 }
 
 // untilBeat lines up the heartbeats of all outboxes, so that an idle process
@@ -211,7 +218,7 @@ func (o *outbox) probe() {
 	if o.pending() == 0 {
 		o.appendControl(frameHeartbeat, nil)
 	}
-	o.write()
+	o.write(false)
 }
 
 // close closes the socket after one last try to send what waits.
@@ -221,8 +228,8 @@ func (o *outbox) close(goodbye []byte) error {
 	if goodbye != nil {
 		o.appendControl(frameGoodbye, goodbye)
 	}
-	o.write()
-	o.head = len(o.buf)
+	o.write(true) // to share a segment with the end of the stream
+	o.head, o.corked = len(o.buf), false
 	o.settle()
 	if o.heartbeat != nil {
 		o.heartbeat.Stop()

@@ -14,9 +14,10 @@ import (
 const (
 	// inboxSize is the most that one read takes into the interface's buffer.
 	inboxSize = frameHeaderSize + maxMessage
-	// bulkyRead is the most after a large piece of a put or get: the next is
-	// likely another, and belongs in the user's buffer.
-	bulkyRead = 1 << 10
+	// bulkyRead is the most after a piece of a put or get that had bulkyBytes: the
+	// next is likely another, and belongs in the user's buffer.
+	bulkyBytes = 128 << 10
+	bulkyRead  = 1 << 10
 	// maxReads bounds a stream's turn.
 	maxReads = 8
 )
@@ -138,7 +139,7 @@ func (s *stream) parseFrame(b []byte) error {
 	if !t.allows(length) || (t == frameGreeting) != (s.greeted != nil) {
 		return fmt.Errorf("%w: the peer sent a frame of type %d and %d bytes", ucs.ErrProtocol, t, length)
 	}
-	s.bulky = t == frameAccess && length >= directBytes
+	s.bulky = t == frameAccess && length >= bulkyBytes
 	body := b[frameHeaderSize:]
 	if len(body) < length {
 		return s.beginFrame(b, t, length)

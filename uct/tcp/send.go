@@ -20,9 +20,9 @@ const (
 	// clockEvery is how many held frames share a look at the clock, after the
 	// first few.
 	clockEvery = 16
-	// directBytes is the payload from which a copy costs more than sharing saves.
-	// Only zcopy operations and the replies to gets are so large.
-	directBytes = 2 * maxCopy
+	// directBytes is the payload from which a copy costs more than a system call.
+	// Such frames are held in the socket, where they still share segments.
+	directBytes = 48 << 10
 	// loneDirectBytes is the same for a frame that would share with no other.
 	loneDirectBytes = 16 << 10
 	// maxParts is what a write may gather: the outbox, two headers, the buffers.
@@ -40,7 +40,7 @@ func (s *stream) send(t frameType, header, payload []byte) error {
 	}
 	o := s.out
 	o.mu.Lock()
-	if o.full {
+	if !s.admits(t, len(payload)) {
 		o.mu.Unlock()
 		return s.refuse()
 	}
@@ -54,7 +54,17 @@ func (s *stream) send(t frameType, header, payload []byte) error {
 
 // goesDirect reports whether a payload of n bytes is better not copied.
 func (s *stream) goesDirect(n int) bool {
-	return n >= loneDirectBytes && (n >= directBytes || s.held == 0 && s.isLone())
+	return n >= loneDirectBytes && (n >= directBytes || s.isLone())
+}
+
+// admits reports whether the outbox takes a frame with a payload of n bytes. A large
+// one is better left where it is than copied to wait for a full socket.
+func (s *stream) admits(t frameType, n int) bool {
+	o := s.out
+	if o.pending() == 0 && !o.corked {
+		s.held = 0 // a timer may have written them
+	}
+	return !o.full && (n < directBytes || !o.blocked || t != frameAccess && o.sock == noSocket)
 }
 
 // sendPacked sends a frame of header and what pack writes.
@@ -62,7 +72,7 @@ func (s *stream) sendPacked(t frameType, header []byte, size int, pack uct.Packe
 	o := s.out
 	o.mu.Lock()
 	defer o.mu.Unlock() // the packer may panic
-	if o.full {
+	if !s.admits(t, size) {
 		return 0, s.refuse()
 	}
 	body := o.reserve(frameHeaderSize + len(header) + size)[frameHeaderSize:]
@@ -78,8 +88,7 @@ func (s *stream) sendParts(t frameType, header []byte, iov []uct.IOV) error {
 	o, n := s.out, len(header)+uct.TotalLen(iov)
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	// The piece of a put or get can wait where it is, and so saves its copy.
-	if o.full || o.blocked && t == frameAccess {
+	if !s.admits(t, n) {
 		return s.refuse()
 	}
 	var frame [frameHeaderSize]byte
@@ -88,8 +97,8 @@ func (s *stream) sendParts(t frameType, header []byte, iov []uct.IOV) error {
 	for i := range iov {
 		parts[3+i] = iov[i].Buf
 	}
-	start := now()
-	o.writeThrough(mem.Borrow(parts[:3+len(iov)]))
+	more, start := !s.isLone(), now()
+	o.writeThrough(mem.Borrow(parts[:3+len(iov)]), more)
 	s.sent++
 	s.wrote(start)
 	return nil
@@ -105,9 +114,6 @@ func (s *stream) refuse() error {
 // it or holds it back.
 func (s *stream) commit(t frameType, n int) {
 	o := s.out
-	if o.pending() == 0 {
-		s.held = 0 // a timer may have written them
-	}
 	putFrameHeader(o.buf[len(o.buf):][:frameHeaderSize], t, n)
 	o.commit(frameHeaderSize + n)
 	s.sent++
@@ -115,13 +121,17 @@ func (s *stream) commit(t frameType, n int) {
 	case o.blocked:
 		s.attend()
 	case s.due():
-		s.write()
+		s.write(false)
 	default:
-		s.held++
-		s.growing = !s.iface.progressing
-		o.writeLater()
-		s.attend()
+		s.hold()
 	}
+}
+
+func (s *stream) hold() {
+	s.held++
+	s.growing = !s.iface.progressing
+	s.out.writeLater()
+	s.attend()
 }
 
 // due reports whether the outbox should be written with its newest frame.
@@ -141,15 +151,15 @@ func (s *stream) due() bool {
 
 // isLone reports whether a frame is unlikely to have another close behind it.
 func (s *stream) isLone() bool {
-	moreComes := s.batching || len(s.iface.unparsed) > 0
+	moreComes := s.held > 0 || s.batching || len(s.iface.unparsed) > 0
 	return !moreComes && (s.answering || s.iface.clock()-s.wroteAt > quietTime)
 }
 
 func (s *stream) heldTooLong() bool { return s.iface.clock()-s.heldSince > holdTime }
 
-func (s *stream) write() {
+func (s *stream) write(more bool) {
 	start := now()
-	s.out.write()
+	s.out.write(more)
 	s.wrote(start)
 }
 
@@ -160,6 +170,9 @@ func (s *stream) wrote(start time.Duration) {
 	s.held, s.answering = 0, false
 	if s.out.blocked {
 		s.attend()
+	} else if s.out.corked {
+		s.heldSince = s.wroteAt
+		s.hold()
 	}
 }
 
@@ -168,7 +181,7 @@ func (s *stream) push() {
 	s.out.mu.Lock()
 	defer s.out.mu.Unlock()
 	if !s.out.blocked && s.held > 0 {
-		s.write()
+		s.write(false)
 	}
 }
 
@@ -213,7 +226,7 @@ func (s *stream) service(sleeping bool) (events int) {
 // roomCame handles a socket that has become writable.
 func (s *stream) roomCame() int {
 	s.out.mu.Lock()
-	s.out.write()
+	s.out.write(false)
 	s.out.mu.Unlock()
 	s.held = 0
 	// Even if the link takes all the room, small frames fit the outbox again.

@@ -41,8 +41,7 @@ func takeSocket(conn net.Conn) (socket, error) {
 	if dupErr != nil {
 		return noSocket, os.NewSyscallError("fcntl", dupErr)
 	}
-	// The options only make it faster, so a socket that lacks them will do.
-	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
+	socket(fd).uncork()
 	if staysOnHost(conn) {
 		// There is no network to be fair to, and an algorithm that paces, such as
 		// BBR, costs a timer for each packet. Reno is always built in and allowed.
@@ -68,12 +67,23 @@ func transferred(call string, n uintptr, errno syscall.Errno) (int, error) {
 	return 0, os.NewSyscallError(call, errno)
 }
 
-func (s socket) send(b []byte) (int, error) {
-	n, _, errno := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(s), uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)), unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT, 0, 0)
+func sendFlags(more bool) uintptr {
+	if more {
+		return unix.MSG_NOSIGNAL | unix.MSG_DONTWAIT | unix.MSG_MORE
+	}
+	return unix.MSG_NOSIGNAL | unix.MSG_DONTWAIT
+}
+
+// uncork sends what was waiting for more, and turns off Nagle's algorithm. It fails
+// only on a socket that is not TCP, which has neither.
+func (s socket) uncork() { _ = unix.SetsockoptInt(int(s), unix.IPPROTO_TCP, unix.TCP_NODELAY, 1) }
+
+func (s socket) send(b []byte, more bool) (int, error) {
+	n, _, errno := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(s), uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)), sendFlags(more), 0, 0)
 	return transferred("send", n, errno)
 }
 
-func (s socket) sendParts(parts [][]byte) (int, error) {
+func (s socket) sendParts(parts [][]byte, more bool) (int, error) {
 	var iov [maxParts]unix.Iovec
 	for i, part := range parts {
 		iov[i].Base = unsafe.SliceData(part)
@@ -81,7 +91,7 @@ func (s socket) sendParts(parts [][]byte) (int, error) {
 	}
 	msg := unix.Msghdr{Iov: &iov[0]}
 	msg.SetIovlen(len(parts))
-	n, _, errno := syscall.RawSyscall(unix.SYS_SENDMSG, uintptr(s), uintptr(unsafe.Pointer(&msg)), unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
+	n, _, errno := syscall.RawSyscall(unix.SYS_SENDMSG, uintptr(s), uintptr(unsafe.Pointer(&msg)), sendFlags(more))
 	return transferred("sendmsg", n, errno)
 }
 
@@ -114,9 +124,10 @@ func (s socket) readable() bool {
 // that is so already.
 func (s socket) shutdown() { _ = unix.Shutdown(int(s), unix.SHUT_RDWR) }
 
-// close drops unread bytes first, since with any left the kernel resets the
-// connection and forgets what it has yet to send.
+// close sends what is corked and drops unread bytes first, since with any left the
+// kernel resets the connection and forgets what it has yet to send.
 func (s socket) close() error {
+	_, _, _ = syscall.RawSyscall(unix.SYS_SHUTDOWN, uintptr(s), unix.SHUT_WR, 0)
 	_, _, _ = syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(s), 0, 1<<30, unix.MSG_TRUNC|unix.MSG_DONTWAIT, 0, 0)
 	return os.NewSyscallError("close", unix.Close(int(s)))
 }

@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"io"
 	"net"
@@ -54,6 +55,59 @@ func TestSmallMessagesShareSystemCalls(t *testing.T) {
 	require.NoError(t, flush(t, ab, a, b))
 	require.Len(t, b.received, messages)
 	require.Less(t, segmentsSent(t, ab)-before, messages/10)
+}
+
+func TestWriteToOnePeerDoesNotEndABurstToAnother(t *testing.T) {
+	a, b, small, _ := connected(t, -1)
+	large, _ := pair(a, b)
+	requireDelivers(t, large, a, b)
+	buf := make([]byte, maxAccess) // which takes several times quietTime to write
+	region, key := a.register(buf), b.share(make([]byte, len(buf)), a)
+	// Anything else that holds up the sender does end the burst, so once is enough.
+	until(t, func() bool {
+		require.NoError(t, errors.Join(flush(t, small, a, b), flush(t, large, a, b)))
+		err := errors.Join(small.AmShort(2, 0, nil), large.PutZcopy(buf, region, key, 0, nil), small.AmShort(2, 0, nil))
+		require.NoError(t, err)
+		return driverOf(small).stream.held > 0
+	})
+}
+
+func sendShort(ep *uct.Endpoint, data []byte) error {
+	return ep.AmShort(1, binary.LittleEndian.Uint64(data), data[uct.AmHeaderSize:])
+}
+
+func TestLargeMessageIsRefusedRatherThanCopiedForAFullSocket(t *testing.T) {
+	a, b, ab, _ := connected(t, -1)
+	var want [][]byte
+	for {
+		message := noise(maxCopy - len(want)%100)
+		if err := sendShort(ab, message); err != nil {
+			require.Equal(t, ucs.ErrNoResource, err)
+			break
+		}
+		want = append(want, message)
+	}
+	out := driverOf(ab).stream.out
+	out.mu.Lock()
+	held := out.pending()
+	out.mu.Unlock()
+	require.LessOrEqual(t, held, frameHeaderSize+maxCopy)
+	require.NoError(t, flush(t, ab, a, b))
+	require.Equal(t, want, b.received)
+}
+
+func TestEndOfALargeMessageDoesNotStayInTheSocket(t *testing.T) {
+	_, b, ab, _ := connected(t, -1)
+	message := noise(directBytes + 100)
+	require.NoError(t, errors.Join(sendShort(ab, message), sendShort(ab, message)))
+	out := driverOf(ab).stream.out
+	// The kernel would send it after 200 ms, so its arrival alone shows nothing.
+	until(t, func() bool {
+		out.mu.Lock()
+		defer out.mu.Unlock()
+		return !out.corked && len(b.received) == 2
+	}, b)
+	require.Equal(t, [][]byte{message, message}, b.received)
 }
 
 func TestAcceptedMessagesLeaveWithoutTheWorker(t *testing.T) {
