@@ -129,6 +129,23 @@ func TestEveryMessageArrivesOnceAndInOrder(t *testing.T) {
 	}
 }
 
+func TestPacketsAreAsLongAsBothLinksAndTheRouteAllow(t *testing.T) {
+	for _, c := range []struct{ ours, theirs, path, want int }{
+		{1448, 1448, 0, 1024}, {1448, 1024, 1448, 1024}, {1448, 1300, 1448, 1300}, {1448, 1448, 1200, 1200}, {1100, 1448, 1448, 1100},
+	} {
+		n := newNetwork(t, 1)
+		n.widePath = c.path
+		a, b := n.add(nodeOptions{extra: c.ours - 1024}), n.add(nodeOptions{extra: c.theirs - 1024})
+		longest := 0
+		n.filter = func(_ *simLink, _ uint32, packet []byte) bool {
+			longest = max(longest, len(packet))
+			return true
+		}
+		n.runFlows(100, newFlow(t, a, b, 0), newFlow(t, b, a, 1))
+		assert.Equal(t, c.want, longest, "%+v", c)
+	}
+}
+
 // countData counts the data packets that a node sends.
 func (n *network) countData(from *node) *int {
 	var count int

@@ -60,7 +60,11 @@ func newIface(d *domain, host *uct.InterfaceHost, config uct.InterfaceConfig, li
 	i.address.incarnation = random.Uint64()
 	i.address.port, i.address.qpn = link.Address()
 	_, i.address.sentry = watch.link.Address()
-	i.pool = pool{mtu: i.address.port.MTU.Bytes(), alarms: &i.alarms, trim: ucs.Alarm{Ring: i.pool.dropUnused}}
+	i.address.maxPacket = i.address.port.MTU.Bytes()
+	if wide, ok := link.(Wide); ok {
+		i.address.maxPacket = wide.MaxPacket()
+	}
+	i.pool = pool{mtu: i.address.maxPacket, alarms: &i.alarms, trim: ucs.Alarm{Ring: i.pool.dropUnused}}
 	i.unstall.Ring = func() {} // waking is enough
 	i.directory.sessions = map[uint64]*session{}
 	watch.directory, watch.incarnation, watch.clock = &i.directory, i.address.incarnation, clock

@@ -76,6 +76,13 @@ type Route interface {
 	Close()
 }
 
+// A Wide is a Link or a Route whose packets are not bound to InfiniBand's MTUs. A
+// session's packets are as long as both links and the route allow.
+type Wide interface {
+	// MaxPacket is at least the port's MTU, and at most 4096.
+	MaxPacket() int
+}
+
 // A Holder is a Route on which a packet costs so much that it pays to wait for
 // more messages to put in it.
 type Holder interface {

@@ -28,6 +28,7 @@ type network struct {
 	loss, duplication float64
 	refusal           float64 // of a Send, as by a full queue
 	holding           bool    // routes are Holders
+	widePath          int     // if set, routes are Wide, and carry so much
 	jitter            time.Duration
 	filter            func(from *simLink, qpn uint32, packet []byte) bool // false drops
 }
@@ -128,6 +129,7 @@ const simQueueDepth = 512
 type simLink struct {
 	net     *network
 	port    ibpath.Address
+	extra   int // bytes that it takes beyond the MTU
 	qpn     uint32
 	inbox   [][]byte
 	queued  []flight // until Ring
@@ -138,6 +140,8 @@ type simLink struct {
 }
 
 func (l *simLink) Address() (ibpath.Address, uint32) { return l.port, l.qpn }
+
+func (l *simLink) MaxPacket() int { return l.port.MTU.Bytes() + l.extra }
 
 func (l *simLink) Arm() bool {
 	l.letGo()
@@ -154,6 +158,10 @@ func (l *simLink) letGo() {
 func (l *simLink) Route(to ibpath.Address) (Route, error) {
 	l.routes++
 	r := &simRoute{l, min(l.port.MTU, to.MTU).Bytes()}
+	if l.net.widePath > 0 {
+		r.mtu = l.net.widePath
+		return wideRoute{r}, nil
+	}
 	if l.net.holding {
 		return holdingRoute{r}, nil
 	}
@@ -210,6 +218,10 @@ func (r *simRoute) Send(qpn uint32, packet []byte) bool {
 	return true
 }
 
+type wideRoute struct{ *simRoute }
+
+func (r wideRoute) MaxPacket() int { return r.mtu }
+
 type holdingRoute struct{ *simRoute }
 
 func (r holdingRoute) Hold(qpn uint32, packet []byte) bool {
@@ -249,6 +261,7 @@ type node struct {
 
 type nodeOptions struct {
 	mtu       ibpath.MTU
+	extra     int
 	qpn       uint32
 	keepalive time.Duration
 	config    Config
@@ -294,7 +307,7 @@ func (d simDomain) Close() error { return nil }
 func (d simDomain) OpenInterface(host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
 	n := d.node
 	open := func(qpn uint32) *simLink {
-		l := &simLink{net: n.net, qpn: qpn, port: ibpath.Address{LID: uint16(n.options.qpn), Pkey: 0xffff, MTU: n.options.mtu}}
+		l := &simLink{net: n.net, qpn: qpn, extra: n.options.extra, port: ibpath.Address{LID: uint16(n.options.qpn), Pkey: 0xffff, MTU: n.options.mtu}}
 		n.net.links[qpn] = l
 		return l
 	}

@@ -22,7 +22,7 @@ func crowd(t testing.TB, n *network, a *node, count int) {
 		var answer [helloSize]byte
 		if hi, ok := parseHello(packet); ok {
 			locals[peer] = hi.sender
-			reply := hello{header{token: hi.sender, kind: kindHello}, hi.from.incarnation, 1, address{qpn, qpn + 1, hi.target, hi.from.port}}
+			reply := hello{header{token: hi.sender, kind: kindHello}, hi.from.incarnation, 1, address{qpn, qpn + 1, hi.target, hi.from.maxPacket, hi.from.port}}
 			n.carry(a.options.qpn, reply.encode(&answer))
 		} else if h.kind&kindMask == kindData {
 			header{token: locals[peer], position: position{ack: h.seq + 1}, kind: kindAck}.put(answer[:])
@@ -32,7 +32,7 @@ func crowd(t testing.TB, n *network, a *node, count int) {
 	}
 	envelope := ucttest.OpenEnvelope(a.Address())
 	for peer := range uint32(count) {
-		to := address{firstQPN + 2*peer, firstQPN + 2*peer + 1, uint64(peer), a.link.port}
+		to := address{firstQPN + 2*peer, firstQPN + 2*peer + 1, uint64(peer), a.link.port.MTU.Bytes(), a.link.port}
 		envelope.Fields[1] = to.append(nil)
 		ep, err := a.Connect(envelope.Seal(), uct.EndpointConfig{})
 		require.NoError(t, err)

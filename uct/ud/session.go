@@ -62,13 +62,20 @@ func (i *iface) sessionWith(peer *address) (s *session, opened bool, err error) 
 	s = &session{iface: i, route: route, peer: *peer}
 	s.holder, _ = route.(Holder)
 	s.local = token(i.random.Uint64()&tokenMask&^(maxSlots-1)) | maxSlots | token(i.takeSlot())
-	s.startAt(uint32(i.random.Uint64()), min(i.pool.mtu, peer.port.MTU.Bytes()))
+	s.startAt(uint32(i.random.Uint64()), i.maxPacket(route, peer))
 	s.retry.Ring, s.lateAck.Ring, s.liveness.Ring = s.onRetry, s.onLateAck, s.checkLiveness
 	i.slots[s.local.slot()] = s
 	i.directory.add(s)
 	s.awaitAnswer()
 	s.startCheck()
 	return s, true, nil
+}
+
+func (i *iface) maxPacket(route Route, peer *address) int {
+	if wide, ok := route.(Wide); ok {
+		return min(i.address.maxPacket, wide.MaxPacket(), peer.maxPacket)
+	}
+	return min(i.address.port.MTU, peer.port.MTU).Bytes()
 }
 
 func (i *iface) takeSlot() int {

@@ -182,36 +182,40 @@ func parseStatus(packet []byte) (status, bool) {
 
 // An address names an interface:
 //
-//	version:1 qpn:4 sentry:4 incarnation:8 port
+//	version:1 qpn:4 sentry:4 incarnation:8 maxPacket:2 port
 type address struct {
 	qpn, sentry uint32
 	incarnation uint64
+	maxPacket   int
 	port        ibpath.Address
 }
 
 const (
 	addressVersion = 1
-	addressSize    = 17 + ibpath.AddressLen
+	addressSize    = 19 + ibpath.AddressLen
 	maxQPN         = 1<<24 - 2 // the next is multicast
 )
 
 func (a *address) append(b []byte) []byte {
 	b = le.AppendUint32(le.AppendUint32(append(b, addressVersion), a.qpn), a.sentry)
-	return a.port.Append(le.AppendUint64(b, a.incarnation))
+	return a.port.Append(le.AppendUint16(le.AppendUint64(b, a.incarnation), uint16(a.maxPacket)))
 }
 
 func parseAddress(b []byte) (address, error) {
 	if len(b) != addressSize || b[0] != addressVersion {
 		return address{}, fmt.Errorf("%w: these bytes are not a UD address of version %d", ucs.ErrInvalid, addressVersion)
 	}
-	port, err := ibpath.ParseAddress(b[17:])
+	port, err := ibpath.ParseAddress(b[19:])
 	if err != nil {
 		return address{}, err
 	}
-	a := address{le.Uint32(b[1:]), le.Uint32(b[5:]), le.Uint64(b[9:]), port}
+	a := address{le.Uint32(b[1:]), le.Uint32(b[5:]), le.Uint64(b[9:]), int(le.Uint16(b[17:])), port}
 	// Queue pairs 0 and 1 manage the fabric.
 	if min(a.qpn, a.sentry) < 2 || max(a.qpn, a.sentry) > maxQPN {
 		return address{}, fmt.Errorf("%w: the UD address names an impossible queue pair", ucs.ErrInvalid)
+	}
+	if a.maxPacket < port.MTU.Bytes() {
+		return address{}, fmt.Errorf("%w: the UD address takes no packet of its own MTU", ucs.ErrInvalid)
 	}
 	return a, nil
 }

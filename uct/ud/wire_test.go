@@ -50,7 +50,7 @@ func FuzzPacket(f *testing.F) {
 }
 
 func FuzzAddress(f *testing.F) {
-	a := address{qpn: 2, sentry: maxQPN, incarnation: 1<<63 + 5, port: ibpath.Address{LID: 1, MTU: ibpath.MTU256}}
+	a := address{qpn: 2, sentry: maxQPN, incarnation: 1<<63 + 5, maxPacket: 300, port: ibpath.Address{LID: 1, MTU: ibpath.MTU256}}
 	whole := a.append(nil)
 	for n := range len(whole) + 1 {
 		f.Add(whole[:n])

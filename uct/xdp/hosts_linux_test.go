@@ -20,6 +20,8 @@ import (
 // quick notices dead peers soon enough for tests.
 var quick = Transport{Config: ud.Config{PeerTimeout: time.Second}}
 
+var native = Transport{Config: quick.Config, Mode: ModeNative}
+
 func TestMain(m *testing.M) {
 	ucttest.ServePeer(openFirstFree)
 	os.Exit(m.Run())

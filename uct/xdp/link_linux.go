@@ -37,6 +37,9 @@ const (
 
 func (l *link) Address() (ibpath.Address, uint32) { return l.device.local.Address, l.qpn }
 
+// MaxPacket implements ud.Wide.
+func (l *link) MaxPacket() int { return l.device.maxPacket }
+
 func (l *link) Ring() {
 	if l.queued {
 		var err error
@@ -142,7 +145,7 @@ func (l *link) Route(to ibpath.Address) (ud.Route, error) {
 	if to.GID == d.local.Address.GID {
 		return localRoute{d}, nil
 	}
-	r := &route{link: l, to: to.GID.IP(), template: newTemplate(mac(d.HardwareAddr), d.ip, l.qpn, path.Route)}
+	r := &route{link: l, mtu: path.MTU, to: to.GID.IP(), template: newTemplate(mac(d.HardwareAddr), d.ip, l.qpn, path.Route)}
 	if err := r.resolve(); err != nil {
 		return nil, err
 	}
@@ -153,6 +156,8 @@ func (l *link) Route(to ibpath.Address) (ud.Route, error) {
 type route struct {
 	link     *link
 	resolved bool
+	mtu      ibpath.MTU
+	routed   bool // the next hop is a gateway
 	template template
 	to       netip.Addr
 }
@@ -163,12 +168,22 @@ func (r *route) resolve() error {
 	if err != nil {
 		return err
 	}
+	r.routed = hop != r.to
 	address, known, err := d.kernel.neighbour(d.netdev, hop)
 	if known {
 		r.template.setNextHop(address)
 		r.resolved = true
 	}
 	return err
+}
+
+// MaxPacket fills the frames of a neighbour. Beyond a gateway there may be a tunnel,
+// of which no ICMP message would tell, so RoCE's MTU leaves room for one.
+func (r *route) MaxPacket() int {
+	if r.routed {
+		return r.mtu.Bytes()
+	}
+	return r.link.MaxPacket()
 }
 
 // Send drops packets until the next hop has answered the kernel.
@@ -208,5 +223,6 @@ func (r localRoute) Send(qpn uint32, packet []byte) bool {
 	return true
 }
 
-func (localRoute) Refresh() {}
-func (localRoute) Close()   {}
+func (r localRoute) MaxPacket() int { return r.device.maxPacket }
+func (localRoute) Refresh()         {}
+func (localRoute) Close()           {}

@@ -17,13 +17,13 @@ import (
 // A netdev is a network interface, seen as a RoCE port.
 type netdev struct {
 	net.Interface
-	id         netdevID
-	local      *ibpath.Local
-	ip         netip.Addr
-	family     family
-	queues     int
-	frameSize  int
-	hasProgram bool
+	id        netdevID
+	local     *ibpath.Local
+	ip        netip.Addr
+	family    family
+	frameSize int
+	maxPacket int // that fills the MTU, or a frame
+	linkState
 }
 
 type netdevID struct {
@@ -34,9 +34,9 @@ type netdevID struct {
 const (
 	smallFrame = 2048
 	largeFrame = 4096 // the most that AF_XDP takes
-	// smallFrameMTU is what a small frame holds, after the kernel's headroom and
-	// the Ethernet header with VLAN tags.
-	smallFrameMTU = 1750
+	// frameOverhead is what a frame holds besides the IP packet: the kernel's
+	// headroom, and the Ethernet header with VLAN tags.
+	frameOverhead = 298
 )
 
 func isEthernet(iface net.Interface) bool {
@@ -52,14 +52,14 @@ func inspect(kernel *rtnetlink, iface net.Interface, s settings) (*netdev, error
 		return nil, fmt.Errorf("%w: bring it up with `ip link set %s up`", unix.ENETDOWN, iface.Name)
 	}
 	n := &netdev{Interface: iface, frameSize: largeFrame}
-	if iface.MTU <= smallFrameMTU {
+	if iface.MTU <= smallFrame-frameOverhead {
 		n.frameSize = smallFrame
 	}
 	if err := n.chooseAddress(s); err != nil {
 		return nil, fmt.Errorf("%w: %w", ucs.ErrInvalid, err)
 	}
 	var err error
-	if n.queues, n.hasProgram, err = kernel.link(iface.Index); err != nil {
+	if n.linkState, err = kernel.link(iface.Index); err != nil {
 		return nil, err
 	}
 	return n, n.askDriver()
@@ -85,8 +85,8 @@ func (n *netdev) chooseAddress(s settings) error {
 	}
 	n.ip = gid.GID.IP()
 	n.family = familyOf(n.ip)
-	// A packet of the next MTU, 4096, would not fit a frame.
-	for port.ActiveMTU = ibpath.MTU2048; port.ActiveMTU.Bytes()+n.family.overhead() > n.MTU; port.ActiveMTU-- {
+	n.maxPacket = (min(n.MTU, n.frameSize-frameOverhead) - n.family.overhead()) &^ 3 // so that it needs no pad
+	for port.ActiveMTU = ibpath.MTU4096; port.ActiveMTU.Bytes() > n.maxPacket; port.ActiveMTU-- {
 		if port.ActiveMTU == ibpath.MTU256 {
 			return fmt.Errorf("the interface's MTU is %d, but the least is %d", n.MTU, ibpath.MTU256.Bytes()+n.family.overhead())
 		}

@@ -47,11 +47,7 @@ func (p *program) attach(n *netdev, s settings) (err error) {
 	defer func() { _ = code.Close() }() // the attachment holds it
 
 	// Unlike one made by netlink, this attachment ends with its descriptor.
-	modes := []bpflink.XDPAttachFlags{bpflink.XDPDriverMode, bpflink.XDPGenericMode}
-	if s.generic {
-		modes = modes[1:]
-	}
-	for _, mode := range modes {
+	for _, mode := range attachModes(n, s.mode) {
 		p.native = mode == bpflink.XDPDriverMode
 		p.attached, err = bpflink.AttachXDP(bpflink.XDPOptions{Program: code, Interface: n.Index, Flags: mode})
 		if err == nil {
@@ -62,6 +58,18 @@ func (p *program) attach(n *netdev, s settings) (err error) {
 		}
 	}
 	return bpfError("attach the XDP program", err)
+}
+
+func attachModes(n *netdev, mode Mode) []bpflink.XDPAttachFlags {
+	switch {
+	case mode == ModeNative:
+		return []bpflink.XDPAttachFlags{bpflink.XDPDriverMode}
+	// veth's native mode only adds a queue to each frame's way, and turns off its
+	// peer's segmentation offload.
+	case mode == ModeGeneric || n.kind == "veth":
+		return []bpflink.XDPAttachFlags{bpflink.XDPGenericMode}
+	}
+	return []bpflink.XDPAttachFlags{bpflink.XDPDriverMode, bpflink.XDPGenericMode}
 }
 
 var errHasProgram = fmt.Errorf("the interface is %w: it already has an XDP program, and can have only one; "+

@@ -236,6 +236,10 @@ func (q *queue) start() (again bool, err error) {
 	for range sendRing / copyBurst {
 		switch errno := kick(unix.SYS_SENDTO, q.fd); errno {
 		case 0:
+			// Frames that are used again at once are still in the cache.
+			q.sendMu.Lock()
+			q.reclaim()
+			q.sendMu.Unlock()
 			return false, nil
 		case unix.EAGAIN, unix.EBUSY: // a burst has ended, or the driver is full or has dropped a frame
 		case unix.ENXIO:

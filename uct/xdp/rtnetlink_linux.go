@@ -64,16 +64,26 @@ func get[H unix.IfInfomsg | unix.RtMsg | unix.NdMsg](k *rtnetlink, kind netlink.
 	return parseAttributes(replies[0].Data[n:])
 }
 
-// link returns how many receive queues an interface was made with, and whether
-// it has an XDP program.
-func (k *rtnetlink) link(index int) (queues int, hasProgram bool, err error) {
+// A linkState is what package net does not say of an interface.
+type linkState struct {
+	queues     int    // that receive
+	kind       string // of a virtual interface
+	hasProgram bool
+}
+
+func (k *rtnetlink) link(index int) (linkState, error) {
 	link, err := get(k, unix.RTM_GETLINK, &unix.IfInfomsg{Index: int32(index)})
 	if err != nil {
-		return 0, false, fmt.Errorf("query the interface: %w", err)
+		return linkState{}, fmt.Errorf("query the interface: %w", err)
 	}
-	xdp, err := parseAttributes(link[unix.IFLA_XDP])
+	xdp, xdpErr := parseAttributes(link[unix.IFLA_XDP])
+	info, infoErr := parseAttributes(link[unix.IFLA_LINKINFO])
 	mode := xdp[unix.IFLA_XDP_ATTACHED]
-	return max(int(link.uint32(unix.IFLA_NUM_RX_QUEUES)), 1), len(mode) > 0 && mode[0] != 0, err
+	return linkState{
+		queues:     max(int(link.uint32(unix.IFLA_NUM_RX_QUEUES)), 1),
+		kind:       unix.ByteSliceToString(info[unix.IFLA_INFO_KIND]),
+		hasProgram: len(mode) > 0 && mode[0] != 0,
+	}, errors.Join(xdpErr, infoErr)
 }
 
 func addressFamily(ip netip.Addr) uint8 {

@@ -35,10 +35,22 @@ type Transport struct {
 	// device. Each locks 512 KiB a receive queue, or twice that with an MTU above
 	// 1,750. Zero means 4, and the limit is 128.
 	MaxInterfaces int
-	// Generic runs the program in the kernel's generic mode even if the driver has
-	// a native one. That is slower on a card, but does not restart its queues.
-	Generic bool
+	// Mode is where the kernel runs the program.
+	Mode Mode
 }
+
+// A Mode is a place in the kernel for an XDP program.
+type Mode uint8
+
+// The modes.
+const (
+	// ModeFastest is ModeNative where that works, except on veth.
+	ModeFastest Mode = iota
+	// ModeNative is in the driver, which may restart its queues to attach it.
+	ModeNative
+	// ModeGeneric is above any driver.
+	ModeGeneric
+)
 
 const (
 	defaultMaxInterfaces = 4
@@ -59,6 +71,8 @@ func (t Transport) Open(device string) (*uct.Domain, error) {
 		return nil, fmt.Errorf("%w: ud_xdp attaches a program to its interface, so it needs the interface's name", ucs.ErrInvalid)
 	case t.MaxInterfaces < 0 || t.MaxInterfaces > maxInterfaces:
 		return nil, fmt.Errorf("%w: MaxInterfaces is %d, but the range is 0 to %d", ucs.ErrInvalid, t.MaxInterfaces, maxInterfaces)
+	case t.Mode > ModeGeneric:
+		return nil, fmt.Errorf("%w: there is no Mode %d", ucs.ErrInvalid, t.Mode)
 	}
 	backend, description, err := openDevice(device, t.settings())
 	if err != nil {
@@ -72,9 +86,9 @@ type settings struct {
 	address      string
 	trafficClass uint8
 	slots        int
-	generic      bool
+	mode         Mode
 }
 
 func (t Transport) settings() settings {
-	return settings{strings.TrimSpace(t.Address), t.TrafficClass, cmp.Or(t.MaxInterfaces, defaultMaxInterfaces), t.Generic}
+	return settings{strings.TrimSpace(t.Address), t.TrafficClass, cmp.Or(t.MaxInterfaces, defaultMaxInterfaces), t.Mode}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
 	"strings"
 	"testing"
@@ -24,8 +25,8 @@ import (
 func TestConformance(t *testing.T) {
 	a, b := cable(t, "")
 	keepOpen(t, a, quick)
-	keepOpen(t, b, quick)
-	ucttest.Run(t, between(a, b, quick, quick))
+	keepOpen(t, b, native)
+	ucttest.Run(t, between(a, b, quick, native))
 }
 
 func TestConformanceAcrossProcesses(t *testing.T) {
@@ -131,18 +132,45 @@ func TestIPv6ThroughARouter(t *testing.T) {
 
 func TestGenericModeWithJumboFrames(t *testing.T) {
 	t.Parallel()
-	a, b := cable(t, "mtu 9000") // more than veth's native mode takes
-	b.Shell(t, "ip link set eth0 mtu 8000")
+	a, b := cable(t, "mtu 9000")
 	p := exchange(t, between(a, b, quick, quick), 500)
 	assert.Contains(t, p.Domain.Device().Description, "MTU 2048")
 	assert.Contains(t, p.Domain.Device().Description, "generic mode")
+	putAll(t, p)
+}
+
+// putAll checks a put of many full packets.
+func putAll(t *testing.T, p *ucttest.Pair) {
+	w := p.Expose(ucttest.GoSlice, 100_003, uct.RemoteAll)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(w.Want) // never fails
+	region, err := p.Domain.Register(w.Want, 0)
+	require.NoError(t, err)
+	p.Post(func() error { return p.Endpoint.PutZcopy(w.Want, region, w.Key, 0, nil) })
+	p.Flush()
+	w.Check()
+}
+
+func TestNeighboursWithUnequalMTUs(t *testing.T) {
+	t.Parallel()
+	a, b := cable(t, "mtu 3000")
+	b.Shell(t, "ip link set eth0 mtu 1403")
+	p := exchange(t, between(a, b, quick, quick), 10)
+	assert.Equal(t, 3000-ipv4.overhead()-20, p.Interface.Attributes().Am.MaxShort)
+	putAll(t, p)
+}
+
+func TestPacketsLeaveRoomForATunnelBeyondAGateway(t *testing.T) {
+	t.Parallel()
+	a, router, b := routed(t)
+	router.Shell(t, "ip link set port1 mtu 1300")
+	putAll(t, exchange(t, between(a, b, quick, quick), 100))
 }
 
 func TestEveryReceiveQueueIsServed(t *testing.T) {
 	t.Parallel()
 	a, b := cable(t, "numtxqueues 4 numrxqueues 4")
 	// An interface sends on the queue of its slot, and veth keeps the number.
-	p := ucttest.NewPair(t, between(a, b, quick, quick))
+	p := ucttest.NewPair(t, between(a, b, native, native))
 	assert.Contains(t, p.Domain.Device().Description, "receive queues: 4, native mode")
 	for range defaultMaxInterfaces - 1 {
 		iface, err := p.Domain.OpenInterface(p.Worker, uct.InterfaceConfig{})
@@ -214,7 +242,7 @@ func TestBusyWorkerIsNotDead(t *testing.T) {
 func TestPeerIsFollowedToANewMACAddress(t *testing.T) {
 	t.Parallel()
 	a, router, b := routed(t)
-	p := exchange(t, between(a, b, Transport{Generic: true}, Transport{}), 10)
+	p := exchange(t, between(a, b, Transport{Mode: ModeGeneric}, Transport{Mode: ModeNative}), 10)
 	assert.Contains(t, p.Domain.Device().Description, "generic mode")
 	router.Shell(t, "ip link set port0 address 02:00:00:00:00:99")
 	a.Shell(t, "ip neighbour flush dev eth0")
