@@ -32,26 +32,12 @@ func (ep *Endpoint) ResumeActive() {
 	ep.active.deliver()
 }
 
-// An Active is an active message that NextActive has taken.
+// An Active is an active message that TakeActive has taken.
 type Active struct {
 	ID uint16
 	// Data is valid until Release.
 	Data    []byte
 	message *message
-}
-
-// NextActive takes the oldest active message, if it has arrived whole. It is for
-// an endpoint with EndpointConfig.OnActive.
-func (ep *Endpoint) NextActive() (Active, bool) {
-	a := &ep.active
-	m := a.first()
-	if m == nil {
-		return Active{}, false
-	}
-	if a.take(m); len(ep.revocable) > 0 {
-		a.first() // starts to fetch the next, if that is only announced
-	}
-	return Active{uint16(m.tag), m.data, m}, true
 }
 
 // TakeActive moves the oldest active messages that have arrived whole into batch,

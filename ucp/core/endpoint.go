@@ -13,7 +13,7 @@ import (
 type EndpointConfig struct {
 	// OwnInbox keeps the endpoint's tagged messages apart from other peers'.
 	OwnInbox bool
-	// OnActive, if set, leaves the endpoint's active messages for NextActive, and
+	// OnActive, if set, leaves the endpoint's active messages for TakeActive, and
 	// is called when that may have one. It must not call into the worker.
 	OnActive func()
 }

@@ -24,7 +24,7 @@ type streamChannel struct {
 const (
 	// minChunk is the smallest buffer of the backlog.
 	minChunk = 4 << 10
-	// minDirect is the shortest packet whose second copy costs more than a poll.
+	// minDirect is the shortest Read whose second copy costs more than a poll.
 	minDirect = 512
 )
 
@@ -143,13 +143,12 @@ func (s *streamChannel) arrive(data []byte) (enough bool) {
 	}
 	s.packets++
 	ep.counters.Read += uint64(len(data))
-	enough = s.reads.head != nil && len(data) >= minDirect
 	for r := s.reads.head; r != nil && len(data) > 0; r = s.reads.head {
 		n := mem.Copy(r.buf[r.length:], data)
 		r.length, data = r.length+n, data[n:]
 		if r.length == len(r.buf) {
-			r.unlist()
-			ep.w.complete(r)
+			s.endRead()
+			enough = s.reads.head == nil && r.length >= minDirect
 		} else if r.state == queued {
 			// More may come in this same poll.
 			r.state, ep.w.chores = begun, true
@@ -160,7 +159,7 @@ func (s *streamChannel) arrive(data []byte) (enough bool) {
 	if len(data) > 0 && s.hold(len(data)) {
 		s.buffer(data)
 	}
-	return enough && s.reads.head == nil
+	return enough
 }
 
 func (s *streamChannel) buffer(data []byte) {
@@ -177,10 +176,11 @@ func (s *streamChannel) buffer(data []byte) {
 	s.backlog.Push(chunk)
 }
 
-// endRead ends a Read that has some bytes.
-func (ep *Endpoint) endRead() {
-	if r := ep.stream.reads.head; r != nil && r.state == begun {
-		r.finish()
+// endRead ends the oldest Read, if it has some bytes.
+func (s *streamChannel) endRead() {
+	if r := s.reads.head; r != nil && r.length > 0 {
+		r.unlist()
+		s.ep.w.complete(r)
 	}
 }
 
@@ -193,7 +193,7 @@ func (s *streamChannel) stop(err error) {
 	if s.end == nil {
 		s.end = err
 	}
-	s.ep.endRead()
+	s.endRead()
 	s.reads.abort(err)
 }
 

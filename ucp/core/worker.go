@@ -91,7 +91,7 @@ func (w *Worker) doChores(arrived int) int {
 		w.offload.progress()
 	}
 	for ; w.filling.Len() > 0; events++ {
-		w.filling.Pop().endRead()
+		w.filling.Pop().stream.endRead()
 	}
 	if w.lost.Len() > 0 {
 		events++
