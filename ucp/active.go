@@ -28,12 +28,15 @@ type activeQueue struct {
 	closed  atomic.Bool // no further handler may start
 	dropped uint64
 	serving bool
-	serve   func() // serveActive, bound once
+	arrived bool    // since the last batch
+	waiter  *waiter // with which the goroutine looks for more
+	serve   func()  // serveActive, bound once
 	idle    chan struct{}
 }
 
 func (c *Conn) startServing() {
-	if q := &c.active; !q.serving {
+	q := &c.active
+	if q.arrived = true; !q.serving {
 		q.serving, c.shard.spawned = true, true
 		go q.serve()
 	}
@@ -51,7 +54,10 @@ func (c *Conn) serveActive() {
 	s.lock()
 	for {
 		batch := room[:c.ep.TakeActive(room[:], batchBytes)]
-		if len(batch) == 0 {
+		if q.arrived = false; len(batch) == 0 {
+			if c.linger() {
+				continue
+			}
 			break
 		}
 		s.unlock()
@@ -67,6 +73,20 @@ func (c *Conn) serveActive() {
 		q.idle = nil
 	}
 	s.unlock()
+}
+
+// linger polls for a while, and reports whether another message came. The handler of
+// a busy connection thus runs on the goroutine that finds its message.
+func (c *Conn) linger() bool {
+	s, q := c.shard, &c.active
+	if q.waiter == nil {
+		q.waiter = &waiter{habit: spinThenLeave, wants: func() bool { return !q.arrived && c.ep.Err() == nil }}
+	}
+	s.unload(0)
+	if s.keeper.waits++; s.readied == 0 {
+		s.stand(q.waiter)
+	}
+	return q.arrived
 }
 
 func (c *Conn) handle(batch []core.Active) (dropped uint64) {

@@ -239,8 +239,7 @@ func TestNoWakeUpIsLost(t *testing.T) {
 		play := func(c *ucp.Conn, serves bool) error {
 			buf := make([]byte, 800)
 			for i := uint64(0); ; i++ {
-				for gap, start := rand.N(100*time.Microsecond), time.Now(); i%3 == 0 && time.Since(start) < gap; {
-				}
+				dawdle(i)
 				if i/burst%2 == 0 == serves {
 					if serves && time.Now().After(deadline) {
 						return c.Close()
@@ -260,6 +259,31 @@ func TestNoWakeUpIsLost(t *testing.T) {
 		require.Equal(t, ucp.ErrPeerClosed, play(client, false))
 		require.NoError(t, <-served)
 	})
+}
+
+// Messages arrive just as the handlers' goroutine stops looking for them.
+func TestNoActiveMessageIsOverlooked(t *testing.T) {
+	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
+		ctx := testbed.Context(t)
+		client, _ := pair(t, on(bed, ucp.Config{Keepalive: -1, Handlers: map[uint16]ucp.Handler{
+			1: func(c *ucp.Conn, data []byte) { assert.NoError(t, c.Send(ctx, 1, data)) },
+		}}))
+		got := make([]byte, 8)
+		for i, end := uint64(0), time.Now().Add(testbed.Soak(150*time.Millisecond)); time.Now().Before(end); i++ {
+			dawdle(i)
+			require.NoError(t, client.SendActive(ctx, 1, binary.LittleEndian.AppendUint64(nil, i)))
+			_, err := client.Recv(ctx, 1, ucp.ExactTag, got)
+			require.NoError(t, err)
+			require.Equal(t, i, binary.LittleEndian.Uint64(got))
+		}
+	})
+}
+
+// dawdle takes, at every third step, about as long as a poller spins.
+func dawdle(step uint64) {
+	for gap, start := rand.N(100*time.Microsecond), time.Now(); step%3 == 0 && time.Since(start) < gap; {
+		continue
+	}
 }
 
 func TestBlockingCallsAllocateNothing(t *testing.T) {

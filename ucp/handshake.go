@@ -225,9 +225,9 @@ func (h *handshake) try(ctx context.Context, peerOffer []byte) error {
 	s.lock() // not begin, which would have a Mesh dial
 	w := s.getWaiter()
 	defer c.end(w)
-	w.sleepy = true // links are set up through the netpoller, which a busy thread never asks
+	w.habit = sleepAtOnce // links are set up through the netpoller, which a busy thread never asks
 	err := c.await(ctx, w, c.ep.Try(peerOffer, &w.Request))
-	w.sleepy = false
+	w.habit = spinThenSleep
 	if err != nil && ctx.Err() != nil {
 		return context.Cause(ctx)
 	}

@@ -1,9 +1,6 @@
 package ucp
 
-import (
-	"context"
-	"time"
-)
+import "time"
 
 // The keeper is the goroutine that makes progress when no caller does. Waking it
 // costs far more than a message, so it is called at once only if somebody depends
@@ -65,10 +62,11 @@ func (s *shard) keep() {
 	}
 }
 
-// foundStranded reports whether a parked waiter's answer had come, with nobody
-// there to see it.
+// foundStranded reports whether a parked waiter's answer or an idle handler's
+// message had come, with nobody there to see it.
 func (s *shard) foundStranded() bool {
-	return s.parked > 0 && !s.attended() && s.worker.Progress() > 0 && s.readied > 0
+	s.spawned = false
+	return s.urgent() && !s.attended() && s.worker.Progress() > 0 && (s.readied > 0 || s.spawned)
 }
 
 func (s *shard) lookIn(ticked bool) {
@@ -84,12 +82,8 @@ func (s *shard) lookIn(ticked bool) {
 	if s.attended() || !abandoned && !s.urgent() {
 		return
 	}
-	s.poller = &k.waiter
 	k.tick.Stop()
 	k.ticking = true // no tick is needed while it polls
-	s.poll(context.Background(), &k.waiter)
+	s.stand(&k.waiter)
 	k.ticking = false
-	if s.poller == &k.waiter {
-		s.poller = nil
-	}
 }

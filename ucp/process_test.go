@@ -217,15 +217,20 @@ func cpuTime(tb testing.TB, pid int) (total time.Duration) {
 
 func TestIdleConnectionsUseNoCPU(t *testing.T) {
 	eachDialer(t, ucp.Config{}, func(t *testing.T, d *ucp.Dialer) {
-		servers := []server{startServer(t, "ucp"), startServer(t, "ucp", "GOMAXPROCS=1")}
+		servers := []server{startServer(t, "ucp"), startServer(t, "ucp", "GOMAXPROCS=1"), startServer(t, "ucp", handlerVariable+"=1")}
 		var leavers []net.Conn
 		for _, s := range servers {
-			requireEcho(t, s.dial(t, d, echoTags).(*ucp.Conn))
+			c := s.dial(t, d, echoTags).(*ucp.Conn)
+			requireEcho(t, c)
+			require.NoError(t, c.SendActive(t.Context(), 0, nil))
 			leavers = append(leavers, s.dial(t, d, echoStream))
 		}
 		requireIdle := func() {
 			time.Sleep(50 * time.Millisecond)
-			idle, before := testbed.Soak(300*time.Millisecond), []time.Duration{cpuTime(t, servers[0].Pid), cpuTime(t, servers[1].Pid)}
+			idle, before := testbed.Soak(300*time.Millisecond), []time.Duration{}
+			for _, s := range servers {
+				before = append(before, cpuTime(t, s.Pid))
+			}
 			time.Sleep(idle)
 			for i, s := range servers {
 				require.Less(t, cpuTime(t, s.Pid)-before[i], idle/100)

@@ -44,6 +44,7 @@ const cacheLine = 64
 func newShard(n *node, worker *core.Worker) *shard {
 	s := &shard{node: n, worker: worker}
 	s.keeper = keeper{nudge: make(chan struct{}, 1), gone: make(chan struct{}), tick: time.NewTimer(tickTime), ticking: true}
+	s.keeper.waiter.habit, s.keeper.waiter.wants = spinIfUrgent, func() bool { return !s.stopped }
 	s.next = s.newWaiter()
 	s.sibling.Store(s)
 	return s

@@ -21,9 +21,22 @@ type waiter struct {
 	wakeup          chan struct{}
 	wake            func(*core.Request)
 	parked, readied bool
-	sleepy          bool // spinning would only starve the goroutines that it waits for
 	expired         bool // a deadline canceled the request
+	habit           habit
+	wants           func() bool // if set, it has no request, and polls while this holds
 }
+
+// A habit is how a poller with nothing to do passes the time.
+type habit uint8
+
+const (
+	spinThenSleep habit = iota
+	sleepAtOnce         // spinning would starve the goroutines that it waits for
+	spinThenLeave
+	spinIfUrgent // the keeper's, who also leaves for a caller
+)
+
+func (w *waiter) waiting() bool { return w.Pending() || w.wants != nil && w.wants() }
 
 // maxSpare bounds what a burst of calls leaves behind.
 const maxSpare = 1024
@@ -128,36 +141,45 @@ func (s *shard) shareThread() {
 	}
 }
 
+// stand makes a waiter without a request the poller, until it has no more to wait for.
+func (s *shard) stand(w *waiter) {
+	s.poller = w
+	if s.poll(context.Background(), w); s.poller == w {
+		s.poller = nil
+	}
+}
+
 // poll makes progress until w's wait is over, or it is not the poller any more.
-// The keeper's wait ends with the shard.
 func (s *shard) poll(ctx context.Context, w *waiter) {
-	idle, isKeeper := s.policy.Begin(), w == &s.keeper.waiter
-	for s.poller == w && (w.Pending() || isKeeper && !s.stopped) && ctx.Err() == nil {
+	idle, spins := s.policy.Begin(), w.habit != sleepAtOnce
+	for s.poller == w && w.waiting() && ctx.Err() == nil {
 		switch {
 		case s.readied > 0:
 			s.poller = nil
 		case s.worker.Progress() > 0:
-			idle.Worked()
-			if !w.Pending() && !isKeeper {
+			if idle.Worked(); !w.waiting() {
 				return
 			}
 			if s.spawned {
 				s.spawned = false
 				s.unlocked(runtime.Gosched)
 			}
-		case !w.sleepy && idle.Again():
-		case !w.sleepy && idle.Patient() && (!isKeeper || s.urgent()):
+		case spins && idle.Again():
+		case spins && idle.Patient() && (w.habit != spinIfUrgent || s.urgent()):
 			s.unlocked(func() {
 				s.helpSiblings()
 				idle.Yield()
 			})
+		case w.habit == spinThenLeave:
+			s.keeper.trusting = false // nobody is about to come back
+			return
 		case s.sleeper != nil: // it has been woken, and will poll
 			s.poller = nil
 		case s.worker.Arm():
-			if s.sleep(ctx, w); !w.sleepy {
+			if s.sleep(ctx, w); spins {
 				idle.Woke()
 			}
-			if isKeeper && s.roused && !s.urgent() {
+			if w.habit == spinIfUrgent && s.roused && !s.urgent() {
 				return // a caller is about, and would only be in its way
 			}
 		}
