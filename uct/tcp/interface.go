@@ -21,13 +21,7 @@ type iface struct {
 	arrivals arrivals
 	buffers  bufferPool
 
-	events    eventSet
-	watched   bool // the worker's sleep watches events
-	awake     int  // reads since the last Arm
-	streams   []*stream
-	freeSlots []int
-	open      int
-	lastSlot  int                // of the latest event
+	roster
 	active    ucs.Queue[*stream] // those with something to send
 	peerCheck *uct.Timer
 

@@ -38,9 +38,6 @@ func (a *arrivals) take() []arrival {
 	return list
 }
 
-// awakeReads is how many reads without a sleep show that the worker is polling.
-const awakeReads = 32
-
 func (i *iface) Progress() (events int) {
 	i.progressing = true
 	if i.parsing != nil {
@@ -51,42 +48,11 @@ func (i *iface) Progress() (events int) {
 		events += i.welcome()
 	}
 	if i.open > 0 {
-		n := i.poll()
-		if events += n; n > 0 && i.watched {
-			i.countAwake()
-		}
+		events += i.poll()
 	}
 	events += i.serviceActive(false)
 	i.progressing = false
 	return events
-}
-
-func (i *iface) poll() (events int) {
-	if s := i.streams[i.lastSlot]; i.open == 1 && s != nil && !s.wantsRoom {
-		return s.receive() // asking first would only add a system call
-	}
-	for _, e := range i.events.poll() {
-		slot, readable, writable := decodeEvent(e)
-		s := i.streams[slot]
-		if s == nil {
-			continue
-		}
-		if i.lastSlot = slot; readable {
-			events += s.receive()
-		}
-		if writable && !s.ended {
-			events += s.roomCame()
-		}
-	}
-	return events
-}
-
-// countAwake hides the event set from a worker that has stopped sleeping, since
-// while it is watched each packet wakes a thread of the Go runtime.
-func (i *iface) countAwake() {
-	if i.awake++; i.awake > awakeReads {
-		_ = i.watch(false) // a failure leaves it watched, which is only slower
-	}
 }
 
 func (i *iface) serviceActive(sleeping bool) (events int) {
@@ -100,25 +66,12 @@ func (i *iface) serviceActive(sleeping bool) (events int) {
 
 func (i *iface) Arm() bool {
 	i.awake = 0
+	i.disfavour()
 	i.serviceActive(true)
 	if err := i.watch(true); err != nil {
 		return false // the worker polls instead
 	}
 	return i.active.Len() == 0 && i.parsing == nil && !i.arrivals.any.Load()
-}
-
-func (i *iface) watch(on bool) (err error) {
-	switch {
-	case on == i.watched:
-	case on:
-		err = i.host.Watch(i.events.fd)
-	default:
-		err = i.host.Unwatch(i.events.fd)
-	}
-	if err == nil {
-		i.watched = on
-	}
-	return err
 }
 
 // welcome starts to poll the sockets whose handshakes have ended.
@@ -137,33 +90,4 @@ func (i *iface) welcome() int {
 		}
 	}
 	return len(list)
-}
-
-func (i *iface) adopt(s *stream) error {
-	if len(i.freeSlots) == 0 {
-		i.freeSlots, i.streams = append(i.freeSlots, len(i.streams)), append(i.streams, nil)
-	}
-	last := len(i.freeSlots) - 1
-	if err := i.events.add(s.out.sock, i.freeSlots[last]); err != nil {
-		return err
-	}
-	s.sock, s.slot, i.freeSlots = s.out.sock, i.freeSlots[last], i.freeSlots[:last]
-	s.answering = true // so that its first frame is a lone one
-	i.streams[s.slot] = s
-	if i.open++; i.open == 1 && i.board.keepalive.interval > 0 {
-		i.peerCheck.Reset(i.board.keepalive.interval)
-	}
-	s.attend()
-	return nil
-}
-
-// forget undoes adopt.
-func (i *iface) forget(s *stream) error {
-	sock := s.sock
-	if sock == noSocket {
-		return nil
-	}
-	s.sock, i.streams[s.slot], i.freeSlots = noSocket, nil, append(i.freeSlots, s.slot)
-	i.open--
-	return i.events.remove(sock)
 }

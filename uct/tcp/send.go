@@ -233,15 +233,6 @@ func (s *stream) roomCame() int {
 	return 1 + s.service(false)
 }
 
-func (s *stream) setWantsRoom(wants bool) {
-	if wants != s.wantsRoom {
-		s.wantsRoom = wants
-		if err := s.iface.events.change(s.sock, s.slot, wants); err != nil {
-			s.fail(err)
-		}
-	}
-}
-
 // accessChannel is a stream as the channel of its Link.
 type accessChannel stream
 

@@ -204,6 +204,47 @@ func TestFlushSucceedsIfThePeerClosedAfterTheLastMessage(t *testing.T) {
 	}
 }
 
+func TestFavouriteStreamShutsOutNothing(t *testing.T) {
+	a, b, busy, back := connected(t, -1)
+	other, _ := pair(a, b)
+	requireDelivers(t, other, a, b)
+	i := b.driver()
+	favour := func() {
+		for range 2 * awakeReads {
+			requireDelivers(t, busy, a, b)
+		}
+		require.True(t, i.favoured)
+		b.received = nil
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	defer cancel()
+
+	favour()
+	requireDelivers(t, other, a, b)
+
+	favour()
+	for !b.Worker().Arm() {
+		b.Worker().Progress()
+	}
+	require.NoError(t, busy.AmShort(1, 0, nil))
+	for len(b.received) == 0 {
+		require.NoError(t, b.Worker().Sleep(ctx))
+		if b.Worker().Progress(); len(b.received) == 0 {
+			b.Worker().Arm()
+		}
+	}
+
+	favour()
+	data, target := noise(16<<20), make([]byte, 16<<20) // which fills the socket
+	require.NoError(t, back.PutZcopy(data, b.register(data), a.share(target, b), 0, nil))
+	require.NoError(t, flush(t, back, a, b))
+	require.True(t, string(data) == string(target))
+
+	favour()
+	require.NoError(t, back.Close())
+	requireDelivers(t, other, a, b)
+}
+
 func TestPanickingHandlerLosesNoOtherMessage(t *testing.T) {
 	a, b, ab, _ := connected(t, -1)
 	require.NoError(t, b.SetHandler(2, func(uct.Message) { panic("handler") }))
