@@ -6,7 +6,6 @@ import (
 	"net/netip"
 
 	"github.com/gouct/gouct/internal/ibpath"
-	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/uct/ud"
 )
 
@@ -150,12 +149,14 @@ func checksum(header []byte) uint16 {
 
 // icrc returns the invariant CRC of a frame, given without it. That covers eight
 // bytes of ones, and then the IP packet with ones in every field that a router
-// may change. They are set in a copy, since writing to a frame that has just
-// arrived would take its cache lines from the CPU that filled them.
+// may change. Setting those in place lets one pass do it; the frame ends up as
+// it was.
 func (f family) icrc(frame []byte) uint32 {
-	var head [64]byte // the least that package crc32 does not take byte by byte
-	covered := frame[etherSize-8:]
-	n := copy(head[:], covered)
+	const start = etherSize - 8
+	covered, udp := frame[start:], frame[f.udpAt():][:transportSize]
+	head, variant := (*[20]byte)(covered), (*[8]byte)(udp[udpSumAt:])
+	savedHead, savedVariant := *head, *variant
+
 	be.PutUint64(head[:], 1<<64-1)
 	if ip := head[8:]; f == ipv4 {
 		ip[1], ip[8], ip[10], ip[11] = 0xff, 0xff, 0xff, 0xff // class, TTL, checksum
@@ -163,9 +164,11 @@ func (f family) icrc(frame []byte) uint32 {
 		ip[0] |= 0x0f                                       // class and flow label
 		ip[1], ip[2], ip[3], ip[7] = 0xff, 0xff, 0xff, 0xff // and the hop limit
 	}
-	udp := head[8+f:]
 	udp[udpSumAt], udp[udpSumAt+1], udp[qpnAt] = 0xff, 0xff, 0xff
-	return crc32.Update(crc32.ChecksumIEEE(mem.BorrowBytes(head[:n])), crc32.IEEETable, covered[n:])
+	sum := crc32.ChecksumIEEE(covered)
+
+	*head, *variant = savedHead, savedVariant
+	return sum
 }
 
 // decode returns the packet in a frame that the program has steered here, and
