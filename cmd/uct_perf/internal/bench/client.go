@@ -145,13 +145,14 @@ func (c *Client) runOn(p Params, report func(Result)) (_ Result, err error) {
 	if c.control == nil {
 		r = loopback
 	}
+	named := p.Device
 	s, err := c.open(c.context(), &p, r)
 	if err != nil {
 		return Result{}, startError{err}
 	}
 	defer func() { err = errors.Join(err, s.close()) }()
 	t := &trial{c, s, &p}
-	peer, err := t.propose()
+	peer, err := t.propose(named)
 	if err != nil {
 		return Result{}, startError{err}
 	}
@@ -177,9 +178,12 @@ func (t *trial) ask(m message) (message, error) {
 	return t.client.control.ask(m, t.side, t.params.Timeout)
 }
 
-// propose returns the peer's address.
-func (t *trial) propose() ([]byte, error) {
-	reply, err := t.ask(message{Params: t.params, Address: t.side.address()})
+// propose returns the peer's address. The server gets the device that the user
+// named, if any: its best may have another name than this side's.
+func (t *trial) propose(device string) ([]byte, error) {
+	p := *t.params
+	p.Device = device
+	reply, err := t.ask(message{Params: &p, Address: t.side.address()})
 	if err == nil && reply.Address == nil {
 		err = fmt.Errorf("the server cannot run the test: %s", reply.Refusal)
 	}
