@@ -21,3 +21,14 @@ func TestCopyAgreesWithTheBuiltIn(t *testing.T) {
 		}
 	}
 }
+
+func TestCopyShortAgreesWithTheBuiltIn(t *testing.T) {
+	src := make([]byte, mem.MaxShort+20)
+	_, _ = rand.Read(src) // never fails
+	for n := range src {
+		got, want := make([]byte, len(src)), make([]byte, len(src))
+		copy(want[:mem.MaxShort], src[:n])
+		mem.CopyShort((*[mem.MaxShort]byte)(got), src[:n])
+		require.Equal(t, want, got)
+	}
+}

@@ -34,10 +34,10 @@ type channel struct {
 
 	rx           reader
 	in           inflow
-	messageKinds uint8  // frames of lower kinds go to their handlers
-	roomMark     uint64 // rx's position at the last look for a waiting writer
-	blocked      bool   // tx has refused a frame
-	busy         bool   // progress has more to do than look for a frame
+	receiver     *uct.InterfaceHost
+	messageKinds uint8 // frames of lower kinds go to their handlers
+	blocked      bool  // tx has refused a frame
+	busy         bool  // progress has more to do than look for a frame
 	active       bool
 	used         bool // since the interface last parked its idle channels
 	broken       bool // nothing more is read
@@ -56,7 +56,8 @@ type channel struct {
 func (c *channel) init(i *iface, conn *connection, peerName name, host softrma.Host) {
 	s, me, other := conn.segment, conn.side, conn.side.other()
 	c.iface, c.connection, c.peer, c.peerSlot = i, conn, i.holdPeer(peerName), -1
-	c.tx = writer{cursor: s.cursor(me), readerAt: s.word(other, readPosition)}
+	c.receiver, c.in.answers = i.host, &c.tx
+	c.tx = writer{cursor: s.cursor(me), shape: packed, readerAt: s.word(other, readPosition)}
 	c.rx = reader{cursor: s.cursor(other), readerAt: s.word(me, readPosition)}
 	c.out.milestone, c.in.milestone = s.word(me, milestone), s.word(other, milestone)
 	c.peerParked, c.fenced = s.word(other, parked), true
@@ -88,19 +89,18 @@ func (c *channel) reserve(next uint64) error {
 }
 
 func (c *channel) send(kind uint8, size int, pack uct.Packer) (int, error) {
-	w, h := &c.tx, shape(size)
-	body, next := layout(w.offset, h, size)
-	if !w.fits(next) {
+	w, shape := &c.tx, c.tx.shapeFor(size)
+	body := shape.bodyAt(w.offset)
+	if next := shape.after(body + uint64(size)); !w.fits(next) {
 		if err := c.reserve(next); err != nil {
 			return 0, err
 		}
 	}
-	n, err := pack.Into(w.data[body:][:size])
+	n, err := pack.Into(w.span(body, size))
 	if err != nil {
 		return 0, err
 	}
-	_, next = layout(w.offset, h, n)
-	if w.publish(h|newHeader(w.offset, kind, n), next); c.mustSignal() {
+	if w.publish(newHeader(w.offset, kind, n, shape), shape.after(body+uint64(n))); c.mustSignal() {
 		c.signal()
 	}
 	return n, nil
@@ -164,7 +164,7 @@ func (c *channel) fail(err error) {
 	if c.broken {
 		return
 	}
-	c.broken = true
+	c.broken, c.messageKinds = true, 0
 	if c.endpoint != nil {
 		c.endpoint.host.Fail(err)
 	} else {
@@ -173,7 +173,7 @@ func (c *channel) fail(err error) {
 }
 
 func (c *channel) close(why farewell) {
-	c.broken = true
+	c.broken, c.messageKinds = true, 0
 	c.iface.withdraw(c)
 	c.iface.board.hangUp(c.connection, why)
 	c.iface.releasePeer(c.peer)

@@ -23,3 +23,8 @@ func prefetch(b []byte, stride uint64)
 //
 //go:noescape
 func prefetchToWrite(b []byte)
+
+// claimLines is prefetchToWrite for the line of word and the next.
+//
+//go:noescape
+func claimLines(word *uint64)

@@ -125,9 +125,9 @@ func TestCorruptRingCostsOnlyItsEndpoint(t *testing.T) {
 	}
 	for name, corrupt := range map[string]func(*endpoint){
 		"garbage":       forge(0x5a5a_5a5a_5a5a_5a5a),
-		"too long":      forge(newHeader(0, 1, maxMessage+1)),
-		"unknown kind":  forge(newHeader(0, kindLink+1, 0)),
-		"empty request": forge(newHeader(0, kindLink, 0)),
+		"too long":      forge(newHeader(0, 1, maxMessage+1, packed)),
+		"unknown kind":  forge(newHeader(0, kindLink+1, 0, packed)),
+		"empty request": forge(newHeader(0, kindLink, 0, packed)),
 		"control word": func(ep *endpoint) {
 			atomic.StoreUint64(ep.peerParked, 99)
 			ep.signal()

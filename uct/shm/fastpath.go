@@ -3,7 +3,6 @@
 package shm
 
 import (
-	"encoding/binary"
 	"sync/atomic"
 
 	"github.com/gouct/gouct/internal/mem"
@@ -15,64 +14,61 @@ import (
 // fastPath is an endpoint as its uct.FastPath.
 type fastPath endpoint
 
-// AmShort and PutShort make no call for the smallest sizes, and so spill no
+// The short calls make no call of their own for the smallest sizes, and so spill no
 // register. While a store waits for a line that the peer holds, every later one
 // takes a place in the processor's queue, and a full queue stalls it.
 
 func (f *fastPath) AmShort(id uct.AmID, first uint64, payload []byte) error {
-	w, n := &f.tx, uct.AmHeaderSize+len(payload)
-	at := w.offset % ringSize
-	_, next := layout(at, 0, n)
-	if id >= uct.NumAmIDs || len(payload) > 2*wordSize || len(payload)%wordSize != 0 || !w.fits(next) || f.link.Fenced() {
-		return f.amShortOfAnySize(id, first, payload)
+	w, n := &f.tx, wordSize+len(payload)
+	next := w.shape.after(w.offset + wordSize + uint64(n))
+	if id >= uct.NumAmIDs || len(payload) > mem.MaxShort || !w.fits(next) || f.link.Fenced() {
+		return f.amShort(id, uct.Words{First: first}, 1, payload)
 	}
-	// This is send and publish, for a frame that does not end the lap.
-	frame := w.data[at : at+5*wordSize]
-	w.offset = next
-	if len(payload) == 0 {
-		*mem.Uint64(frame[2*wordSize:]) = 0
-	} else {
-		*mem.Uint64(frame[4*wordSize:]) = 0
-		*mem.Uint64(frame[2*wordSize:]) = binary.LittleEndian.Uint64(payload)
-		*mem.Uint64(frame[3*wordSize:]) = binary.LittleEndian.Uint64(payload[len(payload)-wordSize:])
+	frame, h := w.shortFrame(), newHeader(w.offset, uint8(id), n, w.shape)
+	if frame.first = first; len(payload) > 0 {
+		mem.CopyShort(frame.afterFirst(), payload)
 	}
-	*mem.Uint64(frame[wordSize:]) = first
-	raceSent()
-	storeRelease(mem.Uint64(frame), uint64(newHeader(at, uint8(id), n)))
-	f.host.Count(uct.OpAmShort, n)
-	if f.mustSignal() {
-		f.signal()
-	}
-	return nil
-}
-
-func (f *fastPath) amShortOfAnySize(id uct.AmID, first uint64, payload []byte) error {
-	w, n := &f.tx, uct.AmHeaderSize+len(payload)
-	body, next := layout(w.offset, 0, n)
-	if id >= uct.NumAmIDs || n > maxMessage || f.link.Fenced() || !w.fits(next) && f.reserve(next) != nil {
-		return f.host.General().AmShort(id, first, payload)
-	}
-	f.host.Count(uct.OpAmShort, n)
-	h := newHeader(w.offset, uint8(id), n)
-	binary.LittleEndian.PutUint64(w.data[body:], first)
-	mem.Copy(w.data[body+uct.AmHeaderSize:], payload)
-	if w.publish(h, next); f.mustSignal() {
+	w.publishInLap(h, next)
+	if f.host.Count(uct.OpAmShort, n); f.mustSignal() {
 		f.signal()
 	}
 	return nil
 }
 
 func (f *fastPath) AmShort2(id uct.AmID, words uct.Words, payload []byte) error {
-	w, n := &f.tx, 2*uct.AmHeaderSize+len(payload)
-	body, next := layout(w.offset, 0, n)
+	w, n := &f.tx, 2*wordSize+len(payload)
+	next := w.shape.after(w.offset + wordSize + uint64(n))
+	if id >= uct.NumAmIDs || len(payload) > mem.MaxShort || !w.fits(next) || f.link.Fenced() {
+		return f.amShort(id, words, 2, payload)
+	}
+	frame, h := w.shortFrame(), newHeader(w.offset, uint8(id), n, w.shape)
+	frame.first, frame.second = words.First, words.Second
+	mem.CopyShort(&frame.rest, payload)
+	w.publishInLap(h, next)
+	if f.host.Count(uct.OpAmShort, n); f.mustSignal() {
+		f.signal()
+	}
+	return nil
+}
+
+// amShort sends the first count of words and a payload of any size.
+func (f *fastPath) amShort(id uct.AmID, words uct.Words, count int, payload []byte) error {
+	w, n := &f.tx, count*wordSize+len(payload)
+	shape := w.shapeFor(n)
+	body := shape.bodyAt(w.offset)
+	next := shape.after(body + uint64(n))
 	if id >= uct.NumAmIDs || n > maxMessage || f.link.Fenced() || !w.fits(next) && f.reserve(next) != nil {
+		if count == 1 {
+			return f.host.General().AmShort(id, words.First, payload)
+		}
 		return f.host.General().AmShort2(id, words, payload)
 	}
+	if *mem.Uint64(w.data[body:]) = words.First; count == 2 {
+		*mem.Uint64(w.data[body+wordSize:]) = words.Second
+	}
 	f.host.Count(uct.OpAmShort, n)
-	h := newHeader(w.offset, uint8(id), n)
-	binary.LittleEndian.PutUint64(w.data[body:], words.First)
-	binary.LittleEndian.PutUint64(w.data[body+8:], words.Second)
-	mem.Copy(w.data[body+2*uct.AmHeaderSize:], payload)
+	h := newHeader(w.offset, uint8(id), n, shape)
+	mem.Copy(w.data[body+uint64(count*wordSize):], payload)
 	if w.publish(h, next); f.mustSignal() {
 		f.signal()
 	}
@@ -80,18 +76,18 @@ func (f *fastPath) AmShort2(id uct.AmID, words uct.Words, payload []byte) error 
 }
 
 func (f *fastPath) AmBcopy(id uct.AmID, size int, pack uct.Packer) (int, error) {
-	w, h := &f.tx, shape(size)
-	body, next := layout(w.offset, h, size)
+	w, shape := &f.tx, f.tx.shapeFor(size)
+	body := shape.bodyAt(w.offset)
+	next := shape.after(body + uint64(size))
 	if id >= uct.NumAmIDs || uint(size) > maxMessage || pack == nil || f.link.Fenced() || !w.fits(next) && f.reserve(next) != nil {
 		return f.host.General().AmBcopy(id, size, pack)
 	}
-	n := pack(w.data[body:][:size:size])
+	n := pack(w.span(body, size))
 	if uint(n) > uint(size) {
 		return 0, uct.BadPackedLength(n, size)
 	}
 	f.host.Count(uct.OpAmBcopy, n)
-	_, next = layout(w.offset, h, n)
-	if w.publish(h|newHeader(w.offset, uint8(id), n), next); f.mustSignal() {
+	if w.publish(newHeader(w.offset, uint8(id), n, shape), shape.after(body+uint64(n))); f.mustSignal() {
 		f.signal()
 	}
 	return n, nil

@@ -28,6 +28,10 @@ const (
 	// than one at a time.
 	minStreak = 3
 
+	// minAnswers in one step show a conversation. Its frames get a cache line each, so
+	// that the writer does not take back the line that the reader is still reading.
+	minAnswers = 4
+
 	// pace runs every stepFrames frames or maxStep bytes, but for large frames every
 	// wideStepFrames of them.
 	stepFrames     = 16
@@ -44,7 +48,7 @@ const (
 type outflow struct {
 	milestone *uint64
 	flowing   bool
-	heard     uint   // iface.batches at the last step
+	heard     uint64 // iface.frames at the last step
 	announced uint64 // the last milestone
 	claimed   uint64 // the position up to which lines have been prefetched
 	polledAt  uint64 // the position at the last Progress
@@ -54,22 +58,29 @@ type outflow struct {
 func (c *channel) pace(size uint64) {
 	w, out, i := &c.tx, &c.out, c.iface
 	step := min(stepFrames*size, max(maxStep, min(wideStepFrames*size, wideAhead)))
-	w.limit = min(w.limit, w.offset+max(step, size))
-	answered := i.batches != out.heard
-	out.heard = i.batches
+	w.limit = min(w.limit, w.offset+max(step, size)+1)
+	answers := i.frames - out.heard
+	out.heard, w.shape = i.frames, packed
 	if !out.flowing {
-		if answered {
+		if answers >= minAnswers {
+			w.shape = lined
+		}
+		if answers > 0 {
 			return
 		}
 		out.flowing, i.flowing = true, append(i.flowing, c)
 	}
-	if at := w.position(); at-out.announced+step/2 >= min(milestoneFrames*size, maxBatch) {
-		out.announced = at
-		storeRelease(out.milestone, at)
+	if w.position()-out.announced+step/2 >= min(milestoneFrames*size, maxBatch) {
+		c.announce(0)
 	}
 	if size <= maxClaimedFrame {
 		c.claimAhead(size, step)
 	}
+}
+
+func (c *channel) announce(last uint64) {
+	c.out.announced = c.tx.position()
+	storeRelease(c.out.milestone, c.out.announced|last)
 }
 
 // claimAhead prefetches the next lines to write. The reader has them from the last
@@ -92,81 +103,67 @@ func (c *channel) claimAhead(size, step uint64) {
 
 // endIdleFlows ends the flows that have sent nothing since the last Progress.
 func (i *iface) endIdleFlows() {
-	i.flowing = slices.DeleteFunc(i.flowing, func(c *channel) bool {
+	for n := len(i.flowing) - 1; n >= 0; n-- {
+		c := i.flowing[n]
 		if at := c.tx.position(); at != c.out.polledAt {
 			c.out.polledAt = at
-			return false
+		} else {
+			c.endFlow()
+			i.flowing = slices.Delete(i.flowing, n, n+1)
 		}
-		c.endFlow()
-		return true
-	})
+	}
 }
 
 func (c *channel) endFlow() {
 	c.out.flowing = false
-	storeRelease(c.out.milestone, c.tx.position()|lastMilestone)
+	c.announce(lastMilestone)
 }
 
 // An inflow is the reader's part.
 type inflow struct {
-	milestone *uint64 // the writer's
-	streaming bool
-	streak    int           // polls in a row that found a frame
-	turn      uint          // iface.turn at the last of them
-	stride    uint64        // the mean size of the last batch's frames
+	streak   int     // polls in a row that found a frame
+	answers  *writer // where they go, if anywhere
+	answerAt uint64  // its offset at the last frame
+
+	milestone *uint64       // the writer's
 	deadline  time.Duration // for the next milestone, or zero
-	answerAt  uint64        // the answering writer's offset at the last frame
+	// The position, and iface.frames, when the last batch began.
+	batchStart, framesBefore uint64
 }
 
-// receiveSingle takes one frame and returns at once, so that an answer can leave.
-func (c *channel) receiveSingle() int {
-	in := &c.in
-	// If the last frame was answered, get the line for this one's answer on its way.
-	if ep := c.endpoint; ep != nil && ep.tx.offset != in.answerAt {
-		in.answerAt = ep.tx.offset
-		prefetchToWrite(ep.tx.data[in.answerAt:][:2*cacheLine])
-	}
-	if in.turn++; in.turn != c.iface.turn {
-		in.turn, in.streak = c.iface.turn, 0
-	}
-	if in.streak < minStreak {
-		n := c.receive(1, ringSize)
-		in.streak += n
-		return n
-	}
-	if milestone := atomic.LoadUint64(in.milestone); milestone&lastMilestone == 0 && milestone != 0 {
-		in.streaming, in.deadline = true, 0
-		return c.receiveStream()
-	}
-	n := c.receive(burst, ringSize)
-	if n == 0 {
-		in.streak = 0
-	}
-	return n
-}
+func (c *channel) batchDue() bool { return c.in.streak >= minStreak && !c.rx.inBatch() }
 
-// receiveStream takes the frames before the writer's milestone. Waiting for one
-// counts as work, so that a loop which runs until there is none misses no frame.
-func (c *channel) receiveStream() int {
+// nextBatch starts a batch of the frames before the writer's milestone, or if it is
+// in no flow, of whatever is there. It returns false while a milestone is due.
+func (c *channel) nextBatch() bool {
 	in, r := &c.in, &c.rx
-	milestone, start := atomic.LoadUint64(in.milestone), r.position()
-	if backlog := milestone&^lastMilestone - start; backlog-1 < ringSize {
-		// Otherwise each frame is fetched only once the one before has given its length.
-		stride := max(in.stride, cacheLine)
-		prefetch(r.data[r.offset:min(r.offset+min(backlog, 2*milestoneFrames*stride), ringSize)], stride)
-		if n := c.receive(burst, backlog); n > 0 {
-			in.stride, in.deadline = (r.position()-start)/uint64(n), 0
-			return n
-		}
-	} else if milestone&lastMilestone == 0 {
+	milestone, at := atomic.LoadUint64(in.milestone), r.position()
+	backlog := milestone&^lastMilestone - at
+	announced := backlog-1 < ringSize
+	if !announced && milestone&lastMilestone == 0 && milestone != 0 {
 		now := sinceStart()
 		if in.deadline == 0 {
 			in.deadline = now + streamPatience
 		}
 		if now < in.deadline {
-			return 1
+			return false
 		}
+		in.streak = 0
 	}
-	in.streaming, in.streak = false, 0
-	return c.receive(burst, ringSize)
+	stride := min(max((at-in.batchStart)/max(c.iface.frames-in.framesBefore, 1), cacheLine), maxMessage)
+	size := min(2*milestoneFrames*stride, maxBatch)
+	if announced {
+		// Otherwise each frame is fetched only once the one before has given its length.
+		size = min(size, backlog, ringSize-r.offset)
+		prefetch(r.data[r.offset:r.offset+size], stride)
+	}
+	r.batchEnd, in.batchStart, in.framesBefore, in.deadline = r.offset+size, at, c.iface.frames, 0
+	return true
+}
+
+// answered reports whether something has been sent back since the last call.
+func (in *inflow) answered() bool {
+	at := in.answerAt
+	in.answerAt = in.answers.offset
+	return at != in.answerAt
 }

@@ -27,9 +27,8 @@ type iface struct {
 	active  []*channel
 	summary *uint64 // the bell's
 	armed   bool
-	turn    uint       // counts calls to Progress
 	polls   uint       // counts towards parking idle channels
-	batches uint       // counts the times that frames were received
+	frames  uint64     // counts those received
 	flowing []*channel // those that owe their readers a last milestone
 	host    *uct.InterfaceHost
 	board   switchboard
@@ -134,7 +133,7 @@ func (i *iface) adopt(hello event) {
 		return
 	}
 	if c.endpoint = ep; ep != nil {
-		ep.inbound = c
+		ep.inbound, c.in.answers = c, &ep.tx
 	}
 	i.activate(c)
 }

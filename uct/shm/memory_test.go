@@ -220,6 +220,6 @@ func TestFrameThatLandsAfterParkingIsFound(t *testing.T) {
 	require.False(t, sender.fenced)
 	p.Until("the channel to park", p.Worker.Arm)
 
-	sender.tx.publish(newHeader(sender.tx.offset, 1, 0), sender.tx.offset+frameAlign)
+	sender.tx.publish(newHeader(sender.tx.offset, 1, 0, packed), sender.tx.offset+frameAlign)
 	p.Until("the frame", func() bool { return p.Interface.Counters().Received.Calls > 2*longRun })
 }

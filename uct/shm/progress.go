@@ -22,14 +22,20 @@ const (
 )
 
 func (i *iface) Progress() (events int) {
-	if i.armed || atomic.LoadUint64(i.summary) != 0 || i.board.news.Load() {
+	if atomic.LoadUint64(i.summary) != 0 || i.armed || i.board.news.Load() {
 		events = i.attend()
 	}
-	i.turn++
 	// Callbacks may add channels, but remove none.
 	for _, c := range i.active {
-		if c.busy || c.rx.peek() != 0 {
+		if c.busy {
 			events += c.progress()
+		} else if h := c.rx.peek(); h != 0 {
+			if c.in.answered() {
+				claimLines(c.in.answers.word())
+			}
+			events += c.receive(h)
+		} else {
+			c.in.streak = 0
 		}
 	}
 	if len(i.flowing) > 0 {

@@ -8,15 +8,15 @@ import (
 	"github.com/gouct/gouct/uct"
 )
 
-// burst is the most frames that one Progress takes from one channel.
-const burst = 256
-
-// progress is Progress for an active channel that is busy or has a frame.
+// progress is Progress for a channel that is busy.
 func (c *channel) progress() (events int) {
-	if c.in.streaming {
-		events = c.receiveStream()
+	if c.batchDue() && !c.nextBatch() {
+		// Waiting counts as work, so that a loop which runs until there is none misses no frame.
+		events = 1
+	} else if h := c.rx.peek(); h != 0 && !c.broken {
+		events = c.receive(h)
 	} else {
-		events = c.receiveSingle()
+		c.in.streak = 0
 	}
 	if c.blocked && c.tx.readerMoved() {
 		c.blocked = false
@@ -27,7 +27,7 @@ func (c *channel) progress() (events int) {
 		events += c.link.Progress()
 		c.heedRefusal()
 	}
-	c.busy = c.in.streaming || c.blocked || linkBusy
+	c.busy = c.batchDue() || c.blocked || linkBusy
 	c.used = c.used || events > 0
 	return events
 }
@@ -45,43 +45,51 @@ func (c *channel) hasWork() bool {
 	return c.link.Busy()
 }
 
-// receive handles frames until it has had so many, or so many bytes.
-func (c *channel) receive(frames int, bytes uint64) (n int) {
-	for start := c.rx.position(); n < frames && c.rx.position()-start < bytes && !c.broken; {
-		h := c.rx.peek()
-		if h == 0 {
-			break
-		}
-		n++
+// receive handles the frame at the cursor, and the rest of its batch. With none, it
+// returns at once, so that an answer can leave.
+func (c *channel) receive(h header) (n int) {
+	start := c.rx.offset
+	for {
 		raceReceived()
-		if h.validAt(c.rx.offset) && h.kind() < c.messageKinds {
-			c.iface.host.Deliver(uct.AmID(h.kind()), c.rx.take(h))
+		if n++; h.kind() < c.messageKinds && h.validAt(c.rx.offset) {
+			c.receiver.Deliver(uct.AmID(h.kind()%uct.NumAmIDs), c.rx.span(c.rx.take(h), h.length()))
 		} else {
 			c.receiveOther(h)
 		}
-		if c.rx.position()-c.roomMark >= roomStep {
-			c.offerRoom()
+		enough := c.receiver.Enough()
+		if !c.rx.inBatch() {
+			if c.in.streak++; c.in.streak >= minStreak {
+				c.busy = true
+			}
+			break
 		}
-		if c.iface.host.Enough() {
+		if enough {
+			break
+		}
+		if h = c.rx.peek(); h == 0 {
+			c.rx.batchEnd = 0
 			break
 		}
 	}
-	if n > 0 {
-		c.iface.batches++
-		c.rx.release()
+	c.used = true
+	c.iface.frames += uint64(n)
+	if c.rx.release(); start^c.rx.offset >= roomStep {
+		c.offerRoom()
 	}
 	return n
 }
 
 func (c *channel) receiveOther(h header) {
 	switch kind := h.kind(); {
-	case !h.validAt(c.rx.offset) || kind > kindLink || kind < kindLink && c.connection.side == dialer:
+	case c.broken || !h.validAt(c.rx.offset) || kind > kindLink || kind < kindLink && c.connection.side == dialer:
+		c.rx.batchEnd = 0
 		c.fail(violation("the corrupt header %#x at offset %d of the shared ring", uint64(h), c.rx.offset))
 	case kind == kindLink:
-		if err := c.link.Receive(c.rx.take(h)); err != nil {
+		if err := c.link.Receive(c.rx.span(c.rx.take(h), h.length())); err != nil {
 			c.fail(err)
 		}
 		c.heedRefusal()
+		c.busy = c.busy || c.link.Busy()
 	default: // a message behind an access that was refused
 		c.rx.take(h)
 	}
@@ -94,8 +102,6 @@ func (c *channel) heedRefusal() {
 }
 
 func (c *channel) offerRoom() {
-	c.roomMark = c.rx.position()
-	c.rx.release()
 	if fullBarrier(); atomic.LoadUint64(c.peerParked)&wantsRoom != 0 {
 		c.ringPeer()
 	}
@@ -103,7 +109,11 @@ func (c *channel) offerRoom() {
 
 // drain takes all that a peer that has gone can have left.
 func (c *channel) drain() {
-	for start := c.rx.position(); c.rx.position()-start < ringSize && c.receive(burst, ringSize) > 0; {
-		continue
+	for start := c.rx.position(); c.rx.position()-start < ringSize && !c.broken; {
+		h := c.rx.peek()
+		if h == 0 {
+			return
+		}
+		c.receive(h)
 	}
 }

@@ -4,6 +4,7 @@ package shm
 
 import (
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/gouct/gouct/internal/mem"
 )
@@ -32,45 +33,41 @@ const (
 
 // A header is
 //
-//	offset:32 length:24 wide:1 present:1 kind:6
+//	offset:32 length:16 kind:8 shape:8
 //
 // where offset is the frame's own, by which a reader tells a header from garbage.
 type header uint64
 
+// The shapes. None is zero, and the low bits of each are a mask that aligns the next
+// frame.
 const (
-	kindMask header = 1<<6 - 1
-	present  header = 1 << 6
-	// wide aligns the body to wideAlign, and the next frame to a cache line.
-	wide header = 1 << 7
+	packed header = frameAlign - 1
+	lined  header = cacheLine - 1
+	// wide also aligns the body to wideAlign.
+	wide = lined | cacheLine
 )
 
-func newHeader(offset uint64, kind uint8, length int) header {
-	return header(offset<<32|uint64(length)<<8|uint64(kind)) | present
+func newHeader(offset uint64, kind uint8, length int, shape header) header {
+	return header(offset<<32|uint64(length)<<16|uint64(kind)<<8) | shape
 }
 
-func (h header) kind() uint8 { return uint8(h & kindMask) }
-func (h header) length() int { return int(uint32(h) >> 8) }
+func (h header) kind() uint8 { return uint8(h >> 8) }
+func (h header) length() int { return int(uint32(h) >> 16) }
 
 func (h header) validAt(offset uint64) bool {
-	return uint64(h>>32) == offset && h&present != 0 && h.length() <= maxMessage
+	return uint64(h>>32) == offset && h.length() <= maxMessage
 }
 
-// shape returns the wide bit for a frame of up to size bytes.
-func shape(size int) header {
-	if size >= minWide {
-		return wide
+// bodyAt returns the offset of the body of a frame at offset.
+func (h header) bodyAt(offset uint64) uint64 {
+	if h&cacheLine != 0 {
+		return offset&^(wideAlign-1) + wideAlign
 	}
-	return 0
+	return offset + wordSize
 }
 
-// layout returns the offsets of the body of a frame at offset, and of the next frame.
-func layout(offset uint64, h header, length int) (body, next uint64) {
-	if h&wide == 0 {
-		return offset + wordSize, (offset + wordSize + uint64(length) + frameAlign - 1) &^ (frameAlign - 1)
-	}
-	body = offset&^(wideAlign-1) + wideAlign
-	return body, (body + uint64(length) + cacheLine - 1) &^ (cacheLine - 1)
-}
+// after returns the offset of the next frame, given the end of this one's body.
+func (h header) after(end uint64) uint64 { return (end - 1) | uint64(h&lined|packed) + 1 }
 
 // A cursor is the place of the next frame.
 type cursor struct {
@@ -81,25 +78,47 @@ type cursor struct {
 
 func (c *cursor) position() uint64 { return c.lap + c.offset }
 
-func (c *cursor) moveTo(offset uint64) {
-	if c.offset = offset; offset >= ringSize {
-		c.lap, c.offset = c.lap+ringSize, 0
-	}
-}
+// at returns the address of an offset that is known to lie in the ring: one within
+// the lap, or in a frame of up to maxMessage bytes that starts there.
+func (c *cursor) at(offset uint64) unsafe.Pointer { return unsafe.Add(unsafe.Pointer(c.data), offset) }
 
 // word returns the word at the cursor.
-func (c *cursor) word() *uint64 {
-	offset := c.offset % ringSize // which spares a bounds check
-	return mem.Uint64(c.data[offset : offset+wordSize])
+func (c *cursor) word() *uint64 { return (*uint64)(c.at(c.offset)) }
+
+// span returns the body of a frame at the cursor.
+func (c *cursor) span(body uint64, length int) []byte {
+	return (*[maxMessage]byte)(c.at(body))[:length:length]
 }
 
 type writer struct {
 	cursor
 	// A frame that ends before this offset fits.
 	limit     uint64
+	shape     header // of frames that are not wide
 	tail      uint64 // the reader's position, when last seen
 	refusedAt uint64 // tail, when reserve last found no room
 	readerAt  *uint64
+}
+
+// shapeFor returns the shape for a frame of up to size bytes.
+func (w *writer) shapeFor(size int) header {
+	if size >= minWide {
+		return wide
+	}
+	return w.shape
+}
+
+// A shortFrame is a frame that is not wide, as far as a short message can reach.
+type shortFrame struct {
+	header, first, second uint64
+	rest                  [mem.MaxShort]byte
+}
+
+func (w *writer) shortFrame() *shortFrame { return (*shortFrame)(w.at(w.offset)) }
+
+// afterFirst is for a message with a header of one word.
+func (f *shortFrame) afterFirst() *[mem.MaxShort]byte {
+	return (*[mem.MaxShort]byte)(unsafe.Pointer(&f.second))
 }
 
 // fits reports whether a frame with the given end fits for certain, and does not
@@ -136,29 +155,41 @@ func (w *writer) drained() bool { return atomic.LoadUint64(w.readerAt) == w.posi
 
 // publish hands over a frame whose body is in place.
 func (w *writer) publish(h header, next uint64) {
-	word := w.word()
-	if w.moveTo(next); w.offset == 0 {
-		w.limit = 0
+	if next >= ringSize {
+		w.lap, w.limit, next = w.lap+ringSize, 0, 0
 	}
-	*w.word() = 0
+	w.publishInLap(h, next)
+}
+
+// publishInLap is publish for a frame that fits.
+func (w *writer) publishInLap(h header, next uint64) {
+	word := w.word()
+	*(*uint64)(w.at(next)) = 0
 	raceSent()
 	storeRelease(word, uint64(h))
+	w.offset = next
 }
 
 type reader struct {
 	cursor
+	batchEnd uint64 // the offset up to which frames are taken in one go
 	readerAt *uint64
 }
 
 // peek returns the header at the cursor, or zero if there is none yet.
 func (r *reader) peek() header { return header(atomic.LoadUint64(r.word())) }
 
-// take moves past the frame of a valid header. Its body stays until release.
-func (r *reader) take(h header) []byte {
-	body, next := layout(r.offset, h, h.length())
-	r.moveTo(next)
-	return r.data[body:][:h.length():h.length()]
+// take moves past the frame of a valid header, and returns the offset of its body,
+// which stays until release.
+func (r *reader) take(h header) (body uint64) {
+	body = h.bodyAt(r.offset)
+	if r.offset = h.after(body + uint64(h.length())); r.offset >= ringSize {
+		r.lap, r.offset, r.batchEnd = r.lap+ringSize, 0, 0
+	}
+	return body
 }
+
+func (r *reader) inBatch() bool { return r.offset < r.batchEnd }
 
 // release lets the writer reuse all that was taken.
 func (r *reader) release() { storeRelease(r.readerAt, r.position()) }

@@ -26,12 +26,13 @@ type testRing struct {
 
 func newTestRing(lap uint64) *testRing {
 	c, readerAt := cursor{data: new([ringBytes]byte), lap: lap}, &lap
-	return &testRing{writer{cursor: c, tail: lap, readerAt: readerAt}, reader{cursor: c, readerAt: readerAt}}
+	return &testRing{writer{cursor: c, shape: packed, tail: lap, readerAt: readerAt}, reader{cursor: c, readerAt: readerAt}}
 }
 
 func (ring *testRing) write(t *testing.T, data []byte) bool {
-	w, h := &ring.w, shape(len(data))
-	body, next := layout(w.offset, h, len(data))
+	w, shape := &ring.w, ring.w.shapeFor(len(data))
+	body := shape.bodyAt(w.offset)
+	next := shape.after(body + uint64(len(data)))
 	if !w.fits(next) {
 		ok, err := w.reserve(next)
 		if require.NoError(t, err); !ok {
@@ -39,7 +40,7 @@ func (ring *testRing) write(t *testing.T, data []byte) bool {
 		}
 	}
 	copy(w.data[body:], data)
-	w.publish(h|newHeader(w.offset, 0, len(data)), next)
+	w.publish(newHeader(w.offset, 0, len(data), shape), next)
 	return true
 }
 
@@ -56,13 +57,14 @@ func TestRingNeverOverwritesOrStaysFull(t *testing.T) {
 		for range 40 {
 			next := func() []byte { return pool[rng.IntN(maxMessage):][:rng.IntN(maxMessage+1)>>rng.IntN(12)] }
 			data := next()
+			ring.w.shape = []header{packed, lined}[rng.IntN(2)]
 			for ; ring.write(t, data); data = next() {
 				unread = append(unread, data)
 			}
 			require.Greater(t, ring.w.position()-ring.r.position(), uint64(roomStep), "a writer waits only where a reader will look for it")
 			for range 1 + rng.IntN(len(unread)) {
 				h := ring.r.peek()
-				require.True(t, h.validAt(ring.r.offset) && bytes.Equal(unread[0], ring.r.take(h)))
+				require.True(t, h.validAt(ring.r.offset) && bytes.Equal(unread[0], ring.r.span(ring.r.take(h), h.length())))
 				unread = unread[1:]
 			}
 			ring.r.release()
@@ -104,10 +106,10 @@ func FuzzSegment(f *testing.F) {
 	frame := func(h header, body ...byte) []byte {
 		return append(binary.NativeEndian.AppendUint64(nil, uint64(h)), body...)
 	}
-	f.Add([]byte{}, frame(newHeader(0, 1, 3), 1, 2, 3), []byte{}, uint32(0))
-	f.Add([]byte{}, frame(newHeader(0, kindLink, 1), 4), frame(newHeader(0, kindLink, 9)), uint32(0))
-	f.Add([]byte{}, frame(wide|newHeader(ringSize-frameAlign, 2, maxMessage)), []byte{}, uint32(ringSize-frameAlign))
-	f.Add(bytes.Repeat([]byte{0x70}, controlSize), frame(newHeader(0, 0, maxMessage+1)), frame(newHeader(0, 0, 0)), uint32(0))
+	f.Add([]byte{}, frame(newHeader(0, 1, 3, lined), 1, 2, 3), []byte{}, uint32(0))
+	f.Add([]byte{}, frame(newHeader(0, kindLink, 1, packed), 4), frame(newHeader(0, kindLink, 9, packed)), uint32(0))
+	f.Add([]byte{}, frame(newHeader(ringSize-frameAlign, 2, maxMessage, wide)), []byte{}, uint32(ringSize-frameAlign))
+	f.Add(bytes.Repeat([]byte{0x70}, controlSize), frame(newHeader(0, 0, maxMessage+1, packed)), frame(newHeader(0, 0, 0, packed)), uint32(0))
 	f.Fuzz(func(t *testing.T, control, forward, back []byte, offset uint32) {
 		p := ucttest.NewPair(t, inProcess(Transport{}))
 		a, b := loopback(t, p)

@@ -32,10 +32,12 @@ func (r role) peer() role {
 type slot struct {
 	// local is the message that is sent, or where a get or a fetch lands. pieces
 	// is the same for the layouts that take a list.
-	local  []byte
-	pieces [][]byte
-	last   *byte // of the last piece
-	iov    []uct.IOV
+	local   []byte
+	pieces  [][]byte
+	last    *byte // of the last piece
+	iov     []uct.IOV
+	payload []byte // local, less a short message's header
+	flag    *byte  // what a ping-pong watches
 	// exposed is what the peer sends to or reads, at offset in its area. The
 	// peer's slot is at the same offset.
 	exposed []byte

@@ -6,7 +6,6 @@ import (
 	"math"
 
 	"github.com/gouct/gouct/internal/cycles"
-	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
@@ -51,45 +50,43 @@ func (s *uctSide) run(m *meter, n uint64) error {
 // peer's operation and posting the next is part of the latency, so the loop calls
 // nothing there but the transport.
 func (s *uctSide) pingPong(m *meter, n uint64) error {
-	post, worker, slots, oneSided := s.post, s.worker, s.slots, s.params.OneSided && s.params.Test.op != opAm
 	// The client has one more message to wait for before each of its own.
 	var lead uint64
 	if s.role == client {
 		lead = 1
 	}
-	for number := 1 - lead; number <= n; number++ {
-		if number > 0 {
-			if err := post(slots.of(number), number); err != nil {
-				if err := s.resend(number, err); err != nil {
-					return err
+	oneSided := s.params.OneSided && s.params.Test.op != opAm
+	for number := uint64(1); number <= n+1-lead; number++ {
+		next := s.slots.of(number)
+		if awaited := number - 1 + lead; awaited > 0 {
+			// Either way, one byte counts what has arrived.
+			for flag, before := s.slots.of(awaited).flag, byte(awaited-1); ; {
+				if !oneSided || s.polls%pollsPerUpkeep == 0 {
+					s.worker.Progress()
 				}
-			}
-			if s.sent(number) {
-				s.worker.Progress()
-			}
-			if m.tick(cycles.Now()) {
-				if err := m.checkpoint(); err != nil {
-					return err
+				if *flag != before {
+					break
+				}
+				if s.polls++; s.polls%pollsPerPause == 0 {
+					if err := s.pause(); err != nil {
+						return err
+					}
 				}
 			}
 		}
-		awaited := number + lead
-		if awaited > n {
+		if number > n {
 			break
 		}
-		// Either way, one byte counts what has arrived.
-		flag, before := &mem.BytesOf(&s.arrived)[0], byte(awaited-1)
-		if s.params.Test.op != opAm {
-			flag = s.flag(slots.of(awaited).exposed)
+		if err := s.post(next, number); err != nil {
+			if err := s.resend(number, err); err != nil {
+				return err
+			}
 		}
-		for {
-			if !oneSided || s.polls%pollsPerUpkeep == 0 {
-				worker.Progress()
-			}
-			if *flag != before {
-				break
-			}
-			if err := s.spun(); err != nil {
+		if s.sent(number) {
+			s.worker.Progress()
+		}
+		if m.tick(cycles.Now()) {
+			if err := m.checkpoint(); err != nil {
 				return err
 			}
 		}
@@ -99,23 +96,25 @@ func (s *uctSide) pingPong(m *meter, n uint64) error {
 
 // stream is the sender of every test that goes one way.
 func (s *uctSide) stream(m *meter, n uint64) error {
-	post, slots := s.post, s.slots
-	outstanding, ahead := s.params.Window(), uint64(math.MaxInt64)
+	s.outstanding, s.ahead = s.params.Window(), math.MaxInt64
 	if s.params.Test.op == opAm {
-		ahead = uint64(s.params.AmWindow)
+		s.ahead = uint64(s.params.AmWindow)
 	}
-	for number := uint64(1); number <= n; number++ {
-		for number-s.arrived > ahead || s.comp.Pending() >= outstanding {
+	// The loop's state is in s, since the compiler would save and restore it around each call.
+	for s.posted < n {
+		if s.posted-s.arrived >= s.ahead || s.comp.Pending() >= s.outstanding {
 			if err := s.poll(); err != nil {
 				return err
 			}
+			continue
 		}
-		if err := post(slots.of(number), number); err != nil {
-			if err := s.resend(number, err); err != nil {
+		s.posted++
+		if err := s.post(s.slots.of(s.posted), s.posted); err != nil {
+			if err := s.resend(s.posted, err); err != nil {
 				return err
 			}
 		}
-		if s.sent(number) {
+		if s.progressDue() {
 			s.worker.Progress()
 		}
 		if m.tick(cycles.Now()) {
@@ -178,8 +177,10 @@ func (s *uctSide) resend(number uint64, err error) error {
 // sent counts a posted operation, and reports whether progress is due.
 func (s *uctSide) sent(number uint64) bool {
 	s.posted = number
-	return number%postsPerProgress == 0 || s.comp.Pending() > 0
+	return s.progressDue()
 }
+
+func (s *uctSide) progressDue() bool { return s.posted%postsPerProgress == 0 || s.comp.Pending() > 0 }
 
 func (s *uctSide) flush() error {
 	if err := s.ep.Flush(uct.FlushRemote, &s.comp); err != nil {

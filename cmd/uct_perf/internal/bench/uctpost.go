@@ -59,6 +59,11 @@ func (s *uctSide) poster(key *uct.RemoteKey) func(*slot, uint64) error {
 	comp := &s.comp
 	if s.params.Test.shape == pingPong {
 		comp = nil // the answer shows that the buffer is free
+		for i := range s.slots {
+			if s.slots[i].flag = &mem.BytesOf(&s.arrived)[0]; s.params.Test.op != opAm {
+				s.slots[i].flag = s.flag(s.slots[i].exposed)
+			}
+		}
 	}
 	switch op := s.params.Test.op; {
 	case op == opAm:
@@ -101,9 +106,10 @@ func (s *uctSide) amPoster(comp *ucs.Completion) func(*slot, uint64) error {
 	ep, header := s.ep, s.params.AmHeader
 	switch s.params.Layout {
 	case Short:
-		return func(m *slot, number uint64) error {
-			return ep.AmShort(dataID, m.word|number&0xff, m.local[uct.AmHeaderSize:])
+		for i := range s.slots {
+			s.slots[i].payload = s.slots[i].local[uct.AmHeaderSize:]
 		}
+		return func(m *slot, number uint64) error { return ep.AmShort(dataID, m.word|number&0xff, m.payload) }
 	case ShortIOV:
 		return func(m *slot, number uint64) error {
 			m.local[0] = byte(number)

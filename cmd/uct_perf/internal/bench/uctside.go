@@ -21,6 +21,9 @@ type uctSide struct {
 	spinner
 	post func(s *slot, number uint64) error
 	comp ucs.Completion
+	// How many operations of a stream may be unfinished, and unacknowledged.
+	outstanding int
+	ahead       uint64
 
 	worker         *uct.Worker
 	domain         *uct.Domain
