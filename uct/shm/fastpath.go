@@ -177,11 +177,38 @@ func (f *fastPath) AtomicFetch64(op uct.AtomicOp, value uint64, key *uct.RemoteK
 }
 
 func (f *fastPath) Atomic32(op uct.AtomicOp, value, compare uint32, key *uct.RemoteKey, offset uint64, result *uint32, comp *ucs.Completion) error {
+	const size = 4
+	if op < uct.NumAtomicOps && offset%size == 0 && f.host.CanAtomic(key, offset, size) && !f.link.Fenced() {
+		if m := f.peer.recentFor(key); m.serves(key) {
+			if old := softrma.Apply32(op, mem.Uint32(m.bytes[offset:offset+size]), value, compare); m.open() {
+				return applied(f.host, old, size, result, comp)
+			}
+		}
+	}
 	return f.host.General().Atomic32(op, value, compare, key, offset, result, comp)
 }
 
 func (f *fastPath) Atomic64(op uct.AtomicOp, value, compare uint64, key *uct.RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {
+	const size = 8
+	if op < uct.NumAtomicOps && offset%size == 0 && f.host.CanAtomic(key, offset, size) && !f.link.Fenced() {
+		if m := f.peer.recentFor(key); m.serves(key) {
+			if old := softrma.Apply64(op, mem.Uint64(m.bytes[offset:offset+size]), value, compare); m.open() {
+				return applied(f.host, old, size, result, comp)
+			}
+		}
+	}
 	return f.host.General().Atomic64(op, value, compare, key, offset, result, comp)
+}
+
+func applied[W uint32 | uint64](host *uct.EndpointHost, old W, size int, result *W, comp *ucs.Completion) error {
+	if result == nil {
+		host.Count(uct.OpAtomicPost, size)
+		return nil
+	}
+	*result = old
+	host.Count(uct.OpAtomicFetch, size)
+	host.Finished(comp)
+	return nil
 }
 
 func (f *fastPath) PostBatch(ops []uct.BatchOp) (int, error) { return f.host.General().PostBatch(ops) }

@@ -102,7 +102,7 @@ func (s *uctSide) stream(m *meter, n uint64) error {
 	}
 	// The loop's state is in s, since the compiler would save and restore it around each call.
 	for s.posted < n {
-		if s.posted-s.arrived >= s.ahead || s.comp.Pending() >= s.outstanding {
+		if s.posted >= s.arrived+s.ahead || s.comp.Pending() >= s.outstanding {
 			if err := s.poll(); err != nil {
 				return err
 			}
