@@ -99,8 +99,9 @@ func (c *Conn) Close() error {
 	c.writing.stop()
 	w, cause, path, remote := s.getWaiter(), c.ep.Err(), c.path, c.remote
 	err := c.ep.Shutdown(&w.Request)
-	if err == nil && w.Pending() && !s.waitFor(n.config.CloseTimeout, w) {
-		err = fmt.Errorf("%w: it did not confirm within %v that it has everything", ucs.ErrPeerFailed, n.config.CloseTimeout)
+	if timeout := n.config.CloseTimeout; err == nil && !s.waitFor(timeout, w) {
+		// This becomes the outcome, unless only our answer to the peer's goodbye is late.
+		c.ep.Abort(fmt.Errorf("%w: it did not confirm within %v that it has everything", ucs.ErrPeerFailed, timeout))
 	}
 	if c.ep.Close(); err == nil {
 		err = w.Err()

@@ -23,8 +23,9 @@ type parting struct {
 }
 
 // lingerTime bounds the wait for the last goodbye to leave, since the peer may
-// close before it acknowledges that.
-const lingerTime = 250 * time.Millisecond
+// close before it acknowledges that. A peer that is only slow would take a missing
+// goodbye for a failure, so this is long.
+const lingerTime = 5 * time.Second
 
 // Shutdown ends unfinished requests as Close does, but r ends only when the peer
 // has everything that had finished here, and knows that the endpoint is closing.

@@ -41,3 +41,17 @@ func TestShutdownOnShmNeedsNothingOfAPeerThatHasYetToCommit(t *testing.T) {
 	require.Equal(t, io.EOF, b.Read(make([]byte, 1), &read))
 	require.Equal(t, core.ErrPeerClosed, b.Err())
 }
+
+func TestASlowPeerStillGetsTheAnswerToItsGoodbye(t *testing.T) {
+	p := newPair(t, testbed.Named(t, "ud_mlx5"), core.Config{})
+	p.roundTrip()
+	shutdown := p.post(p.a.Shutdown)
+	p.until(func() bool { return p.b.Err() != nil })
+	p.workers = []*core.Worker{p.wb}
+	for start := time.Now(); time.Since(start) < 300*time.Millisecond && p.b.Link() != nil; {
+		p.progress()
+	}
+	require.NotNil(t, p.b.Link(), "it left before its answer was acknowledged")
+	p.workers = []*core.Worker{p.wa, p.wb}
+	p.succeed(shutdown)
+}
