@@ -42,18 +42,7 @@ func takeSocket(conn net.Conn) (socket, error) {
 		return noSocket, os.NewSyscallError("fcntl", dupErr)
 	}
 	socket(fd).uncork()
-	if staysOnHost(conn) {
-		// There is no network to be fair to, and an algorithm that paces, such as
-		// BBR, costs a timer for each packet. Reno is always built in and allowed.
-		_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
-	}
 	return socket(fd), nil
-}
-
-func staysOnHost(conn net.Conn) bool {
-	local, _ := conn.LocalAddr().(*net.TCPAddr)
-	remote, _ := conn.RemoteAddr().(*net.TCPAddr)
-	return local != nil && remote != nil && (remote.IP.IsLoopback() || remote.IP.Equal(local.IP))
 }
 
 // transferred turns the result of a call into bytes moved: none if it would block.

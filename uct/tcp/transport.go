@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/gouct/gouct/internal/softrma"
+	"github.com/gouct/gouct/internal/unpaced"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
@@ -109,8 +110,7 @@ func (t Transport) open(device netDevice, own []localAddress) (*uct.Domain, erro
 }
 
 func dialAddress(ctx context.Context, address netip.AddrPort) (net.Conn, error) {
-	dialer := net.Dialer{KeepAlive: -1} // heartbeats do that job
-	return dialer.DialContext(ctx, "tcp", address.String())
+	return unpaced.Dial(ctx, address.String())
 }
 
 type domain struct {
@@ -128,10 +128,8 @@ func (d *domain) listen() (listeners []net.Listener, candidates []candidate, err
 	if d.config.NoListener {
 		return nil, nil, nil
 	}
-	config := net.ListenConfig{KeepAlive: -1}
-	config.SetMultipathTCP(false)
 	for _, a := range d.listenOn {
-		l, failure := config.Listen(context.Background(), "tcp", netip.AddrPortFrom(a.prefix.Addr(), d.config.Port).String())
+		l, failure := unpaced.Listen(netip.AddrPortFrom(a.prefix.Addr(), d.config.Port).String())
 		if failure != nil {
 			err = errors.Join(err, failure)
 			continue
