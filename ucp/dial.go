@@ -7,6 +7,8 @@ import (
 	"net"
 	"strings"
 	"sync"
+
+	"github.com/gouct/gouct/internal/unpaced"
 )
 
 // A Dialer makes connections that share their devices and Memory. The
@@ -75,8 +77,7 @@ func (d *Dialer) dial(ctx context.Context, address string) (c *Conn, err error) 
 
 // dialHandshake opens a handshake, whose first note will carry intro with it.
 func (n *node) dialHandshake(ctx context.Context, address string, intro note) (*handshake, error) {
-	dialer := net.Dialer{KeepAlive: -1} // the transports have their own
-	socket, err := dialer.DialContext(ctx, "tcp", address)
+	socket, err := unpaced.Dial(ctx, address)
 	if err != nil {
 		return nil, err
 	}

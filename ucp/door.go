@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gouct/gouct/internal/unpaced"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -17,7 +18,7 @@ import (
 // that one which is silent holds up no other.
 type door struct {
 	allocator
-	socket *net.TCPListener
+	socket net.Listener
 	ctx    context.Context // ends with close
 	cancel context.CancelCauseFunc
 	tasks  sync.WaitGroup
@@ -40,13 +41,11 @@ func (d *door) open(address string, config Config) error {
 	if err != nil {
 		return err
 	}
-	settings := net.ListenConfig{KeepAlive: -1} // the transports have their own
-	settings.SetMultipathTCP(false)
-	socket, err := settings.Listen(context.Background(), "tcp", strings.TrimSpace(address))
+	socket, err := unpaced.Listen(strings.TrimSpace(address))
 	if err != nil {
 		return errors.Join(err, n.release())
 	}
-	d.node, d.socket = n, socket.(*net.TCPListener)
+	d.node, d.socket = n, socket
 	d.ctx, d.cancel = context.WithCancelCause(context.Background())
 	return nil
 }
@@ -55,9 +54,9 @@ func (d *door) open(address string, config Config) error {
 func (d *door) serve(admit func(*handshake, note) error) {
 	d.tasks.Go(func() {
 		for d.ctx.Err() == nil {
-			socket, err := d.socket.AcceptTCP()
+			socket, err := d.socket.Accept()
 			if err == nil {
-				d.greet(socket, admit)
+				d.greet(socket.(*net.TCPConn), admit)
 			} else if d.ctx.Err() == nil {
 				d.node.config.Logger.Warn("ucp: accept failed", "error", err)
 				d.makeRoom(1)
