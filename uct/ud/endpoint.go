@@ -60,10 +60,15 @@ func (e *endpoint) AmShort(id uct.AmID, header uint64, payload []byte) error {
 		return ucs.ErrNoResource
 	}
 	s, size := e.session, uct.AmHeaderSize+len(payload)
-	if p := s.iface.pool.spare; p != nil && s.unhindered() && s.sentSubject == e.subject && size <= s.maxRecord() {
-		if putShort(p.buf[aloneAt:], header, payload); s.sendAlone(p, recordKind(id), size) {
+	switch p := s.iface.pool.spare; {
+	case s.sentSubject != e.subject:
+	case s.unhindered() && p != nil && size <= s.maxRecord():
+		if putShort(p.buf[bodyAt:], header, payload); s.sendAlone(p, recordKind(id), size) {
 			return nil
 		}
+	case s.iface.holds > 0 && s.ready && s.fits(size): // the end of the hold sends it
+		putShort(s.open.append(recordKind(id), size)[recordHeaderSize:], header, payload)
+		return nil
 	}
 	d, ok := s.begin(e.subject, size)
 	if !ok {

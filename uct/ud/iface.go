@@ -75,7 +75,7 @@ func newIface(d *domain, host *uct.InterfaceHost, config uct.InterfaceConfig, li
 const maxIOV = softrma.MaxIOV
 
 func (i *iface) Attributes() uct.Attributes {
-	size := i.pool.mtu - aloneAt
+	size := i.pool.mtu - bodyAt
 	attr := uct.Attributes{
 		Am:                 uct.Limits{MaxShort: size, MaxBcopy: size, MaxZcopy: size, MaxIOV: maxIOV},
 		MaxAmHeader:        min(size, 128),

@@ -89,7 +89,7 @@ func (s *session) extend(record []byte) bool {
 	return true
 }
 
-func (s *session) maxRecord() int { return s.mtu - aloneAt }
+func (s *session) maxRecord() int { return s.mtu - bodyAt }
 
 func (s *session) copyIn(kind recordKind, body []byte) {
 	for len(body) > s.maxRecord() {
@@ -108,10 +108,16 @@ func (p *packet) mark(kind recordKind, size int) []byte {
 	return record
 }
 
+// append is mark for a record that stays in p.
+func (p *packet) append(kind recordKind, size int) []byte {
+	record := p.mark(kind, size)
+	p.size += len(record)
+	return record
+}
+
 // add takes a draft's record into the queue.
 func (s *session) add(p *packet, kind recordKind, size int) {
-	p.size += len(p.mark(kind, size))
-	if p != s.open {
+	if p.append(kind, size); p != s.open {
 		s.open, s.extensible = p, nil
 		if s.enqueue(s.iface.pool.take()); s.unsent == nil {
 			s.unsent = p

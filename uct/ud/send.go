@@ -75,9 +75,9 @@ func (s *session) unhindered() bool {
 // record of size bytes in the pool's top packet. It rings the doorbell before it
 // keeps the books, and returns false if the link is full.
 func (s *session) sendAlone(p *packet, kind recordKind, size int) bool {
-	ask, data := s.congestion.wantsAck(s.unasked), p.buf[:aloneAt+size]
+	ask, data := s.congestion.wantsAck(s.unasked), p.buf[:bodyAt+size]
 	s.header(s.sent, ask).put(data)
-	putRecordHeader(data[headerSize:aloneAt], kind, size)
+	putRecordHeader(data[headerSize:bodyAt], kind, size)
 	if !s.route.Send(s.peer.qpn, data) {
 		return false
 	}

@@ -22,13 +22,13 @@ import (
 const (
 	headerSize       = 17
 	recordHeaderSize = 3
-	aloneAt          = headerSize + recordHeaderSize // where the body of a packet's first record is
+	bodyAt           = headerSize + recordHeaderSize // where the body of a packet's first record is
 	ackSize          = headerSize + 2 + window/8
 	helloSize        = headerSize + 16 + addressSize
 	statusSize       = headerSize + 9
 
 	// maxMessage is what a packet of the greatest MTU holds.
-	maxMessage = 4096 - aloneAt
+	maxMessage = 4096 - bodyAt
 	// window is how far a sender may run ahead of the cumulative ack.
 	window = 256
 )
