@@ -16,6 +16,12 @@ func (s *ucpSide) run(m *meter, n uint64) error {
 	var err error
 	m.start()
 	switch {
+	case s.plainTags() && test.shape == pingPong:
+		err = s.pingPongTags(m, n)
+	case s.plainTags() && s.role == client:
+		err = s.sendTags(m, n)
+	case s.plainTags():
+		err = s.receiveTags(m, n)
 	case test.shape == pingPong:
 		err = s.pingPong(m, n)
 	case s.role != server:
@@ -85,7 +91,7 @@ func (s *ucpSide) stream(m *meter, n uint64) error {
 }
 
 // receiveStream reads the counter for each message, as ucx_perftest's receiver
-// does, and acknowledges the last.
+// does.
 func (s *ucpSide) receiveStream(m *meter, n uint64) error {
 	for number := uint64(1); number <= n; number++ {
 		if err := s.receive(number); err != nil {
@@ -97,6 +103,11 @@ func (s *ucpSide) receiveStream(m *meter, n uint64) error {
 			}
 		}
 	}
+	return s.acknowledge(n)
+}
+
+// acknowledge ends the round once its last message has come.
+func (s *ucpSide) acknowledge(n uint64) error {
 	if err := s.awaitReceives(n); err != nil {
 		return err
 	}
@@ -129,7 +140,7 @@ func (s *ucpSide) endRound() error {
 
 // send gives an operation a place in the window only if it has to be reaped, as
 // ucx_perftest has a request only for one that did not finish at once.
-func (s *ucpSide) send(number uint64) (err error) {
+func (s *ucpSide) send(number uint64) error {
 	e := s.sends.next
 	if e.slot != nil {
 		if err := s.reapSend(e); err != nil {
@@ -137,11 +148,8 @@ func (s *ucpSide) send(number uint64) (err error) {
 		}
 	}
 	m := s.slots.of(number)
-	if s.posted = number; s.op == opTag && !s.verify { // spares the cheapest operation a call
-		err = s.ep.Send(tag, m.local, &e.Request)
-	} else {
-		err = s.post(m, number, &e.Request)
-	}
+	s.posted = number
+	err := s.post(m, number, &e.Request)
 	if s.needsReaping(e) && err == nil {
 		e.slot, s.sends.next = m, e.following
 	}
@@ -150,7 +158,7 @@ func (s *ucpSide) send(number uint64) (err error) {
 
 // receive posts the receive of a message. Only the stream's also waits for it.
 func (s *ucpSide) receive(number uint64) error {
-	switch s.op {
+	switch s.params.Test.op {
 	case opStream:
 		return s.read(number)
 	case opAm:
@@ -174,7 +182,7 @@ func (s *ucpSide) receive(number uint64) error {
 
 // receiveNow is receive, and waits for the message.
 func (s *ucpSide) receiveNow(number uint64) error {
-	switch s.op {
+	switch s.params.Test.op {
 	case opPut:
 		return s.awaitWrite(number)
 	case opStream:
@@ -232,7 +240,7 @@ func (s *ucpSide) read(number uint64) error {
 
 // needsReaping spares a plain run the call for a request that has succeeded.
 func (s *ucpSide) needsReaping(e *windowEntry) bool {
-	return e.Pending() || e.Err() != nil || s.verify
+	return e.Pending() || e.Err() != nil || s.params.Verify
 }
 
 // drain reaps the entries that are in use, oldest first.

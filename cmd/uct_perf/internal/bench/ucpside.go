@@ -15,8 +15,6 @@ type ucpSide struct {
 	post            func(m *slot, number uint64, r *core.Request) error
 	sends, receives window
 	mask            uint64
-	op              operation // the test's
-	verify          bool
 
 	worker *core.Worker
 	// ep sends and incoming receives. They differ only in loopback.
@@ -48,7 +46,7 @@ func newWindow(size int) window {
 // openUCP opens the transport, and settles p's device.
 func openUCP(ctx context.Context, transport uct.Transport, p *Params, r role) (_ side, err error) {
 	p.Layout = Auto
-	s := &ucpSide{mask: ^uint64(0), op: p.Test.op, verify: p.Verify, sends: newWindow(p.Window()), receives: newWindow(p.Window())}
+	s := &ucpSide{mask: ^uint64(0), sends: newWindow(p.Window()), receives: newWindow(p.Window())}
 	if p.Wildcard {
 		s.mask = 0
 	}
