@@ -33,20 +33,18 @@ func (q *queue[T]) push(e *Entry[T], tag, mask uint64) {
 		panic(queuedTwice)
 	}
 	e.tag, e.mask = tag&mask, mask
+	link := &q.first
 	if q.last != nil {
-		q.last.next = e
-	} else {
-		q.first = e
+		link = &q.last.next
 	}
-	q.last = e
+	*link, q.last = e, e
 }
 
 // pop removes e, which is first in line.
 func (q *queue[T]) pop(e *Entry[T]) {
-	if q.first = e.next; e.next == nil {
+	if q.first, e.next = e.next, nil; q.first == nil {
 		q.last = nil
 	}
-	e.next = nil
 }
 
 func (q *queue[T]) find(tag uint64) (oldest *Entry[T]) {

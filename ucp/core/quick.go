@@ -52,16 +52,16 @@ func (ch *channel) send(tag uint64, buf []byte, r *Request) error {
 // wholeID returns the kind of the channel's whole messages.
 func (ch *channel) wholeID() uct.AmID { return idTagged + uct.AmID(ch.number) }
 
-// direct returns the endpoint of a message that needs no general code, or nil.
-func (w *Worker) direct(data []byte, words int) *Endpoint {
-	if len(data) < (1+words)*wordSize {
-		return nil
+// direct returns the endpoint and the inbox of a message with so many words. The
+// inbox is nil if the message needs the general code.
+func (w *Worker) direct(data []byte, words int) (*Endpoint, *Inbox) {
+	if len(data) >= (1+words)*wordSize {
+		token := binary.LittleEndian.Uint64(data)
+		if s := w.tokens.slot(token); s.token == token {
+			return s.ep, s.direct
+		}
 	}
-	token := binary.LittleEndian.Uint64(data)
-	if s := w.tokens.slot(token); s.token == token {
-		return s.direct
-	}
-	return nil
+	return nil, nil
 }
 
 // handler returns the uct handler of one kind of message. It stays out of line: in
@@ -72,12 +72,12 @@ func (w *Worker) handler(id uct.AmID) uct.Handler {
 	switch id {
 	case idTagged:
 		return func(m uct.Message) {
-			ep := w.direct(m.Data, 1)
-			if ep == nil {
+			ep, inbox := w.direct(m.Data, 1)
+			if inbox == nil {
 				w.dispatch(idTagged, m)
 				return
 			}
-			ch, matcher := &ep.tags, &ep.tags.inbox.matcher
+			ch, matcher := &ep.tags, &inbox.matcher
 			tag, data := splitWhole(m.Data)
 			e := matcher.MatchNext(tag)
 			if e == nil {
@@ -102,7 +102,7 @@ func (w *Worker) handler(id uct.AmID) uct.Handler {
 		}
 	case idActive:
 		return func(m uct.Message) {
-			if ep := w.direct(m.Data, 1); ep != nil {
+			if ep, inbox := w.direct(m.Data, 1); inbox != nil {
 				ep.active.arriveWhole(splitWhole(m.Data))
 			} else {
 				w.dispatch(idActive, m)
@@ -110,7 +110,7 @@ func (w *Worker) handler(id uct.AmID) uct.Handler {
 		}
 	case idStream:
 		return func(m uct.Message) {
-			if ep := w.direct(m.Data, 0); ep == nil {
+			if ep, inbox := w.direct(m.Data, 0); inbox == nil {
 				w.dispatch(idStream, m)
 			} else if ep.stream.arrive(m.Data[wordSize:]) {
 				m.Enough()

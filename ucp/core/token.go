@@ -14,10 +14,11 @@ type tokenTable struct {
 }
 
 type tokenSlot struct {
-	token  uint64
-	ep     *Endpoint
-	direct *Endpoint // ep, while its messages can skip Worker.dispatch
-	_      uint64    // for a size that a shift multiplies by
+	token uint64
+	ep    *Endpoint
+	// While ep's messages can skip Worker.dispatch, this is its inbox.
+	direct *Inbox
+	_      uint64 // for a size that a shift multiplies by
 }
 
 func newTokenTable() tokenTable { return tokenTable{slots: make([]tokenSlot, 4)} }
@@ -34,7 +35,7 @@ func (t *tokenTable) find(token uint64) *Endpoint {
 func (t *tokenTable) setDirect(ep *Endpoint, direct bool) {
 	if s := t.slot(ep.token); s.ep == ep {
 		if s.direct = nil; direct {
-			s.direct = ep
+			s.direct = ep.tags.inbox
 		}
 	}
 }
