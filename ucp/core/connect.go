@@ -24,7 +24,7 @@ const (
 	// minPacket leaves room for the longest control message.
 	minPacket = 512
 	// maxPacket keeps a fragment in the cache between its two copies.
-	maxPacket = 64 << 10
+	maxPacket = 256 << 10
 	// maxEager is the longest message that may be copied twice at the receiver.
 	maxEager = 256 << 10
 	// maxWhole is the longest message for which a rendezvous never pays.
