@@ -29,7 +29,7 @@ type Conn struct {
 	gone             chan struct{} // closed once Close has finished
 }
 
-// newConn returns an unconnected Conn, which is a user of the node.
+// newConn returns an unconnected Conn, on the shard that seat gives it.
 func (n *node) newConn(spread bool) (*Conn, error) {
 	s, err := n.seat(spread)
 	if err != nil {

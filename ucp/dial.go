@@ -75,7 +75,7 @@ func (d *Dialer) dial(ctx context.Context, address string) (c *Conn, err error) 
 	return h.propose(nil)
 }
 
-// dialHandshake opens a handshake, whose first note will carry intro with it.
+// dialHandshake opens a handshake, with intro queued.
 func (n *node) dialHandshake(ctx context.Context, address string, intro note) (*handshake, error) {
 	socket, err := unpaced.Dial(ctx, address)
 	if err != nil {

@@ -150,28 +150,28 @@ func (h *handshake) propose(c *Conn) (*Conn, error) {
 	return nil, fmt.Errorf("%w: no transport works: %s", ucs.ErrUnreachable, h.path.reasons())
 }
 
-// consider is the listener's side. It stops short of the last word, which the
-// function that it returns says before it puts the connection to use.
-func (h *handshake) consider(c *Conn) (conclude func() (*Conn, error), err error) {
+// consider is the listener's side. It returns the proposal that works, for agree.
+func (h *handshake) consider(c *Conn) (note, error) {
 	h.conn, h.borrowed = c, c != nil
 	for range maxRounds {
 		proposal, rejection, err := h.considerOne()
-		switch {
-		case err != nil && len(h.path.Rejected) > 0:
-			return nil, fmt.Errorf("%w (%s)", err, h.path.reasons())
-		case err != nil:
-			return nil, err
-		case rejection == nil:
-			return func() (*Conn, error) {
-				if err := h.flush(); err != nil {
-					return nil, err
-				}
-				return h.commit(proposal.name, proposal.offer)
-			}, nil
+		if err != nil && len(h.path.Rejected) > 0 {
+			err = fmt.Errorf("%w (%s)", err, h.path.reasons())
+		}
+		if err != nil || rejection == nil {
+			return proposal, err
 		}
 		h.path.Rejected = append(h.path.Rejected, Rejection{proposal.name, rejection})
 	}
-	return nil, errNotUCP
+	return note{}, errNotUCP
+}
+
+// agree says the last word, and puts the connection to use.
+func (h *handshake) agree(proposal note) (*Conn, error) {
+	if err := h.flush(); err != nil {
+		return nil, err
+	}
+	return h.commit(proposal.name, proposal.offer)
 }
 
 func (h *handshake) considerOne() (proposal note, rejection, err error) {
@@ -269,7 +269,7 @@ func (h *handshake) tryAndReport(peerOffer []byte, lastWord bool) (rejection, er
 	if errors.Is(rejection, ucs.ErrPeerFailed) && report.err() != nil {
 		rejection = fmt.Errorf("%w; %w", rejection, report.err()) // which may be the cause
 	}
-	return cmp.Or(rejection, report.err()), cmp.Or(unsent, unheard)
+	return cmp.Or(rejection, report.err()), cmp.Or(unheard, unsent)
 }
 
 // commit puts the round's link to use, and gives its Conn away.

@@ -13,7 +13,7 @@ type keeper struct {
 	ticking     bool
 	trusting    bool // it has been nudged, or callers come back often
 	waits       int  // since the last tick
-	doubts      int  // ticks for which callers are not trusted, since they left a waiter stranded
+	doubts      int  // ticks for which callers are not trusted, since they left somebody stranded
 }
 
 const (
@@ -25,9 +25,7 @@ const (
 )
 
 // urgent reports whether anybody would notice a tick without progress.
-func (s *shard) urgent() bool {
-	return s.parked > 0 || s.node.services.Load() > 0
-}
+func (s *shard) urgent() bool { return s.parked > 0 || s.node.services.Load() > 0 }
 
 func (s *shard) callKeeper() {
 	k := &s.keeper

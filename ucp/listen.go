@@ -46,7 +46,7 @@ func (l *Listener) admit(h *handshake, intro note) error {
 	if intro.name != "" {
 		return h.refuse(errNotAMesh)
 	}
-	conclude, err := h.consider(nil)
+	proposal, err := h.consider(nil)
 	if err != nil {
 		return err
 	}
@@ -57,7 +57,7 @@ func (l *Listener) admit(h *handshake, intro note) error {
 	if len(l.backlog) == maxBacklog {
 		return h.refuse(errBacklogFull)
 	}
-	c, err := conclude()
+	c, err := h.agree(proposal)
 	if err == nil {
 		l.backlog <- c
 	}

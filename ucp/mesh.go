@@ -165,9 +165,9 @@ func (p *meshPeer) welcome(h *handshake) error {
 	if err := h.send(note{}); err != nil {
 		return err
 	}
-	conclude, err := h.consider(p.conn)
+	proposal, err := h.consider(p.conn)
 	if err == nil {
-		_, err = conclude()
+		_, err = h.agree(proposal)
 	}
 	return err
 }

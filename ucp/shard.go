@@ -114,6 +114,7 @@ func (s *shard) helpSiblings() {
 	}
 }
 
+// unload notes a poll of the worker, and sets the count of calls anew.
 func (s *shard) unload(calls int) {
 	if s.calls >= ladenCalls {
 		s.laden.Store(false)
