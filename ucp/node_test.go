@@ -66,5 +66,7 @@ func TestConnectionsOnSeveralWorkersShareMemoryAndKeys(t *testing.T) {
 		cancel()
 		require.ErrorIs(t, <-sent, context.Canceled)
 		require.NoError(t, errors.Join(early.Close(), early.Close()))
+		_, err = servers[2].Share(ctx, early)
+		require.ErrorIs(t, err, ucs.ErrClosed)
 	})
 }

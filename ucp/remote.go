@@ -30,6 +30,9 @@ func (c *Conn) Share(ctx context.Context, m *Memory) ([]byte, error) {
 	if m == nil || m.node != c.node {
 		return nil, fmt.Errorf("%w: the memory is not from this connection's Listener, Dialer or Mesh", ucs.ErrInvalid)
 	}
+	if m.closed.Load() {
+		return nil, fmt.Errorf("memory: %w", ucs.ErrClosed)
+	}
 	w := c.begin()
 	defer c.end(w)
 	if err := c.awaitConnected(ctx, w); err != nil {

@@ -112,8 +112,8 @@ func (m *Memory) newView(w *Worker) *Memory {
 	return view
 }
 
-// In returns the memory as the endpoints of a fork take it, or m itself if w is not
-// of the same family.
+// In returns the memory as Share takes it on w, which is a fork of m's worker or its
+// parent. For any other worker it returns m.
 func (m *Memory) In(w *Worker) *Memory {
 	for _, view := range m.views {
 		if view.w == w {
