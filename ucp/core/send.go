@@ -1,9 +1,6 @@
 package core
 
-import (
-	"github.com/gouct/gouct/ucs"
-	"github.com/gouct/gouct/uct"
-)
+import "github.com/gouct/gouct/ucs"
 
 // Send sends buf under a tag. r ends when buf may be reused, which for more than
 // 8 KiB, or a quarter of the peer's window, may be only after it is received.
@@ -60,13 +57,10 @@ func (ch *channel) enqueue(k kind, tag uint64, buf []byte, r *Request) error {
 }
 
 func (ch *channel) sendWhole(tag uint64, buf []byte) (err error) {
-	switch ep := ch.ep; {
-	case len(buf) < ch.quick:
-		err = ep.main.link.AmShort2(ch.wholeID(), uct.Words{First: ep.peerToken, Second: tag}, buf)
-	case ch.byDevice():
-		err = ep.sendEagerByDevice(tag, 0, buf)
-	default:
-		err = ep.main.send(ch.wholeID(), buf, tag)
+	if ch.byDevice() {
+		err = ch.ep.sendEagerByDevice(tag, 0, buf)
+	} else {
+		err = ch.ep.main.send(ch.wholeID(), buf, tag)
 	}
 	if err == nil {
 		ch.charge(len(buf), len(buf))

@@ -71,7 +71,7 @@ func (ep *Endpoint) CloseWrite(r *Request) error {
 }
 
 func (s *streamChannel) sendBytes(data []byte) error {
-	err := s.ep.main.sendBare(idStream, data)
+	err := s.ep.main.send(idStream, data)
 	if err == nil {
 		s.wrote(len(data))
 	}

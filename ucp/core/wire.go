@@ -52,7 +52,12 @@ func (l *lane) send(id uct.AmID, data []byte, words ...uint64) error {
 func (l *lane) sendAm(id uct.AmID, data []byte, words []uint64) error {
 	ep := l.ep
 	size := (1+len(words))*wordSize + len(data)
-	if size <= ep.shortData+2*wordSize {
+	switch short := size <= ep.transport.Am.MaxShort; {
+	case short && len(words) == 0:
+		return l.link.AmShort(id, ep.peerToken, data)
+	case short && len(words) == 1:
+		return l.link.AmShort2(id, uct.Words{First: ep.peerToken, Second: words[0]}, data)
+	case short && size <= maxShort:
 		return l.link.AmShort(id, ep.peerToken, ep.w.scratch[:pack(ep.w.scratch[:], words, data)])
 	}
 	_, err := l.link.AmBcopy(id, size, func(dst []byte) int {
@@ -60,14 +65,6 @@ func (l *lane) sendAm(id uct.AmID, data []byte, words []uint64) error {
 		return wordSize + pack(dst[wordSize:], words, data)
 	})
 	return err
-}
-
-// sendBare is send for a message with no words, which needs no joining.
-func (l *lane) sendBare(id uct.AmID, data []byte) error {
-	if wordSize+len(data) <= l.ep.transport.Am.MaxShort && l.ring == nil {
-		return l.link.AmShort(id, l.ep.peerToken, data)
-	}
-	return l.send(id, data)
 }
 
 func pack(dst []byte, words []uint64, data []byte) int {
