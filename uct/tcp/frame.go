@@ -23,7 +23,7 @@ const (
 	frameHeaderSize = 4
 	goodbyeSize     = 8
 
-	// maxCopy limits short and bcopy operations.
+	// maxCopy limits short and bcopy puts.
 	maxCopy = 64 << 10
 	// maxMessage limits an active message, which arrives in one piece.
 	maxMessage = 256 << 10

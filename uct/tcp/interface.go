@@ -53,7 +53,7 @@ func (d *domain) OpenInterface(host *uct.InterfaceHost, config uct.InterfaceConf
 
 func (i *iface) Attributes() uct.Attributes {
 	attr := uct.Attributes{
-		Am:                 uct.Limits{MaxShort: maxCopy, MaxBcopy: maxCopy, MaxZcopy: maxMessage, MaxIOV: softrma.MaxIOV},
+		Am:                 uct.Limits{MaxShort: maxMessage, MaxBcopy: maxMessage, MaxZcopy: maxMessage, MaxIOV: softrma.MaxIOV},
 		MaxAmHeader:        1 << 10,
 		ConnectToInterface: true,
 		PeerTimeout:        i.board.keepalive.peerTimeout(),

@@ -34,7 +34,9 @@ func (s *stream) receive() (events int) {
 		} else if n == 0 {
 			break
 		}
-		s.iface.parse()
+		if s.iface.parse(); s.iface.host.Enough() {
+			more = false // the rest is better left in the socket
+		}
 	}
 	return events
 }

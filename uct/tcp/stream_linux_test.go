@@ -245,6 +245,27 @@ func TestFavouriteStreamShutsOutNothing(t *testing.T) {
 	requireDelivers(t, other, a, b)
 }
 
+func TestEnoughEndsAStreamsTurn(t *testing.T) {
+	a, b, ab, _ := connected(t, -1)
+	got := 0
+	require.NoError(t, b.SetHandler(1, func(m uct.Message) { got++; m.Enough() }))
+	// After a large put each read is short, so the socket need not hold much.
+	data := noise(bulkyBytes)
+	require.NoError(t, ab.PutZcopy(data, a.register(data), b.share(make([]byte, len(data)), a), 0, nil))
+	until(t, func() bool { return b.driver().latest.bulky && b.driver().latest.link.Rest() == 0 }, a, b)
+	const count, size = 20, bulkyRead - frameHeaderSize
+	for range count {
+		require.NoError(t, sendBytes(ab, data[:size]))
+	}
+	until(t, func() bool {
+		n, err := unix.IoctlGetInt(int(b.driver().latest.sock), unix.SIOCINQ)
+		return err != nil || n == count*bulkyRead
+	}, a)
+	b.Worker().Progress()
+	require.Equal(t, 1, got)
+	until(t, func() bool { return got == count }, b)
+}
+
 func TestPanickingHandlerLosesNoOtherMessage(t *testing.T) {
 	a, b, ab, _ := connected(t, -1)
 	require.NoError(t, b.SetHandler(2, func(uct.Message) { panic("handler") }))
