@@ -87,22 +87,24 @@ func (h *EndpointHost) CountAll(op Op, calls, bytes int) {
 	h.counters.Ops[op].Bytes += uint64(bytes)
 }
 
+// Accepts reports whether key is an open one of this endpoint's peer.
+func (h *EndpointHost) Accepts(key *RemoteKey) bool { return key != nil && key.peer == h.peer }
+
 // CanPut reports whether key lets this endpoint write n bytes, at least one, at
 // offset.
 func (h *EndpointHost) CanPut(key *RemoteKey, offset uint64, n int) bool {
-	return key != nil && key.peer == h.peer && int64(offset) >= 0 && offset+uint64(n) <= key.writable
+	return h.Accepts(key) && key.CanPut(offset, n)
 }
 
 // CanGet is CanPut for reading.
 func (h *EndpointHost) CanGet(key *RemoteKey, offset uint64, n int) bool {
-	return key != nil && key.peer == h.peer && int64(offset) >= 0 && offset+uint64(n) <= key.readable
+	return h.Accepts(key) && key.CanGet(offset, n)
 }
 
 // CanAtomic reports whether key lets this endpoint run an atomic on the word of
 // size 4 or 8 at offset.
 func (h *EndpointHost) CanAtomic(key *RemoteKey, offset uint64, size int) bool {
-	return key != nil && key.peer == h.peer && int64(offset) >= 0 && offset+uint64(size) <= key.atomic &&
-		(key.skew+offset)&uint64(size-1) == 0
+	return h.Accepts(key) && key.CanAtomic(offset, size)
 }
 
 // CanSend reports whether buf lies in region, an open one of this endpoint's

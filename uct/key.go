@@ -81,6 +81,24 @@ func (k *RemoteKey) Owner() uint64 { return k.owner }
 // Binding returns what the driver's UnpackKey returned. It is for drivers.
 func (k *RemoteKey) Binding() *Binding { return &k.binding }
 
+// CanPut, CanGet and CanAtomic are EndpointHost's, for a driver that has found the key
+// to be its peer's before. They refuse all once it is closed.
+
+// CanPut reports whether the key allows writing n bytes, at least one, at offset.
+func (k *RemoteKey) CanPut(offset uint64, n int) bool {
+	return int64(offset) >= 0 && offset+uint64(n) <= k.writable
+}
+
+// CanGet is CanPut for reading.
+func (k *RemoteKey) CanGet(offset uint64, n int) bool {
+	return int64(offset) >= 0 && offset+uint64(n) <= k.readable
+}
+
+// CanAtomic reports whether the key allows an atomic on the word of size 4 or 8 at offset.
+func (k *RemoteKey) CanAtomic(offset uint64, size int) bool {
+	return int64(offset) >= 0 && offset+uint64(size) <= k.atomic && (k.skew+offset)&uint64(size-1) == 0
+}
+
 // Close releases the key. Operations that were accepted go on. Closing twice
 // does nothing.
 func (k *RemoteKey) Close() error {
@@ -93,7 +111,7 @@ func (k *RemoteKey) release() error {
 	if k.peer == 0 {
 		return nil
 	}
-	k.peer = 0
+	k.peer, k.readable, k.writable, k.atomic = 0, 0, 0, 0
 	if k.binding.Handle == nil {
 		return nil
 	}

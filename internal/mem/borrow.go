@@ -23,12 +23,12 @@ func Borrow[E any](s []E) []E {
 	return *(*[]E)(unsafe.Pointer(&sliceWords{uintptr(unsafe.Pointer(unsafe.SliceData(s))), len(s), len(s)}))
 }
 
-// BorrowBytes is Borrow for bytes. Not being generic, it is cheap enough to
-// leave its callers within the inliner's budget.
+// BorrowBytes is Borrow for bytes, in registers and within the inliner's budget. Escape
+// analysis loses the address where it becomes a uint64.
 //
 //go:nocheckptr
 func BorrowBytes(b []byte) []byte {
-	return *(*[]byte)(unsafe.Pointer(&sliceWords{uintptr(unsafe.Pointer(unsafe.SliceData(b))), len(b), len(b)}))
+	return unsafe.Slice((*byte)(unsafe.Pointer(uintptr(unsafe.Pointer(nil))+uintptr(uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b))))))), len(b))
 }
 
 // BorrowFunc returns f, hidden from escape analysis.

@@ -16,6 +16,13 @@ func At(addr uint64, n int) []byte {
 	return unsafe.Slice(*(**byte)(unsafe.Pointer(&addr)), n)
 }
 
+// Within is b[offset:][:n] without the checks, for mapped memory.
+//
+//go:nocheckptr
+func Within(b []byte, offset uint64, n int) []byte {
+	return (*[1 << 46]byte)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(b)), offset))[:n:n]
+}
+
 // Uint32 views the first four bytes of b as a word, for atomic access. The
 // caller aligns b.
 func Uint32(b []byte) *uint32 { return (*uint32)(unsafe.Pointer((*[4]byte)(b))) }

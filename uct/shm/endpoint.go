@@ -17,6 +17,7 @@ import (
 type endpoint struct {
 	channel
 	host    *uct.EndpointHost
+	last    lastAccess
 	id      uint64
 	pid     int      // the peer's, in this namespace, or zero
 	inbound *channel // from the peer's endpoint
@@ -26,7 +27,7 @@ type endpoint struct {
 
 func (i *iface) NewEndpoint(host *uct.EndpointHost) (uct.EndpointDriver, error) {
 	i.lastEndpoint++
-	ep := &endpoint{host: host, id: i.lastEndpoint}
+	ep := &endpoint{host: host, last: noAccess, id: i.lastEndpoint}
 	ep.iface, ep.endpoint = i, ep
 	i.endpoints[ep.id] = ep
 	return ep, nil
@@ -111,6 +112,7 @@ func gather(dst []byte, iov []uct.IOV) (n int) {
 func (ep *endpoint) Fence() {
 	fullBarrier()
 	ep.link.FenceAll()
+	ep.last = noAccess
 	_ = ep.posted(nil)
 }
 

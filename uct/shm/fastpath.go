@@ -3,11 +3,7 @@
 package shm
 
 import (
-	"sync/atomic"
-
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/softrma"
-	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
 
@@ -91,124 +87,6 @@ func (f *fastPath) AmBcopy(id uct.AmID, size int, pack uct.Packer) (int, error) 
 		f.signal()
 	}
 	return n, nil
-}
-
-func (f *fastPath) PutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
-	if uint(len(data)-1) < maxMessage-softrma.PutOverhead && f.host.CanPut(key, offset, len(data)) && !f.link.Fenced() {
-		if m := f.peer.recentFor(key); m.serves(key) {
-			f.host.Count(uct.OpPutShort, len(data))
-			if dst := m.bytes[offset : offset+uint64(len(data))]; len(data) == wordSize {
-				*(*[wordSize]byte)(dst) = [wordSize]byte(data)
-			} else {
-				mem.Copy(dst, data)
-			}
-			return nil
-		}
-	}
-	return f.host.General().PutShort(data, key, offset)
-}
-
-func (f *fastPath) PutZcopy(buf []byte, from *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	if len(buf) > 0 && f.host.CanSend(buf, from) && f.host.CanPut(key, offset, len(buf)) && !f.link.Fenced() {
-		if m := f.peer.recentFor(key); m.serves(key) {
-			f.host.Count(uct.OpPutZcopy, len(buf))
-			f.host.Finished(comp)
-			mem.Copy(m.bytes[offset:], buf)
-			return nil
-		}
-	}
-	return f.host.General().PutZcopy(buf, from, key, offset, comp)
-}
-
-func (f *fastPath) GetBcopy(dst []byte, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	if len(dst) > 0 && f.host.CanGet(key, offset, len(dst)) && !f.link.Fenced() {
-		if m := f.peer.recentFor(key); m.serves(key) {
-			if mem.Copy(dst, m.bytes[offset:offset+uint64(len(dst))]); m.open() {
-				f.host.Count(uct.OpGetBcopy, len(dst))
-				f.host.Finished(comp)
-				return nil
-			}
-		}
-	}
-	return f.host.General().GetBcopy(dst, key, offset, comp)
-}
-
-func (f *fastPath) GetZcopy(buf []byte, to *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	if len(buf) > 0 && f.host.CanReceive(buf, to) && f.host.CanGet(key, offset, len(buf)) && !f.link.Fenced() {
-		if m := f.peer.recentFor(key); m.serves(key) {
-			if mem.Copy(buf, m.bytes[offset:offset+uint64(len(buf))]); m.open() {
-				f.host.Count(uct.OpGetZcopy, len(buf))
-				f.host.Finished(comp)
-				return nil
-			}
-		}
-	}
-	return f.host.General().GetZcopy(buf, to, key, offset, comp)
-}
-
-func (f *fastPath) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64) error {
-	if op == uct.AtomicAdd && offset%wordSize == 0 && f.host.CanAtomic(key, offset, wordSize) && !f.link.Fenced() {
-		if m := f.peer.recentFor(key); m.serves(key) {
-			f.host.Count(uct.OpAtomicPost, wordSize)
-			atomic.AddUint64(mem.Uint64(m.bytes[offset:offset+wordSize]), value)
-			return nil
-		}
-	}
-	return f.host.General().AtomicPost64(op, value, key, offset)
-}
-
-func (f *fastPath) AtomicFetch64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {
-	if (op == uct.AtomicAdd || op == uct.AtomicSwap) && result != nil &&
-		offset%wordSize == 0 && f.host.CanAtomic(key, offset, wordSize) && !f.link.Fenced() {
-		if m := f.peer.recentFor(key); m.serves(key) {
-			if word := mem.Uint64(m.bytes[offset : offset+wordSize]); op == uct.AtomicAdd {
-				*result = atomic.AddUint64(word, value) - value
-			} else {
-				*result = atomic.SwapUint64(word, value)
-			}
-			if m.open() {
-				f.host.Count(uct.OpAtomicFetch, wordSize)
-				f.host.Finished(comp)
-				return nil
-			}
-		}
-	}
-	return f.host.General().AtomicFetch64(op, value, key, offset, result, comp)
-}
-
-func (f *fastPath) Atomic32(op uct.AtomicOp, value, compare uint32, key *uct.RemoteKey, offset uint64, result *uint32, comp *ucs.Completion) error {
-	const size = 4
-	if op < uct.NumAtomicOps && offset%size == 0 && f.host.CanAtomic(key, offset, size) && !f.link.Fenced() {
-		if m := f.peer.recentFor(key); m.serves(key) {
-			if old := softrma.Apply32(op, mem.Uint32(m.bytes[offset:offset+size]), value, compare); m.open() {
-				return applied(f.host, old, size, result, comp)
-			}
-		}
-	}
-	return f.host.General().Atomic32(op, value, compare, key, offset, result, comp)
-}
-
-func (f *fastPath) Atomic64(op uct.AtomicOp, value, compare uint64, key *uct.RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {
-	const size = 8
-	if op < uct.NumAtomicOps && offset%size == 0 && f.host.CanAtomic(key, offset, size) && !f.link.Fenced() {
-		if m := f.peer.recentFor(key); m.serves(key) {
-			if old := softrma.Apply64(op, mem.Uint64(m.bytes[offset:offset+size]), value, compare); m.open() {
-				return applied(f.host, old, size, result, comp)
-			}
-		}
-	}
-	return f.host.General().Atomic64(op, value, compare, key, offset, result, comp)
-}
-
-func applied[W uint32 | uint64](host *uct.EndpointHost, old W, size int, result *W, comp *ucs.Completion) error {
-	if result == nil {
-		host.Count(uct.OpAtomicPost, size)
-		return nil
-	}
-	*result = old
-	host.Count(uct.OpAtomicFetch, size)
-	host.Finished(comp)
-	return nil
 }
 
 func (f *fastPath) PostBatch(ops []uct.BatchOp) (int, error) { return f.host.General().PostBatch(ops) }

@@ -126,6 +126,31 @@ func TestClosedRegionsAreRefusedAndUnmapped(t *testing.T) {
 	p.Works(other)
 }
 
+func TestKeyThatWasJustUsedIsStillChecked(t *testing.T) {
+	p := ucttest.NewPair(t, inProcess(Transport{}))
+	w, slice := p.Expose(ucttest.Allocated, 100, uct.RemoteAll), p.Expose(ucttest.GoSlice, 8, uct.RemoteAll)
+	put := func() error { return p.Endpoint.PutShort(w.Want[:8], w.Key, 0) }
+	use := func() {
+		p.Post(put)
+		require.NoError(t, put())
+		require.Same(t, w.Key, driverOf(p.Endpoint).last.key)
+	}
+	use()
+	require.ErrorIs(t, p.Endpoint.PutShort(make([]byte, 8), w.Key, 93), ucs.ErrRemoteAccess)
+
+	p.Peer.Pause()
+	require.NoError(t, p.Endpoint.PutShort(slice.Want, slice.Key, 0))
+	use()
+	require.NoError(t, p.Endpoint.Fence())
+	require.ErrorIs(t, put(), ucs.ErrNoResource, "it would overtake the put in the ring")
+	p.Peer.Resume()
+
+	use()
+	require.NoError(t, w.Key.Close())
+	require.ErrorIs(t, p.Endpoint.PutShort(make([]byte, 8), w.Key, 0), ucs.ErrClosed)
+	w.Check()
+}
+
 // A get that overlaps the closing of its region has the old bytes, or fails.
 func TestGetNeverReturnsTheZerosOfAClosedRegion(t *testing.T) {
 	p := ucttest.NewPair(t, inProcess(Transport{}))

@@ -37,8 +37,8 @@ type mapping struct {
 	bytes  []byte  // nil if the region could not be mapped
 }
 
-// noMapping matches no key.
-var noMapping mapping
+// noMapping is never open.
+var noMapping = mapping{digest: 2, entry: new(uint64)}
 
 // serves reports whether m is key's region, and open.
 func (m *mapping) serves(key *uct.RemoteKey) bool {

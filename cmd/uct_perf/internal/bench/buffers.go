@@ -49,6 +49,9 @@ type slot struct {
 	arrived bool
 }
 
+// header returns that of the short message with the given number.
+func (s *slot) header(number uint64) uint64 { return s.word | number&0xff }
+
 // A slotRing is a power of two long.
 type slotRing []slot
 

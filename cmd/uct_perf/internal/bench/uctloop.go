@@ -101,15 +101,27 @@ func (s *uctSide) stream(m *meter, n uint64) error {
 		s.ahead = uint64(s.params.AmWindow)
 	}
 	// The loop's state is in s, since the compiler would save and restore it around each call.
-	for s.posted < n {
+	for first := &s.slots[0]; s.posted < n; {
 		if s.posted >= s.arrived+s.ahead || s.comp.Pending() >= s.outstanding {
 			if err := s.poll(); err != nil {
 				return err
 			}
 			continue
 		}
-		s.posted++
-		if err := s.post(s.slots.of(s.posted), s.posted); err != nil {
+		slot := first
+		if s.posted++; len(s.slots) > 1 {
+			slot = s.slots.of(s.posted)
+		}
+		var err error
+		switch s.inline {
+		case amShort:
+			err = s.ep.AmShort(dataID, slot.header(s.posted), slot.payload)
+		case putShort:
+			err = s.ep.PutShort(slot.local, s.key, slot.offset)
+		default:
+			err = s.post(slot, s.posted)
+		}
+		if err != nil {
 			if err := s.resend(s.posted, err); err != nil {
 				return err
 			}

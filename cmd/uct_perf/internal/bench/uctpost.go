@@ -53,6 +53,15 @@ func checkLayout(p *Params, layout Layout, attr uct.Attributes) error {
 	return nil
 }
 
+// An inlinePost is a call so short that a stream would show the closure around it.
+// ucx_perftest has a loop compiled for each call.
+type inlinePost uint8
+
+const (
+	amShort inlinePost = iota + 1
+	putShort
+)
+
 // poster returns the function that posts one operation of the test. Everything
 // that does not change between operations is decided here, off the clock.
 func (s *uctSide) poster(key *uct.RemoteKey) func(*slot, uint64) error {
@@ -109,7 +118,8 @@ func (s *uctSide) amPoster(comp *ucs.Completion) func(*slot, uint64) error {
 		for i := range s.slots {
 			s.slots[i].payload = s.slots[i].local[uct.AmHeaderSize:]
 		}
-		return func(m *slot, number uint64) error { return ep.AmShort(dataID, m.word|number&0xff, m.payload) }
+		s.inline = amShort
+		return func(m *slot, number uint64) error { return ep.AmShort(dataID, m.header(number), m.payload) }
 	case ShortIOV:
 		return func(m *slot, number uint64) error {
 			m.local[0] = byte(number)
@@ -133,6 +143,7 @@ func (s *uctSide) putPoster(key *uct.RemoteKey, comp *ucs.Completion) func(*slot
 	ep, region := s.ep, s.source
 	switch {
 	case s.params.Layout == Short:
+		s.inline = putShort
 		return func(m *slot, _ uint64) error { return ep.PutShort(m.local, key, m.offset) }
 	case s.params.Layout == Bcopy:
 		return func(m *slot, _ uint64) error {
@@ -150,6 +161,9 @@ func (s *uctSide) getPoster(key *uct.RemoteKey, comp *ucs.Completion) func(*slot
 	ep := s.ep
 	if s.params.Layout == Bcopy {
 		return func(m *slot, _ uint64) error { return ep.GetBcopy(m.local, key, m.offset, comp) }
+	}
+	if region := s.source; len(s.params.Sizes) == 1 {
+		return func(m *slot, _ uint64) error { return ep.GetZcopy(m.local, region, key, m.offset, comp) }
 	}
 	s.describePieces(0)
 	return func(m *slot, _ uint64) error { return ep.GetZcopyV(m.iov, key, m.offset, comp) }

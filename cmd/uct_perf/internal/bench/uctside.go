@@ -19,8 +19,10 @@ const (
 // uctSide is one side of a test of package uct.
 type uctSide struct {
 	spinner
-	post func(s *slot, number uint64) error
-	comp ucs.Completion
+	post   func(s *slot, number uint64) error
+	inline inlinePost // what post does, if a stream does that itself
+	key    *uct.RemoteKey
+	comp   ucs.Completion
 	// How many operations of a stream may be unfinished, and unacknowledged.
 	outstanding int
 	ahead       uint64
@@ -120,7 +122,7 @@ func (s *uctSide) aim(packed []byte) (err error) {
 			return err
 		}
 	}
-	s.post = s.poster(key)
+	s.post, s.key = s.poster(key), key
 	return nil
 }
 

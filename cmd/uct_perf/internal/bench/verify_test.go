@@ -50,6 +50,7 @@ type faultySide struct {
 func (s faultySide) aim(key []byte) error {
 	err := s.uctSide.aim(key)
 	post := s.post
+	s.inline = 0
 	s.post = func(m *slot, number uint64) error {
 		if number != s.victim {
 			return post(m, number)
