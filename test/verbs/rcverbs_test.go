@@ -3,6 +3,7 @@
 package verbs
 
 import (
+	"encoding/binary"
 	"errors"
 	"testing"
 	"time"
@@ -42,6 +43,7 @@ func testRCVerbs(t *testing.T) {
 		testCutWireEndsEveryOperationOfSleepingWorker,
 		testDeathInMidMessageLosesNoReceiveBuffer,
 		testFencedGetOutlivesALostPacket,
+		testFetchBehindAPutOutlivesLostAnswers,
 	)
 }
 
@@ -131,8 +133,34 @@ func testDeathInMidMessageLosesNoReceiveBuffer(t *testing.T) {
 	}
 }
 
+// patient outlasts the commands that take a filter off again.
+var patient = verbs.Transport{Hardware: verbs.Hardware{Path: ibv.PortOptions{AckTimeout: time.Second}}}
+
+func testFetchBehindAPutOutlivesLostAnswers(t *testing.T) {
+	p := ucttest.NewPair(t, subject(patient))
+	w := p.Expose(ucttest.GoSlice, 8, uct.RemoteAll)
+	const word = 0x0102030405060708
+	var old uint64
+	var fetched ucs.Completion
+	fetch := func() error { return p.Endpoint.AtomicFetch64(uct.AtomicAdd, 1, w.Key, 0, &old, &fetched) }
+
+	guest.Shell(t, "tc qdisc add dev v0 ingress; tc filter add dev v0 ingress protocol ip u32 match u8 0 0 action drop")
+	putErr := p.Endpoint.PutShort(binary.LittleEndian.AppendUint64(nil, word), w.Key, 0)
+	err := fetch()
+	guest.Shell(t, "tc qdisc del dev v0 ingress")
+	require.NoError(t, putErr)
+	if errors.Is(err, ucs.ErrNoResource) {
+		p.Post(fetch)
+	} else {
+		require.NoError(t, err)
+	}
+	require.NoError(t, p.Endpoint.Await(deadline(t), &fetched))
+	assert.Equal(t, uint64(word), old)
+	binary.LittleEndian.PutUint64(w.Want, word+1)
+	w.Check()
+}
+
 func testFencedGetOutlivesALostPacket(t *testing.T) {
-	patient := verbs.Transport{Hardware: verbs.Hardware{Path: ibv.PortOptions{AckTimeout: time.Second}}}
 	p := ucttest.NewPair(t, subject(patient))
 	w, got := p.Expose(ucttest.GoSlice, 8, uct.RemoteRead), make([]byte, 8)
 	guest.Shell(t, "tc qdisc add dev v1 ingress; tc filter add dev v1 ingress protocol ip u32 match u8 0 0 action drop")

@@ -71,6 +71,9 @@ type Limits struct {
 	// NoFence says that the Fence flag must not be used, so that rc itself holds
 	// posts back. Such a back end cannot have a fast path.
 	NoFence bool
+	// LoneFetch says that a fetching atomic must not follow work of another kind
+	// until that has completed. It too rules a fast path out.
+	LoneFetch bool
 }
 
 // A QueuePair is a back end's side of an Endpoint.

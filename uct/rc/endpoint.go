@@ -33,9 +33,10 @@ type Endpoint struct {
 	psn     uint32
 	probe   Remote // the peer's
 
-	// With Limits.NoFence, nothing is posted until heldUntil units have retired.
-	// lastReply is the end of the last read or atomic.
-	heldUntil, lastReply int
+	// For Limits.NoFence and LoneFetch, nothing is posted until heldUntil units
+	// have retired. lastReply is the end of the last read or atomic, and lastFetch
+	// that of the last fetching atomic.
+	heldUntil, lastReply, lastFetch int
 
 	tagPair TagQueuePair // qp, with tag offload
 	offers  offers

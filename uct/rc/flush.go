@@ -9,7 +9,7 @@ import (
 // order with all that follows them; only reads and atomics can be overtaken.
 func (ep *Endpoint) Fence() {
 	if ep.iface.limits.NoFence {
-		ep.heldUntil = ep.lastReply
+		ep.heldUntil = max(ep.heldUntil, ep.lastReply)
 		return
 	}
 	ep.fenced = true
@@ -28,8 +28,7 @@ func (ep *Endpoint) Flush(scope uct.FlushScope, comp *ucs.Completion) error {
 		if !ep.hasRoom() {
 			return ucs.ErrNoResource
 		}
-		flags := ep.flags(true)
-		ep.commit(flags, ep.qp.Nop(flags))
+		ep.signalAll()
 	case ep.retired == ep.posted() && ep.waiting.Len() == 0:
 		ep.host.Finished(comp)
 		return nil
@@ -38,6 +37,14 @@ func (ep *Endpoint) Flush(scope uct.FlushScope, comp *ucs.Completion) error {
 		ep.track(comp)
 	}
 	return nil
+}
+
+// signalAll makes all that has been posted complete. It needs room.
+func (ep *Endpoint) signalAll() {
+	if ep.signaled != ep.posted() {
+		flags := ep.flags(true)
+		ep.commit(flags, ep.qp.Nop(flags))
+	}
 }
 
 // readProbe reads a word of the peer's. An acknowledged write may still be on

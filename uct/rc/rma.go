@@ -112,6 +112,11 @@ func (ep *Endpoint) Atomic(a uct.Atomic, key *uct.RemoteKey, offset uint64, resu
 	}
 	reply := iface.sink
 	if result != nil {
+		if iface.limits.LoneFetch && ep.posted() != max(ep.retired, ep.lastFetch) {
+			ep.signalAll()
+			ep.heldUntil = ep.posted()
+			return ucs.ErrNoResource
+		}
 		reply = iface.replies.segment(iface.replies.next(), wordSize)
 	}
 	reply.Length = uint32(a.Size)
@@ -119,6 +124,7 @@ func (ep *Endpoint) Atomic(a uct.Atomic, key *uct.RemoteKey, offset uint64, resu
 	ep.commit(flags, ep.qp.Atomic(flags, RemoteAt(key, offset), a, reply))
 	ep.lastReply = ep.posted()
 	if result != nil {
+		ep.lastFetch = ep.posted()
 		op := ep.track(comp)
 		op.holds, op.slot, op.dst = holdsReply, iface.replies.take(), result
 	}

@@ -77,11 +77,13 @@ func (dev *rcDevice) build(d *domain, host *uct.InterfaceHost) error {
 		return err
 	}
 	dev.own(dev.srq)
-	if d.device.Driver() == "rxe" {
+	if dev.isSoftRoCE() {
 		dev.ledger = newLedger(dev.config.ReceiveBuffers)
 	}
 	return nil
 }
+
+func (dev *rcDevice) isSoftRoCE() bool { return dev.device.Driver() == "rxe" }
 
 func (dev *rcDevice) Limits() rc.Limits {
 	attr := dev.device.Attr()
@@ -91,7 +93,10 @@ func (dev *rcDevice) Limits() rc.Limits {
 		MaxSendGather: gather, MaxGather: gather, MaxTransfer: dev.maxTransfer,
 		// When Soft-RoCE must resend a fenced request, it waits for the reads and
 		// atomics behind that too, and so for ever.
-		NoFence: dev.device.Driver() == "rxe",
+		NoFence: dev.isSoftRoCE(),
+		// It answers a resent send or write with the number of the last atomic that
+		// it ran, and takes that answer for the atomic's, with no value.
+		LoneFetch: dev.isSoftRoCE(),
 	}
 	if attr.Atomics {
 		limits.Atomic64 = 1<<uct.AtomicAdd | 1<<uct.AtomicCompareSwap
