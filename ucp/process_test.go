@@ -192,9 +192,11 @@ func TestAStoppedPeerHoldsUpNeitherCancelNorClose(t *testing.T) {
 			return
 		}
 		require.NoError(t, closer.Close(), "all is in memory that the peer maps")
-		for err = nil; err == nil; {
-			require.NoError(t, filler.SetWriteDeadline(time.Now().Add(20*time.Millisecond)))
-			_, err = filler.Write([]byte{1})
+		for timeouts := 0; timeouts < 10; timeouts++ { // one alone may be this process's own stall
+			require.NoError(t, filler.SetWriteDeadline(time.Now().Add(10*time.Millisecond)))
+			for _, err := filler.Write([]byte{1}); err == nil; _, err = filler.Write([]byte{1}) {
+				timeouts = 0
+			}
 		}
 		require.ErrorContains(t, filler.Close(), "did not confirm", "the goodbye finds no room")
 	})

@@ -107,7 +107,6 @@ func (ep *Endpoint) Commit() error {
 	ep.phase, ep.fragment = open, min(int(ep.peer.MaxPacket), ep.transport.Am.MaxBcopy, maxPacket)-wordSize
 	ep.eager = min(maxEager, int(ep.peer.Window)/4)
 	ep.wholeData = min(maxWhole, ep.eager, ep.fragment-wordSize)
-	ep.shortData = min(ep.transport.Am.MaxShort, maxShort) - 2*wordSize
 	for _, ch := range ep.channels() {
 		if ch != &ep.tags || !ep.peer.Gated || ep.offload.sends {
 			ch.credit += int(ep.peer.Window)

@@ -23,7 +23,6 @@ type Endpoint struct {
 	w         *Worker
 	main      lane
 	peerToken uint64
-	shortData int // the most that fits a short message after one word, or -1
 	wholeData int // the longest message that is sent without choosing a protocol
 	phase     phase
 	offload   offloadState
@@ -88,7 +87,7 @@ var (
 
 // NewEndpoint returns an endpoint that is not connected yet.
 func (w *Worker) NewEndpoint(config EndpointConfig) *Endpoint {
-	ep := &Endpoint{w: w, config: config, shortData: -1}
+	ep := &Endpoint{w: w, config: config}
 	ep.main.ep, ep.bulk.ep = ep, ep
 	ep.tags = channel{ep: ep, number: channelTags, inbox: &w.Inbox}
 	if config.OwnInbox {
