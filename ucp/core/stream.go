@@ -18,6 +18,7 @@ type streamChannel struct {
 	reads   requestList
 	backlog ucs.Queue[*message]
 	taken   int   // of the backlog's first buffer
+	lastLen int   // of the last packet, whose tail the next may be
 	end     error // what Read returns after the backlog
 }
 
@@ -141,14 +142,15 @@ func (s *streamChannel) arrive(data []byte) (enough bool) {
 		ep.violate("bytes after the end of its stream")
 		return false
 	}
-	s.packets++
+	lastLen := s.lastLen
+	s.packets, s.lastLen = s.packets+1, len(data)
 	ep.counters.Read += uint64(len(data))
 	for r := s.reads.head; r != nil && len(data) > 0; r = s.reads.head {
 		n := mem.Copy(r.buf[r.length:], data)
 		r.length, data = r.length+n, data[n:]
 		if r.length == len(r.buf) {
 			s.endRead()
-			enough = s.reads.head == nil && r.length >= minDirect
+			enough = s.reads.head == nil && max(r.length, lastLen) >= minDirect
 		} else if r.state == queued {
 			// More may come in this same poll.
 			r.state, ep.w.chores = begun, true
