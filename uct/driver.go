@@ -101,6 +101,8 @@ type Peer struct {
 	// Interface and Endpoint are what the peer's drivers returned from Address.
 	// Endpoint is empty in the address of an interface.
 	Interface, Endpoint []byte
+	// Connecting tells Reachable that Connect follows, and may be left to find out.
+	Connecting bool
 }
 
 // An EndpointDriver is a transport's side of an Endpoint.

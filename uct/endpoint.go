@@ -100,7 +100,7 @@ func (ep *Endpoint) Connect(address []byte) error {
 	if ep.peer != 0 {
 		return fmt.Errorf("%w: the endpoint is connected already", ucs.ErrInvalid)
 	}
-	peer, kind, err := ep.iface.resolve(address)
+	peer, kind, err := ep.iface.resolve(address, true)
 	if err != nil {
 		return err
 	}

@@ -98,11 +98,11 @@ func (iface *Interface) Address() []byte {
 // Reachable returns nil if this interface can reach the interface or endpoint
 // with the given address, and otherwise the reason. It sends nothing.
 func (iface *Interface) Reachable(address []byte) error {
-	_, _, err := iface.resolve(address)
+	_, _, err := iface.resolve(address, false)
 	return err
 }
 
-func (iface *Interface) resolve(address []byte) (Peer, envelopeKind, error) {
+func (iface *Interface) resolve(address []byte, connecting bool) (Peer, envelopeKind, error) {
 	if iface.closed {
 		return Peer{}, 0, errInterfaceClosed
 	}
@@ -115,7 +115,7 @@ func (iface *Interface) resolve(address []byte) (Peer, envelopeKind, error) {
 	case e.transport != iface.domain.protocol:
 		return Peer{}, 0, fmt.Errorf("%w: it uses transport %q, not %q", ucs.ErrUnreachable, e.transport, iface.domain.protocol)
 	}
-	peer := Peer{Domain: e.domain, Interface: e.first, Endpoint: e.second}
+	peer := Peer{Domain: e.domain, Interface: e.first, Endpoint: e.second, Connecting: connecting}
 	return peer, e.kind, iface.driver.Reachable(peer)
 }
 

@@ -22,6 +22,7 @@ type endpoint struct {
 	pid     int      // the peer's, in this namespace, or zero
 	inbound *channel // from the peer's endpoint
 	ready   bool     // the welcome has come
+	paired  bool     // with an endpoint, which will dial back
 	wish    *wish
 }
 
@@ -58,6 +59,8 @@ func (ep *endpoint) Connect(peer uct.Peer) error {
 		return err
 	}
 	ep.init(i, conn, to.name, ep.host)
+	i.dialing, i.eager = ep, eagerPolls
+	ep.paired = to.endpoint != 0
 	ep.pid = int(owner.Pid)
 	ep.host.UseFastPath((*fastPath)(ep))
 	return nil

@@ -7,8 +7,10 @@ import (
 	"github.com/gouct/gouct/uct"
 )
 
-// fastPath is an endpoint as its uct.FastPath.
+// fastPath is an endpoint as its uct.CopyPath.
 type fastPath endpoint
+
+var _ uct.CopyPath = (*fastPath)(nil)
 
 // The short calls make no call of their own for the smallest sizes, and so spill no
 // register. While a store waits for a line that the peer holds, every later one

@@ -27,6 +27,7 @@ type iface struct {
 	active  []*channel
 	summary *uint64 // the bell's
 	armed   bool
+	eager   int        // calls to Progress that will serve the sockets themselves
 	polls   uint       // counts towards parking idle channels
 	frames  uint64     // counts those received
 	flowing []*channel // those that owe their readers a last milestone
@@ -42,6 +43,7 @@ type iface struct {
 
 	endpoints    map[uint64]*endpoint
 	lastEndpoint uint64
+	dialing      *endpoint // the last to connect, while eager
 
 	tidyInterval time.Duration // negative for never
 	tidyTimer    *uct.Timer
@@ -90,7 +92,7 @@ func (i *iface) Address() []byte { return i.address.interfaceBytes(i.host.Domain
 
 func (i *iface) Reachable(peer uct.Peer) error {
 	a, err := parseAddress(peer)
-	if err != nil {
+	if err != nil || peer.Connecting {
 		return err
 	}
 	fd, _, err := i.domain.config.dial(a)

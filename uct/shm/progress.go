@@ -16,13 +16,15 @@ const (
 	alwaysPolled = 2
 	// parkAfter is how many polls of channels come between two looks for idle ones.
 	parkAfter = 8192
+	// eagerPolls is how many calls to Progress after a Connect look at the sockets.
+	eagerPolls = 256
 	// maxEvents and maxDiscards bound the system calls of one Progress.
 	maxEvents   = 64
 	maxDiscards = 256
 )
 
 func (i *iface) Progress() (events int) {
-	if atomic.LoadUint64(i.summary) != 0 || i.armed || i.board.news.Load() {
+	if atomic.LoadUint64(i.summary) != 0 || i.armed || i.eager > 0 || i.board.news.Load() {
 		events = i.attend()
 	}
 	// Callbacks may add channels, but remove none.
@@ -59,6 +61,9 @@ func (i *iface) attend() (events int) {
 		i.armed = false
 		i.bell.disarm()
 	}
+	if i.eager > 0 {
+		i.awaitHandshake()
+	}
 	for ; events < maxEvents && i.board.news.Load(); events++ {
 		e, ok := i.board.next()
 		if !ok {
@@ -72,6 +77,17 @@ func (i *iface) attend() (events int) {
 		}
 	})
 	return events
+}
+
+// awaitHandshake does the switchboard's work just after a Connect, since its goroutine
+// may get no processor until the worker has stopped spinning.
+func (i *iface) awaitHandshake() {
+	ep := i.dialing
+	if i.eager--; i.eager == 0 || ep.broken || ep.ready && (ep.inbound != nil || !ep.paired) {
+		i.dialing, i.eager = nil, 0
+		return
+	}
+	i.board.serveReady()
 }
 
 func (i *iface) Arm() bool {

@@ -45,7 +45,7 @@ type event struct {
 }
 
 // A switchboard is the goroutine that serves an interface's sockets, so that
-// Progress makes no system call, and so that peers can connect and map memory
+// Progress need not, and so that peers can connect and map memory
 // while the worker is busy.
 type switchboard struct {
 	domain *domain
@@ -127,13 +127,18 @@ func (s *switchboard) unwatch(c *connection) {
 }
 
 func (s *switchboard) run() {
-	var ready [64]unix.EpollEvent
 	for s.poller.Sleep() == nil && !s.closing.Load() {
-		n, _ := unix.EpollWait(s.epoll, ready[:], 0) // if it is interrupted, Sleep returns again
-		if !s.serve(ready[:max(n, 0)]) {
+		if !s.serveReady() {
 			time.Sleep(10 * time.Millisecond) // until descriptors are free
 		}
 	}
+}
+
+// serveReady serves the sockets that have something now. The worker may call it too.
+func (s *switchboard) serveReady() bool {
+	var ready [64]unix.EpollEvent
+	n, _ := unix.EpollWait(s.epoll, ready[:], 0) // if it is interrupted, Sleep returns again
+	return n <= 0 || s.serve(ready[:n])
 }
 
 func (s *switchboard) serve(ready []unix.EpollEvent) (ok bool) {
