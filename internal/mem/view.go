@@ -2,7 +2,10 @@
 // outside the Go heap, or shared with a device or another process.
 package mem
 
-import "unsafe"
+import (
+	"math"
+	"unsafe"
+)
 
 // Addr returns the address of b's first byte. It stays valid only if b is
 // pinned or mapped: stacks move.
@@ -20,7 +23,7 @@ func At(addr uint64, n int) []byte {
 //
 //go:nocheckptr
 func Within(b []byte, offset uint64, n int) []byte {
-	return (*[1 << 46]byte)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(b)), offset))[:n:n]
+	return (*[math.MaxInt >> 17]byte)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(b)), offset))[:n:n]
 }
 
 // Uint32 views the first four bytes of b as a word, for atomic access. The
