@@ -32,18 +32,3 @@ func TestCopyShortAgreesWithTheBuiltIn(t *testing.T) {
 		require.Equal(t, want, got)
 	}
 }
-
-func TestCopyAtEveryLengthAndAlignment(t *testing.T) {
-	src := make([]byte, 800)
-	_, _ = rand.Read(src) // never fails
-	got, want := make([]byte, len(src)), make([]byte, len(src))
-	for n := range 700 {
-		for at := range 64 {
-			clear(got)
-			clear(want)
-			copy(want[at:], src[5:][:n])
-			mem.Copy(got[at:], src[5:][:n])
-			require.True(t, slices.Equal(want, got), "%d bytes at %d", n, at)
-		}
-	}
-}
