@@ -41,7 +41,7 @@ const (
 	tcpShort, tcpZcopy = 8000, 64<<10 - 8
 	xdpMessage         = 1000
 	// The limits of our bcopy operations.
-	shmCopied, tcpCopied = 32<<10 - 64, 64 << 10
+	shmCopied, tcpCopied = 32<<10 - 64, 256 << 10
 )
 
 var sweeps = slices.Concat(
