@@ -5,6 +5,7 @@ package verbs
 import (
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"testing"
 	"time"
 
@@ -44,6 +45,7 @@ func testRCVerbs(t *testing.T) {
 		testDeathInMidMessageLosesNoReceiveBuffer,
 		testFencedGetOutlivesALostPacket,
 		testFetchBehindAPutOutlivesLostAnswers,
+		testGetBeforeAFlushOutlivesLostAnswers,
 	)
 }
 
@@ -136,6 +138,27 @@ func testDeathInMidMessageLosesNoReceiveBuffer(t *testing.T) {
 // patient outlasts the commands that take a filter off again.
 var patient = verbs.Transport{Hardware: verbs.Hardware{Path: ibv.PortOptions{AckTimeout: time.Second}}}
 
+// whileDeaf runs post while a device drops all that arrives.
+func whileDeaf(t *testing.T, device string, post func() error) error {
+	guest.Shell(t, fmt.Sprintf("tc qdisc add dev %s ingress; tc filter add dev %[1]s ingress protocol ip u32 match u8 0 0 action drop", device))
+	defer guest.Shell(t, "tc qdisc del dev "+device+" ingress")
+	return post()
+}
+
+func testGetBeforeAFlushOutlivesLostAnswers(t *testing.T) {
+	p := ucttest.NewPair(t, subject(patient))
+	w, got := p.Expose(ucttest.GoSlice, 16, uct.RemoteAll), make([]byte, 8)
+	w.Want[8]++
+	var done ucs.Completion
+	require.NoError(t, whileDeaf(t, "v0", func() error {
+		ep := p.Endpoint
+		return errors.Join(ep.GetBcopy(got, w.Key, 0, &done), ep.PutShort(w.Want[8:], w.Key, 8), ep.Flush(uct.FlushLocal, &done))
+	}))
+	require.NoError(t, p.Endpoint.Await(deadline(t), &done))
+	assert.Equal(t, w.Want[:8], got)
+	w.Check()
+}
+
 func testFetchBehindAPutOutlivesLostAnswers(t *testing.T) {
 	p := ucttest.NewPair(t, subject(patient))
 	w := p.Expose(ucttest.GoSlice, 8, uct.RemoteAll)
@@ -144,11 +167,9 @@ func testFetchBehindAPutOutlivesLostAnswers(t *testing.T) {
 	var fetched ucs.Completion
 	fetch := func() error { return p.Endpoint.AtomicFetch64(uct.AtomicAdd, 1, w.Key, 0, &old, &fetched) }
 
-	guest.Shell(t, "tc qdisc add dev v0 ingress; tc filter add dev v0 ingress protocol ip u32 match u8 0 0 action drop")
-	putErr := p.Endpoint.PutShort(binary.LittleEndian.AppendUint64(nil, word), w.Key, 0)
-	err := fetch()
-	guest.Shell(t, "tc qdisc del dev v0 ingress")
-	require.NoError(t, putErr)
+	err := whileDeaf(t, "v0", func() error {
+		return errors.Join(p.Endpoint.PutShort(binary.LittleEndian.AppendUint64(nil, word), w.Key, 0), fetch())
+	})
 	if errors.Is(err, ucs.ErrNoResource) {
 		p.Post(fetch)
 	} else {
@@ -163,11 +184,10 @@ func testFetchBehindAPutOutlivesLostAnswers(t *testing.T) {
 func testFencedGetOutlivesALostPacket(t *testing.T) {
 	p := ucttest.NewPair(t, subject(patient))
 	w, got := p.Expose(ucttest.GoSlice, 8, uct.RemoteRead), make([]byte, 8)
-	guest.Shell(t, "tc qdisc add dev v1 ingress; tc filter add dev v1 ingress protocol ip u32 match u8 0 0 action drop")
 	var get ucs.Completion
-	err := errors.Join(p.Endpoint.Fence(), p.Endpoint.GetBcopy(got, w.Key, 0, &get))
-	guest.Shell(t, "tc qdisc del dev v1 ingress")
-	require.NoError(t, err)
+	require.NoError(t, whileDeaf(t, "v1", func() error {
+		return errors.Join(p.Endpoint.Fence(), p.Endpoint.GetBcopy(got, w.Key, 0, &get))
+	}))
 	require.NoError(t, p.Endpoint.Await(deadline(t), &get))
 	assert.Equal(t, w.Want, got)
 }

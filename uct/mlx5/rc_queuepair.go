@@ -33,6 +33,8 @@ type queuePair struct {
 	draining []uint64
 }
 
+var _ rc.NopQueuePair = (*queuePair)(nil)
+
 // rc's flags are the device's own.
 var _ = [1]struct{}{}[(rc.Signal^rc.Flags(mlx5hw.Signaled))|(rc.Fence^rc.Flags(mlx5hw.Fenced))]
 

@@ -91,8 +91,6 @@ type QueuePair interface {
 	Write(flags Flags, to Remote, inline []byte, gather []Segment) int
 	Read(flags Flags, from Remote, scatter []Segment) int
 	Atomic(flags Flags, at Remote, a uct.Atomic, reply Segment) int
-	// Nop posts something that only completes.
-	Nop(flags Flags) int
 	// Ring makes the device run the one post, or the batch, since the last Ring.
 	Ring(batch bool)
 
@@ -103,6 +101,13 @@ type QueuePair interface {
 	// its work and no new CQE names it; Poll still reports, with no endpoint,
 	// the receives that do.
 	Close() error
+}
+
+// A NopQueuePair is a QueuePair that can post work that only completes. On any
+// other, rc reads a word of the peer's instead. An empty write would not do:
+// after one, Soft-RoCE refuses an earlier read that has to be resent.
+type NopQueuePair interface {
+	Nop(flags Flags) int
 }
 
 // Flags modify a post.

@@ -41,9 +41,14 @@ func (ep *Endpoint) Flush(scope uct.FlushScope, comp *ucs.Completion) error {
 
 // signalAll makes all that has been posted complete. It needs room.
 func (ep *Endpoint) signalAll() {
-	if ep.signaled != ep.posted() {
+	if ep.signaled == ep.posted() {
+		return
+	}
+	if qp, ok := ep.qp.(NopQueuePair); ok {
 		flags := ep.flags(true)
-		ep.commit(flags, ep.qp.Nop(flags))
+		ep.commit(flags, qp.Nop(flags))
+	} else {
+		ep.readProbe()
 	}
 }
 

@@ -129,9 +129,6 @@ func (q *queuePair) Atomic(flags rc.Flags, at rc.Remote, a uct.Atomic, reply rc.
 	return 1
 }
 
-// Nop posts an empty write, whose key and address nobody checks.
-func (q *queuePair) Nop(flags rc.Flags) int { return q.Write(flags, rc.Remote{}, nil, nil) }
-
 func (q *queuePair) Ring(bool) { q.dev.outbox.post() }
 
 // drainTimeout bounds the wait for a device that does not answer.
