@@ -29,11 +29,36 @@ func newConnAPI(a *actor, c casting) *connAPI {
 		Transports: []uct.Transport{transport}, Devices: map[string]string{transport.Name(): device},
 		Handlers:  map[uint16]ucp.Handler{0: func(_ *ucp.Conn, data []byte) { a.receive(data) }},
 		Window:    pick(rand.New(rand.NewPCG(c.Seed, 0)), 0, 64<<10),
-		Keepalive: keepalive, CloseTimeout: timeout, CancelTimeout: patience,
+		Keepalive: keepalive, CloseTimeout: timeout, CancelTimeout: patience, Workers: workers,
 	}
 	listener, err := config.Listen("127.0.0.1:0")
 	require.NoError(a.node.T, err)
-	return &connAPI{a, listener, &ucp.Dialer{Config: config}}
+	api := &connAPI{a, listener, &ucp.Dialer{Config: config}}
+	if c.Device.Host == 0 {
+		api.startWorkers()
+	}
+	return api
+}
+
+// workers is fewer than a host's connections, so that some share one.
+const workers = 3
+
+// startWorkers makes the listener open now what it opens on first use and keeps
+// until it closes, which a round would take for a leak.
+func (c *connAPI) startWorkers() {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	var conns []*ucp.Conn
+	for range workers {
+		client, err := c.dialer.Dial(ctx, c.listener.Addr().String())
+		require.NoError(c.node.T, err)
+		server, err := c.listener.AcceptConn(ctx)
+		require.NoError(c.node.T, err)
+		conns = append(conns, client, server)
+	}
+	for _, conn := range conns {
+		require.NoError(c.node.T, conn.Close())
+	}
 }
 
 func (c *connAPI) open(e *end) (offer, error) {

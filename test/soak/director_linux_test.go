@@ -91,9 +91,7 @@ func checkHeap(t *testing.T, before, allowed int, when string) {
 // round starts and ends with host 0 alone and idle.
 func (d *director) round(t *testing.T, length time.Duration) {
 	d.t = t
-	if !d.bed.conn || d.totals.Connections > 0 { // a Listener opens its transport on first use
-		testenv.CheckLeaks(t)
-	}
+	testenv.CheckLeaks(t)
 	d.hosts[0].Resume()
 	defer func() {
 		time.Sleep(blip) // for it to notice that the others have gone
