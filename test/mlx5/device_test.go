@@ -63,7 +63,7 @@ func subject(device string) ucttest.Subject {
 
 var perfTests = []string{
 	"am_lat -D short", "am_lat -D bcopy -s 900", "am_lat -D zcopy -s 5000", "am_bw -D short -s 61", "am_bw -D short -s 1500",
-	"put_lat -D short", "put_bw -D bcopy -s 900", "put_bw -D zcopy -s 70001", "put_bw -D zcopy -s 300,211 -i 1024 --go-memory",
+	"put_lat -D short", "put_bw -D bcopy -s 900", "put_bw -D zcopy -s 70001", "put_bw -D zcopy -s 431,80 -i 1024 --go-memory",
 	"get -D bcopy", "get_bw -D zcopy -s 70001", "add_lat", "add_mr", "fadd", "cswap",
 }
 

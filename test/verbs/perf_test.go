@@ -28,7 +28,7 @@ func perfBatch() (lines []string) {
 	}
 	add("am_lat am_bw", "-D short -s 120", "-D shortiov -s 3,17,9 -i 40", "-D bcopy -s 8192", "-D zcopy -s 5000")
 	add("put_lat put_bw", "-D short -s 124", "-D bcopy -s 8192", "-D zcopy -s 70001")
-	add("get get_bw", "-D bcopy -s 8192", "-D zcopy -s 70001", "-D zcopy -s 300,211 -i 1024 --go-memory")
+	add("get get_bw", "-D bcopy -s 8192", "-D zcopy -s 70001", "-D zcopy -s 431,80 -i 1024 --go-memory")
 	add("add_lat add_mr fadd cswap", "-s 8")
 	return lines
 }
