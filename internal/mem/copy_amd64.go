@@ -4,8 +4,14 @@ package mem
 
 import "golang.org/x/sys/cpu"
 
-// minString is the length from which a string move has paid for its start.
-const minString = 4 << 10
+const (
+	// minString is the length from which a string move has paid for its start.
+	minString = 4 << 10
+	// A string move is up to 30 times slower on AMD's Zen 3 if, by their offsets
+	// in a page, the destination leads the source by less than minLead. Copying an
+	// aligned buffer in behind a header does just that.
+	minLead, leadPage = 32, 4 << 10
+)
 
 // Copy is copy for buffers that do not overlap, one of which another core has just
 // used or is about to. A string move writes whole cache lines without fetching
@@ -19,7 +25,8 @@ func Copy(dst, src []byte) int {
 
 func copyLong(dst, src []byte) int {
 	n := min(len(dst), len(src))
-	if n < minString || !cpu.X86.HasERMS {
+	lead := (Addr(dst) - Addr(src)) % leadPage
+	if n < minString || !cpu.X86.HasERMS || 0 < lead && lead < minLead {
 		return copy(dst, src)
 	}
 	moveString(&dst[0], &src[0], n)

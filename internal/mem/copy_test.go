@@ -3,6 +3,7 @@ package mem_test
 import (
 	"crypto/rand"
 	"slices"
+	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -15,10 +16,25 @@ func TestCopyAgreesWithTheBuiltIn(t *testing.T) {
 	_, _ = rand.Read(src) // never fails
 	for _, from := range lengths {
 		for _, to := range lengths {
-			got, want := make([]byte, len(src)), make([]byte, len(src))
-			require.Equal(t, copy(want[3:][:to], src[5:][:from]), mem.Copy(got[3:][:to], src[5:][:from]))
-			require.True(t, slices.Equal(want, got))
+			for _, at := range []int{3, 5, 13} {
+				got, want := make([]byte, len(src)), make([]byte, len(src))
+				require.Equal(t, copy(want[at:][:to], src[5:][:from]), mem.Copy(got[at:][:to], src[5:][:from]))
+				require.True(t, slices.Equal(want, got))
+			}
 		}
+	}
+}
+
+func BenchmarkCopyByLead(b *testing.B) {
+	const size = 64 << 10
+	buf := make([]byte, 3*size)
+	for _, lead := range []int{0, 1, 8, 31, 32, 1000} {
+		b.Run(strconv.Itoa(lead), func(b *testing.B) {
+			b.SetBytes(size)
+			for b.Loop() {
+				mem.Copy(buf[size+lead:], buf[:size])
+			}
+		})
 	}
 }
 

@@ -109,6 +109,9 @@ func (l *lane) putPiece(r *Request) (int, error) {
 		return len(piece), l.link.PutZcopy(piece, region, r.key, offset, &r.comp)
 	}
 	piece := r.nextPiece(min(limits.MaxBcopy, maxPiece))
+	if limits.MaxShort >= limits.MaxBcopy { // the transport may then spare the copy
+		return len(piece), l.link.PutShort(piece, r.key, offset)
+	}
 	return l.link.PutBcopy(len(piece), func(dst []byte) int { return mem.Copy(dst, piece) }, r.key, offset)
 }
 
