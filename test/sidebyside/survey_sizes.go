@@ -20,7 +20,7 @@ var spread = []int{1, 8, 61, 1000, 4099, 50_001, 300_007, 3*mib + 5, 64 * mib}
 var thresholds = map[string][]string{
 	"ucp/core": {"maxShort", "minZcopy", "maxWhole", "minLent", "maxEager", "maxPiece", "maxRound"},
 	"uct/shm":  {"minCrossWrite", "maxMessage", "maxCrossCopy"},
-	"uct/tcp":  {"maxCopy", "directBytes", "maxMessage"},
+	"uct/tcp":  {"directBytes", "maxMessage"},
 }
 
 // readThresholds returns the values of thresholds in the module's source.

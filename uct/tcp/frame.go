@@ -23,8 +23,6 @@ const (
 	frameHeaderSize = 4
 	goodbyeSize     = 8
 
-	// maxCopy limits short and bcopy puts.
-	maxCopy = 64 << 10
 	// maxMessage limits an active message, which arrives in one piece.
 	maxMessage = 256 << 10
 	// maxAccess is the size of the pieces of a put or get. What a full socket

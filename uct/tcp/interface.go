@@ -58,7 +58,7 @@ func (i *iface) Attributes() uct.Attributes {
 		ConnectToInterface: true,
 		PeerTimeout:        i.board.keepalive.peerTimeout(),
 	}
-	softrma.Describe(&attr, maxCopy+softrma.PutOverhead)
+	softrma.Describe(&attr, maxAccess)
 	return attr
 }
 

@@ -21,6 +21,9 @@ import (
 	"github.com/gouct/gouct/uct/ucttest"
 )
 
+// bulkSize is a message that goes straight to the socket.
+const bulkSize = 64 << 10
+
 func connected(tb testing.TB, keepalive time.Duration) (a, b *node, ab, ba *uct.Endpoint) {
 	a, b = newNode(tb, Transport{}, keepalive), newNode(tb, Transport{}, keepalive)
 	ab, ba = pair(a, b)
@@ -80,7 +83,7 @@ func TestLargeMessageIsRefusedRatherThanCopiedForAFullSocket(t *testing.T) {
 	a, b, ab, _ := connected(t, -1)
 	var want [][]byte
 	for {
-		message := noise(maxCopy - len(want)%100)
+		message := noise(bulkSize - len(want)%100)
 		if err := sendShort(ab, message); err != nil {
 			require.Equal(t, ucs.ErrNoResource, err)
 			break
@@ -91,7 +94,7 @@ func TestLargeMessageIsRefusedRatherThanCopiedForAFullSocket(t *testing.T) {
 	out.mu.Lock()
 	held := out.pending()
 	out.mu.Unlock()
-	require.LessOrEqual(t, held, frameHeaderSize+maxCopy)
+	require.LessOrEqual(t, held, frameHeaderSize+bulkSize)
 	require.NoError(t, flush(t, ab, a, b))
 	require.Equal(t, want, b.received)
 }
@@ -115,7 +118,7 @@ func TestAcceptedMessagesLeaveWithoutTheWorker(t *testing.T) {
 	a, b := newNode(t, Transport{}, -1), newNode(t, Transport{}, -1)
 	ab := a.connect(b.Address())
 	// Before the connection is up, in a burst, and with the socket full.
-	for _, burst := range []struct{ count, size int }{{3, 8}, {3, 8}, {1 << 20, maxCopy}} {
+	for _, burst := range []struct{ count, size int }{{3, 8}, {3, 8}, {1 << 20, bulkSize}} {
 		b.received = nil
 		var want [][]byte
 		for i := 0; i < burst.count; i++ {
@@ -358,7 +361,7 @@ func liveHeap() int {
 func quietEndpoints(tb testing.TB, a, b *node, n int) {
 	for range n {
 		ab, _ := pair(a, b)
-		require.NoError(tb, sendBytes(ab, make([]byte, maxCopy)))
+		require.NoError(tb, sendBytes(ab, make([]byte, bulkSize)))
 		require.NoError(tb, flush(tb, ab, a, b))
 		b.received = nil
 	}
