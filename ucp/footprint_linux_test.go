@@ -1,6 +1,7 @@
 package ucp_test
 
 import (
+	"bytes"
 	"io"
 	"os"
 	"os/exec"
@@ -10,7 +11,10 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucp"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/tcp"
 )
 
 func TestTheLibraryCannotInstallASignalHandler(t *testing.T) {
@@ -18,6 +22,28 @@ func TestTheLibraryCannotInstallASignalHandler(t *testing.T) {
 	require.NoError(t, err)
 	require.Contains(t, strings.Fields(string(imports)), "syscall")
 	require.NotContains(t, strings.Fields(string(imports)), "os/signal")
+}
+
+func TestAListenerWithoutConnectionsKeepsNoSpareBuffers(t *testing.T) {
+	config := ucp.Config{Transports: []uct.Transport{tcp.Transport{}}, Workers: 1}
+	listener, dialer := listen(t, config), &ucp.Dialer{Config: config}
+	exchange := func(messages int) {
+		client, server := connect(t, dialer, listener)
+		sent, got := bytes.Repeat([]byte("spare"), 6000), make([]byte, 30_000)
+		for range messages {
+			require.NoError(t, client.Send(t.Context(), 1, sent))
+		}
+		require.NoError(t, client.CloseWrite())
+		_, err := server.Read(got)
+		require.Equal(t, io.EOF, err) // so all the messages are waiting
+		require.NoError(t, server.Close())
+		_ = client.Close() // the server did not receive them
+	}
+	exchange(1)
+	before := testenv.HeapInUse()
+	exchange(25)
+	// The test still refers to the closed client, and so to the 256 KiB that it read into.
+	require.Less(t, testenv.HeapInUse()-before, 400<<10)
 }
 
 func TestLocalUseUnderALowMemlockLimitPrintsNothing(t *testing.T) {

@@ -177,7 +177,9 @@ func (ep *Endpoint) Close() {
 func (ep *Endpoint) close() {
 	ep.end(errShutDown)
 	ep.refuse(errEndpointClosed)
-	delete(ep.w.endpoints, ep)
+	if delete(ep.w.endpoints, ep); len(ep.w.endpoints) == 0 {
+		ep.w.messages.empty()
+	}
 }
 
 // refuse makes all later calls fail, and drops what they could have received.

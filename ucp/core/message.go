@@ -119,6 +119,8 @@ func (p *messagePool) put(m *message) {
 	}
 }
 
+func (p *messagePool) empty() { *p = messagePool{limit: p.limit} }
+
 // makeRoom drops messages of other sizes, or traffic that has moved on would
 // allocate for ever.
 func (p *messagePool) makeRoom(class uint) bool {

@@ -50,6 +50,12 @@ func (p *bufferPool) put(b []byte) {
 	p.trimLater()
 }
 
+func (p *bufferPool) empty() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.free, p.bytes, p.unused = nil, 0, 0
+}
+
 // trimLater lets the pool exceed its bound for as long as that is put to use. With
 // many busy streams, dropping buffers at once would allocate for every write.
 func (p *bufferPool) trimLater() {

@@ -70,7 +70,9 @@ func (s *stream) close(reason error) error {
 	s.ended = true
 	err := errors.Join(s.iface.forget(s), s.out.close(goodbye))
 	s.iface.buffers.put(s.partial)
-	s.partial = nil
+	if s.partial = nil; s.iface.open == 0 {
+		s.iface.buffers.empty()
+	}
 	s.link.Abort(reason)
 	return err
 }
