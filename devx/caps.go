@@ -1,6 +1,6 @@
 package devx
 
-import "github.com/gouct/gouct/internal/mlx5ifc"
+import "github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 
 // Caps is what a device says that it can do.
 type Caps struct {

@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/devx"
-	"github.com/gouct/gouct/internal/devxtest"
 	"github.com/gouct/gouct/mlx5sim"
+	"github.com/gouct/gouct/test/devxtest"
 )
 
 // recorder keeps the state changes that pass through it.

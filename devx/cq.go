@@ -3,8 +3,8 @@ package devx
 import (
 	"cmp"
 
-	"github.com/gouct/gouct/internal/mlx5ifc"
-	"github.com/gouct/gouct/internal/mlx5mem"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5mem"
 )
 
 // CQConfig describes a completion queue.

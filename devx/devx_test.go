@@ -10,9 +10,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/devx"
-	"github.com/gouct/gouct/internal/devxtest"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/mlx5sim"
+	"github.com/gouct/gouct/test/devxtest"
 	"github.com/gouct/gouct/ucs"
 )
 

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"fmt"
 
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 	"github.com/gouct/gouct/ucs"
 )
 

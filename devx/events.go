@@ -7,7 +7,7 @@ import (
 	"os"
 	"syscall"
 
-	"github.com/gouct/gouct/internal/deadline"
+	"github.com/gouct/gouct/internal/netio/deadline"
 )
 
 // Events is a channel on which the device reports the events subscribed to,

@@ -9,11 +9,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/mlx5ib"
-	"github.com/gouct/gouct/internal/mlx5ifc"
-	"github.com/gouct/gouct/internal/mlx5mem"
-	"github.com/gouct/gouct/internal/uverbs"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ib"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5mem"
+	"github.com/gouct/gouct/internal/rdma/uverbs"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
 // devxDriver passes commands through the kernel to the firmware.

@@ -1,11 +1,11 @@
 package devx
 
 import (
-	"github.com/gouct/gouct/internal/mlx5ib"
-	"github.com/gouct/gouct/internal/mlx5ifc"
-	"github.com/gouct/gouct/internal/mlx5mem"
-	"github.com/gouct/gouct/internal/uverbs"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ib"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5mem"
+	"github.com/gouct/gouct/internal/rdma/uverbs"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
 // The kernel's numbers for QP types and states.

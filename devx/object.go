@@ -6,8 +6,8 @@ import (
 	"os"
 	"runtime"
 
-	"github.com/gouct/gouct/internal/mlx5ifc"
-	"github.com/gouct/gouct/internal/mlx5mem"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5mem"
 )
 
 // object is the life cycle that everything made from a Device shares.

@@ -3,9 +3,9 @@ package devx
 import (
 	"encoding/binary"
 
-	"github.com/gouct/gouct/internal/enum"
-	"github.com/gouct/gouct/internal/ibpath"
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
+	"github.com/gouct/gouct/internal/rdma/enum"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 )
 
 // QPState is where a queue pair is in its life.

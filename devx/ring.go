@@ -4,7 +4,7 @@ import (
 	"encoding/binary"
 	"math/bits"
 
-	"github.com/gouct/gouct/internal/mlx5mem"
+	"github.com/gouct/gouct/internal/mlx5/mlx5mem"
 )
 
 // Ring is a queue in memory that the device reads or writes.

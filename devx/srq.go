@@ -1,8 +1,8 @@
 package devx
 
 import (
-	"github.com/gouct/gouct/internal/mlx5ifc"
-	"github.com/gouct/gouct/internal/mlx5mem"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5mem"
 )
 
 // SRQConfig describes a receive queue that QPs share.

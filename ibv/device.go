@@ -8,8 +8,8 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/gouct/gouct/internal/uverbs"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/rdma/uverbs"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 	"github.com/gouct/gouct/ucs"
 )
 

@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gouct/gouct/internal/uverbs"
+	"github.com/gouct/gouct/internal/rdma/uverbs"
 	"github.com/gouct/gouct/ucs"
 )
 

@@ -11,11 +11,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gouct/gouct/internal/mlx5hw"
-	"github.com/gouct/gouct/internal/mlx5ib"
-	"github.com/gouct/gouct/internal/mlx5mem"
-	"github.com/gouct/gouct/internal/uverbs"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ib"
+	"github.com/gouct/gouct/internal/mlx5/mlx5mem"
+	"github.com/gouct/gouct/internal/rdma/uverbs"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
 func init() { providers[mlx5ib.DriverName] = openMLX5 }

@@ -4,10 +4,10 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gouct/gouct/internal/mlx5hw"
-	"github.com/gouct/gouct/internal/mlx5ib"
-	"github.com/gouct/gouct/internal/mlx5mem"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ib"
+	"github.com/gouct/gouct/internal/mlx5/mlx5mem"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 	"github.com/gouct/gouct/ucs"
 )
 

@@ -5,10 +5,10 @@ import (
 	"math"
 	"sync"
 
-	"github.com/gouct/gouct/internal/mlx5hw"
-	"github.com/gouct/gouct/internal/mlx5ib"
-	"github.com/gouct/gouct/internal/mlx5mem"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ib"
+	"github.com/gouct/gouct/internal/mlx5/mlx5mem"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
 type mlx5SRQ struct {

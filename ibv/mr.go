@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/uverbs"
+	"github.com/gouct/gouct/internal/rdma/uverbs"
 )
 
 // Access says what may be done to a memory region, beyond local reads.

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gouct/gouct/internal/uverbs"
+	"github.com/gouct/gouct/internal/rdma/uverbs"
 	"github.com/gouct/gouct/ucs"
 )
 

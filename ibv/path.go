@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 )
 
 // These types are shared with gouct's other RDMA drivers. docs/verbs.md lists

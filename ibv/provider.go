@@ -1,8 +1,8 @@
 package ibv
 
 import (
-	"github.com/gouct/gouct/internal/uverbs"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/rdma/uverbs"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
 // This file is the seam between the package and the kernel drivers' private

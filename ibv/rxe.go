@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gouct/gouct/internal/uverbs"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/rdma/uverbs"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
 // rxe is the provider for Soft-RoCE, Linux's software device. The kernel

@@ -5,8 +5,8 @@ import (
 	"sync"
 
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/uverbs"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/rdma/uverbs"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
 // SRQConfig describes a shared receive queue.

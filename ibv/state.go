@@ -7,10 +7,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gouct/gouct/internal/enum"
-	"github.com/gouct/gouct/internal/ibpath"
-	"github.com/gouct/gouct/internal/uverbs"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/rdma/enum"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
+	"github.com/gouct/gouct/internal/rdma/uverbs"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 	"github.com/gouct/gouct/ucs"
 )
 

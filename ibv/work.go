@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/gouct/gouct/internal/enum"
+	"github.com/gouct/gouct/internal/rdma/enum"
 	"github.com/gouct/gouct/ucs"
 )
 

@@ -6,7 +6,7 @@ import (
 	"io"
 	"math/bits"
 
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 )
 
 // Config describes an [Adapter]. The zero value is an InfiniBand card with an

@@ -3,7 +3,7 @@ package mlx5sim
 import (
 	"encoding/binary"
 
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 )
 
 // atomicOp is an atomic operation in its masked form, of which the standard two

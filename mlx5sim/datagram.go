@@ -1,8 +1,8 @@
 package mlx5sim
 
 import (
-	"github.com/gouct/gouct/internal/ibpath"
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 )
 
 const (

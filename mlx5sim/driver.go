@@ -9,7 +9,7 @@ import (
 	"syscall"
 
 	"github.com/gouct/gouct/devx"
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 )
 
 // process is the host of an adapter in this process.

@@ -7,7 +7,7 @@ import (
 
 	"github.com/gouct/gouct/devx"
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 )
 
 // sendDoorbells is where the send registers start, which fill the rest of a UAR

@@ -6,7 +6,7 @@ import (
 	"syscall"
 
 	"github.com/gouct/gouct/devx"
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 )
 
 func (d *driver) Port(num int) (attr devx.PortAttr, err error) {

@@ -1,6 +1,6 @@
 package mlx5sim
 
-import "github.com/gouct/gouct/internal/mlx5ifc"
+import "github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 
 // eq is an event queue. In process it is only a number.
 type eq struct {

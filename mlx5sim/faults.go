@@ -6,7 +6,7 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 )
 
 // Faults makes an adapter as slow or unlucky as a real one may be. The zero

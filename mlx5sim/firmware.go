@@ -5,7 +5,7 @@ import (
 	"hash/crc32"
 	"syscall"
 
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 )
 
 // command is one firmware command being carried out. Its first refusal sticks,

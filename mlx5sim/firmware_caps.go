@@ -1,6 +1,6 @@
 package mlx5sim
 
-import "github.com/gouct/gouct/internal/mlx5ifc"
+import "github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 
 // The limits that the capabilities state and the commands enforce.
 const (

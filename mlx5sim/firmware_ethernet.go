@@ -1,6 +1,6 @@
 package mlx5sim
 
-import "github.com/gouct/gouct/internal/mlx5ifc"
+import "github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 
 // Linux takes RoCE addresses from a network interface, so its Ethernet driver
 // must load. The model accepts that driver's objects, completes its frames, and

@@ -3,8 +3,8 @@ package mlx5sim
 import (
 	"math/bits"
 
-	"github.com/gouct/gouct/internal/ibpath"
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 )
 
 func (a *Adapter) createQP(c *command) {

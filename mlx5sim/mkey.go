@@ -3,7 +3,7 @@ package mlx5sim
 import (
 	"errors"
 
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 )
 
 // access is a set of a memory key's permissions.

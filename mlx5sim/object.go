@@ -1,6 +1,6 @@
 package mlx5sim
 
-import "github.com/gouct/gouct/internal/mlx5ifc"
+import "github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 
 // Two uids are not contexts: the kernel's own, and the mark of an object that
 // every context may use.

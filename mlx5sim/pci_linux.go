@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 	"github.com/gouct/gouct/mlx5sim/internal/vfiouser"
 )
 

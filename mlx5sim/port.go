@@ -3,7 +3,7 @@ package mlx5sim
 import (
 	"slices"
 
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 )
 
 const (

@@ -3,7 +3,7 @@ package mlx5sim
 import (
 	"fmt"
 
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 )
 
 // qp is a queue pair: a requester, which carries out its send queue, and a

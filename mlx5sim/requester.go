@@ -3,7 +3,7 @@ package mlx5sim
 import (
 	"time"
 
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 )
 
 // These outcomes never reach a CQE: the requester tries again, or gives up with

@@ -3,7 +3,7 @@ package mlx5sim
 import (
 	"slices"
 
-	"github.com/gouct/gouct/internal/mlx5ifc"
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 )
 
 // tagEvent is what a completion of a tag-matching queue reports.

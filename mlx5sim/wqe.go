@@ -1,6 +1,6 @@
 package mlx5sim
 
-import "github.com/gouct/gouct/internal/mlx5ifc"
+import "github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 
 // A send entry is a run of 16-byte segments that starts on a 64-byte block.
 const (

@@ -12,8 +12,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/gouct/gouct/internal/launchtest"
 	"github.com/gouct/gouct/pmi"
+	"github.com/gouct/gouct/test/launchtest"
 	"github.com/gouct/gouct/ucs"
 )
 

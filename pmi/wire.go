@@ -8,7 +8,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/gouct/gouct/internal/deadline"
+	"github.com/gouct/gouct/internal/netio/deadline"
 	"github.com/gouct/gouct/ucs"
 )
 

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/gouct/gouct/internal/unpaced"
+	"github.com/gouct/gouct/internal/netio/unpaced"
 )
 
 // A Dialer makes connections that share their devices and Memory. The

@@ -10,7 +10,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gouct/gouct/internal/unpaced"
+	"github.com/gouct/gouct/internal/netio/unpaced"
 	"github.com/gouct/gouct/ucs"
 )
 

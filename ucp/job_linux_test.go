@@ -13,8 +13,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/gouct/gouct/internal/launchtest"
 	"github.com/gouct/gouct/internal/testenv"
+	"github.com/gouct/gouct/test/launchtest"
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/ucs"
 )

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/gouct/gouct/internal/stagger"
+	"github.com/gouct/gouct/internal/netio/stagger"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct/tcp"
 )

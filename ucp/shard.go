@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gouct/gouct/internal/spin"
+	"github.com/gouct/gouct/internal/cpu/spin"
 	"github.com/gouct/gouct/ucp/core"
 )
 

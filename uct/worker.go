@@ -5,8 +5,8 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/gouct/gouct/internal/poller"
-	"github.com/gouct/gouct/internal/spin"
+	"github.com/gouct/gouct/internal/cpu/spin"
+	"github.com/gouct/gouct/internal/netio/poller"
 	"github.com/gouct/gouct/ucs"
 )
 

@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/gouct/gouct/internal/transports"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 const usage = `Lists gouct's transports, devices and limits, and why any is unusable.
@@ -43,9 +43,9 @@ func run(args []string, stdout io.Writer) error {
 	case flags.NArg() > 0:
 		return fmt.Errorf("%q is not a flag: to choose a transport, use -x", flags.Arg(0))
 	}
-	chosen := transports.All()
+	chosen := catalog.All()
 	if *only != "" {
-		transport, err := transports.Find(*only)
+		transport, err := catalog.Find(*only)
 		if err != nil {
 			return err
 		}

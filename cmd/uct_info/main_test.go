@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/internal/testenv"
-	"github.com/gouct/gouct/internal/transports"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 func TestJSONGivesLimits(t *testing.T) {
@@ -49,7 +49,7 @@ type absent struct{ broken }
 func (absent) Devices() ([]uct.Device, error) { return nil, nil }
 
 func TestTextSaysWhyADeviceIsUnusable(t *testing.T) {
-	self, err := transports.Find("self")
+	self, err := catalog.Find("self")
 	require.NoError(t, err)
 	text := survey([]uct.Transport{broken{}, absent{}, self}).String()
 	require.Regexp(t, `broken/a\n  unusable: +the port is down\n`, text)

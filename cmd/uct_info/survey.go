@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gouct/gouct/internal/transports"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // A machine is all that uct_info prints.
@@ -81,14 +81,14 @@ func survey(chosen []uct.Transport) machine {
 
 func surveyTransport(t uct.Transport) transport {
 	found := transport{Name: t.Name(), Devices: []device{}}
-	devices, err := transports.Devices(t)
+	devices, err := catalog.Devices(t)
 	if err != nil {
 		found.Unusable = err.Error()
 	}
 	for _, d := range devices {
 		entry := device{Name: d.Name, Description: d.Description, Model: d.Model}
 		err := d.Unusable
-		if err == nil && !transports.OnlyByName(t) {
+		if err == nil && !catalog.OnlyByName(t) {
 			entry.Abilities, err = surveyDevice(t, d.Name)
 		}
 		if err != nil {
@@ -113,7 +113,7 @@ func surveyDevice(t uct.Transport, device string) (*abilities, error) {
 }
 
 func surveyTags(t uct.Transport, device string) *tagOffload {
-	offloading, err := transports.WithTagOffload(t)
+	offloading, err := catalog.WithTagOffload(t)
 	if err != nil {
 		return nil
 	}

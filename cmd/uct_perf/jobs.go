@@ -12,7 +12,7 @@ import (
 
 	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
 	"github.com/gouct/gouct/cmd/uct_perf/internal/report"
-	"github.com/gouct/gouct/internal/transports"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // sweepTime is how long each size of a sweep runs, unless flags say otherwise.
@@ -53,7 +53,7 @@ func (c *command) runJobs(connect func() (*bench.Client, error)) (err error) {
 
 func (j *job) checkTransport() (err error) {
 	if j.Transport != "" {
-		_, err = transports.Find(j.Transport)
+		_, err = catalog.Find(j.Transport)
 	}
 	return err
 }
@@ -137,5 +137,5 @@ func namesModel(jobs []job) bool {
 		devices[j.Device] = true
 	}
 	delete(devices, "")
-	return slices.ContainsFunc(slices.Collect(maps.Keys(devices)), transports.IsModel)
+	return slices.ContainsFunc(slices.Collect(maps.Keys(devices)), catalog.IsModel)
 }

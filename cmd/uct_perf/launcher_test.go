@@ -7,7 +7,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/gouct/gouct/internal/launchtest"
+	"github.com/gouct/gouct/test/launchtest"
 )
 
 func launch(t *testing.T, job launchtest.Job, line string) (string, error) {

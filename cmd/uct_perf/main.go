@@ -15,7 +15,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/gouct/gouct/internal/affinity"
+	"github.com/gouct/gouct/internal/cpu/affinity"
 	"github.com/gouct/gouct/pmi"
 )
 

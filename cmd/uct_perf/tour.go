@@ -9,8 +9,8 @@ import (
 
 	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
 	"github.com/gouct/gouct/cmd/uct_perf/internal/report"
-	"github.com/gouct/gouct/internal/transports"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // A stop is one test of the tour.
@@ -36,7 +36,7 @@ func (c *command) runTour() error {
 	}
 	say("A tour of this machine's transports. Each is its own peer, and every byte is checked.\n")
 	var skipped []string
-	for _, transport := range transports.All() {
+	for _, transport := range catalog.All() {
 		devices, err := tourDevices(transport)
 		if err != nil {
 			skipped = append(skipped, fmt.Sprintf("  %-9s %v\n", transport.Name(), err))
@@ -61,10 +61,10 @@ func (c *command) runTour() error {
 
 // tourDevices returns a transport's models, and one real device if it has any.
 func tourDevices(transport uct.Transport) (chosen []uct.Device, err error) {
-	if transports.OnlyByName(transport) {
+	if catalog.OnlyByName(transport) {
 		return nil, errors.New("it attaches a program to a network interface, so it runs only when named")
 	}
-	devices, err := transports.Devices(transport)
+	devices, err := catalog.Devices(transport)
 	if err != nil {
 		return nil, err
 	}

@@ -11,7 +11,7 @@ import (
 
 	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
 	"github.com/gouct/gouct/internal/testenv"
-	"github.com/gouct/gouct/internal/transports"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // everyTest returns a batch file of each test in each layout, with whole
@@ -48,7 +48,7 @@ func everyTest(t *testing.T, transport string) (path string, count int) {
 
 // eachDevice runs a subtest on each device of the tour.
 func eachDevice(t *testing.T, body func(t *testing.T, transport, device string, model bool)) {
-	for _, transport := range transports.All() {
+	for _, transport := range catalog.All() {
 		devices, _ := tourDevices(transport)
 		for _, d := range devices {
 			t.Run(transport.Name()+"/"+d.Name, func(t *testing.T) { body(t, transport.Name(), d.Name, d.Model) })

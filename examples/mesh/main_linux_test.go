@@ -10,7 +10,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/gouct/gouct/internal/launchtest"
+	"github.com/gouct/gouct/test/launchtest"
 	"github.com/gouct/gouct/ucp"
 )
 

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/ibv"
-	"github.com/gouct/gouct/internal/ibpath"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 	"github.com/gouct/gouct/ucs"
 )
 

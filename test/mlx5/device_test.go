@@ -20,7 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/devx"
-	"github.com/gouct/gouct/internal/devxtest"
+	"github.com/gouct/gouct/test/devxtest"
 	"github.com/gouct/gouct/test/guest"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/mlx5"

@@ -12,9 +12,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/devx"
-	"github.com/gouct/gouct/internal/devxtest"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/mlx5sim"
+	"github.com/gouct/gouct/test/devxtest"
 	"github.com/gouct/gouct/test/guest"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct/ucttest"
@@ -38,9 +38,9 @@ func TestThroughTheKernel(t *testing.T) {
 	for _, m := range models {
 		attached = append(attached, guest.Model{Config: m.Config})
 	}
-	machine := guest.Machine{Commands: []string{"./cmd/uct_perf", "./cmd/uct_info", "./internal/mlx5ifc/gen"}}
+	machine := guest.Machine{Commands: []string{"./cmd/uct_perf", "./cmd/uct_info", "./internal/mlx5/mlx5ifc/gen"}}
 	machine.WithModels(attached...).Run(t, func(t *testing.T) {
-		t.Run("LayoutsMatchKernelBTF", func(t *testing.T) { guest.Shell(t, "gen -check /src/internal/mlx5ifc") })
+		t.Run("LayoutsMatchKernelBTF", func(t *testing.T) { guest.Shell(t, "gen -check /src/internal/mlx5/mlx5ifc") })
 		t.Run("InfoSaysWhoMakesTheQueues", testInfo)
 		t.Run("RefusedStepsFallBack", testRefusedSteps)
 		t.Run("AThousandQPsFitTheUsualLimit", testThousandQPs)

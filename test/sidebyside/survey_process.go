@@ -9,7 +9,7 @@ import (
 	"runtime/pprof"
 	"strconv"
 
-	"github.com/gouct/gouct/internal/affinity"
+	"github.com/gouct/gouct/internal/cpu/affinity"
 	"github.com/gouct/gouct/test/sidebyside/internal/workload"
 )
 

@@ -142,7 +142,7 @@ func (hostLayoutOnly) Import(path string) (*types.Package, error) {
 }
 
 func loadABIPackage(t *testing.T) *types.Package {
-	paths, err := filepath.Glob("../../internal/uverbs/abi/*.go")
+	paths, err := filepath.Glob("../../internal/rdma/uverbs/abi/*.go")
 	require.NoError(t, err)
 	fset := token.NewFileSet()
 	var files []*ast.File

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gouct/gouct/internal/spin"
+	"github.com/gouct/gouct/internal/cpu/spin"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )

@@ -3,7 +3,7 @@ package mlx5
 import (
 	"fmt"
 
-	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/ucs"
 )
 

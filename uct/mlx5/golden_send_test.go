@@ -7,8 +7,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/gouct/gouct/internal/mlx5hw"
-	"github.com/gouct/gouct/internal/tmh"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
+	"github.com/gouct/gouct/internal/rdma/tmh"
 	"github.com/gouct/gouct/uct"
 )
 

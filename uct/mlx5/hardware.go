@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/gouct/gouct/devx"
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )

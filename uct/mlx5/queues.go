@@ -9,7 +9,7 @@ import (
 	"sync"
 
 	"github.com/gouct/gouct/devx"
-	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/ucs"
 )
 

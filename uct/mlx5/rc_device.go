@@ -5,8 +5,8 @@ import (
 	"fmt"
 
 	"github.com/gouct/gouct/devx"
-	"github.com/gouct/gouct/internal/ibpath"
-	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/rc"
 )

@@ -4,7 +4,7 @@ import (
 	"encoding/binary"
 
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/rc"

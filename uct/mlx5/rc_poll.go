@@ -1,7 +1,7 @@
 package mlx5
 
 import (
-	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/uct/rc"
 )
 

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/devx"
-	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/rc"
 )

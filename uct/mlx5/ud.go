@@ -3,8 +3,8 @@ package mlx5
 import (
 	"errors"
 
-	"github.com/gouct/gouct/internal/ibpath"
-	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/ud"
 )

@@ -5,9 +5,9 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/devx"
-	"github.com/gouct/gouct/internal/ibpath"
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/uct/ud"
 )
 

@@ -1,7 +1,7 @@
 package rc
 
 import (
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/uct"
 )
 

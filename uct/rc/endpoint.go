@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"errors"
 
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )

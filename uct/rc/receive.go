@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/tmh"
+	"github.com/gouct/gouct/internal/rdma/tmh"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )

@@ -1,7 +1,7 @@
 package rc
 
 import (
-	"github.com/gouct/gouct/internal/tmh"
+	"github.com/gouct/gouct/internal/rdma/tmh"
 	"github.com/gouct/gouct/uct"
 )
 

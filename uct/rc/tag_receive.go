@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"fmt"
 
-	"github.com/gouct/gouct/internal/tmh"
+	"github.com/gouct/gouct/internal/rdma/tmh"
 	"github.com/gouct/gouct/tagmatch"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"

@@ -2,7 +2,7 @@ package rc
 
 import (
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/tmh"
+	"github.com/gouct/gouct/internal/rdma/tmh"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )

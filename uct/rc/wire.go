@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )

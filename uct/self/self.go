@@ -9,9 +9,9 @@ package self
 import (
 	"fmt"
 
-	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // Transport is the self transport. It has no settings.

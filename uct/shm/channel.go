@@ -5,9 +5,9 @@ package shm
 import (
 	"sync/atomic"
 
-	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // kindLink marks a frame of the remote access protocol. Lower kinds are the ids

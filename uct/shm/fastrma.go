@@ -6,9 +6,9 @@ import (
 	"sync/atomic"
 
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // A lastAccess is the key that an endpoint used last, if that is its peer's, its

@@ -8,8 +8,8 @@ import (
 	"sync/atomic"
 
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // A packedKey is a softrma key, and then the region's address in its owner, or

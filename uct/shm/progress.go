@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gouct/gouct/internal/cycles"
+	"github.com/gouct/gouct/internal/cpu/cycles"
 )
 
 const (

@@ -4,9 +4,9 @@ package shm
 
 import (
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // locate returns key's region if it is mapped here, and nil if the operation must

@@ -16,7 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/poller"
+	"github.com/gouct/gouct/internal/netio/poller"
 	"github.com/gouct/gouct/ucs"
 )
 

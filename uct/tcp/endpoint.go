@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"net"
 
-	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // endpoint is the uct.EndpointDriver. Its Link does the remote access.

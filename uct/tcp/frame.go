@@ -3,8 +3,8 @@ package tcp
 import (
 	"encoding/binary"
 
-	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // After the handshake a connection carries frames: a length of three bytes,

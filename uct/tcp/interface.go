@@ -8,9 +8,9 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // iface is the uct.InterfaceDriver.

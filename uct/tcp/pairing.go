@@ -9,7 +9,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gouct/gouct/internal/stagger"
+	"github.com/gouct/gouct/internal/netio/stagger"
 	"github.com/gouct/gouct/ucs"
 )
 

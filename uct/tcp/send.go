@@ -4,9 +4,9 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // A system call costs as much as a hundred small frames, so frames that follow

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"time"
 
-	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // A stream is one connection as the worker sees it: that of an endpoint, or one

@@ -9,10 +9,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/gouct/gouct/internal/softrma"
-	"github.com/gouct/gouct/internal/unpaced"
+	"github.com/gouct/gouct/internal/netio/unpaced"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // AnyDevice is the device made of all network interfaces, and the default.

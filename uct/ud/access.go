@@ -1,9 +1,9 @@
 package ud
 
 import (
-	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // A stream is the part of a session that is about one endpoint: a local one,

@@ -8,9 +8,9 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/gouct/gouct/internal/softrma"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // An iface is the driver of a uct.Interface.

@@ -3,7 +3,7 @@ package ud
 import (
 	"time"
 
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 )
 
 // QKey is the queue key of every link.

@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gouct/gouct/internal/ibpath"
-	"github.com/gouct/gouct/internal/poller"
+	"github.com/gouct/gouct/internal/netio/poller"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 )
 
 // A directory finds sessions by their peer's incarnation. It is all that a

@@ -4,7 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
 )
 

@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/gouct/gouct/ibv"
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )

@@ -5,7 +5,7 @@ import (
 	"hash/crc32"
 	"net/netip"
 
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/uct/ud"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
 )
 

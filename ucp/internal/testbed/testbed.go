@@ -12,9 +12,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/internal/testenv"
-	"github.com/gouct/gouct/internal/transports"
 	"github.com/gouct/gouct/mlx5sim"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 	"github.com/gouct/gouct/uct/mlx5"
 )
 
@@ -52,7 +52,7 @@ func Named(tb testing.TB, name string) Bed {
 	case "offload":
 		return Model(tb, mlx5sim.Config{}).WithTagOffload()
 	}
-	t, err := transports.Find(name)
+	t, err := catalog.Find(name)
 	require.NoError(tb, err)
 	return Bed{Transport: t, Device: map[string]string{"tcp": "lo", "ud_mlx5": mlx5.SimDevice}[name]}
 }

@@ -9,7 +9,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/gouct/gouct/internal/transports"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // A side is one process's half of a test.
@@ -40,7 +40,7 @@ func openSide(ctx context.Context, p *Params, r role) (side, error) {
 	if err := p.Check(); err != nil {
 		return nil, err
 	}
-	transport, err := transports.Find(p.Transport)
+	transport, err := catalog.Find(p.Transport)
 	if err != nil {
 		return nil, err
 	}
@@ -48,7 +48,7 @@ func openSide(ctx context.Context, p *Params, r role) (side, error) {
 		p.Device = "lo" // the default would listen on the network
 	}
 	if p.TagOffload {
-		if transport, err = transports.WithTagOffload(transport); err != nil {
+		if transport, err = catalog.WithTagOffload(transport); err != nil {
 			return nil, err
 		}
 	}
@@ -58,7 +58,7 @@ func openSide(ctx context.Context, p *Params, r role) (side, error) {
 	}
 	s, err := open(ctx, transport, p, r)
 	if err != nil && p.Device == "" && r == loopback {
-		if models := transports.Models(transport); len(models) > 0 {
+		if models := catalog.Models(transport); len(models) > 0 {
 			err = fmt.Errorf("%w; -d %s runs the software model", err, models[0])
 		}
 	}

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gouct/gouct/internal/cycles"
+	"github.com/gouct/gouct/internal/cpu/cycles"
 )
 
 // A Result is what a test has measured so far. Times are in seconds, and those

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/gouct/gouct/internal/cycles"
+	"github.com/gouct/gouct/internal/cpu/cycles"
 )
 
 // step ends an iteration, as the loops do.

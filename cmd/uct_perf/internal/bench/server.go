@@ -9,7 +9,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gouct/gouct/internal/transports"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // A Server is the peer of one client, which tells it what to run.
@@ -119,7 +119,7 @@ func (sv Server) serveTest(c *control) (err error) {
 // override gives p the server's own transport and device. The client's device
 // means nothing on another transport.
 func (sv Server) override(p *Params) {
-	if own, err := transports.Find(sv.Transport); err == nil && own.Name() != p.Transport {
+	if own, err := catalog.Find(sv.Transport); err == nil && own.Name() != p.Transport {
 		p.Device = ""
 	}
 	p.Transport, p.Device = cmp.Or(sv.Transport, p.Transport), cmp.Or(sv.Device, p.Device)

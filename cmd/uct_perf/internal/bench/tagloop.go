@@ -3,7 +3,7 @@ package bench
 import (
 	"cmp"
 
-	"github.com/gouct/gouct/internal/cycles"
+	"github.com/gouct/gouct/internal/cpu/cycles"
 )
 
 // ucx_perftest compiles each test's loop from a template, so that it calls nothing

@@ -4,7 +4,7 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/gouct/gouct/internal/cycles"
+	"github.com/gouct/gouct/internal/cpu/cycles"
 	"github.com/gouct/gouct/ucp/core"
 )
 

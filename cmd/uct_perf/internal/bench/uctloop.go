@@ -5,7 +5,7 @@ import (
 	"errors"
 	"math"
 
-	"github.com/gouct/gouct/internal/cycles"
+	"github.com/gouct/gouct/internal/cpu/cycles"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )

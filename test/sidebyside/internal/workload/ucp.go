@@ -7,9 +7,9 @@ import (
 	"net"
 	"sync/atomic"
 
-	"github.com/gouct/gouct/internal/transports"
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // ucpStack is the blocking API.
@@ -34,7 +34,7 @@ const (
 var background = context.Background()
 
 func openUCP(s *side) (stack, error) {
-	transport, err := transports.Find(s.Transport)
+	transport, err := catalog.Find(s.Transport)
 	if err != nil {
 		return nil, err
 	}

@@ -4,9 +4,9 @@ import (
 	"errors"
 	"runtime"
 
-	"github.com/gouct/gouct/internal/transports"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // uctStack is the polling API.
@@ -22,7 +22,7 @@ type uctStack struct {
 }
 
 func openUCT(s *side) (stack, error) {
-	transport, err := transports.Find(s.Transport)
+	transport, err := catalog.Find(s.Transport)
 	if err != nil {
 		return nil, err
 	}

@@ -7,8 +7,8 @@ import (
 	"math/bits"
 
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/uverbs"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/rdma/uverbs"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
 // Queue is the mapped memory for which the kernel is to make a queue. It starts

@@ -10,7 +10,7 @@ package ibpath
 import (
 	"fmt"
 
-	"github.com/gouct/gouct/internal/enum"
+	"github.com/gouct/gouct/internal/rdma/enum"
 	"github.com/gouct/gouct/ucs"
 )
 

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
 const (

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/gouct/gouct/internal/ibpath"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
 // QueryPort returns a port's present state, with its GID and partition tables.

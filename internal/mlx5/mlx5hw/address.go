@@ -3,7 +3,7 @@ package mlx5hw
 import (
 	"encoding/binary"
 
-	"github.com/gouct/gouct/internal/ibpath"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 )
 
 // A Destination is where a datagram goes.

@@ -4,7 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 
-	"github.com/gouct/gouct/internal/tmh"
+	"github.com/gouct/gouct/internal/rdma/tmh"
 )
 
 // CQESize is the size of a CQE. In a queue of 128-byte entries it is the second

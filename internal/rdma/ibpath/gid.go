@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/gouct/gouct/internal/enum"
+	"github.com/gouct/gouct/internal/rdma/enum"
 	"github.com/gouct/gouct/ucs"
 )
 

@@ -3,8 +3,8 @@ package uverbs
 import (
 	"fmt"
 
-	"github.com/gouct/gouct/internal/ibpath"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
 // The numbers of the commands that predate the ioctl interface, which carries

@@ -1,6 +1,6 @@
-// Package transports lists every transport with its default settings, for the
-// commands.
-package transports
+// Package catalog lists every transport with its default settings, for programs
+// that let their user name one.
+package catalog
 
 import (
 	"cmp"

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gouct/gouct/internal/deadline"
+	"github.com/gouct/gouct/internal/netio/deadline"
 	"github.com/gouct/gouct/ucs"
 )
 

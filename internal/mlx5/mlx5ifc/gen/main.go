@@ -2,7 +2,7 @@
 // of the kernel's mlx5 modules. Run it where mlx5_ib is loaded, or on copies of
 // vmlinux, mlx5_core and mlx5_ib from /sys/kernel/btf:
 //
-//	go run ./internal/mlx5ifc/gen [-btf DIR] [-check] internal/mlx5ifc
+//	go run ./internal/mlx5/mlx5ifc/gen [-btf DIR] [-check] internal/mlx5/mlx5ifc
 //
 // A layout file holds declarations, each a heading and the words after it. A #
 // starts a comment.

@@ -19,7 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/mlx5hw"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/internal/testenv"
 )
 
@@ -115,7 +115,7 @@ func TestDoorbellsStayInOrderAcrossThreads(t *testing.T) {
 }
 
 var (
-	textHeading = regexp.MustCompile(`^\S*/internal/mlx5hw\.(\S+) STEXT`)
+	textHeading = regexp.MustCompile(`^\S*/internal/mlx5/mlx5hw\.(\S+) STEXT`)
 	instruction = regexp.MustCompile(`^\t0x\w+ \d+ \(.*?\)\t(\S+)\t?(.*)`)
 	toMemory    = regexp.MustCompile(`\((R\d+|[A-D]X|[SD]I)\)(\(.*\))?$`)
 	ourFunction = regexp.MustCompile(`mlx5hw\.(\w+)\(SB\)`)

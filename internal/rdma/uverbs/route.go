@@ -1,8 +1,8 @@
 package uverbs
 
 import (
-	"github.com/gouct/gouct/internal/ibpath"
-	"github.com/gouct/gouct/internal/uverbs/abi"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
+	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
 // The kernel has two encodings of a route: one for address handles and the
