@@ -28,7 +28,9 @@ type QPConfig struct {
 	// ScatterRecv lets an RC QP's small receives arrive inside the CQE in place
 	// of their buffer, and ScatterSend its read and atomic replies. Small is 32
 	// bytes for 64-byte entries, and 64 for 128. With ScatterSend, every read
-	// and atomic must ask for a CQE.
+	// and atomic must ask for a CQE. Avoid it on a QP that runs 64-bit atomics:
+	// UCX takes a reply inside a CQE to be big-endian in every mode, and rdma-core
+	// takes it to be in the device's mode. The CQE does not give its length.
 	ScatterRecv, ScatterSend bool
 }
 

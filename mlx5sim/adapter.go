@@ -19,6 +19,11 @@ type Config struct {
 	// BigEndianAtomics returns the old value of a 64-bit atomic in big-endian
 	// rather than host order. That of a 32-bit one is always big-endian.
 	BigEndianAtomics bool
+	// PlainCQEReplies picks one of two readings of how an atomic's reply arrives
+	// inside a CQE. By default it is big-endian in every mode, as UCX expects, and
+	// the CQE's byte count is 0, since no driver reads it. With this set, it is the
+	// bytes that its buffer would have got, as rdma-core expects, and is counted.
+	PlainCQEReplies bool
 
 	// Each of these takes a feature out of the capabilities, and refuses its use.
 	NoDEVX, NoBlueFlame, NoMaskedAtomics, NoDeviceMemory, NoTagMatching bool

@@ -90,15 +90,21 @@ func (op *atomicOp) apply(target *iovec) (old uint64) {
 	return old
 }
 
-// encodeReply writes an atomic's old value as this adapter returns it.
-func (a *Adapter) encodeReply(b *[8]byte, size int, old uint64) []byte {
+// deliverOldValue puts what an atomic found in its CQE, if it is within that
+// limit, and else in its buffer.
+func (a *Adapter) deliverOldValue(e *sendEntry, entry *cqe, limit int, buffer *iovec) {
+	b, inCQE := a.fabric.reply[:], e.length <= limit
 	switch {
-	case size == 4:
-		be.PutUint32(b[:], uint32(old))
-	case a.cfg.BigEndianAtomics:
-		be.PutUint64(b[:], old)
+	case e.length == 4:
+		be.PutUint32(b, uint32(e.old))
+	case a.cfg.BigEndianAtomics, inCQE && !a.cfg.PlainCQEReplies:
+		be.PutUint64(b, e.old)
 	default:
-		binary.LittleEndian.PutUint64(b[:], old)
+		binary.LittleEndian.PutUint64(b, e.old)
 	}
-	return b[:size]
+	reply := a.fabric.remote.reset()
+	reply.add(b[:e.length])
+	if !entry.scatter(reply, limit) {
+		buffer.fill(reply)
+	}
 }

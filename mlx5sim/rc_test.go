@@ -132,6 +132,31 @@ func TestAtomics(t *testing.T) {
 	}
 }
 
+func TestAtomicReplyInsideCQE(t *testing.T) {
+	const old = 0x01020304_05060708
+	for _, c := range []struct {
+		cfg    mlx5sim.Config
+		order  binary.ByteOrder
+		length int
+	}{
+		{mlx5sim.Config{}, be, 0},
+		{mlx5sim.Config{PlainCQEReplies: true}, binary.LittleEndian, 8},
+		{mlx5sim.Config{PlainCQEReplies: true, BigEndianAtomics: true}, be, 8},
+	} {
+		f := newFabric()
+		n, b := newNode(t, f, c.cfg), newNode(t, f, c.cfg).newRC()
+		cfg := n.qpConfig()
+		cfg.ScatterRecv, cfg.ScatterSend = true, true
+		a := n.endpoint(must(n.pd.CreateRC(cfg)))
+		connect(a, b, nil)
+		binary.LittleEndian.PutUint64(b.memory.Bytes, old)
+		entry := a.do(opFAdd, remote(b.memory, 0), operands(8, 1, 0), pointer(a.memory, 0, 8))
+		assert.EqualValues(t, old, c.order.Uint64(entry[64:]))
+		assert.Equal(t, c.length, entry.length())
+		assert.Zero(t, be.Uint64(a.memory.Bytes), "the buffer")
+	}
+}
+
 func TestDeviceMemoryIsAddressedFromZero(t *testing.T) {
 	a, b := pair(t, mlx5sim.Config{})
 	must(a.pd.AllocDeviceMemory(64))

@@ -190,7 +190,9 @@ func (q *qp) retire() bool {
 	sq.retired++
 	op, index := e.control.opcode(), e.index
 	if e.control.signaled() {
-		entry.setByteCount(e.length)
+		if !op.isAtomic() || q.adapter.cfg.PlainCQEReplies {
+			entry.setByteCount(e.length)
+		}
 		q.releaseRetired()
 		q.completeRequest(&entry, cqeRequest, op, index)
 	} else if op == opTagList { // which complete, if at all, on the tag list's CQ
@@ -210,19 +212,19 @@ func (q *qp) takeResponse(e *sendEntry, entry *cqe) syndrome {
 	if s != success {
 		return s
 	}
-	var response *iovec
-	if r.op == opRead {
-		if response, s = q.fetchRead(r, e.length); s != success {
-			return s
-		}
-	} else {
-		response = q.adapter.fabric.remote.reset()
-		response.add(q.adapter.encodeReply(&q.adapter.fabric.reply, e.length, e.old))
+	limit := 0
+	if e.control.signaled() {
+		limit = q.responseScatter
 	}
-	if !e.control.signaled() || !entry.scatter(response, q.responseScatter) {
+	if r.op != opRead {
+		q.adapter.deliverOldValue(e, entry, limit, r.data)
+		return success
+	}
+	response, s := q.fetchRead(r, e.length)
+	if s == success && !entry.scatter(response, limit) {
 		r.data.fill(response)
 	}
-	return success
+	return s
 }
 
 // fetchRead returns the peer's memory for a read that it accepted earlier. A

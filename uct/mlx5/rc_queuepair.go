@@ -62,7 +62,8 @@ func (q *queuePair) create(sendBlocks int) error {
 	object, err := dev.pd.CreateRC(devx.QPConfig{
 		Local: dev.local, UAR: dev.uar, SendCQ: dev.sendCQ.object, RecvCQ: dev.recvCQ.object,
 		SendBlocks: sendBlocks, SRQ: dev.srqObject,
-		ScatterRecv: dev.caps.ScatterToCQE, ScatterSend: dev.caps.ScatterToCQE && sendBlocks > 0,
+		// Not ScatterSend: the byte order of an atomic's reply would be in doubt.
+		ScatterRecv: dev.caps.ScatterToCQE,
 	})
 	if err == nil {
 		q.objects = append(q.objects, object)

@@ -49,22 +49,6 @@ func TestACanceledGetNeverWritesLater(t *testing.T) {
 	}
 }
 
-func TestARegionOutlivesAReplyThatTheCPUCopies(t *testing.T) {
-	r := newRig(t)
-	a, b, ep := r.pair(mlx5sim.Config{}, mlx5.Transport{})
-	source, key := b.expose(8, a)
-	copy(source, "in a CQE")
-	region := a.allocate(8)
-	var comp ucs.Completion
-	require.NoError(t, ep.GetZcopy(region.Bytes(), region, key, 0, &comp))
-	r.fabric.Settle()
-	require.EqualValues(t, 1, a.adapter.Stats().ScatteredToCQE)
-	require.ErrorIs(t, region.Close(), ucs.ErrBusy)
-	require.NoError(t, r.await(&comp))
-	require.Equal(t, source, region.Bytes())
-	require.NoError(t, region.Close())
-}
-
 func TestOnlyARemoteFlushMakesPutsVisible(t *testing.T) {
 	r := newRig(t)
 	a, b, ep := r.pair(mlx5sim.Config{}, mlx5.Transport{})
@@ -115,7 +99,7 @@ func TestAFenceHoldsAPutBehindAGet(t *testing.T) {
 }
 
 func TestFetchedValuesAreInHostOrder(t *testing.T) {
-	for _, model := range []mlx5sim.Config{{}, {BigEndianAtomics: true}} {
+	for _, model := range []mlx5sim.Config{{}, {BigEndianAtomics: true}, {PlainCQEReplies: true}} {
 		r := newRig(t)
 		a, b, ep := r.pair(model, mlx5.Transport{})
 		target, key := b.expose(16, a)
