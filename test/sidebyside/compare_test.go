@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/test/internal/bench"
 )
 
 // script returns its values in turn.
@@ -26,13 +28,13 @@ func TestRatioIsTheMedianOfPairsAtOneDistance(t *testing.T) {
 		ucx:  timings(10, 999, 100, 90, 80),
 		ours: timings(10, 1, 50, 60, 20),
 		// One pair is near, one sees the CPUs move, and three are far.
-		distance: script(near, near, near, near, near, far, far, far, far, far, far, far, far, far, far),
+		distance: script(bench.Near, bench.Near, bench.Near, bench.Near, bench.Near, bench.Far, bench.Far, bench.Far, bench.Far, bench.Far, bench.Far, bench.Far, bench.Far, bench.Far, bench.Far),
 	}
 	c, err := g.compare(row{link: shm, test: "am_bw", layout: "short", size: 8, near: 1.5, far: 2.01}, 3)
 	require.NoError(t, err)
 	require.Equal(t, "| shm/am_bw/8 | short | far | 90.0 | 50.0 | 2.00x | 1.50x to 4.00x | 2.01x | **missed** |",
 		strings.Join(strings.Fields(c.markdown()), " "))
-	c.distance = near
+	c.distance = bench.Near
 	require.Contains(t, c.markdown(), "| met ")
 }
 
@@ -50,7 +52,7 @@ func TestResultIsFoundAmongOtherOutput(t *testing.T) {
 
 func TestPlotPlacesPointsOnLogarithmicAxes(t *testing.T) {
 	point := func(size int, ucx, ours float64) comparison {
-		return comparison{row{link: shm, size: size}, near, []pair{{ucx, ours}}}
+		return comparison{row{link: shm, size: size}, bench.Near, []pair{{ucx, ours}}}
 	}
 	var picture struct {
 		Lines []struct {

@@ -14,6 +14,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/gouct/gouct/test/internal/bench"
 )
 
 type options struct {
@@ -113,7 +115,7 @@ func run() (status int, err error) {
 	case o.list:
 		fmt.Println(strings.Join(o.names(), "\n"))
 		return 0, nil
-	case isInside():
+	case bench.IsInside():
 		return 0, o.measure()
 	}
 	// The tools are fetched first: inside there is no network.
@@ -134,7 +136,7 @@ func run() (status int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	return runInside(slices.Concat(os.Args[1:], []string{"-ucx", filepath.Dir(filepath.Dir(ucx)), "-perf", o.perf}))
+	return bench.RunInside(slices.Concat(os.Args[1:], []string{"-ucx", filepath.Dir(filepath.Dir(ucx)), "-perf", o.perf}))
 }
 
 // measure goes on past a row that cannot run, and fails at the end. A missed
@@ -180,7 +182,7 @@ func (o options) newRig(ucx string) rig {
 	return rig{
 		ucx:      func(r row) (float64, error) { return run(r, r.ucx(ucx)) },
 		ours:     func(r row) (float64, error) { return run(r, r.ours(o.perf)) },
-		distance: func() (distance, error) { return measureDistance(o.cpus) },
+		distance: func() (bench.Distance, error) { return bench.MeasureDistance(o.cpus) },
 	}
 }
 
@@ -194,7 +196,7 @@ func (o options) plot(g rig) error {
 				if err != nil {
 					return fmt.Errorf("%s: %w", r.name(), err)
 				}
-				fmt.Fprintf(os.Stderr, "%s: %s, %s, %s\n", ch.file, r.name(), c.distance, times(c.median(pair.ratio)))
+				fmt.Fprintf(os.Stderr, "%s: %s, %s, %s\n", ch.file, r.name(), c.distance, bench.Times(c.median(pair.ratio)))
 				points = append(points, c)
 			}
 			curves = append(curves, points)

@@ -15,8 +15,6 @@ import (
 // there makes three more: one with only loopback, and two that a veth pair
 // joins. All vanish with it, however it ends.
 const (
-	insideVariable = "SIDEBYSIDE_INSIDE"
-
 	localSpace  = "local"
 	serverSpace = "server"
 	clientSpace = "client"
@@ -25,32 +23,6 @@ const (
 	vethServer  = "192.0.2.1"
 	vethClient  = "192.0.2.2"
 )
-
-func isInside() bool { return os.Getenv(insideVariable) != "" }
-
-// runInside runs this program again, in new namespaces, and returns its status.
-func runInside(args []string) (int, error) {
-	cmd := exec.Command("/proc/self/exe", args...)
-	cmd.Env = append(os.Environ(), insideVariable+"=1")
-	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{
-		Cloneflags: syscall.CLONE_NEWNS | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC,
-		Pdeathsig:  syscall.SIGKILL,
-	}
-	if os.Geteuid() != 0 {
-		cmd.SysProcAttr.Cloneflags |= syscall.CLONE_NEWUSER
-		cmd.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
-		cmd.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
-	}
-	if err := cmd.Start(); err != nil {
-		return 0, fmt.Errorf("make namespaces, which takes root or unprivileged user namespaces: %w", err)
-	}
-	err := cmd.Wait()
-	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.Exited() {
-		return exit.ExitCode(), nil
-	}
-	return 0, err
-}
 
 func setUpLoopback() error {
 	if err := syscall.Mount("", "/", "", syscall.MS_REC|syscall.MS_PRIVATE, ""); err != nil {

@@ -5,6 +5,8 @@ import (
 	"math"
 	"strconv"
 	"strings"
+
+	"github.com/gouct/gouct/test/internal/bench"
 )
 
 // A chart is one quantity against the size of a message, on logarithmic axes.
@@ -103,7 +105,7 @@ func (c *canvas) curve(points []comparison, style, colour string, value func(com
 	var line, dots string
 	for _, p := range points {
 		x, y, fill := c.x.at(float64(p.row.size)), c.y.at(value(p)), colour
-		if p.distance == far {
+		if p.distance == bench.Far {
 			fill = "white"
 		}
 		line += fmt.Sprintf(" %.1f,%.1f", x, y)

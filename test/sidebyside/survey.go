@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/gouct/gouct/test/internal/bench"
 	"github.com/gouct/gouct/test/sidebyside/internal/workload"
 )
 
@@ -95,7 +96,7 @@ func (t *trial) compare(thorough bool) ([]comparison, error) {
 	for i, size := range t.sizes {
 		points[i].row = row{link: t.link, size: size, layout: t.layoutFor(size)}
 	}
-	for attempt := range t.pairs * attemptsPerPair {
+	for attempt := range t.pairs * bench.AttemptsPerPair {
 		var open []*comparison
 		t.sizes = nil
 		for i := range points {
@@ -107,7 +108,7 @@ func (t *trial) compare(thorough bool) ([]comparison, error) {
 			return points, nil
 		}
 		var ours results
-		d, err := inTurn(func() (distance, error) { return measureDistance(t.cpus) }, attempt%2 == 0,
+		d, err := bench.InTurn(func() (bench.Distance, error) { return bench.MeasureDistance(t.cpus) }, attempt%2 == 0,
 			func() (err error) { ours, err = t.run(t.ours); return err },
 			func() (err error) { t.last, err = t.run(t.theirs); return err })
 		if err != nil {
@@ -115,11 +116,11 @@ func (t *trial) compare(thorough bool) ([]comparison, error) {
 		}
 		for _, p := range open {
 			if name := strconv.Itoa(p.row.size); d != "" {
-				p.distance, p.pairs = p.distance.with(d), append(p.pairs, pair{t.last[name], ours[name]})
+				p.distance, p.pairs = p.distance.With(d), append(p.pairs, pair{t.last[name], ours[name]})
 			}
 		}
 	}
-	return nil, errMoving
+	return nil, bench.ErrMoving
 }
 
 // inDoubt reports whether the rest of the pairs could change what is said of a size.

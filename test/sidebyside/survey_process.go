@@ -10,6 +10,7 @@ import (
 	"strconv"
 
 	"github.com/gouct/gouct/internal/cpu/affinity"
+	"github.com/gouct/gouct/test/internal/bench"
 	"github.com/gouct/gouct/test/sidebyside/internal/workload"
 )
 
@@ -37,7 +38,7 @@ func (o order) program() (program, error) {
 
 func beWorkload(text string, args []string) error {
 	var o order
-	if err := json.Unmarshal([]byte(text), &o); err != nil || len(args) < 2 || !isInside() {
+	if err := json.Unmarshal([]byte(text), &o); err != nil || len(args) < 2 || !bench.IsInside() {
 		return fmt.Errorf("%s is only for the survey to set", workloadVariable)
 	}
 	cpu, err := strconv.Atoi(args[1])

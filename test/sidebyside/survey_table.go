@@ -5,6 +5,8 @@ import (
 	"math"
 	"slices"
 	"strings"
+
+	"github.com/gouct/gouct/test/internal/bench"
 )
 
 // bands are the upper ends of the grid's columns.
@@ -45,9 +47,9 @@ func (f finding) gridLine() string {
 	if len(f.points) == 0 {
 		return "| " + f.operation() + " | not run |" + strings.Repeat(" |", len(bands)) + "\n"
 	}
-	var d distance
+	var d bench.Distance
 	for _, p := range f.points {
-		d = d.with(p.distance)
+		d = d.With(p.distance)
 	}
 	line, points := "| "+f.operation()+" | "+string(d)+" |", f.points
 	for _, most := range bands {
@@ -79,7 +81,7 @@ func briefly(ratio float64) string {
 	case ratio >= 1:
 		return fmt.Sprintf("%.1f", math.Floor(ratio*10)/10)
 	}
-	return strings.TrimSuffix(times(ratio), "x")
+	return strings.TrimSuffix(bench.Times(ratio), "x")
 }
 
 // isCliff reports whether our time jumps between neighbouring sizes, however their

@@ -5,6 +5,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/test/internal/bench"
 	"github.com/gouct/gouct/test/sidebyside/internal/workload"
 )
 
@@ -30,7 +31,7 @@ func TestSweepsHaveNamesOfTheirOwn(t *testing.T) {
 
 func TestGridShowsTheWorstSizeOfEachBandAndTheCliffs(t *testing.T) {
 	point := func(size int, peer, ours float64) comparison {
-		return comparison{row{size: size}, near, []pair{{peer, ours}}}
+		return comparison{row{size: size}, bench.Near, []pair{{peer, ours}}}
 	}
 	s := sweep{link: tcp, api: workload.Conn, loop: workload.Stream}
 	page := surveyMarkdown([]finding{

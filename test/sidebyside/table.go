@@ -2,7 +2,8 @@ package main
 
 import (
 	"fmt"
-	"math"
+
+	"github.com/gouct/gouct/test/internal/bench"
 )
 
 const (
@@ -26,8 +27,8 @@ func (c comparison) line(name string, target float64) string {
 		outcome = "**missed**"
 	}
 	return fmt.Sprintf(tableRow, name, c.row.layout, c.distance,
-		nanoseconds(c.median(pair.ucxTime)), nanoseconds(c.median(pair.ourTime)), times(ratio),
-		times(ratios[0])+" to "+times(ratios[len(ratios)-1]), times(target), outcome)
+		nanoseconds(c.median(pair.ucxTime)), nanoseconds(c.median(pair.ourTime)), bench.Times(ratio),
+		bench.Times(ratios[0])+" to "+bench.Times(ratios[len(ratios)-1]), bench.Times(target), outcome)
 }
 
 func nanoseconds(ns float64) string {
@@ -36,6 +37,3 @@ func nanoseconds(ns float64) string {
 	}
 	return fmt.Sprintf("%.0f", ns)
 }
-
-// times rounds down, so that a miss never reads as its target.
-func times(ratio float64) string { return fmt.Sprintf("%.2fx", math.Floor(ratio*100+1e-9)/100) }

@@ -5,8 +5,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
-	"runtime"
+
+	"github.com/gouct/gouct/test/internal/bench"
 )
 
 // ucxPackage is the release that the targets were set against.
@@ -61,16 +61,6 @@ func runAloud(name string, args ...string) error {
 
 // describeMachine says what the figures were measured on.
 func describeMachine(ucxPerftest string) string {
-	find := func(pattern string, text []byte) string {
-		if match := regexp.MustCompile(pattern).FindSubmatch(text); match != nil {
-			return string(match[1])
-		}
-		return "(unknown)"
-	}
-	// What cannot be read is reported as unknown.
-	cpus, _ := os.ReadFile("/proc/cpuinfo")
-	kernel, _ := os.ReadFile("/proc/sys/kernel/osrelease")
-	ucx, _ := exec.Command(filepath.Join(filepath.Dir(ucxPerftest), "ucx_info"), "-v").Output()
-	return fmt.Sprintf("%s with %d CPUs, Linux %s, %s, UCX %s", find(`model name\s*: (.*)`, cpus), runtime.NumCPU(),
-		find(`([\d.]+)`, kernel), runtime.Version(), find(`[Vv]ersion:? ([\d.]+)`, ucx))
+	ucx, _ := exec.Command(filepath.Join(filepath.Dir(ucxPerftest), "ucx_info"), "-v").Output() // or it is unknown
+	return bench.Machine() + ", UCX " + bench.Find(`[Vv]ersion:? ([\d.]+)`, ucx)
 }

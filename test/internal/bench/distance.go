@@ -1,4 +1,4 @@
-package main
+package bench
 
 import (
 	"errors"
@@ -11,31 +11,32 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A distance says whether two CPUs share a last-level cache. On a virtual
+// A Distance says whether two CPUs share a last-level cache. On a virtual
 // machine that can change at any time, and it moves shared-memory figures
 // several times over.
-type distance string
+type Distance string
 
+// The distances.
 const (
-	near distance = "near"
-	far  distance = "far"
-	// both is for figures whose pairs were not all at one distance.
-	both distance = "both"
+	Near Distance = "near"
+	Far  Distance = "far"
+	// Both is for figures whose pairs were not all at one distance.
+	Both Distance = "both"
 )
 
-// with returns the distance of figures at d, which may be none, and at other.
-func (d distance) with(other distance) distance {
+// With returns the distance of figures at d, which may be none, and at other.
+func (d Distance) With(other Distance) Distance {
 	if d == "" || d == other {
 		return other
 	}
-	return both
+	return Both
 }
 
 // farHop is the least time in which a cache line is taken to have left its cache.
 const farHop = 70 * time.Nanosecond
 
-// measureDistance bounces a cache line between two CPUs.
-func measureDistance(cpus [2]int) (distance, error) {
+// MeasureDistance bounces a cache line between two CPUs.
+func MeasureDistance(cpus [2]int) (Distance, error) {
 	const batches, trips = 9, 200
 	line := new(struct {
 		_    [128]byte
@@ -60,10 +61,11 @@ func measureDistance(cpus [2]int) (distance, error) {
 	if err := onBoth(cpus, play); err != nil {
 		return "", err
 	}
-	if slices.Sort(hops); hops[batches/2] < farHop {
-		return near, nil
+	slices.Sort(hops)
+	if hops[batches/2] < farHop {
+		return Near, nil
 	}
-	return far, nil
+	return Far, nil
 }
 
 // onBoth runs play on each of the CPUs at once, or on neither.
@@ -78,7 +80,8 @@ func onBoth(cpus [2]int, play func(side int64)) error {
 			if err != nil {
 				err = fmt.Errorf("run on CPU %d: %w", cpu, err)
 			}
-			if pinned <- err; <-start {
+			pinned <- err
+			if <-start {
 				play(int64(side))
 			}
 			done <- struct{}{}

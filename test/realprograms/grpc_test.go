@@ -1,5 +1,4 @@
-// Package grpc_test checks that unmodified grpc-go runs over ucp.
-package grpc_test
+package main
 
 import (
 	"bytes"
@@ -24,15 +23,10 @@ import (
 	"github.com/gouct/gouct/uct/tcp"
 )
 
-type echoService struct {
-	pb.UnimplementedTestServiceServer
-}
+// streamingService adds a streaming method to the one that is timed.
+type streamingService struct{ echoService }
 
-func (echoService) UnaryCall(_ context.Context, request *pb.SimpleRequest) (*pb.SimpleResponse, error) {
-	return &pb.SimpleResponse{Payload: request.Payload}, nil
-}
-
-func (echoService) FullDuplexCall(stream pb.TestService_FullDuplexCallServer) error {
+func (streamingService) FullDuplexCall(stream pb.TestService_FullDuplexCallServer) error {
 	for {
 		request, err := stream.Recv()
 		if errors.Is(err, io.EOF) {
@@ -83,7 +77,7 @@ func TestGRPCRunsOverUCP(t *testing.T) {
 			listener, err := config.Listen("127.0.0.1:0")
 			require.NoError(t, err)
 			server := grpc.NewServer()
-			pb.RegisterTestServiceServer(server, echoService{})
+			pb.RegisterTestServiceServer(server, streamingService{})
 			var serving, callers sync.WaitGroup
 			serving.Go(func() { assert.NoError(t, server.Serve(listener)) })
 

@@ -1,11 +1,12 @@
 // This module is apart so that gouct itself does not depend on gRPC.
-module github.com/gouct/gouct/test/grpc
+module github.com/gouct/gouct/test/realprograms
 
 go 1.26.0
 
 require (
 	github.com/gouct/gouct v0.0.0
 	github.com/stretchr/testify v1.12.1
+	golang.org/x/sys v0.50.0
 	google.golang.org/grpc v1.86.0
 )
 
@@ -13,7 +14,6 @@ require (
 	go.uber.org/goleak v1.3.0 // indirect
 	go.yaml.in/yaml/v3 v3.0.5 // indirect
 	golang.org/x/net v0.64.0 // indirect
-	golang.org/x/sys v0.50.0 // indirect
 	golang.org/x/text v0.45.0 // indirect
 	google.golang.org/genproto/googleapis/rpc v0.0.0-20260921155816-b14227669459 // indirect
 	google.golang.org/protobuf v1.36.12 // indirect
