@@ -1,0 +1,78 @@
+// Package link defines what carries a connection: a reliable, ordered stream of
+// bytes in each direction. It also has the links that run over a net.Conn.
+package link
+
+// A Direction is one of the two ways in which a link moves bytes.
+type Direction int
+
+// The directions.
+const (
+	In Direction = iota
+	Out
+)
+
+// A Link moves bytes without blocking, and can sleep until it may move more.
+//
+// Each direction is used by one goroutine at a time: In through Read and Readable,
+// and Out through Room, Write, Pending, Undelivered and Check. Each also has at most
+// one goroutine in Sleep, which runs beside those calls. Any goroutine may call Wake
+// and Traits. Close comes last, when no other call but those two is under way.
+type Link interface {
+	// Read moves bytes that have arrived into p, which is not empty, and returns 0 if
+	// there are none. After the last byte it returns io.EOF if the peer has closed the
+	// link or exited, and otherwise what went wrong.
+	Read(p []byte) (int, error)
+	// Readable reports, without a system call, whether Read is likely to find bytes.
+	Readable() bool
+
+	// Room returns how many bytes Write takes now. The caller has want bytes to write.
+	// An empty link has room for at least 1 KiB. It returns an error once the peer is
+	// known to take no more, and Read is then sure to reach its end soon.
+	Room(want int) (int, error)
+	// Write sends head and then body, which together fit the room. It keeps neither.
+	Write(head, body []byte) error
+	// Pending pushes on the written bytes that would be lost if this process exited
+	// now, and returns how many of them are left.
+	Pending() (int, error)
+	// Undelivered returns how many written bytes are not known to have reached the peer.
+	Undelivered() int
+	// Check is called every few seconds while there is traffic, and for as long after as
+	// it asks. It gives back unused memory, and looks for a peer that has gone silent.
+	Check() (again bool, err error)
+
+	// Sleep calls try at once, and again whenever the direction may have moved on,
+	// until try returns true or Wake is called. It uses no CPU meanwhile. try returns
+	// false only if Read found nothing, or if Room or Pending was not good enough.
+	Sleep(d Direction, try func() bool)
+	// Wake ends the direction's current Sleep, or else its next.
+	Wake(d Direction)
+
+	Traits() Traits
+	// Close releases the link. Bytes that are not pending still reach the peer. Orderly
+	// says that the peer has been told, and needs no sign from the link itself.
+	Close(orderly bool) error
+}
+
+// Traits are what a connection must know about its link.
+type Traits struct {
+	// ResetLosesData says that bytes which reach a peer after it has exited destroy
+	// those that it has written and that are still on their way. TCP does this.
+	ResetLosesData bool
+	// SameHost says that the round trip is too short to need a large window.
+	SameHost bool
+	// NoPolling says that bytes move only during Sleep.
+	NoPolling bool
+}
+
+// A Conversation is one side's view of a round of the handshake, in which both ends
+// try to set up a better link than the socket that they talk on. They take turns,
+// and the listener is first. A side that cannot go on returns an error instead of
+// taking its turn, which the handshake reports to the other. In a round that succeeds
+// the dialer has the last turn, after which the listener may still fail.
+type Conversation interface {
+	// Say sends at most 8 KiB.
+	Say(message []byte) error
+	// Hear returns the peer's next message, or an error if the peer has given the
+	// round up or the handshake has failed. The caller returns that error, wrapped or not.
+	Hear() ([]byte, error)
+}
