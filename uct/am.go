@@ -16,21 +16,6 @@ const AmHeaderSize = 8
 // if the operation is accepted, and must not keep dst or call into the worker.
 type Packer func(dst []byte) int
 
-// Into runs the packer and checks its answer. It is for drivers, which must be
-// left as they were if it fails or panics.
-func (pack Packer) Into(dst []byte) (int, error) {
-	n := pack(dst[:len(dst):len(dst)])
-	if uint(n) > uint(len(dst)) {
-		return 0, BadPackedLength(n, len(dst))
-	}
-	return n, nil
-}
-
-// BadPackedLength returns the error of a Packer that answered n for size bytes.
-func BadPackedLength(n, size int) error {
-	return fmt.Errorf("%w: the packer returned %d for a buffer of %d bytes", ucs.ErrInvalid, n, size)
-}
-
 // AmShort sends an active message of header, little-endian, and payload.
 func (ep *Endpoint) AmShort(id AmID, header uint64, payload []byte) error {
 	return ep.fast.AmShort(id, header, mem.BorrowBytes(payload))
@@ -44,7 +29,7 @@ func (g *general) AmShort(id AmID, header uint64, payload []byte) error {
 	if err := ep.driver.AmShort(id, header, payload); err != nil {
 		return ep.refused(err)
 	}
-	ep.counters.Ops[OpAmShort].add(n)
+	ep.state.Ops[OpAmShort].Add(n)
 	if t := ep.iface.tracer; t != nil {
 		t.sentShort(ep, id, header, payload)
 	}
@@ -116,7 +101,7 @@ func (ep *Endpoint) sendPacked(op Op, id AmID, size int, pack Packer) (int, erro
 	if err != nil {
 		return 0, ep.refused(err)
 	}
-	ep.counters.Ops[op].add(n)
+	ep.state.Ops[op].Add(n)
 	return n, nil
 }
 
@@ -139,7 +124,7 @@ func (ep *Endpoint) AmZcopy(id AmID, header []byte, iov []IOV, comp *ucs.Complet
 	if err := ep.driver.AmZcopy(id, mem.BorrowBytes(header), list, comp); err != nil {
 		return ep.refused(err)
 	}
-	ep.counters.Ops[OpAmZcopy].add(n)
+	ep.state.Ops[OpAmZcopy].Add(n)
 	if t := ep.iface.tracer; t != nil {
 		t.sentZcopy(ep, id, header, list)
 	}

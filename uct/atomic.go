@@ -161,7 +161,7 @@ func (ep *Endpoint) atomic(op Op, a Atomic, key *RemoteKey, offset uint64, resul
 	if ep.refusal != nil {
 		return ep.refused(ep.refusal)
 	}
-	if !ep.iface.attributes.supports(a) || !ep.host().CanAtomic(key, offset, int(a.Size)) {
+	if !ep.iface.attributes.supports(a) || !ep.canAtomic(key, offset, int(a.Size)) {
 		return ep.badAtomic(op, a, key, offset)
 	}
 	return ep.accessed(op, offset, int(a.Size), ep.driver.Atomic(a, key, offset, result, comp))

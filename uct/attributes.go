@@ -11,11 +11,43 @@ import (
 type Transport interface {
 	// Name returns the transport's name, as uct_perf's -x takes it.
 	Name() string
+	// Capabilities says what kind of transport this is, without opening it.
+	Capabilities() Capabilities
 	// Devices lists the devices that Open may take, unusable ones too.
 	Devices() ([]Device, error)
 	// Open opens the named device, or the best usable one if the name is empty.
 	Open(device string) (*Domain, error)
 }
+
+// Capabilities are what a transport declares about itself. Use them, and not
+// its name or type, to tell transports apart: they survive being wrapped.
+type Capabilities struct {
+	Medium Medium
+	// ChangesHost says that opening the transport changes the machine's
+	// configuration while it is open, so a program should not do so unasked.
+	ChangesHost bool
+	// Directory and AnyUser are the settings of a SharedMemory transport: where
+	// its sockets are, and whether it admits processes of other users.
+	Directory string
+	AnyUser   bool
+}
+
+// A Medium is what carries a transport's data.
+type Medium uint8
+
+// The media.
+const (
+	// Fabric is a network device that the process drives itself, as with RDMA
+	// and AF_XDP. A peer that closes is noticed only when something is sent to it.
+	Fabric Medium = iota
+	// Sockets are the kernel's TCP sockets.
+	Sockets
+	// SharedMemory connects the processes of one host. Peers map the memory that
+	// the transport allocates.
+	SharedMemory
+	// InProcess connects the workers of one process.
+	InProcess
+)
 
 // A Device is something that a transport runs on.
 type Device struct {

@@ -5,6 +5,7 @@ import (
 
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct/internal/seam"
 )
 
 // A BatchOp is one operation of a batch. Op says which fields it uses:
@@ -36,7 +37,7 @@ func (g *general) PostBatch(ops []BatchOp) (int, error) {
 	if ep.refusal != nil {
 		return 0, ep.refused(ep.refusal)
 	}
-	if batcher, ok := ep.driver.(Batcher); ok {
+	if batcher, ok := ep.driver.(seam.Batcher); ok {
 		batcher.BeginBatch()
 		defer batcher.EndBatch()
 	}

@@ -33,9 +33,21 @@ func (ep *Endpoint) reject(op Op, n, limit int) error {
 // refused counts and returns the error of an operation that was not accepted.
 func (ep *Endpoint) refused(err error) error {
 	if err == ucs.ErrNoResource { //nolint:errorlint // never wrapped, and on the path of every retry
-		ep.counters.NoResource++
+		ep.noResource++
 	}
 	return err
+}
+
+func (ep *Endpoint) canPut(key *RemoteKey, offset uint64, n int) bool {
+	return ep.state.Accepts(key.shared()) && key.state.CanPut(offset, n)
+}
+
+func (ep *Endpoint) canGet(key *RemoteKey, offset uint64, n int) bool {
+	return ep.state.Accepts(key.shared()) && key.state.CanGet(offset, n)
+}
+
+func (ep *Endpoint) canAtomic(key *RemoteKey, offset uint64, size int) bool {
+	return ep.state.Accepts(key.shared()) && key.state.CanAtomic(offset, size)
 }
 
 // checkIOV returns the non-empty buffers of iov, in the interface's scratch
@@ -50,7 +62,7 @@ func (ep *Endpoint) checkIOV(op Op, iov []IOV, limit int) ([]IOV, error) {
 		if len(v.Buf) == 0 {
 			continue
 		}
-		if !ep.host().CanSend(v.Buf, v.Region) || op == OpGetZcopy && v.Region.access&ReadOnly != 0 {
+		if !ep.state.CanSend(v.Buf, v.Region.shared()) || op == OpGetZcopy && v.Region.access&ReadOnly != 0 {
 			return nil, ep.domain.checkBuffer(op, v, op == OpGetZcopy)
 		}
 		list = append(list, v)
@@ -65,9 +77,9 @@ func (d *Domain) checkBuffer(op Op, v IOV, write bool) error {
 		return fmt.Errorf("%w: %v needs the region of each buffer", ucs.ErrInvalid, op)
 	case v.Region.domain != d:
 		return fmt.Errorf("%w: %v was given a region of another domain", ucs.ErrInvalid, op)
-	case v.Region.open == nil:
+	case v.Region.state.Domain == 0:
 		return fmt.Errorf("%v: %w", op, errRegionClosed)
-	case !v.Region.contains(v.Buf):
+	case !v.Region.state.Contains(v.Buf):
 		return fmt.Errorf("%w: a buffer of %d bytes in %v lies outside its region", ucs.ErrInvalid, len(v.Buf), op)
 	case write && v.Region.access&ReadOnly != 0:
 		return fmt.Errorf("%w: %v cannot write to a ReadOnly region", ucs.ErrInvalid, op)

@@ -3,11 +3,6 @@ package uct
 // A Tally counts operations and their bytes.
 type Tally struct{ Calls, Bytes uint64 }
 
-func (t *Tally) add(bytes int) {
-	t.Calls++
-	t.Bytes += uint64(bytes)
-}
-
 // Counters are what an endpoint has done.
 type Counters struct {
 	// Ops tallies the accepted operations of each kind.
@@ -25,9 +20,15 @@ type InterfaceCounters struct {
 }
 
 // Counters returns the endpoint's counters.
-func (ep *Endpoint) Counters() Counters { return ep.counters }
+func (ep *Endpoint) Counters() Counters {
+	c := Counters{NoResource: ep.noResource}
+	for op, tally := range ep.state.Ops {
+		c.Ops[op] = Tally(tally)
+	}
+	return c
+}
 
 // Counters returns the interface's counters.
 func (iface *Interface) Counters() InterfaceCounters {
-	return InterfaceCounters{iface.received, iface.dropped}
+	return InterfaceCounters{Tally(iface.state.Received), iface.dropped}
 }

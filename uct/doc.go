@@ -34,10 +34,4 @@
 //     ordered only by [Endpoint.Fence] and [Endpoint.Flush].
 //   - A peer's failure is detected by default, wakes a sleeping worker, and
 //     fails that endpoint alone.
-//
-// # Writing a transport
-//
-// A transport implements [DomainDriver], [InterfaceDriver] and [EndpointDriver],
-// and calls back through [InterfaceHost] and [EndpointHost]. Programs that only
-// use transports need none of these.
 package uct

@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct/internal/seam"
 )
 
 // A Domain is an open device: it registers memory, unpacks keys and opens
@@ -17,7 +18,9 @@ type Domain struct {
 	protocol  string // the name in addresses and keys
 	device    Device
 	id        uint64
-	driver    DomainDriver
+	driver    domainDriver
+
+	openInterface interfaceOpener
 
 	mu         sync.Mutex
 	closed     bool
@@ -30,17 +33,17 @@ type Domain struct {
 // while a device may still write to them.
 var openDomains sync.Map
 
-// NewDomain wraps a driver. It is for a Transport's Open.
-func NewDomain(transport string, device Device, driver DomainDriver) *Domain {
+func newDomain(transport string, device Device, driver domainDriver, open interfaceOpener) *Domain {
 	d := &Domain{
-		transport: transport,
-		protocol:  transport,
-		device:    device,
-		driver:    driver,
-		regions:   map[*Region]struct{}{},
-		keys:      map[*RemoteKey]struct{}{},
+		transport:     transport,
+		protocol:      transport,
+		device:        device,
+		driver:        driver,
+		openInterface: open,
+		regions:       map[*Region]struct{}{},
+		keys:          map[*RemoteKey]struct{}{},
 	}
-	if shared, ok := driver.(SharedProtocol); ok {
+	if shared, ok := driver.(seam.SharedProtocol); ok {
 		d.protocol = shared.Protocol()
 	}
 	for d.id == 0 {

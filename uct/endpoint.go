@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct/internal/seam"
 )
 
 // EndpointConfig holds an endpoint's settings. The zero value is right.
@@ -17,18 +18,18 @@ type EndpointConfig struct {
 
 // An Endpoint sends to one peer.
 type Endpoint struct {
-	fast     FastPath // shortcut while that is safe, else general
-	peer     uint64   // the peer's Domain.ID
-	domain   *Domain
-	refusal  error // what operations return now, or nil
-	driver   EndpointDriver
-	iface    *Interface
-	counters Counters
+	state      seam.EndpointState
+	fast       fastPath // shortcut while that is safe, else general
+	domain     *Domain
+	refusal    error // what operations return now, or nil
+	driver     endpointDriver
+	iface      *Interface
+	noResource uint64 // calls that returned ucs.ErrNoResource
 
-	copying  CopyPath // the same for the calls that only a CopyPath takes
-	shortcut FastPath
-	copier   CopyPath // shortcut, if it is one
-	tags     TagSender
+	copying  copyPath // the same for the calls that only a copyPath takes
+	shortcut fastPath
+	copier   copyPath // shortcut, if it is one
+	tags     tagSender
 	requests ucs.Queue[*Request]
 	waiting  bool // in iface.waiting
 	serving  bool // the oldest request is running
@@ -43,7 +44,7 @@ type Endpoint struct {
 	index     int    // in iface.endpoints
 }
 
-// general is the fully checked path of an Endpoint's CopyPath calls.
+// general is the fully checked path of an Endpoint's copyPath calls.
 type general Endpoint
 
 var (
@@ -57,8 +58,9 @@ func (iface *Interface) NewEndpoint(config EndpointConfig) (*Endpoint, error) {
 		return nil, errInterfaceClosed
 	}
 	ep := &Endpoint{iface: iface, domain: iface.domain, onFailure: config.OnFailure}
+	ep.state.Domain = iface.domain.id
 	var err error
-	if ep.driver, err = iface.driver.NewEndpoint(ep.host()); err != nil {
+	if ep.driver, err = iface.newEndpoint(ep); err != nil {
 		return nil, fmt.Errorf("create an endpoint on %v: %w", iface.domain, err)
 	}
 	ep.address, ep.index = bytes.Clone(ep.driver.Address()), len(iface.endpoints)
@@ -97,7 +99,7 @@ func (ep *Endpoint) Connect(address []byte) error {
 	if err := ep.Err(); err != nil {
 		return err
 	}
-	if ep.peer != 0 {
+	if ep.state.Peer != 0 {
 		return fmt.Errorf("%w: the endpoint is connected already", ucs.ErrInvalid)
 	}
 	peer, kind, err := ep.iface.resolve(address, true)
@@ -110,7 +112,7 @@ func (ep *Endpoint) Connect(address []byte) error {
 	if err := ep.driver.Connect(peer); err != nil {
 		return fmt.Errorf("connect on %v: %w", ep.domain, err)
 	}
-	ep.peer = peer.Domain
+	ep.state.Peer = peer.Domain
 	ep.route()
 	return nil
 }
@@ -125,7 +127,7 @@ func (ep *Endpoint) Err() error {
 
 // unusable is Err for calls that need a connection.
 func (ep *Endpoint) unusable() error {
-	if err := ep.Err(); err != nil || ep.peer != 0 {
+	if err := ep.Err(); err != nil || ep.state.Peer != 0 {
 		return err
 	}
 	return ucs.ErrNotConnected

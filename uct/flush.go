@@ -72,7 +72,7 @@ func (ep *Endpoint) cancel(comp *ucs.Completion) error {
 		return err
 	}
 	if ep.tornDown {
-		ep.host().Finished(comp)
+		ep.iface.worker.finish(comp)
 	} else {
 		// Teardown waits for the running callback, and drops requests last.
 		ep.requests.Push(ep.queueFlush(FlushCancel, comp))
@@ -95,7 +95,7 @@ func (iface *Interface) Flush(scope FlushScope, comp *ucs.Completion) error {
 	w.inside = true // no callback may change the list under the loop
 	var first error
 	for _, ep := range iface.endpoints {
-		if ep.peer == 0 {
+		if ep.state.Peer == 0 {
 			continue
 		}
 		if err := ep.Flush(scope, comp); first == nil {

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct/internal/seam"
 )
 
 // InterfaceConfig holds the settings that all transports share. The zero value
@@ -22,13 +23,11 @@ type InterfaceConfig struct {
 // An Interface is a worker's access to one domain. It receives active messages,
 // and makes the endpoints that send.
 type Interface struct {
-	driver    InterfaceDriver
-	waiting   ucs.Queue[*Endpoint] // those with queued requests, in turn
-	unserved  bool                 // some request has not been tried since it could run
-	enough    bool                 // a handler has asked for the burst to end
-	received  Tally
-	dropped   uint64
-	receivers [NumAmIDs]Handler // never nil
+	state    seam.InterfaceState
+	driver   interfaceDriver
+	waiting  ucs.Queue[*Endpoint] // those with queued requests, in turn
+	unserved bool                 // some request has not been tried since it could run
+	dropped  uint64
 
 	unexpected TagHandlers
 
@@ -38,6 +37,8 @@ type Interface struct {
 	address    []byte // the driver's
 	endpoints  []*Endpoint
 	closed     bool
+
+	newEndpoint endpointMaker
 
 	iov        []IOV // the checked list that a driver is handed
 	tracer     *tracer
@@ -69,7 +70,7 @@ func (d *Domain) OpenInterface(w *Worker, config InterfaceConfig) (*Interface, e
 		iface.setHandler(id, nil)
 	}
 	var err error
-	if iface.driver, err = d.driver.OpenInterface((*InterfaceHost)(iface), config); err != nil {
+	if iface.driver, iface.newEndpoint, err = d.openInterface(iface, config); err != nil {
 		return nil, fmt.Errorf("open an interface on %v: %w", d, err)
 	}
 	iface.attributes, iface.address = iface.driver.Attributes(), bytes.Clone(iface.driver.Address())
@@ -102,20 +103,20 @@ func (iface *Interface) Reachable(address []byte) error {
 	return err
 }
 
-func (iface *Interface) resolve(address []byte, connecting bool) (Peer, envelopeKind, error) {
+func (iface *Interface) resolve(address []byte, connecting bool) (seam.Peer, envelopeKind, error) {
 	if iface.closed {
-		return Peer{}, 0, errInterfaceClosed
+		return seam.Peer{}, 0, errInterfaceClosed
 	}
 	e, err := unseal("address", address)
 	switch {
 	case err != nil:
-		return Peer{}, 0, err
+		return seam.Peer{}, 0, err
 	case e.kind != kindInterface && e.kind != kindEndpoint:
-		return Peer{}, 0, fmt.Errorf("%w: these bytes are not an address", ucs.ErrInvalid)
+		return seam.Peer{}, 0, fmt.Errorf("%w: these bytes are not an address", ucs.ErrInvalid)
 	case e.transport != iface.domain.protocol:
-		return Peer{}, 0, fmt.Errorf("%w: it uses transport %q, not %q", ucs.ErrUnreachable, e.transport, iface.domain.protocol)
+		return seam.Peer{}, 0, fmt.Errorf("%w: it uses transport %q, not %q", ucs.ErrUnreachable, e.transport, iface.domain.protocol)
 	}
-	peer := Peer{Domain: e.domain, Interface: e.first, Endpoint: e.second, Connecting: connecting}
+	peer := seam.Peer{Domain: e.domain, Interface: e.first, Endpoint: e.second, Connecting: connecting}
 	return peer, e.kind, iface.driver.Reachable(peer)
 }
 

@@ -6,17 +6,13 @@ import (
 	"math"
 
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct/internal/seam"
 )
 
 // A RemoteKey gives access to a peer's region. It works on every endpoint that
 // is connected to the domain which packed it, and on no other.
 type RemoteKey struct {
-	peer uint64 // the owner's Domain.ID; zero once closed
-	// The region's size if the access is allowed, else zero, so that one
-	// comparison checks both range and permission.
-	readable, writable, atomic uint64
-	skew                       uint64 // the region's address modulo maxAtomicSize
-	binding                    Binding
+	state seam.KeyState
 
 	domain *Domain
 	owner  uint64
@@ -41,22 +37,22 @@ func (d *Domain) UnpackKey(packed []byte) (*RemoteKey, error) {
 		return nil, fmt.Errorf("%w: the key is for transport %q, not %q", ucs.ErrInvalid, e.transport, d.protocol)
 	}
 	key := &RemoteKey{
-		peer: e.domain, owner: e.domain, domain: d,
-		size: binary.LittleEndian.Uint64(e.first), access: Access(e.first[8]), skew: uint64(e.first[9]),
+		state: seam.KeyState{Peer: e.domain, Skew: uint64(e.first[9])}, owner: e.domain, domain: d,
+		size: binary.LittleEndian.Uint64(e.first), access: Access(e.first[8]),
 	}
-	if key.size == 0 || key.size > math.MaxInt || key.access&^RemoteAll != 0 || key.skew >= maxAtomicSize {
+	if key.size == 0 || key.size > math.MaxInt || key.access&^RemoteAll != 0 || key.state.Skew >= maxAtomicSize {
 		return nil, fmt.Errorf("%w: the key describes an impossible region", ucs.ErrInvalid)
 	}
-	key.readable, key.writable, key.atomic = key.reach(RemoteRead), key.reach(RemoteWrite), key.reach(RemoteAtomic)
+	key.state.Readable, key.state.Writable, key.state.Atomic = key.reach(RemoteRead), key.reach(RemoteWrite), key.reach(RemoteAtomic)
 
 	if err := d.lock(); err != nil {
 		return nil, err
 	}
 	defer d.mu.Unlock()
-	if key.binding, err = d.driver.UnpackKey(key, e.second); err != nil {
+	if key.state.Binding, err = d.driver.UnpackKey(key, e.second); err != nil {
 		return nil, fmt.Errorf("unpack a key on %v: %w", d, err)
 	}
-	if key.binding.Handle != nil {
+	if key.state.Binding.Handle != nil {
 		d.keys[key] = struct{}{}
 	}
 	return key, nil
@@ -78,27 +74,6 @@ func (k *RemoteKey) Access() Access { return k.access }
 // Owner returns the ID of the Domain that packed the key.
 func (k *RemoteKey) Owner() uint64 { return k.owner }
 
-// Binding returns what the driver's UnpackKey returned. It is for drivers.
-func (k *RemoteKey) Binding() *Binding { return &k.binding }
-
-// CanPut, CanGet and CanAtomic are EndpointHost's, for a driver that has found the key
-// to be its peer's before. They refuse all once it is closed.
-
-// CanPut reports whether the key allows writing n bytes, at least one, at offset.
-func (k *RemoteKey) CanPut(offset uint64, n int) bool {
-	return int64(offset) >= 0 && offset+uint64(n) <= k.writable
-}
-
-// CanGet is CanPut for reading.
-func (k *RemoteKey) CanGet(offset uint64, n int) bool {
-	return int64(offset) >= 0 && offset+uint64(n) <= k.readable
-}
-
-// CanAtomic reports whether the key allows an atomic on the word of size 4 or 8 at offset.
-func (k *RemoteKey) CanAtomic(offset uint64, size int) bool {
-	return int64(offset) >= 0 && offset+uint64(size) <= k.atomic && (k.skew+offset)&uint64(size-1) == 0
-}
-
 // Close releases the key. Operations that were accepted go on. Closing twice
 // does nothing.
 func (k *RemoteKey) Close() error {
@@ -108,15 +83,15 @@ func (k *RemoteKey) Close() error {
 }
 
 func (k *RemoteKey) release() error {
-	if k.peer == 0 {
+	if k.state.Peer == 0 {
 		return nil
 	}
-	k.peer, k.readable, k.writable, k.atomic = 0, 0, 0, 0
-	if k.binding.Handle == nil {
+	k.state.Peer, k.state.Readable, k.state.Writable, k.state.Atomic = 0, 0, 0, 0
+	if k.state.Binding.Handle == nil {
 		return nil
 	}
 	delete(k.domain.keys, k)
-	return k.binding.Handle.Close()
+	return k.state.Binding.Handle.Close()
 }
 
 // checkKey says why key does not allow an access, if it does not.
@@ -124,9 +99,9 @@ func (ep *Endpoint) checkKey(op Op, key *RemoteKey, access Access, offset uint64
 	switch {
 	case key == nil || key.domain == nil:
 		return fmt.Errorf("%w: %v needs a key from UnpackKey", ucs.ErrInvalid, op)
-	case key.peer == 0:
+	case key.state.Peer == 0:
 		return fmt.Errorf("%v: key: %w", op, ucs.ErrClosed)
-	case key.peer != ep.peer:
+	case key.state.Peer != ep.state.Peer:
 		return fmt.Errorf("%v: %w: the key is not from the domain that this endpoint is connected to", op, ucs.ErrStale)
 	case key.access&access == 0:
 		return fmt.Errorf("%v: %w: the region was not registered for it", op, ucs.ErrRemoteAccess)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct/internal/seam"
 )
 
 // An AmID selects the handler of an active message.
@@ -45,7 +46,7 @@ func (iface *Interface) setHandler(id AmID, handler Handler) {
 	if iface.tracer != nil {
 		handler = iface.tracer.receiving(id, handler)
 	}
-	iface.receivers[id] = handler
+	iface.state.Handlers[id] = handler.shared()
 }
 
 func dropMessage(m Message) { m.iface.dropped++ }
@@ -59,7 +60,7 @@ func badAmID(id AmID) error {
 // may call it.
 func (m Message) Enough() {
 	if m.iface != nil {
-		m.iface.enough = true
+		m.iface.state.Enough = true
 	}
 }
 
@@ -97,8 +98,8 @@ func (m Message) Keep() Kept {
 	} else {
 		slot = &keptSlot{iface: iface}
 	}
-	if keeper, ok := iface.driver.(Keeper); ok && iface.lastKept != iface.received.Calls {
-		iface.lastKept = iface.received.Calls
+	if keeper, ok := iface.driver.(seam.Keeper); ok && iface.lastKept != iface.state.Received.Calls {
+		iface.lastKept = iface.state.Received.Calls
 		if slot.token, slot.borrowed = keeper.Keep(); slot.borrowed {
 			return Kept{m.Data, slot, slot.life}
 		}
@@ -117,7 +118,7 @@ func (k Kept) Release() {
 	slot.life++
 	iface := slot.iface
 	if slot.borrowed && !iface.closed {
-		iface.driver.(Keeper).Release(slot.token)
+		iface.driver.(seam.Keeper).Release(slot.token)
 	}
 	slot.borrowed = false
 	if len(iface.spareKept) < maxSpareKept {

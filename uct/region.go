@@ -6,10 +6,10 @@ import (
 	"fmt"
 	"io"
 	"runtime"
-	"sync/atomic"
 
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct/internal/seam"
 )
 
 // Access is what may be done to a region. The zero value allows local
@@ -30,18 +30,14 @@ const (
 
 // A Region is registered memory: exactly the bytes that were asked for.
 type Region struct {
-	open         *Domain // nil once closed
-	start, end   uint64  // of bytes
-	bytes        []byte
-	registration Registration
-
-	domain     *Domain
-	access     Access
-	allocation io.Closer
-	pinner     runtime.Pinner
-	users      atomic.Int64 // regionClosed once closed
+	state  seam.RegionState
+	bytes  []byte
+	domain *Domain
+	access Access
+	pinner runtime.Pinner
 }
 
+// regionClosed is added to the count of users of a closed region.
 const regionClosed = -1 << 62
 
 // An IOV is one buffer of a zcopy operation, and the region that holds it.
@@ -83,7 +79,7 @@ func (d *Domain) Allocate(size int, access Access) (*Region, error) {
 	}
 	defer d.mu.Unlock()
 	allocate := mapPages
-	if a, ok := d.driver.(Allocator); ok {
+	if a, ok := d.driver.(seam.Allocator[Access]); ok {
 		allocate = a.Allocate
 	}
 	buf, allocation, err := allocate(size, access)
@@ -119,11 +115,12 @@ func checkRegion(size int, access Access) error {
 }
 
 func (d *Domain) register(buf []byte, access Access, allocation io.Closer) (*Region, error) {
-	r := &Region{open: d, domain: d, bytes: buf[:len(buf):len(buf)], access: access, allocation: allocation}
+	r := &Region{domain: d, bytes: buf[:len(buf):len(buf)], access: access}
+	r.state.Domain, r.state.ReadOnly, r.state.Allocation = d.id, access&ReadOnly != 0, allocation
 	r.pinner.Pin(&buf[0])
-	r.start, r.end = mem.Addr(buf), mem.Addr(buf)+uint64(len(buf))
+	r.state.Start, r.state.End = mem.Addr(buf), mem.Addr(buf)+uint64(len(buf))
 	var err error
-	if r.registration, err = d.driver.Register(r); err != nil {
+	if r.state.Registration, err = d.driver.Register(r); err != nil {
 		r.pinner.Unpin()
 		return nil, fmt.Errorf("register %d bytes on %v: %w", len(buf), d, err)
 	}
@@ -131,13 +128,9 @@ func (d *Domain) register(buf []byte, access Access, allocation io.Closer) (*Reg
 	return r, nil
 }
 
-func (r *Region) contains(buf []byte) bool {
-	return mem.Addr(buf) >= r.start && mem.Addr(buf)+uint64(len(buf)) <= r.end
-}
-
 // Bytes returns the region's memory, or nil once Close has freed it.
 func (r *Region) Bytes() []byte {
-	if r.users.Load() < 0 && r.allocation != nil {
+	if r.state.Users.Load() < 0 && r.state.Allocation != nil {
 		return nil
 	}
 	return r.bytes
@@ -149,12 +142,12 @@ func (r *Region) Access() Access { return r.access }
 // PackKey returns the bytes with which a peer's Domain.UnpackKey gains the
 // region's remote access.
 func (r *Region) PackKey() ([]byte, error) {
-	if r.users.Load() < 0 {
+	if r.state.Users.Load() < 0 {
 		return nil, errRegionClosed
 	}
 	bounds := binary.LittleEndian.AppendUint64(nil, uint64(len(r.bytes)))
-	bounds = append(bounds, byte(r.access&RemoteAll), byte(r.start%maxAtomicSize))
-	return r.domain.seal(kindKey, bounds, r.registration.Packed), nil
+	bounds = append(bounds, byte(r.access&RemoteAll), byte(r.state.Start%maxAtomicSize))
+	return r.domain.seal(kindKey, bounds, r.state.Registration.Packed), nil
 }
 
 var errRegionClosed = fmt.Errorf("region: %w", ucs.ErrClosed)
@@ -166,50 +159,28 @@ var errRegionClosed = fmt.Errorf("region: %w", ucs.ErrClosed)
 func (r *Region) Close() error {
 	r.domain.mu.Lock()
 	defer r.domain.mu.Unlock()
-	if r.open == nil {
+	if r.state.Domain == 0 {
 		return nil
 	}
 	return r.release()
 }
 
 func (r *Region) release() error {
-	if !r.users.CompareAndSwap(0, regionClosed) {
+	if !r.state.Users.CompareAndSwap(0, regionClosed) {
 		return fmt.Errorf("region is %w: wait for its operations to complete", ucs.ErrBusy)
 	}
-	if h := r.registration.Handle; h != nil {
+	if h := r.state.Registration.Handle; h != nil {
 		if err := h.Close(); err != nil {
 			// The device may still reach the memory, so it must stay.
-			r.users.Add(-regionClosed)
+			r.state.Users.Add(-regionClosed)
 			return fmt.Errorf("deregister %d bytes on %v: %w", len(r.bytes), r.domain, err)
 		}
 	}
-	r.open = nil
+	r.state.Domain = 0
 	r.pinner.Unpin()
 	delete(r.domain.regions, r)
-	if r.allocation != nil {
-		return r.allocation.Close()
+	if r.state.Allocation != nil {
+		return r.state.Allocation.Close()
 	}
 	return nil
 }
-
-// The rest is for drivers.
-
-// Registration returns what the driver's Register returned.
-func (r *Region) Registration() *Registration { return &r.registration }
-
-// Allocation returns the handle of memory that came from Allocate, or nil.
-func (r *Region) Allocation() io.Closer { return r.allocation }
-
-// Retain keeps the region open until Release, and returns false if it is closed
-// already. A driver that touches the bytes with the CPU after a call has
-// returned holds it meanwhile. Any goroutine may call it.
-func (r *Region) Retain() bool {
-	if r.users.Add(1) > 0 {
-		return true
-	}
-	r.Release()
-	return false
-}
-
-// Release undoes a Retain that returned true.
-func (r *Region) Release() { r.users.Add(-1) }

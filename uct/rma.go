@@ -12,7 +12,7 @@ func (ep *Endpoint) PutShort(data []byte, key *RemoteKey, offset uint64) error {
 
 func (g *general) PutShort(data []byte, key *RemoteKey, offset uint64) error {
 	ep, n := (*Endpoint)(g), len(data)
-	if limit := ep.iface.attributes.Put.MaxShort; !ep.admits(n, limit) || !ep.host().CanPut(key, offset, n) || n == 0 {
+	if limit := ep.iface.attributes.Put.MaxShort; !ep.admits(n, limit) || !ep.canPut(key, offset, n) || n == 0 {
 		return ep.declineAccess(OpPutShort, n, limit, key, offset, nil)
 	}
 	return ep.accessed(OpPutShort, offset, n, ep.driver.PutShort(data, key, offset))
@@ -24,7 +24,7 @@ func (ep *Endpoint) PutBcopy(size int, pack Packer, key *RemoteKey, offset uint6
 	if pack == nil {
 		return 0, errNoPacker
 	}
-	if limit := ep.iface.attributes.Put.MaxBcopy; !ep.admits(size, limit) || !ep.host().CanPut(key, offset, size) || size == 0 {
+	if limit := ep.iface.attributes.Put.MaxBcopy; !ep.admits(size, limit) || !ep.canPut(key, offset, size) || size == 0 {
 		return 0, ep.declineAccess(OpPutBcopy, size, limit, key, offset, nil)
 	}
 	n, err := ep.driver.PutBcopy(size, mem.BorrowFunc(pack), key, offset)
@@ -44,7 +44,7 @@ func (g *general) PutZcopy(buf []byte, region *Region, key *RemoteKey, offset ui
 // PutZcopyV is PutZcopy for several buffers, which land one after another.
 func (ep *Endpoint) PutZcopyV(iov []IOV, key *RemoteKey, offset uint64, comp *ucs.Completion) error {
 	limits, n := &ep.iface.attributes.Put, TotalLen(iov)
-	if !ep.admits(n, limits.MaxZcopy) || !ep.host().CanPut(key, offset, n) || n == 0 {
+	if !ep.admits(n, limits.MaxZcopy) || !ep.canPut(key, offset, n) || n == 0 {
 		return ep.declineAccess(OpPutZcopy, n, limits.MaxZcopy, key, offset, comp)
 	}
 	list, err := ep.checkIOV(OpPutZcopy, iov, limits.MaxIOV)
@@ -62,7 +62,7 @@ func (ep *Endpoint) GetBcopy(dst []byte, key *RemoteKey, offset uint64, comp *uc
 
 func (g *general) GetBcopy(dst []byte, key *RemoteKey, offset uint64, comp *ucs.Completion) error {
 	ep, n := (*Endpoint)(g), len(dst)
-	if limit := ep.iface.attributes.Get.MaxBcopy; !ep.admits(n, limit) || !ep.host().CanGet(key, offset, n) || n == 0 {
+	if limit := ep.iface.attributes.Get.MaxBcopy; !ep.admits(n, limit) || !ep.canGet(key, offset, n) || n == 0 {
 		return ep.declineAccess(OpGetBcopy, n, limit, key, offset, comp)
 	}
 	return ep.accessed(OpGetBcopy, offset, n, ep.driver.GetBcopy(dst, key, offset, comp))
@@ -81,7 +81,7 @@ func (g *general) GetZcopy(buf []byte, region *Region, key *RemoteKey, offset ui
 // GetZcopyV is GetZcopy for several buffers, which are filled one after another.
 func (ep *Endpoint) GetZcopyV(iov []IOV, key *RemoteKey, offset uint64, comp *ucs.Completion) error {
 	limits, n := &ep.iface.attributes.Get, TotalLen(iov)
-	if !ep.admits(n, limits.MaxZcopy) || !ep.host().CanGet(key, offset, n) || n == 0 {
+	if !ep.admits(n, limits.MaxZcopy) || !ep.canGet(key, offset, n) || n == 0 {
 		return ep.declineAccess(OpGetZcopy, n, limits.MaxZcopy, key, offset, comp)
 	}
 	list, err := ep.checkIOV(OpGetZcopy, iov, limits.MaxIOV)
@@ -104,7 +104,7 @@ func (ep *Endpoint) declineAccess(op Op, n, limit int, key *RemoteKey, offset ui
 	if err := ep.checkKey(op, key, access, offset, n); err != nil {
 		return err
 	}
-	ep.host().Finished(comp)
+	ep.iface.worker.finish(comp)
 	return ep.accessed(op, offset, 0, nil)
 }
 
@@ -114,7 +114,7 @@ func (ep *Endpoint) accessed(op Op, offset uint64, n int, err error) error {
 	if err != nil {
 		return ep.refused(err)
 	}
-	ep.counters.Ops[op].add(n)
+	ep.state.Ops[op].Add(n)
 	if t := ep.iface.tracer; t != nil {
 		t.emit(Trace{Endpoint: ep, Op: op, Offset: offset, Length: n})
 	}

@@ -91,7 +91,7 @@ func (ep *Endpoint) TagRendezvous(tag uint64, header, buf []byte, region *Region
 		return 0, err
 	case len(header) > limits.MaxRendezvousHeader:
 		return 0, &ucs.LimitError{What: "the header of a rendezvous", Need: len(header), Limit: limits.MaxRendezvousHeader}
-	case !ep.host().CanSend(buf, region):
+	case !ep.state.CanSend(buf, region.shared()):
 		return 0, ep.domain.checkBuffer(OpTag, IOV{buf, region}, false)
 	case len(buf) == 0 || region.access&RemoteRead == 0:
 		return 0, fmt.Errorf("%w: a rendezvous needs data, in a region with RemoteRead", ucs.ErrInvalid)

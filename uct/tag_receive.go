@@ -118,15 +118,28 @@ func (iface *Interface) CancelTagReceive(r *TagReceive, force bool) {
 	if force {
 		r.iface = nil
 	}
-	iface.driver.(TagDriver).CancelTagReceive(r.entry, force)
+	iface.driver.(tagReceiver).CancelTagReceive(r.entry, force)
 }
 
-func (iface *Interface) tagDriver() (TagDriver, error) {
+func (iface *Interface) tagDriver() (tagReceiver, error) {
 	if iface.closed {
 		return nil, errInterfaceClosed
 	}
-	if driver, ok := iface.driver.(TagDriver); ok && iface.attributes.Tag.MaxReceives > 0 {
+	if driver, ok := iface.driver.(tagReceiver); ok && iface.attributes.Tag.MaxReceives > 0 {
 		return driver, nil
 	}
 	return nil, fmt.Errorf("%v has no tag offload, or it is off: %w", iface.domain, errors.ErrUnsupported)
+}
+
+// receivedTag counts an unexpected message, and reports whether to deliver it.
+func (iface *Interface) receivedTag(envelope TagEnvelope, length int, handled bool) bool {
+	iface.state.Received.Add(length)
+	if iface.tracer != nil {
+		iface.tracer.emit(Trace{Op: OpTag, Offset: envelope.Tag, Length: length})
+	}
+	if !handled || iface.closed {
+		iface.dropped++
+		return false
+	}
+	return true
 }

@@ -68,6 +68,13 @@ func (w *Worker) Progress() (events int) {
 
 func (w *Worker) leave() { w.inside = false }
 
+// finish reports an operation that ended inside the call that posted it.
+func (w *Worker) finish(comp *ucs.Completion) {
+	if comp != nil && comp.Done != nil {
+		w.endSoon(comp)
+	}
+}
+
 // endSoon ends, in the next Progress, an operation that has finished already.
 func (w *Worker) endSoon(comp *ucs.Completion) {
 	// A run of operations under one completion needs one entry, however long.

@@ -12,6 +12,7 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 // These tests are of what no transport has a part in. The conformance suite, in
@@ -200,12 +201,12 @@ func TestRegions(t *testing.T) {
 	require.NoError(t, ep.AtomicPost64(uct.AtomicAdd, 1, skewed, 5))
 	require.EqualValues(t, 1, *mem.Uint64(region.Bytes()[8:]))
 
-	require.True(t, region.Retain())
+	require.True(t, driver.RegionOf(region).Retain())
 	require.ErrorIs(t, region.Close(), ucs.ErrBusy)
-	region.Release()
+	driver.RegionOf(region).Release()
 	require.NoError(t, ep.Interface().Close())
 	require.NoError(t, domain.Close())
-	require.False(t, region.Retain(), "the domain closes its regions")
+	require.False(t, driver.RegionOf(region).Retain(), "the domain closes its regions")
 	require.Equal(t, mapped, mem.Live())
 	require.True(t, region.Bytes() == nil, "freed memory is not handed out")
 }

@@ -1,3 +1,5 @@
+//go:build !go1.27
+
 package mem
 
 import "unsafe"
@@ -10,6 +12,10 @@ import "unsafe"
 //
 // They are exempt from pointer checks, whose calls could move the stack while
 // the address is only an integer.
+//
+// How they do it depends on the compiler, so the build constraint names the
+// newest release that they were checked on. Before raising it, run this
+// package's tests and the conformance suite on the new release.
 
 type sliceWords struct {
 	data     uintptr

@@ -69,7 +69,9 @@ func (t *transport) reliableConnected() bool { return !t.ConnectToInterface }
 
 // mapsPeers reports whether peers map what the transport allocates. They can
 // then read it even after its owner has closed their endpoint.
-func (t *transport) mapsPeers() bool { return t.Name() == "shm" }
+func (t *transport) mapsPeers() bool { return t.Capabilities().Medium == uct.SharedMemory }
 
 // reportsHangUp reports whether an endpoint fails as soon as its peer has closed.
-func (t *transport) reportsHangUp() bool { return t.mapsPeers() || t.Name() == "tcp" }
+func (t *transport) reportsHangUp() bool {
+	return t.mapsPeers() || t.Capabilities().Medium == uct.Sockets
+}

@@ -74,7 +74,7 @@ func Devices(t uct.Transport) ([]uct.Device, error) {
 
 // OnlyByName reports whether opening the transport changes the machine, so that
 // a command must not do it unasked: ud_xdp attaches a program to an interface.
-func OnlyByName(t uct.Transport) bool { return t.Name() == "ud_xdp" }
+func OnlyByName(t uct.Transport) bool { return t.Capabilities().ChangesHost }
 
 // Models returns the names of a transport's software models.
 func Models(t uct.Transport) (names []string) {

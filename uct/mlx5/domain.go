@@ -5,10 +5,11 @@ import (
 
 	"github.com/gouct/gouct/devx"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/rc"
+	"github.com/gouct/gouct/uct/internal/driver"
+	"github.com/gouct/gouct/uct/internal/rcproto"
 )
 
-// A domain is the uct.DomainDriver of every mlx5 transport: a protection domain
+// A domain is the driver.Domain of every mlx5 transport: a protection domain
 // on one port.
 type domain struct {
 	port
@@ -17,7 +18,7 @@ type domain struct {
 	newInterface interfaceOpener
 }
 
-type interfaceOpener func(*domain, *uct.InterfaceHost, uct.InterfaceConfig) (uct.InterfaceDriver, error)
+type interfaceOpener func(*domain, *driver.InterfaceHost, uct.InterfaceConfig) (driver.Interface, error)
 
 func (h Hardware) openDomain(transport, device string, newInterface interfaceOpener) (*uct.Domain, error) {
 	d, err := h.newDomain(device)
@@ -25,7 +26,7 @@ func (h Hardware) openDomain(transport, device string, newInterface interfaceOpe
 		return nil, err
 	}
 	d.newInterface = newInterface
-	return uct.NewDomain(transport, d.info, d), nil
+	return driver.NewDomain(transport, d.info, d), nil
 }
 
 func (h Hardware) newDomain(device string) (*domain, error) {
@@ -40,7 +41,7 @@ func (h Hardware) newDomain(device string) (*domain, error) {
 	return &domain{port: p, hardware: h, pd: pd}, nil
 }
 
-func (d *domain) Register(region *uct.Region) (uct.Registration, error) {
+func (d *domain) Register(region *uct.Region) (driver.Registration, error) {
 	var access devx.Access
 	if region.Access()&uct.ReadOnly == 0 {
 		access = devx.LocalWrite
@@ -54,16 +55,16 @@ func (d *domain) Register(region *uct.Region) (uct.Registration, error) {
 	}
 	key, err := d.pd.Register(region.Bytes(), access)
 	if err != nil {
-		return uct.Registration{}, err
+		return driver.Registration{}, err
 	}
-	return uct.Registration{LocalKey: key.Key, Packed: rc.PackKey(rc.Remote{Addr: key.Addr, Key: key.Key}), Handle: key}, nil
+	return driver.Registration{LocalKey: key.Key, Packed: rcproto.PackKey(rcproto.Remote{Addr: key.Addr, Key: key.Key}), Handle: key}, nil
 }
 
-func (d *domain) UnpackKey(key *uct.RemoteKey, packed []byte) (uct.Binding, error) {
-	return rc.UnpackKey(key, packed)
+func (d *domain) UnpackKey(key *uct.RemoteKey, packed []byte) (driver.Binding, error) {
+	return rcproto.UnpackKey(key, packed)
 }
 
-func (d *domain) OpenInterface(host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+func (d *domain) OpenInterface(host *driver.InterfaceHost, config uct.InterfaceConfig) (driver.Interface, error) {
 	return d.newInterface(d, host, config)
 }
 

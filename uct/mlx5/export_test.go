@@ -3,7 +3,8 @@ package mlx5
 import (
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/rc"
+	"github.com/gouct/gouct/uct/internal/driver"
+	"github.com/gouct/gouct/uct/internal/rcproto"
 )
 
 // Aged is a Transport whose CQs have been in use for long. A device counts only
@@ -14,10 +15,10 @@ type Aged struct {
 }
 
 func (a *Aged) Open(device string) (_ *uct.Domain, err error) {
-	if a.RC, err = a.RC.Complete(); err != nil {
+	if a.RC, err = rcproto.Complete(a.RC); err != nil {
 		return nil, err
 	}
-	return a.openDomain(a.Name(), device, func(d *domain, host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+	return a.openDomain(a.Name(), device, func(d *domain, host *driver.InterfaceHost, config uct.InterfaceConfig) (driver.Interface, error) {
 		dev, err := a.newDevice(d, host)
 		if err != nil {
 			return nil, err
@@ -27,6 +28,6 @@ func (a *Aged) Open(device string) (_ *uct.Domain, err error) {
 			ring.Start |= a.Age
 			cq.Init(ring, cq.object.Number(), dev.uar.Page)
 		}
-		return rc.NewInterface(host, config, a.RC, dev)
+		return rcproto.NewInterface(host, config, a.RC, dev)
 	})
 }

@@ -123,7 +123,7 @@ func (q *queues) Fault() error {
 	return q.fault
 }
 
-// Arm implements uct.InterfaceDriver.Arm for both CQs. It returns false once
+// Arm implements driver.Interface.Arm for both CQs. It returns false once
 // for a Fault, so that the caller looks.
 func (q *queues) Arm() bool {
 	if known := q.fault != nil; q.Fault() != nil {

@@ -3,7 +3,8 @@ package mlx5
 import (
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/rc"
+	"github.com/gouct/gouct/uct/internal/driver"
+	"github.com/gouct/gouct/uct/internal/rcproto"
 )
 
 // PostBatch encodes each run of short operations in a loop that makes no call,
@@ -67,7 +68,7 @@ func (q *queuePair) encodeAms(ops []uct.BatchOp) (n int) {
 		}
 		bytes += len(payload)
 		b := q.sq.Claim(mlx5hw.OpSend, amPayloadOffset+len(payload), mlx5hw.Solicited)
-		b[1].SetInline(rc.HeaderSize+uct.AmHeaderSize+len(payload), q.ep.NextHeader(op.ID))
+		b[1].SetInline(rcproto.HeaderSize+uct.AmHeaderSize+len(payload), q.ep.NextHeader(op.ID))
 		b[1][1] = op.Header
 		b.Fill(amPayloadOffset, payload)
 	}
@@ -86,7 +87,7 @@ func (q *queuePair) encodePuts(ops []uct.BatchOp) (n int) {
 		}
 		bytes += len(data)
 		b := q.sq.Claim(mlx5hw.OpWrite, putDataOffset+len(data), 0)
-		b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
+		b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
 		b[2].SetInline(len(data), 0)
 		b.Fill(putDataOffset, data)
 	}

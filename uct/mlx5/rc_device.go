@@ -8,13 +8,15 @@ import (
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
+	"github.com/gouct/gouct/uct/internal/rcproto"
 	"github.com/gouct/gouct/uct/rc"
 )
 
-// An rcDevice is the rc.Device of an rc_mlx5 interface.
+// An rcDevice is the rcproto.Device of an rc_mlx5 interface.
 type rcDevice struct {
 	queues
-	pairs   rc.Table[queuePair]
+	pairs   rcproto.Table[queuePair]
 	srq     mlx5hw.SharedQueue
 	buffers []int            // the receive buffer in each slot of srq
 	encoded []mlx5hw.Segment // each receive buffer, as a slot names it
@@ -40,15 +42,15 @@ const (
 	stageSize = 2 << 10
 )
 
-func (t Transport) newInterface(d *domain, host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+func (t Transport) newInterface(d *domain, host *driver.InterfaceHost, config uct.InterfaceConfig) (driver.Interface, error) {
 	dev, err := t.newDevice(d, host)
 	if err != nil {
 		return nil, err
 	}
-	return rc.NewInterface(host, config, t.RC, dev)
+	return rcproto.NewInterface(host, config, t.RC, dev)
 }
 
-func (t Transport) newDevice(d *domain, host *uct.InterfaceHost) (*rcDevice, error) {
+func (t Transport) newDevice(d *domain, host *driver.InterfaceHost) (*rcDevice, error) {
 	dev := &rcDevice{config: t.RC, caps: d.device.Caps(), serials: map[uint64]*queuePair{}}
 	if err := dev.open(t, d, host); err != nil {
 		return nil, errors.Join(err, dev.Close())
@@ -56,7 +58,7 @@ func (t Transport) newDevice(d *domain, host *uct.InterfaceHost) (*rcDevice, err
 	return dev, nil
 }
 
-func (dev *rcDevice) open(t Transport, d *domain, host *uct.InterfaceHost) (err error) {
+func (dev *rcDevice) open(t Transport, d *domain, host *driver.InterfaceHost) (err error) {
 	if !dev.caps.RC || dev.caps.MaxSendWQE < maxBlocks*mlx5hw.BlockSize {
 		return fmt.Errorf("the device has no RC queue pairs with entries of %d bytes: %w", maxBlocks*mlx5hw.BlockSize, errors.ErrUnsupported)
 	}
@@ -97,13 +99,13 @@ func (dev *rcDevice) openPlainQueue(config devx.SRQConfig) (err error) {
 	return err
 }
 
-func (dev *rcDevice) Limits() rc.Limits {
+func (dev *rcDevice) Limits() rcproto.Limits {
 	const (
 		segment   = mlx5hw.SegmentSize
 		room      = maxBlocks*mlx5hw.BlockSize - segment // after the control segment
 		headerMax = 9*segment - mlx5hw.InlineHeaderSize
 	)
-	limits := rc.Limits{
+	limits := rcproto.Limits{
 		MaxUnits:        maxBlocks,
 		MaxInlineSend:   room - mlx5hw.InlineHeaderSize,
 		MaxInlineWrite:  room - segment - mlx5hw.InlineHeaderSize,
@@ -140,7 +142,7 @@ func (dev *rcDevice) Register(buf []byte, remoteRead bool) (localKey, remoteKey 
 	return key.Key, key.Key, nil
 }
 
-func (dev *rcDevice) PostReceives(iface *rc.Interface, buffers []int) {
+func (dev *rcDevice) PostReceives(iface *rcproto.Interface, buffers []int) {
 	if dev.encoded == nil {
 		dev.encoded = make([]mlx5hw.Segment, dev.config.ReceiveBuffers)
 		for i := range dev.encoded {
@@ -152,13 +154,13 @@ func (dev *rcDevice) PostReceives(iface *rc.Interface, buffers []int) {
 	dev.srq.Ring()
 }
 
-func (dev *rcDevice) Stage(head, payload []byte) (rc.Segment, bool) {
+func (dev *rcDevice) Stage(head, payload []byte) (rcproto.Segment, bool) {
 	if dev.staged {
-		return rc.Segment{}, false
+		return rcproto.Segment{}, false
 	}
 	dev.staged = true
 	mlx5hw.WriteDeviceMemory(dev.stage.Bytes, head, payload)
-	return rc.Segment{Addr: dev.stage.Addr, Length: uint32(len(head) + len(payload)), Key: dev.stage.Key}, true
+	return rcproto.Segment{Addr: dev.stage.Addr, Length: uint32(len(head) + len(payload)), Key: dev.stage.Key}, true
 }
 
 func (dev *rcDevice) Unstage() { dev.staged = false }

@@ -7,10 +7,11 @@ import (
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/rc"
+	"github.com/gouct/gouct/uct/internal/driver"
+	"github.com/gouct/gouct/uct/internal/rcproto"
 )
 
-// This file is the uct.FastPath: the commonest operations go from the user to the
+// This file is the driver.FastPath: the commonest operations go from the user to the
 // doorbell in one call frame, or two if their WQE is longer than a block. It decides nothing itself. The checks
 // are uct's, the credits rc's and the encoders mlx5hw's, and whatever they do
 // not allow takes the general path.
@@ -21,7 +22,7 @@ import (
 
 // Where the caller's bytes start in a block.
 const (
-	amPayloadOffset = mlx5hw.SegmentSize + mlx5hw.InlineHeaderSize + rc.HeaderSize + uct.AmHeaderSize
+	amPayloadOffset = mlx5hw.SegmentSize + mlx5hw.InlineHeaderSize + rcproto.HeaderSize + uct.AmHeaderSize
 	putDataOffset   = 2*mlx5hw.SegmentSize + mlx5hw.InlineHeaderSize
 )
 
@@ -42,7 +43,7 @@ func (q *queuePair) AmShort(id uct.AmID, header uint64, payload []byte) error {
 	q.host.Count(uct.OpAmShort, uct.AmHeaderSize+len(payload))
 	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpSend, amPayloadOffset+len(payload), mlx5hw.Solicited)
-	b[1].SetInline(rc.HeaderSize+uct.AmHeaderSize+len(payload), ep.NextHeader(id))
+	b[1].SetInline(rcproto.HeaderSize+uct.AmHeaderSize+len(payload), ep.NextHeader(id))
 	b[1][1] = header
 	b.Fill(amPayloadOffset, payload)
 	if ep.SignalDue() || !q.direct {
@@ -61,7 +62,7 @@ func (q *queuePair) PutShort(data []byte, key *uct.RemoteKey, offset uint64) err
 	q.host.Count(uct.OpPutShort, len(data))
 	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpWrite, putDataOffset+len(data), 0)
-	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
+	b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
 	b[2].SetInline(len(data), 0)
 	b.Fill(putDataOffset, data)
 	if ep.SignalDue() || !q.direct {
@@ -75,13 +76,13 @@ func (q *queuePair) PutShort(data []byte, key *uct.RemoteKey, offset uint64) err
 func (q *queuePair) PutZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
 	ep := q.ep
 	if !ep.Ready() || !q.host.CanSend(buf, region) || uint(len(buf)-1) >= q.maxTransfer || !q.host.CanPut(key, offset, len(buf)) {
-		return q.host.General().PutZcopy(buf, region, key, offset, comp)
+		return q.general.PutZcopy(buf, region, key, offset, comp)
 	}
 	q.host.Count(uct.OpPutZcopy, len(buf))
 	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpWrite, 3*mlx5hw.SegmentSize, 0)
-	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
-	b[2].SetData(mem.Addr(buf), uint32(len(buf)), region.Registration().LocalKey)
+	b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
+	b[2].SetData(mem.Addr(buf), uint32(len(buf)), driver.RegionOf(region).Registration.LocalKey)
 	if ep.SignalDue() || !q.direct || comp != nil {
 		return q.finish(b, comp)
 	}
@@ -94,13 +95,13 @@ func (q *queuePair) GetZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey,
 	ep := q.ep
 	if !ep.Ready() || !ep.CanRead() || !q.host.CanReceive(buf, region) || !q.host.CanGet(key, offset, len(buf)) ||
 		len(buf) <= mlx5hw.CQESize || uint(len(buf)) > q.maxTransfer {
-		return q.host.General().GetZcopy(buf, region, key, offset, comp)
+		return q.general.GetZcopy(buf, region, key, offset, comp)
 	}
 	q.host.Count(uct.OpGetZcopy, len(buf))
 	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpRead, 3*mlx5hw.SegmentSize, mlx5hw.Signaled)
-	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
-	b[2].SetData(mem.Addr(buf), uint32(len(buf)), region.Registration().LocalKey)
+	b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
+	b[2].SetData(mem.Addr(buf), uint32(len(buf)), driver.RegionOf(region).Registration.LocalKey)
 	if ep.SignaledEarly(); ep.SignalDue() || !q.direct {
 		_ = q.finish(b, nil)
 	} else {
@@ -117,12 +118,12 @@ func (q *queuePair) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteK
 	ep := q.ep
 	const size = 8
 	if op != uct.AtomicAdd || !q.hasAdd || !q.host.CanAtomic(key, offset, size) || !ep.Ready() {
-		return q.host.General().AtomicPost64(op, value, key, offset)
+		return q.general.AtomicPost64(op, value, key, offset)
 	}
 	q.host.Count(uct.OpAtomicPost, size)
 	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpFetchAdd, mlx5hw.BlockSize, mlx5hw.Signaled)
-	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
+	b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
 	b[2].SetOperands(value, 0)
 	b[3].SetData(ep.Sink().Addr, size, ep.Sink().Key)
 	ep.SignaledEarly()
@@ -135,7 +136,7 @@ func (q *queuePair) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteK
 
 // AtomicFetch64 waits a round trip anyway, so it takes the general path.
 func (q *queuePair) AtomicFetch64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {
-	return q.host.General().AtomicFetch64(op, value, key, offset, result, comp)
+	return q.general.AtomicFetch64(op, value, key, offset, result, comp)
 }
 
 // finish ends a post that needs a signal, or another doorbell than BlueFlame.
@@ -162,10 +163,10 @@ func (q *queuePair) takesLong(size int) bool {
 
 func (q *queuePair) longAmShort(id uct.AmID, header uint64, payload []byte) error {
 	if !q.takesAm(id, nil) || !q.takesLong(amPayloadOffset+len(payload)) {
-		return q.host.General().AmShort(id, header, payload)
+		return q.general.AmShort(id, header, payload)
 	}
 	b, blocks := q.sq.ClaimInline(mlx5hw.OpSend, amPayloadOffset, payload, mlx5hw.Solicited)
-	b[1].SetInline(rc.HeaderSize+uct.AmHeaderSize+len(payload), q.ep.NextHeader(id))
+	b[1].SetInline(rcproto.HeaderSize+uct.AmHeaderSize+len(payload), q.ep.NextHeader(id))
 	b[1][1] = header
 	q.host.Count(uct.OpAmShort, uct.AmHeaderSize+len(payload))
 	return q.finishLong(blocks)
@@ -174,10 +175,10 @@ func (q *queuePair) longAmShort(id uct.AmID, header uint64, payload []byte) erro
 func (q *queuePair) longPutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
 	const lead = 4 // the bytes that share a word with the inline length
 	if len(data) < lead || !q.host.CanPut(key, offset, len(data)) || !q.takesLong(putDataOffset+len(data)) {
-		return q.host.General().PutShort(data, key, offset)
+		return q.general.PutShort(data, key, offset)
 	}
 	b, blocks := q.sq.ClaimInline(mlx5hw.OpWrite, putDataOffset+lead, data[lead:], 0)
-	b[1].SetRemote(key.Binding().Base+offset, key.Binding().Key)
+	b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
 	b[2].SetInline(len(data), binary.LittleEndian.Uint32(data))
 	q.host.Count(uct.OpPutShort, len(data))
 	return q.finishLong(blocks)

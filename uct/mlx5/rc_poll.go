@@ -2,13 +2,13 @@ package mlx5
 
 import (
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
-	"github.com/gouct/gouct/uct/rc"
+	"github.com/gouct/gouct/uct/internal/rcproto"
 )
 
 // pollBatch is the most entries that one poll takes from a CQ.
 const pollBatch = 32
 
-func (dev *rcDevice) Poll(iface *rc.Interface) (n int) {
+func (dev *rcDevice) Poll(iface *rcproto.Interface) (n int) {
 	if cqe := dev.recvCQ.Peek(); cqe != nil {
 		n = dev.pollReceives(iface, cqe)
 	}
@@ -30,10 +30,10 @@ func (dev *rcDevice) pollSends(cqe *mlx5hw.CQE) (n int) {
 }
 
 // pollReceives makes no call for an active message.
-func (dev *rcDevice) pollReceives(iface *rc.Interface, cqe *mlx5hw.CQE) (n int) {
+func (dev *rcDevice) pollReceives(iface *rcproto.Interface, cqe *mlx5hw.CQE) (n int) {
 	for ; cqe != nil && n < pollBatch; cqe, n = dev.recvCQ.Peek(), n+1 {
 		dev.recvCQ.Consume()
-		var from *rc.Endpoint
+		var from *rcproto.Endpoint
 		if q := dev.pairs.Get(cqe.QPN()); q != nil {
 			from = q.ep
 		}
@@ -64,12 +64,12 @@ func (dev *rcDevice) pollReceives(iface *rc.Interface, cqe *mlx5hw.CQE) (n int) 
 }
 
 // lost reports a receive buffer that completed without a message.
-func lost(iface *rc.Interface, from *rc.Endpoint, cqe *mlx5hw.CQE, buffer int) {
+func lost(iface *rcproto.Interface, from *rcproto.Endpoint, cqe *mlx5hw.CQE, buffer int) {
 	iface.Unused(buffer)
 	receiveFailed(from, cqe)
 }
 
-func receiveFailed(from *rc.Endpoint, cqe *mlx5hw.CQE) {
+func receiveFailed(from *rcproto.Endpoint, cqe *mlx5hw.CQE) {
 	switch {
 	case from == nil || from.Stopped():
 	case cqe.Failed() && cqe.Syndrome() == mlx5hw.SyndromeFlushed:

@@ -9,14 +9,16 @@ import (
 	"github.com/gouct/gouct/devx"
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/rc"
+	"github.com/gouct/gouct/uct/internal/driver"
+	"github.com/gouct/gouct/uct/internal/rcproto"
 )
 
-// A queuePair is the rc.QueuePair of an rc_mlx5 endpoint, and its uct.FastPath.
+// A queuePair is the rcproto.QueuePair of an rc_mlx5 endpoint, and its driver.FastPath.
 type queuePair struct {
 	sq          mlx5hw.SendQueue
-	ep          *rc.Endpoint
-	host        *uct.EndpointHost
+	ep          *rcproto.Endpoint
+	host        *driver.EndpointHost
+	general     driver.CopyPath
 	tail        uint16 // the counter of the oldest entry that has not completed
 	broken      bool   // an error has completed, so what follows is only flushed
 	batching    bool
@@ -33,12 +35,12 @@ type queuePair struct {
 	draining []uint64
 }
 
-var _ rc.NopQueuePair = (*queuePair)(nil)
+var _ rcproto.NopQueuePair = (*queuePair)(nil)
 
 // rc's flags are the device's own.
-var _ = [1]struct{}{}[(rc.Signal^rc.Flags(mlx5hw.Signaled))|(rc.Fence^rc.Flags(mlx5hw.Fenced))]
+var _ = [1]struct{}{}[(rcproto.Signal^rcproto.Flags(mlx5hw.Signaled))|(rcproto.Fence^rcproto.Flags(mlx5hw.Fenced))]
 
-func (dev *rcDevice) NewQueuePair(ep *rc.Endpoint) (rc.QueuePair, error) {
+func (dev *rcDevice) NewQueuePair(ep *rcproto.Endpoint) (rcproto.QueuePair, error) {
 	q := &queuePair{
 		ep: ep, host: ep.Host(), dev: dev,
 		direct: dev.register.Direct(), hasAdd: dev.caps.Atomics.Plain, maxTransfer: uint(dev.caps.MaxMessage),
@@ -53,6 +55,7 @@ func (dev *rcDevice) NewQueuePair(ep *rc.Endpoint) (rc.QueuePair, error) {
 	q.number = q.objects[0].Number()
 	q.sq.Init(mlx5hw.Ring(q.objects[0].Send), q.number, dev.register)
 	q.tail = q.sq.Head()
+	q.general = q.host.General()
 	q.host.UseFastPath(q)
 	return q, nil
 }
@@ -74,9 +77,9 @@ func (q *queuePair) create(sendBlocks int) error {
 
 func (q *queuePair) Number() uint32 { return q.number }
 
-func (q *queuePair) Connect(peer rc.Peer) error { return q.connect(q.objects[0], peer) }
+func (q *queuePair) Connect(peer rcproto.Peer) error { return q.connect(q.objects[0], peer) }
 
-func (q *queuePair) connect(object *devx.QP, peer rc.Peer) error {
+func (q *queuePair) connect(object *devx.QP, peer rcproto.Peer) error {
 	dev := q.dev
 	// A failure can come at any time after the connection, so subscribe before.
 	dev.serial++
@@ -90,7 +93,7 @@ func (q *queuePair) connect(object *devx.QP, peer rc.Peer) error {
 	return nil
 }
 
-func (q *queuePair) Send(flags rc.Flags, head, inline []byte, gather []rc.Segment) int {
+func (q *queuePair) Send(flags rcproto.Flags, head, inline []byte, gather []rcproto.Segment) int {
 	if len(head)+len(inline) == 0 && len(gather) == 1 {
 		b := q.sq.Claim(mlx5hw.OpSend, 2*mlx5hw.SegmentSize, mlx5hw.Flags(flags)|mlx5hw.Solicited)
 		b[1].SetData(gather[0].Addr, gather[0].Length, gather[0].Key)
@@ -101,15 +104,15 @@ func (q *queuePair) Send(flags rc.Flags, head, inline []byte, gather []rc.Segmen
 	return commit(&w, mlx5hw.OpSend, mlx5hw.Flags(flags)|mlx5hw.Solicited, gather)
 }
 
-func (q *queuePair) Write(flags rc.Flags, to rc.Remote, inline []byte, gather []rc.Segment) int {
+func (q *queuePair) Write(flags rcproto.Flags, to rcproto.Remote, inline []byte, gather []rcproto.Segment) int {
 	return q.transfer(mlx5hw.OpWrite, flags, to, inline, gather)
 }
 
-func (q *queuePair) Read(flags rc.Flags, from rc.Remote, scatter []rc.Segment) int {
+func (q *queuePair) Read(flags rcproto.Flags, from rcproto.Remote, scatter []rcproto.Segment) int {
 	return q.transfer(mlx5hw.OpRead, flags, from, nil, scatter)
 }
 
-func (q *queuePair) transfer(op mlx5hw.Opcode, flags rc.Flags, remote rc.Remote, inline []byte, data []rc.Segment) int {
+func (q *queuePair) transfer(op mlx5hw.Opcode, flags rcproto.Flags, remote rcproto.Remote, inline []byte, data []rcproto.Segment) int {
 	if len(data) == 1 {
 		b := q.sq.Claim(op, 3*mlx5hw.SegmentSize, mlx5hw.Flags(flags))
 		b[1].SetRemote(remote.Addr, remote.Key)
@@ -122,7 +125,7 @@ func (q *queuePair) transfer(op mlx5hw.Opcode, flags rc.Flags, remote rc.Remote,
 	return commit(&w, op, mlx5hw.Flags(flags), data)
 }
 
-func (q *queuePair) Atomic(flags rc.Flags, at rc.Remote, a uct.Atomic, reply rc.Segment) int {
+func (q *queuePair) Atomic(flags rcproto.Flags, at rcproto.Remote, a uct.Atomic, reply rcproto.Segment) int {
 	w := q.sq.Begin()
 	w.Remote(at.Addr, at.Key)
 	op := appendAtomic(&w, a)
@@ -131,17 +134,17 @@ func (q *queuePair) Atomic(flags rc.Flags, at rc.Remote, a uct.Atomic, reply rc.
 }
 
 // Nop is fenced so that it cannot complete before a read that is under way.
-func (q *queuePair) Nop(flags rc.Flags) int {
+func (q *queuePair) Nop(flags rcproto.Flags) int {
 	w := q.sq.Begin()
 	return w.Commit(mlx5hw.OpNop, mlx5hw.Flags(flags)|mlx5hw.Fenced, 0)
 }
 
-func commit(w *mlx5hw.WQE, op mlx5hw.Opcode, flags mlx5hw.Flags, data []rc.Segment) int {
+func commit(w *mlx5hw.WQE, op mlx5hw.Opcode, flags mlx5hw.Flags, data []rcproto.Segment) int {
 	appendData(w, data)
 	return w.Commit(op, flags, 0)
 }
 
-func appendData(w *mlx5hw.WQE, data []rc.Segment) {
+func appendData(w *mlx5hw.WQE, data []rcproto.Segment) {
 	for _, d := range data {
 		w.Data(mlx5hw.Data(d))
 	}

@@ -7,11 +7,12 @@ import (
 	"github.com/gouct/gouct/devx"
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/rc"
+	"github.com/gouct/gouct/uct/internal/driver"
+	"github.com/gouct/gouct/uct/internal/rcproto"
 )
 
-// This file makes an rcDevice an rc.TagDevice, and its queue pairs
-// rc.TagQueuePairs.
+// This file makes an rcDevice an rcproto.TagDevice, and its queue pairs
+// rcproto.TagQueuePairs.
 
 // maxTags is the length of the device's list, less its tail. rc keeps an 8 KiB
 // buffer for each entry.
@@ -46,7 +47,7 @@ func (dev *rcDevice) openTagQueue(config devx.SRQConfig) (err error) {
 	return nil
 }
 
-func (dev *rcDevice) AppendTag(next uint16, tag, mask uint64, buffer rc.Segment, unexpected uint16) {
+func (dev *rcDevice) AppendTag(next uint16, tag, mask uint64, buffer rcproto.Segment, unexpected uint16) {
 	dev.command(mlx5hw.ListOp{Action: mlx5hw.ListAppend, Index: next, Tag: tag, Mask: mask, Buffer: mlx5hw.Data(buffer)}, unexpected)
 }
 
@@ -67,39 +68,41 @@ func (dev *rcDevice) command(op mlx5hw.ListOp, unexpected uint16) {
 }
 
 // RemoteKey returns the local key, since one mlx5 key serves as both.
-func (dev *rcDevice) RemoteKey(region *uct.Region) uint32 { return region.Registration().LocalKey }
+func (dev *rcDevice) RemoteKey(region *uct.Region) uint32 {
+	return driver.RegionOf(region).Registration.LocalKey
+}
 
 // listEvent reports a CQE that is about the list or one of its entries, and so
 // holds no slot of the shared queue. It returns false for any other.
-func (dev *rcDevice) listEvent(iface *rc.Interface, from *rc.Endpoint, cqe *mlx5hw.CQE) bool {
+func (dev *rcDevice) listEvent(iface *rcproto.Interface, from *rcproto.Endpoint, cqe *mlx5hw.CQE) bool {
 	what := cqe.TagEvent()
 	event := tagEventOf(from, cqe)
 	switch {
 	case what == mlx5hw.TagAppended || what == mlx5hw.TagRemoved || what == mlx5hw.TagSynced:
-		event.Kind = rc.TagListDone
+		event.Kind = rcproto.TagListDone
 		event.Removed, _ = cqe.ListResult()
 	case !what.Matches() && !what.Delivers():
 		return false
 	case cqe.Failed():
 		receiveFailed(from, cqe)
-		event.Kind = rc.TagAbandoned
+		event.Kind = rcproto.TagAbandoned
 	case what == mlx5hw.TagCompletionCanceled:
-		event.Kind = rc.TagAbandoned
+		event.Kind = rcproto.TagAbandoned
 	default:
 		if what.Matches() {
-			event.Kind, event.Header = rc.TagMatched, cqe.TagHeader()
+			event.Kind, event.Header = rcproto.TagMatched, cqe.TagHeader()
 			iface.Tagged(event)
 		}
 		if !what.Delivers() {
 			return true
 		}
-		if event.Kind = rc.TagStored; what == mlx5hw.TagExpectedSoftware {
-			event.Kind = rc.TagLeftToSoftware
+		if event.Kind = rcproto.TagStored; what == mlx5hw.TagExpectedSoftware {
+			event.Kind = rcproto.TagLeftToSoftware
 		}
 		payload, ok := dev.recvCQ.Scattered(cqe)
 		if copy(iface.TagBuffer(event.Entry), payload); !ok {
 			receiveFailed(from, cqe)
-			event.Kind = rc.TagAbandoned
+			event.Kind = rcproto.TagAbandoned
 		}
 	}
 	iface.Tagged(event)
@@ -108,18 +111,18 @@ func (dev *rcDevice) listEvent(iface *rc.Interface, from *rc.Endpoint, cqe *mlx5
 
 // unexpected reports a tagged message that matched no entry, and so is in a
 // receive buffer. It returns false for any other CQE.
-func unexpected(iface *rc.Interface, from *rc.Endpoint, cqe *mlx5hw.CQE, buffer int) bool {
+func unexpected(iface *rcproto.Interface, from *rcproto.Endpoint, cqe *mlx5hw.CQE, buffer int) bool {
 	if cqe.TagEvent() != mlx5hw.TagUnexpected || cqe.Kind() != mlx5hw.KindReceived && cqe.Kind() != mlx5hw.KindReceivedImm {
 		return false
 	}
 	event := tagEventOf(from, cqe)
-	event.Kind, event.Buffer = rc.TagUnexpected, buffer
+	event.Kind, event.Buffer = rcproto.TagUnexpected, buffer
 	iface.Tagged(event)
 	return true
 }
 
-func tagEventOf(from *rc.Endpoint, cqe *mlx5hw.CQE) rc.TagEvent {
-	event := rc.TagEvent{From: from, Entry: cqe.TagIndex(), Length: int(cqe.Length())}
+func tagEventOf(from *rcproto.Endpoint, cqe *mlx5hw.CQE) rcproto.TagEvent {
+	event := rcproto.TagEvent{From: from, Entry: cqe.TagIndex(), Length: int(cqe.Length())}
 	if cqe.Kind() == mlx5hw.KindReceivedImm {
 		event.Imm, event.HasImm = cqe.Immediate(), true
 	}
@@ -129,7 +132,7 @@ func tagEventOf(from *rc.Endpoint, cqe *mlx5hw.CQE) rc.TagEvent {
 func (q *queuePair) TagNumber() uint32 { return q.objects[1].Number() }
 
 // ConnectTags crosses the queue pairs: each of ours talks to the peer's other.
-func (q *queuePair) ConnectTags(peer rc.Peer, peerTagQPN uint32) error {
+func (q *queuePair) ConnectTags(peer rcproto.Peer, peerTagQPN uint32) error {
 	if err := q.connect(q.objects[1], peer); err != nil {
 		return err
 	}
@@ -137,7 +140,7 @@ func (q *queuePair) ConnectTags(peer rc.Peer, peerTagQPN uint32) error {
 	return q.Connect(peer)
 }
 
-func (q *queuePair) SendImm(flags rc.Flags, imm uint32, head, inline []byte, gather []rc.Segment) int {
+func (q *queuePair) SendImm(flags rcproto.Flags, imm uint32, head, inline []byte, gather []rcproto.Segment) int {
 	w := q.sq.Begin()
 	w.Inline(head, inline)
 	appendData(&w, gather)

@@ -18,6 +18,7 @@ import (
 	"github.com/gouct/gouct/mlx5sim"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/mlx5"
 	"github.com/gouct/gouct/uct/rc"
 )
@@ -282,7 +283,7 @@ func TestManyEndpointsShareASmallCQ(t *testing.T) {
 }
 
 func queuePairNumber(ep *uct.Endpoint) uint32 {
-	return binary.LittleEndian.Uint32((*uct.EndpointHost)(ep).Driver().Address()[1:])
+	return binary.LittleEndian.Uint32((*driver.EndpointHost)(ep).Driver().Address()[1:])
 }
 
 func TestCreditsReturnWithMessagesOrInGrants(t *testing.T) {
@@ -525,5 +526,6 @@ func TestAFailedCQFailsTheEndpointsAndLetsTheWorkerSleep(t *testing.T) {
 type openFunc func() (*uct.Domain, error)
 
 func (openFunc) Name() string                       { return "" }
+func (openFunc) Capabilities() uct.Capabilities     { return uct.Capabilities{} }
 func (openFunc) Devices() ([]uct.Device, error)     { return nil, nil }
 func (f openFunc) Open(string) (*uct.Domain, error) { return f() }

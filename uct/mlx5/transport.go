@@ -2,6 +2,7 @@ package mlx5
 
 import (
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/rcproto"
 	"github.com/gouct/gouct/uct/rc"
 )
 
@@ -22,9 +23,14 @@ type Transport struct {
 // Name returns "rc_mlx5".
 func (Transport) Name() string { return "rc_mlx5" }
 
+// Capabilities implements uct.Transport.
+func (Transport) Capabilities() uct.Capabilities {
+	return uct.Capabilities{Medium: uct.Fabric}
+}
+
 // Open implements uct.Transport. An empty name never chooses the model.
 func (t Transport) Open(device string) (_ *uct.Domain, err error) {
-	if t.RC, err = t.RC.Complete(); err != nil {
+	if t.RC, err = rcproto.Complete(t.RC); err != nil {
 		return nil, err
 	}
 	return t.openDomain(t.Name(), device, t.newInterface)

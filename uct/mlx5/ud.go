@@ -6,6 +6,7 @@ import (
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/udproto"
 	"github.com/gouct/gouct/uct/ud"
 )
 
@@ -19,18 +20,23 @@ type UD struct {
 // Name returns "ud_mlx5".
 func (UD) Name() string { return "ud_mlx5" }
 
+// Capabilities implements uct.Transport.
+func (UD) Capabilities() uct.Capabilities {
+	return uct.Capabilities{Medium: uct.Fabric}
+}
+
 // Open implements uct.Transport. An empty name never chooses the model.
 func (t UD) Open(device string) (*uct.Domain, error) {
 	d, err := t.newDomain(device)
 	if err != nil {
 		return nil, err
 	}
-	return ud.NewDomain(t.Name(), d.info, udBackend{d}, t.Config)
+	return udproto.NewDomain(t.Name(), d.info, udBackend{d}, t.Config)
 }
 
 type udBackend struct{ *domain }
 
-func (b udBackend) OpenLink(role ud.Role, waiter ud.Waiter) (ud.Link, error) {
+func (b udBackend) OpenLink(role udproto.Role, waiter udproto.Waiter) (udproto.Link, error) {
 	l := new(udLink)
 	if err := l.open(b.domain, waiter, role.Sizes()); err != nil {
 		return nil, errors.Join(err, l.queues.Close())
@@ -45,7 +51,7 @@ type udRoute struct {
 	qpn    uint32 // that vector names
 }
 
-func (l *udLink) Route(to ibpath.Address) (ud.Route, error) {
+func (l *udLink) Route(to ibpath.Address) (udproto.Route, error) {
 	path, err := l.local.PathTo(to)
 	if err != nil {
 		return nil, err
@@ -64,7 +70,7 @@ func (l *udLink) Route(to ibpath.Address) (ud.Route, error) {
 func (r *udRoute) Send(qpn uint32, packet []byte) bool {
 	if qpn != r.qpn {
 		r.qpn = qpn
-		r.vector.SetTarget(qpn, ud.QKey)
+		r.vector.SetTarget(qpn, udproto.QKey)
 	}
 	return r.link.post(&r.vector, packet)
 }

@@ -8,10 +8,10 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/internal/rdma/ibpath"
-	"github.com/gouct/gouct/uct/ud"
+	"github.com/gouct/gouct/uct/internal/udproto"
 )
 
-// A udLink is a ud.Link on a UD queue pair.
+// A udLink is a udproto.Link on a UD queue pair.
 //
 // Sends are counted rather than blocks: the queue has room for the largest
 // entry in each, and each has a buffer, used if its packet is not inline.
@@ -26,7 +26,7 @@ type udLink struct {
 	spent   int    // receive slots to post again
 	next    uint32 // counts the receives posted
 	packets [][]byte
-	buffers ud.Buffers
+	buffers udproto.Buffers
 	key     uint32
 	qp      *devx.QP
 	failure error
@@ -46,12 +46,12 @@ const (
 )
 
 // open leaves what it has made to queues.Close, even if it fails.
-func (l *udLink) open(d *domain, waiter ud.Waiter, sizes ud.Sizes) (err error) {
+func (l *udLink) open(d *domain, waiter udproto.Waiter, sizes udproto.Sizes) (err error) {
 	// After a failure every send completes, signaled or not.
 	if err := l.queues.open(d, waiter, sizes.Sends, sizes.Receives); err != nil {
 		return err
 	}
-	if l.buffers, err = ud.MapBuffers(sizes); err != nil {
+	if l.buffers, err = udproto.MapBuffers(sizes); err != nil {
 		return err
 	}
 	l.own(&l.buffers)
@@ -63,7 +63,7 @@ func (l *udLink) open(d *domain, waiter ud.Waiter, sizes ud.Sizes) (err error) {
 	l.qp, err = d.pd.CreateUD(devx.QPConfig{
 		Local: d.local, UAR: l.uar, SendCQ: l.sendCQ.object, RecvCQ: l.recvCQ.object,
 		SendBlocks: sizes.Sends * udBlocks, RecvEntries: sizes.Receives,
-	}, ud.QKey)
+	}, udproto.QKey)
 	if err != nil {
 		return err
 	}
@@ -177,7 +177,7 @@ func (l *udLink) Close() error {
 	for l.failure == nil && l.posted%udSignal != 0 && l.post(l.lastVector, []byte{0}) {
 	}
 	l.Ring()
-	for start := time.Now(); l.done != l.posted && l.failure == nil && time.Since(start) < ud.DrainPatience; l.reap() {
+	for start := time.Now(); l.done != l.posted && l.failure == nil && time.Since(start) < udproto.DrainPatience; l.reap() {
 		time.Sleep(10 * time.Microsecond)
 	}
 	return l.queues.Close()

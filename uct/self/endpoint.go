@@ -6,13 +6,14 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
 // An endpoint finishes each operation inside its call, so it has nothing to
 // fence, flush or cancel.
 type endpoint struct {
-	host  *uct.EndpointHost
+	host  *driver.EndpointHost
 	iface *iface
 	port  *port
 
@@ -22,7 +23,7 @@ type endpoint struct {
 
 func (ep *endpoint) Address() []byte { return ep.port.address() }
 
-func (ep *endpoint) Connect(peer uct.Peer) (err error) {
+func (ep *endpoint) Connect(peer driver.Peer) (err error) {
 	if ep.peer, err = findPort(peer, ep); err == nil {
 		ep.target = ep.peer.iface
 	}
@@ -65,7 +66,7 @@ func (ep *endpoint) PutShort(data []byte, key *uct.RemoteKey, offset uint64) err
 
 func (ep *endpoint) PutBcopy(size int, pack uct.Packer, key *uct.RemoteKey, offset uint64) (int, error) {
 	ep.iface.scratch = slices.Grow(ep.iface.scratch, size)
-	n, err := pack.Into(ep.iface.scratch[:size])
+	n, err := driver.Pack(pack, ep.iface.scratch[:size])
 	if err != nil {
 		return 0, err
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -26,7 +27,7 @@ const (
 var errPeerClosed = fmt.Errorf("%w: it was closed", ucs.ErrPeerFailed)
 
 type iface struct {
-	host      *uct.InterfaceHost
+	host      *driver.InterfaceHost
 	table     *softrma.Table
 	port      *port
 	keepalive bool
@@ -61,12 +62,12 @@ func (i *iface) Attributes() uct.Attributes {
 
 func (i *iface) Address() []byte { return i.port.address() }
 
-func (i *iface) Reachable(peer uct.Peer) error {
+func (i *iface) Reachable(peer driver.Peer) error {
 	_, err := findPort(peer, nil)
 	return err
 }
 
-func (i *iface) NewEndpoint(host *uct.EndpointHost) (uct.EndpointDriver, error) {
+func (i *iface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint, error) {
 	return &endpoint{host: host, iface: i, port: openPort(i)}, nil
 }
 
@@ -82,7 +83,7 @@ func (i *iface) post(from *iface, id uct.AmID, size int, pack uct.Packer) (int, 
 		return 0, ucs.ErrNoResource
 	}
 	i.inbox = slices.Grow(i.inbox, frameSize+size)
-	n, err := pack.Into(i.inbox[start : start+size])
+	n, err := driver.Pack(pack, i.inbox[start:start+size])
 	if err != nil {
 		return 0, err
 	}

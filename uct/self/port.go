@@ -6,7 +6,7 @@ import (
 	"sync"
 
 	"github.com/gouct/gouct/ucs"
-	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 // A port is what an address names: an interface, or one of its endpoints.
@@ -44,7 +44,7 @@ func (p *port) close() {
 }
 
 // findPort returns the port of peer, and connects caller to it unless that is nil.
-func findPort(peer uct.Peer, caller *endpoint) (*port, error) {
+func findPort(peer driver.Peer, caller *endpoint) (*port, error) {
 	address := peer.Endpoint
 	if len(address) == 0 {
 		address = peer.Interface

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -22,6 +23,11 @@ var device = uct.Device{Name: "memory", Description: "the memory of this process
 // Name returns "self".
 func (Transport) Name() string { return "self" }
 
+// Capabilities implements uct.Transport.
+func (Transport) Capabilities() uct.Capabilities {
+	return uct.Capabilities{Medium: uct.InProcess}
+}
+
 // Devices returns the one device, "memory".
 func (Transport) Devices() ([]uct.Device, error) { return []uct.Device{device}, nil }
 
@@ -30,12 +36,12 @@ func (t Transport) Open(name string) (*uct.Domain, error) {
 	if name != "" && name != device.Name {
 		return nil, fmt.Errorf("%w: self has the device %q, not %q", ucs.ErrInvalid, device.Name, name)
 	}
-	return uct.NewDomain(t.Name(), device, new(domain)), nil
+	return driver.NewDomain(t.Name(), device, new(domain)), nil
 }
 
 type domain struct{ softrma.Table }
 
-func (d *domain) OpenInterface(host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+func (d *domain) OpenInterface(host *driver.InterfaceHost, config uct.InterfaceConfig) (driver.Interface, error) {
 	i := &iface{host: host, table: &d.Table, keepalive: config.Keepalive >= 0}
 	i.port = openPort(i)
 	return i, nil

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/ucs"
-	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 // A name identifies an interface. It is random, so no later one has it again.
@@ -47,7 +47,7 @@ func (a address) interfaceBytes(domain uint64) []byte {
 	return binary.LittleEndian.AppendUint32(b, sum)
 }
 
-func parseAddress(peer uct.Peer) (a address, err error) {
+func parseAddress(peer driver.Peer) (a address, err error) {
 	if n := len(a.name); len(peer.Interface) > n {
 		a.name, a.anyUser = name(peer.Interface), peer.Interface[n] == 1
 	}

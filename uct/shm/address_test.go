@@ -10,6 +10,7 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 // Reachable would dial whatever the address names, so this stops at the parser.
@@ -17,7 +18,7 @@ func FuzzAddressAndKey(f *testing.F) {
 	f.Add(address{name: name{1, 2}, anyUser: true}.interfaceBytes(0), make([]byte, 8))
 	f.Add([]byte{}, make([]byte, len(packedKey{})))
 	f.Fuzz(func(t *testing.T, first, second []byte) {
-		if a, err := parseAddress(uct.Peer{Interface: first, Endpoint: second}); err == nil {
+		if a, err := parseAddress(driver.Peer{Interface: first, Endpoint: second}); err == nil {
 			require.Equal(t, first, a.interfaceBytes(0))
 		} else {
 			require.ErrorIs(t, err, ucs.ErrInvalid)
@@ -34,7 +35,7 @@ func TestChangedAddressIsRefusedBeforeDialing(t *testing.T) {
 	const domain = 7
 	good := address{name: name{1, 2}}.interfaceBytes(domain)
 	parse := func(domain uint64, b []byte) error {
-		_, err := parseAddress(uct.Peer{Domain: domain, Interface: b})
+		_, err := parseAddress(driver.Peer{Domain: domain, Interface: b})
 		return err
 	}
 	require.NoError(t, parse(domain, good))

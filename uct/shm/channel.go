@@ -7,6 +7,7 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -34,7 +35,7 @@ type channel struct {
 
 	rx           reader
 	in           inflow
-	receiver     *uct.InterfaceHost
+	receiver     *driver.InterfaceHost
 	messageKinds uint8 // frames of lower kinds go to their handlers
 	blocked      bool  // tx has refused a frame
 	busy         bool  // progress has more to do than look for a frame
@@ -96,7 +97,7 @@ func (c *channel) send(kind uint8, size int, pack uct.Packer) (int, error) {
 			return 0, err
 		}
 	}
-	n, err := pack.Into(w.span(body, size))
+	n, err := driver.Pack(pack, w.span(body, size))
 	if err != nil {
 		return 0, err
 	}

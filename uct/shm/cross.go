@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -105,7 +106,7 @@ func (ep *endpoint) crossPut(iov []uct.IOV, key *uct.RemoteKey, offset uint64) b
 		return false
 	}
 	x, conn := &ep.peer.cross, ep.connection
-	atomic.StoreUint64(ep.own(writing), key.Binding().Digest)
+	atomic.StoreUint64(ep.own(writing), driver.KeyOf(key).Binding.Digest)
 	defer atomic.StoreUint64(ep.own(writing), 0)
 	return inBatches(iov, packedOf(key).address()+offset, func(b batch) bool {
 		return ep.peer.ledger.vouchesFor(key) && atomic.LoadUint64(conn.segment.word(acceptor, gone)) == 0 && !hungUp(conn.fd) &&

@@ -16,6 +16,7 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -31,7 +32,7 @@ type domain struct {
 	visitors map[*connection]bool
 }
 
-func newDomain(config Transport) (uct.DomainDriver, error) {
+func newDomain(config Transport) (driver.Domain, error) {
 	file, err := newSharedMemfd("ledger", ledgerSize, false)
 	if err != nil {
 		return nil, err
@@ -79,13 +80,13 @@ type registration struct {
 	digest uint64
 }
 
-func (d *domain) Register(region *uct.Region) (uct.Registration, error) {
+func (d *domain) Register(region *uct.Region) (driver.Registration, error) {
 	inner, err := d.table.Register(region)
 	if err != nil || inner.Handle == nil {
-		return uct.Registration{Packed: make([]byte, len(packedKey{}))}, err
+		return driver.Registration{Packed: make([]byte, len(packedKey{}))}, err
 	}
 	r := &registration{domain: d, inner: inner.Handle, access: region.Access()}
-	if a, ok := region.Allocation().(allocation); ok {
+	if a, ok := driver.RegionOf(region).Allocation.(allocation); ok {
 		r.key = packKey(inner.Packed, 0)
 		d.mu.Lock()
 		d.shared[r.key] = a.fd
@@ -95,7 +96,7 @@ func (d *domain) Register(region *uct.Region) (uct.Registration, error) {
 	}
 	r.digest = r.key.digest(len(region.Bytes()), r.access)
 	ledger(d.ledger.bytes).record(r.key.slot(), r.digest)
-	return uct.Registration{Packed: r.key[:], Handle: r}, nil
+	return driver.Registration{Packed: r.key[:], Handle: r}, nil
 }
 
 // writerPatience is how long closing a region waits for a peer that is inside
@@ -173,9 +174,9 @@ func (d *domain) grant(socket int, key packedKey) error {
 	return sendNote(socket, note{Kind: noteDenial})
 }
 
-func (d *domain) UnpackKey(key *uct.RemoteKey, packed []byte) (uct.Binding, error) {
+func (d *domain) UnpackKey(key *uct.RemoteKey, packed []byte) (driver.Binding, error) {
 	if len(packed) != len(packedKey{}) {
-		return uct.Binding{}, fmt.Errorf("%w: a shm key has %d bytes, not %d", ucs.ErrInvalid, len(packedKey{}), len(packed))
+		return driver.Binding{}, fmt.Errorf("%w: a shm key has %d bytes, not %d", ucs.ErrInvalid, len(packedKey{}), len(packed))
 	}
 	binding, err := d.table.UnpackKey(key, packed[:softrma.KeySize])
 	k := packedKey(packed)

@@ -6,9 +6,9 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
-func newDomain(Transport) (uct.DomainDriver, error) {
+func newDomain(Transport) (driver.Domain, error) {
 	return nil, fmt.Errorf("gouct runs on Linux only: %w", errors.ErrUnsupported)
 }

@@ -10,13 +10,14 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 // An endpoint is the dialer's side of a channel. Two endpoints that connect to
 // each other have a channel each.
 type endpoint struct {
 	channel
-	host    *uct.EndpointHost
+	host    *driver.EndpointHost
 	last    lastAccess
 	id      uint64
 	pid     int      // the peer's, in this namespace, or zero
@@ -26,7 +27,7 @@ type endpoint struct {
 	wish    *wish
 }
 
-func (i *iface) NewEndpoint(host *uct.EndpointHost) (uct.EndpointDriver, error) {
+func (i *iface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint, error) {
 	i.lastEndpoint++
 	ep := &endpoint{host: host, last: noAccess, id: i.lastEndpoint}
 	ep.iface, ep.endpoint = i, ep
@@ -36,7 +37,7 @@ func (i *iface) NewEndpoint(host *uct.EndpointHost) (uct.EndpointDriver, error) 
 
 func (ep *endpoint) Address() []byte { return binary.LittleEndian.AppendUint64(nil, ep.id) }
 
-func (ep *endpoint) Connect(peer uct.Peer) error {
+func (ep *endpoint) Connect(peer driver.Peer) error {
 	i := ep.iface
 	to, err := parseAddress(peer)
 	if err != nil {

@@ -5,12 +5,13 @@ package shm
 import (
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
-// fastPath is an endpoint as its uct.CopyPath.
+// fastPath is an endpoint as its driver.CopyPath.
 type fastPath endpoint
 
-var _ uct.CopyPath = (*fastPath)(nil)
+var _ driver.CopyPath = (*fastPath)(nil)
 
 // The short calls make no call of their own for the smallest sizes, and so spill no
 // register. While a store waits for a line that the peer holds, every later one
@@ -82,7 +83,7 @@ func (f *fastPath) AmBcopy(id uct.AmID, size int, pack uct.Packer) (int, error) 
 	}
 	n := pack(w.span(body, size))
 	if uint(n) > uint(size) {
-		return 0, uct.BadPackedLength(n, size)
+		return 0, driver.BadPackedLength(n, size)
 	}
 	f.host.Count(uct.OpAmBcopy, n)
 	if w.publish(newHeader(w.offset, uint8(id), n, shape), shape.after(body+uint64(n))); f.mustSignal() {

@@ -8,6 +8,7 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -35,7 +36,7 @@ func (l *lastAccess) at(offset uint64, n int) []byte { return mem.Within(l.regio
 
 // canAtomic refuses a misaligned word, which only a forged key allows.
 func (l *lastAccess) canAtomic(offset uint64, size int) bool {
-	return offset&uint64(size-1) == 0 && l.key.CanAtomic(offset, size)
+	return offset&uint64(size-1) == 0 && driver.KeyOf(l.key).CanAtomic(offset, size)
 }
 
 // The conditions below are nested, since the compiler makes slow code of a long one.
@@ -44,7 +45,7 @@ func (f *fastPath) PutShort(data []byte, key *uct.RemoteKey, offset uint64) erro
 	if key != f.last.key {
 		f.recall(key)
 	}
-	if uint(len(data)-1) < maxMessage-softrma.PutOverhead && f.last.key.CanPut(offset, len(data)) {
+	if uint(len(data)-1) < maxMessage-softrma.PutOverhead && driver.KeyOf(f.last.key).CanPut(offset, len(data)) {
 		if f.last.region.open() {
 			dst := f.last.at(offset, len(data))
 			if f.host.Count(uct.OpPutShort, len(data)); len(data) == wordSize {
@@ -62,7 +63,7 @@ func (f *fastPath) PutZcopy(buf []byte, from *uct.Region, key *uct.RemoteKey, of
 	if key != f.last.key {
 		f.recall(key)
 	}
-	if len(buf) > 0 && f.host.CanSend(buf, from) && f.last.key.CanPut(offset, len(buf)) {
+	if len(buf) > 0 && f.host.CanSend(buf, from) && driver.KeyOf(f.last.key).CanPut(offset, len(buf)) {
 		if f.last.region.open() {
 			f.host.Count(uct.OpPutZcopy, len(buf))
 			f.host.Finished(comp)
@@ -77,7 +78,7 @@ func (f *fastPath) GetBcopy(dst []byte, key *uct.RemoteKey, offset uint64, comp 
 	if key != f.last.key {
 		f.recall(key)
 	}
-	if len(dst) > 0 && f.last.key.CanGet(offset, len(dst)) {
+	if len(dst) > 0 && driver.KeyOf(f.last.key).CanGet(offset, len(dst)) {
 		if f.last.region.open() {
 			if f.fetched(uct.OpGetBcopy, mem.Copy(dst, f.last.at(offset, len(dst)))) {
 				f.host.Finished(comp)
@@ -92,7 +93,7 @@ func (f *fastPath) GetZcopy(buf []byte, to *uct.Region, key *uct.RemoteKey, offs
 	if key != f.last.key {
 		f.recall(key)
 	}
-	if len(buf) > 0 && f.host.CanReceive(buf, to) && f.last.key.CanGet(offset, len(buf)) {
+	if len(buf) > 0 && f.host.CanReceive(buf, to) && driver.KeyOf(f.last.key).CanGet(offset, len(buf)) {
 		if f.last.region.open() {
 			if f.fetched(uct.OpGetZcopy, mem.Copy(buf, f.last.at(offset, len(buf)))) {
 				f.host.Finished(comp)

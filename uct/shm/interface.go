@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -31,7 +32,7 @@ type iface struct {
 	polls   uint       // counts towards parking idle channels
 	frames  uint64     // counts those received
 	flowing []*channel // those that owe their readers a last milestone
-	host    *uct.InterfaceHost
+	host    *driver.InterfaceHost
 	board   switchboard
 
 	domain   *domain
@@ -52,7 +53,7 @@ type iface struct {
 	settleTimer *uct.Timer
 }
 
-func (d *domain) OpenInterface(host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+func (d *domain) OpenInterface(host *driver.InterfaceHost, config uct.InterfaceConfig) (driver.Interface, error) {
 	page, err := newSharedMemfd("bell", bellSize, true)
 	if err != nil {
 		return nil, err
@@ -90,7 +91,7 @@ func (i *iface) Attributes() uct.Attributes {
 
 func (i *iface) Address() []byte { return i.address.interfaceBytes(i.host.Domain().ID()) }
 
-func (i *iface) Reachable(peer uct.Peer) error {
+func (i *iface) Reachable(peer driver.Peer) error {
 	a, err := parseAddress(peer)
 	if err != nil || peer.Connecting {
 		return err

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -37,10 +38,10 @@ func (k *packedKey) digest(size int, access uct.Access) uint64 {
 	return binary.LittleEndian.Uint64(sum[:]) | 1
 }
 
-// Close makes a packedKey the Handle of a uct.Binding.
+// Close makes a packedKey the Handle of a driver.Binding.
 func (*packedKey) Close() error { return nil }
 
-func packedOf(key *uct.RemoteKey) *packedKey { return key.Binding().Handle.(*packedKey) }
+func packedOf(key *uct.RemoteKey) *packedKey { return driver.KeyOf(key).Binding.Handle.(*packedKey) }
 
 // A ledger is where a domain shows its peers, read-only, the digest of each open
 // region. A peer touches a region directly only while it finds its key's digest
@@ -72,6 +73,6 @@ func (l ledger) record(slot uint32, digest uint64) {
 }
 
 func (l ledger) vouchesFor(key *uct.RemoteKey) bool {
-	entry := l.entry(key.Binding().Key)
-	return entry != nil && atomic.LoadUint64(entry) == key.Binding().Digest
+	entry := l.entry(driver.KeyOf(key).Binding.Key)
+	return entry != nil && atomic.LoadUint64(entry) == driver.KeyOf(key).Binding.Digest
 }

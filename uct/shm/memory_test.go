@@ -16,6 +16,7 @@ import (
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/ucttest"
 )
 
@@ -65,7 +66,7 @@ func TestRegionStaysOpenUnderAPeersWrite(t *testing.T) {
 	region, err := p.Domain.Register(make([]byte, 100), uct.RemoteWrite)
 	require.NoError(t, err)
 	writer := driverOf(a)
-	atomic.StoreUint64(writer.own(writing), region.Registration().Handle.(*registration).digest)
+	atomic.StoreUint64(writer.own(writing), driver.RegionOf(region).Registration.Handle.(*registration).digest)
 
 	// Hanging up on the writer does not make its write end.
 	require.NoError(t, b.Close())
@@ -80,7 +81,7 @@ func TestPeersCannotWriteReadOnlyMemoryOrResizeAny(t *testing.T) {
 	descriptor := func(access uct.Access) int {
 		region, err := p.Domain.Allocate(100, access)
 		require.NoError(t, err)
-		return region.Allocation().(allocation).fd
+		return driver.RegionOf(region).Allocation.(allocation).fd
 	}
 	for _, fd := range []int{descriptor(uct.RemoteRead), driverOf(p.Endpoint).iface.domain.ledger.fd} {
 		_, err := mapForeign(fd, 100, true)

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 // A peer is what an interface holds of another, for all channels between them.
@@ -42,7 +43,7 @@ var noMapping = mapping{digest: 2, entry: new(uint64)}
 
 // serves reports whether m is key's region, and open.
 func (m *mapping) serves(key *uct.RemoteKey) bool {
-	return m.digest == key.Binding().Digest && m.open()
+	return m.digest == driver.KeyOf(key).Binding.Digest && m.open()
 }
 
 // open is asked again after each read. Closing a region frees its pages, so a read
@@ -99,7 +100,7 @@ func (c *channel) meet(e event) error {
 
 // recentFor returns the one among the last mappings used that may be key's.
 func (p *peer) recentFor(key *uct.RemoteKey) *mapping {
-	return p.recent[key.Binding().Key%recentMappings]
+	return p.recent[driver.KeyOf(key).Binding.Key%recentMappings]
 }
 
 // A wish is a region that an endpoint has asked its peer for.

@@ -15,6 +15,7 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/ucttest"
 )
 
@@ -86,7 +87,7 @@ func TestWriterRefusesImpossibleReadPositions(t *testing.T) {
 	}
 }
 
-func driverOf(ep *uct.Endpoint) *endpoint { return (*uct.EndpointHost)(ep).Driver().(*endpoint) }
+func driverOf(ep *uct.Endpoint) *endpoint { return (*driver.EndpointHost)(ep).Driver().(*endpoint) }
 
 // loopback returns two endpoints of one interface, connected to each other.
 func loopback(t testing.TB, p *ucttest.Pair) (a, b *uct.Endpoint) {

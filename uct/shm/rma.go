@@ -6,6 +6,7 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -16,7 +17,7 @@ func (ep *endpoint) locate(key *uct.RemoteKey) (*mapping, error) {
 	if !ep.ready || ep.link.Fenced() {
 		return nil, ucs.ErrNoResource
 	}
-	p, slot, digest := ep.peer, key.Binding().Key, key.Binding().Digest
+	p, slot, digest := ep.peer, driver.KeyOf(key).Binding.Key, driver.KeyOf(key).Binding.Digest
 	if m := p.recentFor(key); m.serves(key) {
 		return m, nil
 	}
@@ -73,7 +74,7 @@ func (ep *endpoint) PutBcopy(size int, pack uct.Packer, key *uct.RemoteKey, offs
 	case err != nil:
 		return 0, err
 	case region != nil:
-		return pack.Into(region.bytes[offset:][:size])
+		return driver.Pack(pack, region.bytes[offset:][:size])
 	}
 	return ep.link.PutBcopy(size, pack, key, offset)
 }

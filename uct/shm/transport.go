@@ -5,6 +5,7 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 // Transport is the shm transport. The zero value reaches the processes of the
@@ -26,6 +27,11 @@ var device = uct.Device{Name: "memory", Description: "memory shared with the pro
 // Name returns "shm".
 func (Transport) Name() string { return "shm" }
 
+// Capabilities implements uct.Transport.
+func (t Transport) Capabilities() uct.Capabilities {
+	return uct.Capabilities{Medium: uct.SharedMemory, Directory: t.Directory, AnyUser: t.AnyUser}
+}
+
 // Devices returns the one device, "memory".
 func (t Transport) Devices() ([]uct.Device, error) {
 	d := device
@@ -41,9 +47,9 @@ func (t Transport) Open(name string) (*uct.Domain, error) {
 	if name != "" && name != device.Name {
 		return nil, fmt.Errorf("%w: shm has the device %q, not %q", ucs.ErrInvalid, device.Name, name)
 	}
-	driver, err := newDomain(t)
+	d, err := newDomain(t)
 	if err != nil {
 		return nil, fmt.Errorf("open shm: %w", err)
 	}
-	return uct.NewDomain(t.Name(), device, driver), nil
+	return driver.NewDomain(t.Name(), device, d), nil
 }

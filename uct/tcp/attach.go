@@ -8,6 +8,7 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 // Attach makes conn, a TCP connection between the same two programs, the socket
@@ -18,7 +19,7 @@ func Attach(ep *uct.Endpoint, conn net.Conn) error {
 	if err := ep.Err(); err != nil {
 		return err
 	}
-	e, isTCP := (*uct.EndpointHost)(ep).Driver().(*endpoint)
+	e, isTCP := (*driver.EndpointHost)(ep).Driver().(*endpoint)
 	if !isTCP || e.connected || e.attached != nil {
 		return fmt.Errorf("%w: Attach needs a new endpoint of the tcp transport", ucs.ErrInvalid)
 	}

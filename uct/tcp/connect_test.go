@@ -18,6 +18,7 @@ import (
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 func TestConnectsOverEachFamily(t *testing.T) {
@@ -242,13 +243,13 @@ func TestRoutableAddressIsDialedFirst(t *testing.T) {
 	}
 	offer("127.0.0.1", classLoopback)
 	offer("172.17.0.1", classVirtual)
-	require.ErrorIs(t, a.driver().Reachable(uct.Peer{Interface: peer.pack()}), ucs.ErrUnreachable)
+	require.ErrorIs(t, a.driver().Reachable(driver.Peer{Interface: peer.pack()}), ucs.ErrUnreachable)
 
 	offer("203.0.113.1", classVirtual)
 	offer("198.51.100.2", classHardware)
 	offer("192.0.2.2", classHardware)
 	ep := a.endpoint()
-	require.NoError(t, driverOf(ep).Connect(uct.Peer{Interface: peer.pack()}))
+	require.NoError(t, driverOf(ep).Connect(driver.Peer{Interface: peer.pack()}))
 	until(t, func() bool { return ep.Err() != nil }, a)
 	require.Equal(t, []string{"192.0.2.2", "198.51.100.2", "203.0.113.1"}, dialed)
 	require.ErrorIs(t, ep.Err(), ucs.ErrUnreachable)

@@ -7,10 +7,11 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
-// endpoint is the uct.EndpointDriver. Its Link does the remote access.
+// endpoint is the driver.Endpoint. Its Link does the remote access.
 type endpoint struct {
 	*softrma.Link
 	stream    *stream
@@ -19,7 +20,7 @@ type endpoint struct {
 	connected bool
 }
 
-func (i *iface) NewEndpoint(host *uct.EndpointHost) (uct.EndpointDriver, error) {
+func (i *iface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint, error) {
 	s := i.newStream(host, newOutbox(&i.buffers))
 	i.lastEndpoint++
 	return &endpoint{Link: s.link, stream: s, pairing: i.board.newPairing(i.lastEndpoint, s)}, nil
@@ -29,7 +30,7 @@ func (e *endpoint) Address() []byte {
 	return binary.LittleEndian.AppendUint64(nil, e.pairing.mine.from.endpoint)
 }
 
-func (e *endpoint) Connect(peer uct.Peer) error {
+func (e *endpoint) Connect(peer driver.Peer) error {
 	to, routes, err := e.stream.iface.resolve(peer)
 	if err != nil {
 		return err

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -42,7 +42,7 @@ const guard, size = 64, 256
 
 func newTarget(tb testing.TB) target {
 	n, memory := newNode(tb, Transport{NoListener: true}, -1), make([]byte, guard+size+guard)
-	return target{n, n.driver(), memory, n.register(memory[guard:][:size]).Registration().Packed}
+	return target{n, n.driver(), memory, driver.RegionOf(n.register(memory[guard:][:size])).Registration.Packed}
 }
 
 // feed gives input to a new stream, step bytes for each read.
@@ -111,7 +111,7 @@ func FuzzAddressAndGreeting(f *testing.F) {
 		if a, err := parseAddress(b); err == nil {
 			require.Equal(t, b, a.pack())
 		} else {
-			require.Error(t, i.Reachable(uct.Peer{Interface: b}))
+			require.Error(t, i.Reachable(driver.Peer{Interface: b}))
 		}
 		if g, err := readGreeting(bytes.NewReader(b)); err == nil {
 			require.Equal(t, b[8:greetingSize], g.pack()[8:])

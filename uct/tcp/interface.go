@@ -10,12 +10,13 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
-// iface is the uct.InterfaceDriver.
+// iface is the driver.Interface.
 type iface struct {
-	host     *uct.InterfaceHost
+	host     *driver.InterfaceHost
 	address  address
 	board    switchboard
 	arrivals arrivals
@@ -33,7 +34,7 @@ type iface struct {
 	lastEndpoint uint64
 }
 
-func (d *domain) OpenInterface(host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+func (d *domain) OpenInterface(host *driver.InterfaceHost, config uct.InterfaceConfig) (driver.Interface, error) {
 	i := &iface{host: host, inbox: make([]byte, inboxSize), arrivals: arrivals{wake: host.Wake}}
 	if err := i.events.open(); err != nil {
 		return nil, err
@@ -64,14 +65,14 @@ func (i *iface) Attributes() uct.Attributes {
 
 func (i *iface) Address() []byte { return i.address.pack() }
 
-func (i *iface) Reachable(peer uct.Peer) error {
+func (i *iface) Reachable(peer driver.Peer) error {
 	_, _, err := i.resolve(peer)
 	return err
 }
 
 // resolve returns a peer's name and where to dial it. An endpoint with nowhere to
 // dial may still be attached, or dial this side.
-func (i *iface) resolve(peer uct.Peer) (name, []netip.AddrPort, error) {
+func (i *iface) resolve(peer driver.Peer) (name, []netip.AddrPort, error) {
 	a, err := parseAddress(peer.Interface)
 	if err != nil {
 		return name{}, nil, err

@@ -15,6 +15,7 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 var loopback4 = netip.MustParseAddr("127.0.0.1")
@@ -57,7 +58,7 @@ func (n *node) connect(address []byte) *uct.Endpoint {
 	return ep
 }
 
-func driverOf(ep *uct.Endpoint) *endpoint { return (*uct.EndpointHost)(ep).Driver().(*endpoint) }
+func driverOf(ep *uct.Endpoint) *endpoint { return (*driver.EndpointHost)(ep).Driver().(*endpoint) }
 
 func (n *node) driver() *iface {
 	ep := n.endpoint()

@@ -6,6 +6,7 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -76,7 +77,7 @@ func (s *stream) sendPacked(t frameType, header []byte, size int, pack uct.Packe
 		return 0, s.refuse()
 	}
 	body := o.reserve(frameHeaderSize + len(header) + size)[frameHeaderSize:]
-	n, err := pack.Into(body[copy(body, header):])
+	n, err := driver.Pack(pack, body[copy(body, header):])
 	if err == nil {
 		s.commit(t, len(header)+n)
 	}

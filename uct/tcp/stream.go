@@ -5,7 +5,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -13,7 +13,7 @@ import (
 // that a peer made to the interface.
 type stream struct {
 	iface *iface
-	host  *uct.EndpointHost // nil if there is no endpoint on this side
+	host  *driver.EndpointHost // nil if there is no endpoint on this side
 	link  *softrma.Link
 	out   *outbox
 	sock  socket // noSocket unless the worker is polling it
@@ -43,7 +43,7 @@ type stream struct {
 	stubLen  int // the start of a frame, too short to act on
 }
 
-func (i *iface) newStream(host *uct.EndpointHost, out *outbox) *stream {
+func (i *iface) newStream(host *driver.EndpointHost, out *outbox) *stream {
 	s := &stream{iface: i, host: host, out: out, sock: noSocket}
 	s.link = softrma.NewLink((*accessChannel)(s), maxAccess, &i.board.domain.Table, host)
 	return s

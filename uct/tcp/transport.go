@@ -12,6 +12,7 @@ import (
 	"github.com/gouct/gouct/internal/netio/unpaced"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -37,6 +38,11 @@ type Transport struct {
 
 // Name returns "tcp".
 func (Transport) Name() string { return "tcp" }
+
+// Capabilities implements uct.Transport.
+func (Transport) Capabilities() uct.Capabilities {
+	return uct.Capabilities{Medium: uct.Sockets}
+}
 
 // Devices lists AnyDevice, and then the network interfaces, best first.
 func (t Transport) Devices() ([]uct.Device, error) {
@@ -106,7 +112,7 @@ func (t Transport) open(device netDevice, own []localAddress) (*uct.Domain, erro
 	if len(d.listenOn) == 0 {
 		d.listenOn = device.addresses[:min(len(device.addresses), maxCandidates)]
 	}
-	return uct.NewDomain(t.Name(), described, d), nil
+	return driver.NewDomain(t.Name(), described, d), nil
 }
 
 func dialAddress(ctx context.Context, address netip.AddrPort) (net.Conn, error) {

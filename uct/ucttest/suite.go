@@ -89,6 +89,7 @@ var cases = []struct {
 	{"CloseFromCallbacks", testCloseFromCallbacks},
 	{"CountersAndTracer", testCountersAndTracer},
 	{"NoAllocations", testNoAllocations},
+	{"NothingLentIsKept", testNothingLentIsKept},
 	{"BadInputPostsNothing", testBadInput},
 	{"UseAfterClose", testUseAfterClose},
 	{"DamagedAddressesAndKeys", testDamagedEnvelopes},

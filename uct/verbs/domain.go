@@ -5,10 +5,11 @@ import (
 
 	"github.com/gouct/gouct/ibv"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/rc"
+	"github.com/gouct/gouct/uct/internal/driver"
+	"github.com/gouct/gouct/uct/internal/rcproto"
 )
 
-// A domain is the uct.DomainDriver of every verbs transport: a protection domain
+// A domain is the driver.Domain of every verbs transport: a protection domain
 // on one port.
 type domain struct {
 	device       *ibv.Context
@@ -17,7 +18,7 @@ type domain struct {
 	newInterface interfaceOpener
 }
 
-type interfaceOpener func(*domain, *uct.InterfaceHost, uct.InterfaceConfig) (uct.InterfaceDriver, error)
+type interfaceOpener func(*domain, *driver.InterfaceHost, uct.InterfaceConfig) (driver.Interface, error)
 
 func (h Hardware) openDomain(transport, name string, newInterface interfaceOpener) (*uct.Domain, error) {
 	d, err := h.newDomain(name)
@@ -25,7 +26,7 @@ func (h Hardware) openDomain(transport, name string, newInterface interfaceOpene
 		return nil, err
 	}
 	d.newInterface = newInterface
-	return uct.NewDomain(transport, describePort(d.device, d.port), d), nil
+	return driver.NewDomain(transport, describePort(d.device, d.port), d), nil
 }
 
 func (h Hardware) newDomain(name string) (*domain, error) {
@@ -44,7 +45,7 @@ var remoteRights = map[uct.Access]ibv.Access{
 	uct.RemoteRead: ibv.RemoteRead, uct.RemoteWrite: ibv.RemoteWrite, uct.RemoteAtomic: ibv.RemoteAtomic,
 }
 
-func (d *domain) Register(region *uct.Region) (uct.Registration, error) {
+func (d *domain) Register(region *uct.Region) (driver.Registration, error) {
 	access := ibv.LocalWrite
 	if region.Access()&uct.ReadOnly != 0 {
 		access = 0
@@ -56,16 +57,16 @@ func (d *domain) Register(region *uct.Region) (uct.Registration, error) {
 	}
 	mr, err := d.pd.Register(region.Bytes(), access)
 	if err != nil {
-		return uct.Registration{}, err
+		return driver.Registration{}, err
 	}
-	return uct.Registration{LocalKey: mr.LKey(), Packed: rc.PackKey(rc.Remote(mr.Remote(0))), Handle: mr}, nil
+	return driver.Registration{LocalKey: mr.LKey(), Packed: rcproto.PackKey(rcproto.Remote(mr.Remote(0))), Handle: mr}, nil
 }
 
-func (d *domain) UnpackKey(key *uct.RemoteKey, packed []byte) (uct.Binding, error) {
-	return rc.UnpackKey(key, packed)
+func (d *domain) UnpackKey(key *uct.RemoteKey, packed []byte) (driver.Binding, error) {
+	return rcproto.UnpackKey(key, packed)
 }
 
-func (d *domain) OpenInterface(host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+func (d *domain) OpenInterface(host *driver.InterfaceHost, config uct.InterfaceConfig) (driver.Interface, error) {
 	return d.newInterface(d, host, config)
 }
 

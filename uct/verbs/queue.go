@@ -75,7 +75,7 @@ func (q *queue) poll() ([]ibv.WC, error) {
 	return q.wcs[:n], err
 }
 
-// Arm is uct.InterfaceDriver.Arm for the completion queue.
+// Arm is driver.Interface.Arm for the completion queue.
 func (q *queue) Arm() bool {
 	if q.failure != nil {
 		return true

@@ -7,6 +7,8 @@ import (
 	"github.com/gouct/gouct/ibv"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
+	"github.com/gouct/gouct/uct/internal/rcproto"
 	"github.com/gouct/gouct/uct/rc"
 )
 
@@ -21,9 +23,14 @@ type Transport struct {
 // Name returns "rc_verbs".
 func (Transport) Name() string { return "rc_verbs" }
 
+// Capabilities implements uct.Transport.
+func (Transport) Capabilities() uct.Capabilities {
+	return uct.Capabilities{Medium: uct.Fabric}
+}
+
 // Open implements uct.Transport.
 func (t Transport) Open(device string) (_ *uct.Domain, err error) {
-	if t.RC, err = t.RC.Complete(); err != nil {
+	if t.RC, err = rcproto.Complete(t.RC); err != nil {
 		return nil, err
 	}
 	return t.openDomain(t.Name(), device, t.newInterface)
@@ -39,32 +46,32 @@ const (
 	receiveBit = 1 << 63
 )
 
-// An rcDevice is the rc.Device of an rc_verbs interface.
+// An rcDevice is the rcproto.Device of an rc_verbs interface.
 type rcDevice struct {
 	queue
 	config      rc.Config
 	maxTransfer int
 	srq         *ibv.SRQ
-	iface       *rc.Interface
-	pairs       rc.Table[queuePair]
+	iface       *rcproto.Interface
+	pairs       rcproto.Table[queuePair]
 	open        map[*queuePair]struct{}
 	outbox      outbox
 	ledger      *ledger // nil unless the device loses receives
 }
 
-func (t Transport) newInterface(d *domain, host *uct.InterfaceHost, config uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+func (t Transport) newInterface(d *domain, host *driver.InterfaceHost, config uct.InterfaceConfig) (driver.Interface, error) {
 	dev := &rcDevice{config: t.RC, open: map[*queuePair]struct{}{}}
 	err := dev.build(d, host)
 	if err != nil {
 		return nil, errors.Join(err, dev.Close())
 	}
-	if dev.iface, err = rc.NewInterface(host, config, t.RC, dev); err != nil {
+	if dev.iface, err = rcproto.NewInterface(host, config, t.RC, dev); err != nil {
 		return nil, err
 	}
 	return dev.iface, nil
 }
 
-func (dev *rcDevice) build(d *domain, host *uct.InterfaceHost) error {
+func (dev *rcDevice) build(d *domain, host *driver.InterfaceHost) error {
 	attr, err := d.device.QueryPort(d.port.Port)
 	if err != nil {
 		return err
@@ -85,10 +92,10 @@ func (dev *rcDevice) build(d *domain, host *uct.InterfaceHost) error {
 
 func (dev *rcDevice) isSoftRoCE() bool { return dev.device.Driver() == "rxe" }
 
-func (dev *rcDevice) Limits() rc.Limits {
+func (dev *rcDevice) Limits() rcproto.Limits {
 	attr := dev.device.Attr()
 	gather := min(maxGather, attr.MaxSGE, attr.MaxReadSGE)
-	limits := rc.Limits{
+	limits := rcproto.Limits{
 		MaxUnits: 1, MaxInlineSend: maxInline, MaxInlineWrite: maxInline,
 		MaxSendGather: gather, MaxGather: gather, MaxTransfer: dev.maxTransfer,
 		// When Soft-RoCE must resend a fenced request, it waits for the reads and
@@ -118,7 +125,7 @@ func (dev *rcDevice) Register(buf []byte, remoteRead bool) (localKey, remoteKey 
 	return mr.LKey(), mr.Remote(0).Key, nil
 }
 
-func (dev *rcDevice) PostReceives(iface *rc.Interface, buffers []int) {
+func (dev *rcDevice) PostReceives(iface *rcproto.Interface, buffers []int) {
 	for _, buffer := range buffers {
 		sgl := [1]ibv.SGE{sge(iface.ReceiveBuffer(buffer))}
 		if _, err := dev.srq.PostRecv(ibv.RecvWR{ID: receiveBit | uint64(buffer), SGL: sgl[:]}); err != nil {
@@ -129,7 +136,7 @@ func (dev *rcDevice) PostReceives(iface *rc.Interface, buffers []int) {
 	}
 }
 
-func sge(s rc.Segment) ibv.SGE { return ibv.SGE{Addr: s.Addr, Length: s.Length, LKey: s.Key} }
+func sge(s rcproto.Segment) ibv.SGE { return ibv.SGE{Addr: s.Addr, Length: s.Length, LKey: s.Key} }
 
 func (dev *rcDevice) failAll(err error) {
 	for q := range dev.open {
@@ -137,7 +144,7 @@ func (dev *rcDevice) failAll(err error) {
 	}
 }
 
-func (dev *rcDevice) Poll(*rc.Interface) int {
+func (dev *rcDevice) Poll(*rcproto.Interface) int {
 	wcs, err := dev.poll()
 	if err != nil {
 		dev.failAll(err)
@@ -170,7 +177,7 @@ func (dev *rcDevice) completed(wc *ibv.WC) {
 // received takes a nil q for a queue pair that is gone.
 func (dev *rcDevice) received(q *queuePair, wc *ibv.WC) {
 	buffer := int(wc.ID &^ receiveBit)
-	var from *rc.Endpoint
+	var from *rcproto.Endpoint
 	if q != nil {
 		from = q.ep
 	}

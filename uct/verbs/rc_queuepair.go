@@ -9,21 +9,21 @@ import (
 	"github.com/gouct/gouct/ibv"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/rc"
+	"github.com/gouct/gouct/uct/internal/rcproto"
 )
 
-// A queuePair is the rc.QueuePair of an rc_verbs endpoint. A unit is one work
+// A queuePair is the rcproto.QueuePair of an rc_verbs endpoint. A unit is one work
 // request.
 type queuePair struct {
 	dev             *rcDevice
-	ep              *rc.Endpoint
+	ep              *rcproto.Endpoint
 	qp              *ibv.QP
 	posted, retired uint64
 	connected       bool
 	past            uint64 // it fills no buffer up to this place in the ledger
 }
 
-func (dev *rcDevice) NewQueuePair(ep *rc.Endpoint) (rc.QueuePair, error) {
+func (dev *rcDevice) NewQueuePair(ep *rcproto.Endpoint) (rcproto.QueuePair, error) {
 	qp, err := dev.pd.CreateQP(ibv.QPConfig{
 		Port: dev.port, SendCQ: dev.cq, SRQ: dev.srq,
 		Cap: ibv.QPCap{SendWR: dev.config.SendQueue, SendSGE: dev.Limits().MaxGather, Inline: maxInline},
@@ -42,7 +42,7 @@ func (dev *rcDevice) NewQueuePair(ep *rc.Endpoint) (rc.QueuePair, error) {
 
 func (q *queuePair) Number() uint32 { return q.qp.Num() }
 
-func (q *queuePair) Connect(peer rc.Peer) error {
+func (q *queuePair) Connect(peer rcproto.Peer) error {
 	if err := q.qp.ReadyToReceive(peer.Path, peer.QPN, peer.RecvPSN); err != nil {
 		return err
 	}
@@ -70,7 +70,7 @@ type outbox struct {
 }
 
 // add returns a new request, for the caller to finish.
-func (q *queuePair) add(op ibv.Opcode, flags rc.Flags, head, inline []byte, segments []rc.Segment) *ibv.SendWR {
+func (q *queuePair) add(op ibv.Opcode, flags rcproto.Flags, head, inline []byte, segments []rcproto.Segment) *ibv.SendWR {
 	box := &q.dev.outbox
 	if box.owner != q || box.count == outboxSize {
 		box.post()
@@ -84,10 +84,10 @@ func (q *queuePair) add(op ibv.Opcode, flags rc.Flags, head, inline []byte, segm
 	for j, s := range segments {
 		wr.SGL[j] = sge(s)
 	}
-	if flags&rc.Signal != 0 {
+	if flags&rcproto.Signal != 0 {
 		wr.Flags |= ibv.Signaled
 	}
-	if flags&rc.Fence != 0 {
+	if flags&rcproto.Fence != 0 {
 		wr.Flags |= ibv.Fence
 	}
 	return wr
@@ -104,27 +104,27 @@ func (box *outbox) post() {
 	box.count = 0
 }
 
-func (q *queuePair) Send(flags rc.Flags, head, inline []byte, gather []rc.Segment) int {
+func (q *queuePair) Send(flags rcproto.Flags, head, inline []byte, gather []rcproto.Segment) int {
 	q.add(ibv.OpSend, flags, head, inline, gather)
 	return 1
 }
 
-func (q *queuePair) Write(flags rc.Flags, to rc.Remote, inline []byte, gather []rc.Segment) int {
+func (q *queuePair) Write(flags rcproto.Flags, to rcproto.Remote, inline []byte, gather []rcproto.Segment) int {
 	q.add(ibv.OpWrite, flags, nil, inline, gather).Remote = ibv.Remote(to)
 	return 1
 }
 
-func (q *queuePair) Read(flags rc.Flags, from rc.Remote, scatter []rc.Segment) int {
+func (q *queuePair) Read(flags rcproto.Flags, from rcproto.Remote, scatter []rcproto.Segment) int {
 	q.add(ibv.OpRead, flags, nil, nil, scatter).Remote = ibv.Remote(from)
 	return 1
 }
 
-func (q *queuePair) Atomic(flags rc.Flags, at rc.Remote, a uct.Atomic, reply rc.Segment) int {
+func (q *queuePair) Atomic(flags rcproto.Flags, at rcproto.Remote, a uct.Atomic, reply rcproto.Segment) int {
 	op := ibv.OpFetchAdd
 	if a.Op == uct.AtomicCompareSwap {
 		op = ibv.OpCompareSwap
 	}
-	wr := q.add(op, flags, nil, nil, []rc.Segment{reply})
+	wr := q.add(op, flags, nil, nil, []rcproto.Segment{reply})
 	wr.Remote, wr.Operand, wr.Compare = ibv.Remote(at), a.Value, a.Compare
 	return 1
 }

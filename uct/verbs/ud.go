@@ -7,6 +7,7 @@ import (
 
 	"github.com/gouct/gouct/ibv"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/udproto"
 	"github.com/gouct/gouct/uct/ud"
 )
 
@@ -20,18 +21,23 @@ type UD struct {
 // Name returns "ud_verbs".
 func (UD) Name() string { return "ud_verbs" }
 
+// Capabilities implements uct.Transport.
+func (UD) Capabilities() uct.Capabilities {
+	return uct.Capabilities{Medium: uct.Fabric}
+}
+
 // Open implements uct.Transport.
 func (t UD) Open(device string) (*uct.Domain, error) {
 	d, err := t.newDomain(device)
 	if err != nil {
 		return nil, err
 	}
-	return ud.NewDomain(t.Name(), describePort(d.device, d.port), udBackend{d}, t.Config)
+	return udproto.NewDomain(t.Name(), describePort(d.device, d.port), udBackend{d}, t.Config)
 }
 
 type udBackend struct{ *domain }
 
-func (b udBackend) OpenLink(role ud.Role, waiter ud.Waiter) (ud.Link, error) {
+func (b udBackend) OpenLink(role udproto.Role, waiter udproto.Waiter) (udproto.Link, error) {
 	l := &udLink{sizes: role.Sizes()}
 	if err := l.open(b.domain, waiter); err != nil {
 		return nil, errors.Join(err, l.queue.Close())
@@ -39,13 +45,13 @@ func (b udBackend) OpenLink(role ud.Role, waiter ud.Waiter) (ud.Link, error) {
 	return l, nil
 }
 
-// A udLink is a ud.Link on a UD queue pair. A request's ID counts those of its
+// A udLink is a udproto.Link on a UD queue pair. A request's ID counts those of its
 // queue, itself included.
 type udLink struct {
 	queue
 	qp      *ibv.QP
-	sizes   ud.Sizes
-	buffers ud.Buffers
+	sizes   udproto.Sizes
+	buffers udproto.Buffers
 	mr      *ibv.MR
 	failure error
 
@@ -67,12 +73,12 @@ const (
 )
 
 // open leaves what it has made to queue.Close, even if it fails.
-func (l *udLink) open(d *domain, waiter ud.Waiter) (err error) {
+func (l *udLink) open(d *domain, waiter udproto.Waiter) (err error) {
 	// A reset may leave as many completions again behind it.
 	if err := l.queue.open(d, waiter, 2*(l.sizes.Sends+l.sizes.Receives)); err != nil {
 		return err
 	}
-	if l.buffers, err = ud.MapBuffers(l.sizes); err != nil {
+	if l.buffers, err = udproto.MapBuffers(l.sizes); err != nil {
 		return err
 	}
 	l.own(&l.buffers)
@@ -80,7 +86,7 @@ func (l *udLink) open(d *domain, waiter ud.Waiter) (err error) {
 		return err
 	}
 	l.qp, err = d.pd.CreateQP(ibv.QPConfig{
-		Type: ibv.UD, Port: d.port, SendCQ: l.cq, QKey: ud.QKey,
+		Type: ibv.UD, Port: d.port, SendCQ: l.cq, QKey: udproto.QKey,
 		Cap: ibv.QPCap{SendWR: l.sizes.Sends, RecvWR: l.sizes.Receives, Inline: udInline},
 	})
 	if err != nil {
@@ -168,7 +174,7 @@ func (l *udLink) Arm() bool {
 }
 
 func (l *udLink) Close() error {
-	for start := time.Now(); len(l.closing) > 0 && l.failure == nil && time.Since(start) < ud.DrainPatience; {
+	for start := time.Now(); len(l.closing) > 0 && l.failure == nil && time.Since(start) < udproto.DrainPatience; {
 		_, _ = l.Receive() // for the send completions
 		time.Sleep(10 * time.Microsecond)
 	}
@@ -187,7 +193,7 @@ type udRoute struct {
 	qpn    uint32 // of that send
 }
 
-func (l *udLink) Route(to ibv.PortAddress) (ud.Route, error) {
+func (l *udLink) Route(to ibv.PortAddress) (udproto.Route, error) {
 	path, err := l.port.PathTo(to)
 	if err != nil {
 		return nil, err
@@ -212,7 +218,7 @@ func (r *udRoute) send(qpn uint32, packet []byte, signal bool) bool {
 	r.last, r.qpn = l.sent, qpn
 	buffer := l.buffers.Send(uint32(l.sent))
 	buffer = buffer[:copy(buffer, packet)]
-	request := ibv.SendWR{ID: l.sent, Op: ibv.OpSend, To: ibv.Dest{AH: r.handle, QPN: qpn, QKey: ud.QKey}}
+	request := ibv.SendWR{ID: l.sent, Op: ibv.OpSend, To: ibv.Dest{AH: r.handle, QPN: qpn, QKey: udproto.QKey}}
 	if len(buffer) <= udInline {
 		request.Inline = buffer
 	} else {

@@ -12,7 +12,7 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/ud"
+	"github.com/gouct/gouct/uct/internal/udproto"
 )
 
 // A device is a network interface with our program and sockets on it. An
@@ -74,7 +74,7 @@ func admit(n *netdev, s settings) (*device, error) {
 	return nil, checkCapabilities()
 }
 
-func openDevice(name string, s settings) (ud.Backend, string, error) {
+func openDevice(name string, s settings) (udproto.Backend, string, error) {
 	iface, err := net.InterfaceByName(name)
 	if err != nil {
 		return nil, "", fmt.Errorf("%w: %w", ucs.ErrInvalid, err)
@@ -150,12 +150,12 @@ func (d *device) deliver(qpn uint32, packet []byte) {
 	}
 }
 
-func (d *device) OpenLink(role ud.Role, waiter ud.Waiter) (ud.Link, error) {
+func (d *device) OpenLink(role udproto.Role, waiter udproto.Waiter) (udproto.Link, error) {
 	for slot := range d.slots {
 		qpn := qpnOf(slot, role)
 		if box := &d.inboxes[qpn-firstQPN]; box.claim(waiter) {
 			l := &link{device: d, qpn: qpn, waiter: waiter, inbox: box, out: &d.queues[slot%len(d.queues)]}
-			for index := 0; role == ud.RoleData && index < len(d.queues); index++ {
+			for index := 0; role == udproto.RoleData && index < len(d.queues); index++ {
 				l.inlets = append(l.inlets, &d.queues[index].inlets[slot])
 			}
 			return l, nil

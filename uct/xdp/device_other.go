@@ -7,11 +7,11 @@ import (
 	"fmt"
 
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/ud"
+	"github.com/gouct/gouct/uct/internal/udproto"
 )
 
 func listDevices(settings) ([]uct.Device, error) { return nil, nil }
 
-func openDevice(string, settings) (ud.Backend, string, error) {
+func openDevice(string, settings) (udproto.Backend, string, error) {
 	return nil, "", fmt.Errorf("AF_XDP is Linux's: %w", errors.ErrUnsupported)
 }

@@ -6,7 +6,7 @@ import (
 	"net/netip"
 
 	"github.com/gouct/gouct/internal/rdma/ibpath"
-	"github.com/gouct/gouct/uct/ud"
+	"github.com/gouct/gouct/uct/internal/udproto"
 )
 
 // A RoCE v2 datagram is
@@ -49,7 +49,7 @@ const (
 // the same in every run, so that a restarted process can refuse its old address.
 const firstQPN = 0xfe0000
 
-func qpnOf(slot int, role ud.Role) uint32 { return firstQPN + 2*uint32(slot) + uint32(role) }
+func qpnOf(slot int, role udproto.Role) uint32 { return firstQPN + 2*uint32(slot) + uint32(role) }
 
 var be = binary.BigEndian
 
@@ -104,7 +104,7 @@ func newTemplate(from mac, source netip.Addr, sourceQPN uint32, route ibpath.Rou
 	be.PutUint16(udp[portAt:], rocePort)
 	udp[opcodeAt] = opcodeUDSend
 	be.PutUint16(udp[pkeyAt:], defaultPkey)
-	be.PutUint32(udp[qkeyAt:], ud.QKey)
+	be.PutUint32(udp[qkeyAt:], udproto.QKey)
 	be.PutUint32(udp[sourceQPNAt:], sourceQPN)
 	return t
 }

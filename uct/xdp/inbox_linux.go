@@ -4,7 +4,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/gouct/gouct/uct/ud"
+	"github.com/gouct/gouct/uct/internal/udproto"
 )
 
 // An inbox takes the packets that reach a link through no socket: those for a
@@ -12,14 +12,14 @@ import (
 type inbox struct {
 	filled atomic.Bool
 	mu     sync.Mutex
-	owner  ud.Waiter // nil while no link has the queue pair
+	owner  udproto.Waiter // nil while no link has the queue pair
 	// The two lists swap, and keep their buffers beyond their lengths.
 	waiting, taken [][]byte
 }
 
 const maxWaiting = 2 * receiveRing
 
-func (b *inbox) claim(owner ud.Waiter) bool {
+func (b *inbox) claim(owner udproto.Waiter) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.owner != nil {

@@ -6,10 +6,10 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/internal/rdma/ibpath"
-	"github.com/gouct/gouct/uct/ud"
+	"github.com/gouct/gouct/uct/internal/udproto"
 )
 
-// A link is a ud.Link: one queue pair number of a device.
+// A link is a udproto.Link: one queue pair number of a device.
 type link struct {
 	device  *device
 	qpn     uint32
@@ -22,7 +22,7 @@ type link struct {
 	hold    hold
 	packets [][]byte
 
-	waiter  ud.Waiter
+	waiter  udproto.Waiter
 	watched int // how many of the inlets the waiter watches
 	awake   int // Receives that found frames since the last Arm
 	failure error
@@ -37,7 +37,7 @@ const (
 
 func (l *link) Address() (ibpath.Address, uint32) { return l.device.local.Address, l.qpn }
 
-// MaxPacket implements ud.Wide.
+// MaxPacket implements udproto.Wide.
 func (l *link) MaxPacket() int { return l.device.maxPacket }
 
 func (l *link) Ring() {
@@ -124,7 +124,7 @@ func (l *link) Close() error {
 	if l.hold.timer != nil {
 		l.hold.timer.Stop()
 	}
-	for start := time.Now(); (l.queued || !l.out.tx.drained()) && l.failure == nil && time.Since(start) < ud.DrainPatience; {
+	for start := time.Now(); (l.queued || !l.out.tx.drained()) && l.failure == nil && time.Since(start) < udproto.DrainPatience; {
 		l.Ring()
 		time.Sleep(time.Millisecond)
 	}
@@ -136,7 +136,7 @@ func (l *link) Close() error {
 	return err
 }
 
-func (l *link) Route(to ibpath.Address) (ud.Route, error) {
+func (l *link) Route(to ibpath.Address) (udproto.Route, error) {
 	d := l.device
 	path, err := d.local.PathTo(to)
 	if err != nil {

@@ -14,7 +14,7 @@ import (
 
 	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
-	"github.com/gouct/gouct/uct/ud"
+	"github.com/gouct/gouct/uct/internal/udproto"
 )
 
 // A program is the XDP program of a device, attached. It sends a data link's
@@ -98,14 +98,14 @@ const (
 	contextDataEnd = 4
 	contextQueue   = 16
 
-	maxSentryFrame = (maxHeaders + ud.MaxSentryPacket + icrcSize + 7) &^ 7
+	maxSentryFrame = (maxHeaders + udproto.MaxSentryPacket + icrcSize + 7) &^ 7
 )
 
 func (p *program) instructions(n *netdev, slots int) asm.Instructions {
 	code := append(recognize(n),
 		asm.LoadMem(asm.R2, frame, int16(n.family.udpAt()+qpnAt+3), asm.Byte),
 		asm.JGE.Imm(asm.R2, int32(2*slots), "pass"),
-		asm.JSet.Imm(asm.R2, int32(ud.RoleSentry), "sentry"),
+		asm.JSet.Imm(asm.R2, int32(udproto.RoleSentry), "sentry"),
 
 		asm.RSh.Imm(asm.R2, 1),
 		asm.LoadMem(asm.R3, context, contextQueue, asm.Word),

@@ -18,6 +18,7 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/udproto"
 	"github.com/gouct/gouct/uct/ud"
 )
 
@@ -60,6 +61,11 @@ const (
 // Name returns "ud_xdp".
 func (Transport) Name() string { return "ud_xdp" }
 
+// Capabilities implements uct.Transport.
+func (Transport) Capabilities() uct.Capabilities {
+	return uct.Capabilities{Medium: uct.Fabric, ChangesHost: true}
+}
+
 // Devices lists the Ethernet interfaces.
 func (t Transport) Devices() ([]uct.Device, error) { return listDevices(t.settings()) }
 
@@ -78,7 +84,7 @@ func (t Transport) Open(device string) (*uct.Domain, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open ud_xdp/%s: %w", device, err)
 	}
-	return ud.NewDomain(t.Name(), uct.Device{Name: device, Description: description}, backend, t.Config)
+	return udproto.NewDomain(t.Name(), uct.Device{Name: device, Description: description}, backend, t.Config)
 }
 
 // settings are what the domains of one device share.

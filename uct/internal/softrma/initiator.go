@@ -6,6 +6,7 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 // An operation is one buffer of a put or get, a fetch or a flush.
@@ -27,7 +28,7 @@ func (l *Link) full() bool {
 	return l.fenced || l.unsent.Len() > 0 || l.awaited.Len() >= window
 }
 
-// PutShort implements uct.EndpointDriver.
+// PutShort implements driver.Endpoint.
 func (l *Link) PutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
 	if l.full() {
 		return ucs.ErrNoResource
@@ -37,7 +38,7 @@ func (l *Link) PutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
 	return l.send(h.place(kindPut, KeyOf(key), offset), data)
 }
 
-// PutBcopy implements uct.EndpointDriver.
+// PutBcopy implements driver.Endpoint.
 func (l *Link) PutBcopy(size int, pack uct.Packer, key *uct.RemoteKey, offset uint64) (int, error) {
 	if l.full() {
 		return 0, ucs.ErrNoResource
@@ -47,7 +48,7 @@ func (l *Link) PutBcopy(size int, pack uct.Packer, key *uct.RemoteKey, offset ui
 	return l.channel.SendPacked(mem.BorrowBytes(h.place(kindPut, KeyOf(key), offset)), size, pack)
 }
 
-// PutZcopy implements uct.EndpointDriver.
+// PutZcopy implements driver.Endpoint.
 func (l *Link) PutZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
 	if err := l.post(kindPut, iov, key, offset); err != nil {
 		return err
@@ -61,12 +62,12 @@ func (l *Link) PutZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, comp *
 	return nil
 }
 
-// GetBcopy implements uct.EndpointDriver.
+// GetBcopy implements driver.Endpoint.
 func (l *Link) GetBcopy(dst []byte, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
 	return l.GetZcopy([]uct.IOV{{Buf: dst}}, key, offset, comp)
 }
 
-// GetZcopy implements uct.EndpointDriver.
+// GetZcopy implements driver.Endpoint.
 func (l *Link) GetZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
 	if err := l.post(kindGet, iov, key, offset); err != nil {
 		return err
@@ -83,7 +84,7 @@ func (l *Link) post(k kind, iov []uct.IOV, key *uct.RemoteKey, offset uint64) er
 		return ucs.ErrNoResource
 	}
 	for _, v := range iov {
-		if v.Region != nil && !v.Region.Retain() {
+		if v.Region != nil && !driver.RegionOf(v.Region).Retain() {
 			for l.unsent.Len() > 0 {
 				l.unsent.Pop().end(nil)
 			}
@@ -102,7 +103,7 @@ func (l *Link) completeLast(comp *ucs.Completion) {
 	l.unsent.At(l.unsent.Len() - 1).comp = comp
 }
 
-// Atomic implements uct.EndpointDriver.
+// Atomic implements driver.Endpoint.
 func (l *Link) Atomic(a uct.Atomic, key *uct.RemoteKey, offset uint64, result []byte, comp *ucs.Completion) error {
 	if l.full() {
 		return ucs.ErrNoResource
@@ -125,7 +126,7 @@ func (l *Link) Atomic(a uct.Atomic, key *uct.RemoteKey, offset uint64, result []
 	return nil
 }
 
-// Fence implements uct.EndpointDriver, for an owner whose other operations go
+// Fence implements driver.Endpoint, for an owner whose other operations go
 // through the same channel. The target runs all else as it arrives, so only a
 // get or an unsent put needs waiting for.
 func (l *Link) Fence() { l.fenced = l.fenced || l.gets > 0 || l.unsent.Len() > 0 }
@@ -149,7 +150,7 @@ func (l *Link) Idle() bool { return !l.dirty && l.unsent.Len()+l.awaited.Len() =
 // has sent through the channel itself.
 func (l *Link) Cover() { l.dirty = true }
 
-// Flush implements uct.EndpointDriver. Either scope waits for the target.
+// Flush implements driver.Endpoint. Either scope waits for the target.
 func (l *Link) Flush(_ uct.FlushScope, comp *ucs.Completion) error {
 	if l.full() {
 		return ucs.ErrNoResource
@@ -216,7 +217,7 @@ func (l *Link) liftFence() {
 
 func (op operation) end(err error) {
 	if op.region != nil {
-		op.region.Release()
+		driver.RegionOf(op.region).Release()
 	}
 	op.comp.End(err)
 }

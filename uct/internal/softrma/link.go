@@ -6,11 +6,12 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 // A Channel carries messages to the peer's Link.Receive, reliably and in order.
 // Each method takes the whole message, or returns ucs.ErrNoResource and does
-// nothing. Arguments are on loan, as they are to a uct.EndpointDriver, and a
+// nothing. Arguments are on loan, as they are to a driver.Endpoint, and a
 // Channel runs no callback but the packer.
 type Channel interface {
 	// Send sends header followed by payload.
@@ -36,7 +37,7 @@ func (send PackChannel) Send(header, payload []byte) error {
 func (send PackChannel) SendPacked(header []byte, size int, pack uct.Packer) (n int, err error) {
 	var packErr error
 	_, err = send(len(header)+size, mem.BorrowFunc(func(dst []byte) int {
-		if n, packErr = pack.Into(dst[copy(dst, header):]); packErr != nil {
+		if n, packErr = driver.Pack(pack, dst[copy(dst, header):]); packErr != nil {
 			return -1 // which makes send fail and send nothing
 		}
 		return len(header) + n
@@ -47,7 +48,7 @@ func (send PackChannel) SendPacked(header []byte, size int, pack uct.Packer) (n 
 	return n, err
 }
 
-// A Host ends operations that finished at once. *uct.EndpointHost is one.
+// A Host ends operations that finished at once. *driver.EndpointHost is one.
 type Host interface {
 	Finished(comp *ucs.Completion)
 }
@@ -67,7 +68,7 @@ const (
 // the target of the peer's. It belongs to one goroutine at a time. It holds a
 // few hundred descriptors at most, and never any payload.
 //
-// Its operations are those of a uct.EndpointDriver, which may embed it. The
+// Its operations are those of a driver.Endpoint, which may embed it. The
 // owner of the channel
 //   - hands each message that arrives to Receive, and fails the endpoint on an
 //     error;

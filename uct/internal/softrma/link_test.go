@@ -12,6 +12,7 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 const testMessage = 64
@@ -28,7 +29,7 @@ func (p *pipe) send(size int, pack uct.Packer) (int, error) {
 		return 0, ucs.ErrNoResource
 	}
 	i := p.tail % len(p.slots)
-	n, err := pack.Into(p.slots[i][:size])
+	n, err := driver.Pack(pack, p.slots[i][:size])
 	if err == nil {
 		p.sizes[i] = n
 		p.tail++
@@ -51,7 +52,7 @@ type tableDriver struct {
 	*Table
 }
 
-func (tableDriver) OpenInterface(*uct.InterfaceHost, uct.InterfaceConfig) (uct.InterfaceDriver, error) {
+func (tableDriver) OpenInterface(*driver.InterfaceHost, uct.InterfaceConfig) (driver.Interface, error) {
 	return nil, ucs.ErrInvalid
 }
 func (tableDriver) Close() error { return nil }
@@ -69,7 +70,7 @@ type rig struct {
 
 func newRig(tb testing.TB) *rig {
 	r := new(rig)
-	r.domain = uct.NewDomain("test", uct.Device{}, tableDriver{&r.table})
+	r.domain = driver.NewDomain("test", uct.Device{}, tableDriver{&r.table})
 	tb.Cleanup(func() { require.NoError(tb, r.domain.Close()) })
 	r.initiator = NewLink(PackChannel(r.out.send), testMessage, new(Table), noHost{})
 	r.target = NewLink(PackChannel(r.back.send), testMessage, &r.table, nil)
@@ -210,9 +211,9 @@ func TestTargetRefusesBadAccess(t *testing.T) {
 				case "alignment":
 					offset = 4
 				case "secret":
-					key.Binding().Base++
+					driver.KeyOf(key).Binding.Base++
 				case "slot":
-					key.Binding().Key = math.MaxUint32
+					driver.KeyOf(key).Binding.Key = math.MaxUint32
 				case "closed":
 					require.NoError(t, region.Close())
 				}

@@ -10,6 +10,7 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 // A Key names a region in a Table. Only its random secret grants access, so a
@@ -33,14 +34,14 @@ func keyAt(b []byte) Key {
 
 // KeyOf returns the Key of a remote key whose binding came from UnpackKey.
 func KeyOf(key *uct.RemoteKey) Key {
-	b := key.Binding()
+	b := &driver.KeyOf(key).Binding
 	return Key{b.Key, b.Base}
 }
 
 // A Table holds the regions that peers may access. The zero value is empty. It
 // is safe for any number of goroutines, and look-ups share no lock.
 //
-// Its Register and UnpackKey are those of a uct.DomainDriver.
+// Its Register and UnpackKey are those of a driver.Domain.
 type Table struct {
 	slots atomic.Pointer[[]atomic.Pointer[entry]]
 
@@ -61,10 +62,10 @@ type entry struct {
 
 // Register enters a region. Closing the registration's handle revokes its key,
 // and returns once no access is under way.
-func (t *Table) Register(region *uct.Region) (uct.Registration, error) {
+func (t *Table) Register(region *uct.Region) (driver.Registration, error) {
 	packed := make([]byte, KeySize)
 	if region.Access()&uct.RemoteAll == 0 {
-		return uct.Registration{Packed: packed}, nil
+		return driver.Registration{Packed: packed}, nil
 	}
 	_, _ = rand.Read(packed) // documented never to fail
 	e := &entry{table: t, key: keyAt(packed), access: region.Access(), bytes: region.Bytes()}
@@ -78,17 +79,17 @@ func (t *Table) Register(region *uct.Region) (uct.Registration, error) {
 	e.key.slot, t.free = t.free[last], t.free[:last]
 	t.all()[e.key.slot].Store(e)
 	e.key.put(packed)
-	return uct.Registration{Packed: packed, Handle: e}, nil
+	return driver.Registration{Packed: packed, Handle: e}, nil
 }
 
 // UnpackKey parses the KeySize bytes that a peer's Register packed. It fills the
 // binding's Base and Key, and leaves its Handle to the caller.
-func (*Table) UnpackKey(_ *uct.RemoteKey, packed []byte) (uct.Binding, error) {
+func (*Table) UnpackKey(_ *uct.RemoteKey, packed []byte) (driver.Binding, error) {
 	if len(packed) != KeySize {
-		return uct.Binding{}, fmt.Errorf("%w: a software key has %d bytes, not %d", ucs.ErrInvalid, KeySize, len(packed))
+		return driver.Binding{}, fmt.Errorf("%w: a software key has %d bytes, not %d", ucs.ErrInvalid, KeySize, len(packed))
 	}
 	k := keyAt(packed)
-	return uct.Binding{Base: k.secret, Key: k.slot}, nil
+	return driver.Binding{Base: k.secret, Key: k.slot}, nil
 }
 
 func (t *Table) all() []atomic.Pointer[entry] {

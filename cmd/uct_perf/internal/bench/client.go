@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/uct/catalog"
+	"github.com/gouct/gouct/uct"
 )
 
 // A side is one process's half of a test.
@@ -44,7 +45,7 @@ func openSide(ctx context.Context, p *Params, r role) (side, error) {
 	if err != nil {
 		return nil, err
 	}
-	if p.Transport = transport.Name(); p.Transport == "tcp" && p.Device == "" && r == loopback {
+	if p.Transport = transport.Name(); transport.Capabilities().Medium == uct.Sockets && p.Device == "" && r == loopback {
 		p.Device = "lo" // the default would listen on the network
 	}
 	if p.TagOffload {

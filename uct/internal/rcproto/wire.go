@@ -1,0 +1,96 @@
+package rcproto
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math"
+
+	"github.com/gouct/gouct/internal/rdma/ibpath"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/driver"
+)
+
+// Every message starts with a header, little-endian:
+//
+//	0:1 id:1 credits:2
+//
+// The zero tells a tag matching device that the message has no tag. id is an
+// active message's, or idGrant. credits are returned to the receiver's window.
+const (
+	HeaderSize = 4
+	idGrant    = 0xff
+)
+
+func header(id uint8, credits uint32) uint32 { return uint32(id)<<8 | credits<<16 }
+
+const (
+	wireVersion = 1
+	numberMask  = 1<<24 - 1 // of queue pairs and packets
+)
+
+// An endpointAddress is, little-endian:
+//
+//	version:1 qpn:4 psn:4 window:4 tag qpn:4 probe address:8 probe key:4
+//
+// The tag qpn is zero without tag offload.
+type endpointAddress struct {
+	qpn, psn, window, tagQPN uint32
+	probe                    Remote
+}
+
+const endpointAddressSize = 29
+
+func (a endpointAddress) encode() []byte {
+	b := []byte{wireVersion}
+	for _, word := range []uint32{a.qpn, a.psn, a.window, a.tagQPN} {
+		b = binary.LittleEndian.AppendUint32(b, word)
+	}
+	return appendRemote(b, a.probe)
+}
+
+func parseEndpointAddress(b []byte) (endpointAddress, error) {
+	if len(b) != endpointAddressSize || b[0] != wireVersion {
+		return endpointAddress{}, fmt.Errorf("%w: not an RC endpoint address of version %d", ucs.ErrInvalid, wireVersion)
+	}
+	le := binary.LittleEndian
+	a := endpointAddress{le.Uint32(b[1:]), le.Uint32(b[5:]), le.Uint32(b[9:]), le.Uint32(b[13:]), parseRemote(b[17:])}
+	if a.qpn|a.psn|a.tagQPN > numberMask || a.window == 0 || a.window > math.MaxInt32 {
+		return endpointAddress{}, fmt.Errorf("%w: the RC endpoint address has a field out of range", ucs.ErrInvalid)
+	}
+	return a, nil
+}
+
+const remoteSize = 12
+
+func appendRemote(b []byte, r Remote) []byte {
+	return binary.LittleEndian.AppendUint32(binary.LittleEndian.AppendUint64(b, r.Addr), r.Key)
+}
+
+func parseRemote(b []byte) Remote {
+	return Remote{binary.LittleEndian.Uint64(b), binary.LittleEndian.Uint32(b[8:])}
+}
+
+// PackKey returns the driver.Registration.Packed of a region that starts at start.
+func PackKey(start Remote) []byte { return appendRemote([]byte{wireVersion}, start) }
+
+// UnpackKey is the driver.Domain.UnpackKey that goes with PackKey.
+func UnpackKey(key *uct.RemoteKey, packed []byte) (driver.Binding, error) {
+	if len(packed) != 1+remoteSize || packed[0] != wireVersion {
+		return driver.Binding{}, fmt.Errorf("%w: not an RDMA key of version %d", ucs.ErrInvalid, wireVersion)
+	}
+	start := parseRemote(packed[1:])
+	if start.Addr+uint64(key.Len()) < start.Addr {
+		return driver.Binding{}, fmt.Errorf("%w: the key's region wraps around the address space", ucs.ErrInvalid)
+	}
+	return driver.Binding{Base: start.Addr, Key: start.Key}, nil
+}
+
+// pathTo returns the path to the port that an interface's address names.
+func pathTo(port *ibpath.Local, address []byte) (ibpath.Path, error) {
+	remote, err := ibpath.ParseAddress(address)
+	if err != nil {
+		return ibpath.Path{}, err
+	}
+	return port.PathTo(remote)
+}
