@@ -9,8 +9,8 @@ import (
 	"net"
 	"time"
 
-	"github.com/gouct/gouct/uct/catalog"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // A side is one process's half of a test.
