@@ -28,6 +28,14 @@ type Caps struct {
 	DeviceMemory int
 	Atomics      AtomicCaps
 
+	// InOrder means that a QP's requests are sure to reach the peer in the order
+	// posted. Otherwise adaptive routing may let one overtake an earlier write,
+	// unless it has a strong-order fence.
+	InOrder bool
+	// RelaxedKeysOnly means that every memory key has [RelaxedOrdering], so that
+	// only a read, an atomic or a completion proves that a write is in memory.
+	RelaxedKeysOnly bool
+
 	// MaxTags is the most receives that an XRQ can match, or 0.
 	MaxTags int
 	// Rendezvous means that an XRQ can fetch a matched message's data itself.
@@ -91,11 +99,15 @@ func (d *Device) loadCaps() error {
 	if general.Init2LAGTXPortAffinity().Get() {
 		d.bondedPorts = d.queryBond(general.NumLAGPorts().Get())
 	}
-	if general.HCACap2().Get() && (general.DpOrderingOooRwRC().Get() || general.DpOrderingOooAllRC().Get()) {
+	reorders := general.DpOrderingOooRwRC().Get() || general.DpOrderingOooAllRC().Get()
+	if general.HCACap2().Get() && reorders {
 		// Older kernels and firmware refuse this group, and have no such override.
 		raw, err = d.queryCaps(mlx5ifc.CapGeneral2)
 		d.forcesOrder = err == nil && mlx5ifc.CmdHCACap2(raw).DpOrderingForce().Get()
 	}
+	// An administrator may turn adaptive routing on at any time, so what counts is
+	// whether the device could do it.
+	d.caps.InOrder = d.forcesOrder || !reorders && !general.OooSLMask().Get()
 	return nil
 }
 
@@ -104,7 +116,7 @@ func generalCaps(g mlx5ifc.CmdHCACap) Caps {
 	const maxQPEntries, maxSRQEntries = 1 << 15, 1 << 16
 	pow := func(f mlx5ifc.Field) int { return 1 << min(f.Get(), 31) }
 	c := Caps{
-		Ports:        int(g.NumPorts().Get()),
+		Ports:        int(max(g.NumPorts().Get(), g.NumVhcaPorts().Get())), // the second counts RoCE ports of other PCI functions
 		RC:           g.RC().Get(),
 		UD:           g.UD().Get(),
 		MaxQPs:       pow(g.LogMaxQP()),
@@ -117,6 +129,8 @@ func generalCaps(g mlx5ifc.CmdHCACap) Caps {
 		UserIndex:    g.CQEVersion().Get() >= 1,
 		ScatterToCQE: g.SctrDataCQE().Get(),
 		CompactAV:    g.CompactAddressVector().Get(),
+
+		RelaxedKeysOnly: g.MKCOrderWriteAfterWriteRoOnly().Get(),
 	}
 	if g.LogMaxRMP().Get() > 0 {
 		c.MaxSRQEntries = min(pow(g.LogMaxSRQSz()), maxSRQEntries)

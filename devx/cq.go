@@ -59,8 +59,8 @@ func (cq *CQ) setUp(entries, stride int, cfg CQConfig) error {
 	if err != nil {
 		return err
 	}
-	cq.Ring = newRing(m.Buf.Bytes, entries, stride, m.CQRecord())
-	cq.invalidate()
+	cq.Ring = newRing(m.Buf.Bytes, entries, stride, m.CQRecord(), cq.dev.cqStart)
+	mlx5mem.InvalidateCQ(cq.Buf, cq.Entries, cq.Stride, cq.Start)
 
 	in := mlx5ifc.CreateCQIn(newCommand(mlx5ifc.OpCreateCQ, mlx5ifc.CreateCQInSize))
 	in.CQUMEMID().Set(m.Buf.ID)
@@ -72,17 +72,5 @@ func (cq *CQ) setUp(entries, stride int, cfg CQConfig) error {
 	c.CQESz().Set(log2(stride / 64))
 	c.UARPage().Set(cfg.UAR.number)
 	c.CEQNOrApuElement().Set(eqn)
-	if err := cq.create(in); err != nil {
-		return err
-	}
-
-	out, err := cq.query(mlx5ifc.OpQueryCQ, mlx5ifc.QueryCQOutSize)
-	if err != nil {
-		return err
-	}
-	cq.startAt(mlx5ifc.QueryCQOut(out).CQContext().ProducerCounter().Get())
-	cq.invalidate()
-	return nil
+	return cq.create(in)
 }
-
-func (cq *CQ) invalidate() { mlx5mem.InvalidateCQ(cq.Buf, cq.Entries, cq.Stride, cq.Start) }

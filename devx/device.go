@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"maps"
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -35,6 +36,8 @@ type Device struct {
 	caps     Caps
 	memory   mlx5mem.Pool
 	fallback error
+	cqStart  uint32 // see Ring.Start
+	wqStart  uint16
 
 	bondedPorts uint32 // 0 if a QP cannot choose its physical port
 	nextBonded  atomic.Uint32
@@ -58,6 +61,11 @@ var openDevices sync.Map
 func Open(driver Driver) (*Device, error) {
 	d := &Device{driver: driver, objects: map[*object]uint64{}}
 	d.memory.Register = d.registerUMEM
+	// Processes with few QPs must not all start on one port of a bond.
+	d.nextBonded.Store(rand.Uint32())
+	if aged, ok := driver.(AgedDriver); ok {
+		d.cqStart, d.wqStart = aged.StartCounters()
+	}
 	if err := d.loadCaps(); err != nil {
 		return nil, errors.Join(err, driver.Close())
 	}

@@ -34,6 +34,7 @@ func TestOnTheModel(t *testing.T) {
 		"InfiniBand":  {},
 		"RoCE":        {RoCE: true, MTU: 1024},
 		"NearTheWrap": {CQCounter: 1<<24 - 3, WQCounter: 1<<16 - 1, BigEndianAtomics: true},
+		"RelaxedKeys": {RelaxedKeysOnly: true},
 		"Spartan":     {NoBlueFlame: true, NoMaskedAtomics: true, NoDeviceMemory: true, NoTagMatching: true},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -102,10 +103,10 @@ func TestAFailedConstructorLeavesNothing(t *testing.T) {
 	cfg := r.Config
 	xrq := must(r.PD.CreateXRQ(devx.SRQConfig{Entries: 4}, 4, cfg.RecvCQ))
 	for last, try := range map[string]func() error{
-		"QUERY_CQ":               func() error { return errOf(r.CreateCQ(devx.CQConfig{Entries: 4, UAR: cfg.UAR})) },
-		"QUERY_RMP":              func() error { return errOf(r.PD.CreateRMP(devx.SRQConfig{Entries: 4})) },
-		"QUERY_XRQ":              func() error { return errOf(r.PD.CreateXRQ(devx.SRQConfig{Entries: 4}, 4, cfg.RecvCQ)) },
-		"QUERY_QP":               func() error { return errOf(r.PD.CreateRC(cfg)) },
+		"CREATE_CQ":              func() error { return errOf(r.CreateCQ(devx.CQConfig{Entries: 4, UAR: cfg.UAR})) },
+		"CREATE_RMP":             func() error { return errOf(r.PD.CreateRMP(devx.SRQConfig{Entries: 4})) },
+		"CREATE_XRQ":             func() error { return errOf(r.PD.CreateXRQ(devx.SRQConfig{Entries: 4}, 4, cfg.RecvCQ)) },
+		"RST2INIT_QP":            func() error { return errOf(r.PD.CreateRC(cfg)) },
 		"INIT2RTR_QP":            func() error { return errOf(r.PD.CreateUD(cfg, 1)) },
 		"RTR2RTS_QP":             func() error { return errOf(r.PD.CreateCommandQP(xrq, cfg.Local, cfg.UAR, 4, 0)) },
 		"register memory":        func() error { return errOf(r.PD.Register(make([]byte, 10), 0)) },
@@ -138,7 +139,7 @@ func TestEveryRefusedStepFallsBackOrIsNamed(t *testing.T) {
 	})
 	for _, step := range []string{
 		"QUERY_HCA_CAP", "allocate PD", "allocate UAR", "open event channel", "query EQ number", "register UMEM",
-		"CREATE_CQ", "subscribe to events", "CREATE_RMP", "CREATE_QP", "RST2INIT_QP",
+		"CREATE_CQ", "subscribe to events", "CREATE_RMP", "CREATE_QP", "RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP",
 	} {
 		require.Contains(t, forced, step)
 	}

@@ -30,9 +30,10 @@ type Driver interface {
 	// The device may write to them.
 	RegisterUMEM(pages []byte) (h Handle, id uint32, err error)
 	// RegisterMemory locks b, which must not move, and makes a memory key for
-	// exactly its bytes at their own addresses. The kernel makes this key
-	// rather than a command, because it supports no keys over a UMEM.
-	RegisterMemory(pd Handle, b []byte, access Access) (h Handle, key uint32, err error)
+	// exactly its bytes, under which they start at addr. That has the same offset
+	// in its page as b. The kernel makes this key rather than a command, because
+	// it supports no keys over a UMEM.
+	RegisterMemory(pd Handle, b []byte, addr uint64, access Access) (h Handle, key uint32, err error)
 	// AllocDeviceMemory maps size bytes of the device's own memory, a multiple
 	// of 64, and makes a key for local access in which they start at address 0.
 	AllocDeviceMemory(pd Handle, size int) (h Handle, key uint32, mapped []byte, err error)
@@ -55,6 +56,12 @@ type Driver interface {
 
 	// Close destroys all that remains.
 	Close() error
+}
+
+// AgedDriver is a [Driver] whose queues do not start counting at 0, as a card's
+// do. A model starts them near their wrap to test it.
+type AgedDriver interface {
+	StartCounters() (cq uint32, wq uint16)
 }
 
 // Handle names an object to the [Driver] that made it.
@@ -83,6 +90,8 @@ const (
 	RemoteWrite
 	RemoteRead
 	RemoteAtomic
+	// RelaxedOrdering lets the device reorder its writes to the memory.
+	RelaxedOrdering Access = 1 << 20
 )
 
 // EventType is the firmware's number for a kind of event.

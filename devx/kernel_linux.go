@@ -149,8 +149,8 @@ func (k *kernel) AllocUAR(kind UARKind) (Handle, uint32, []byte, error) {
 	return k.add(&kernelObject{mapping: u.Page, destroy: func() error { return k.ctx.DestroyUAR(u) }}), u.ID, u.Page, nil
 }
 
-func (k *kernel) RegisterMemory(pd Handle, b []byte, access Access) (Handle, uint32, error) {
-	mr, err := k.ctx.RegMR(k.handle(pd), mem.Addr(b), uint64(len(b)), uint32(access))
+func (k *kernel) RegisterMemory(pd Handle, b []byte, addr uint64, access Access) (Handle, uint32, error) {
+	mr, err := k.ctx.RegMR(k.handle(pd), mem.Addr(b), uint64(len(b)), addr, uint32(access))
 	if err != nil {
 		return NoHandle, 0, err
 	}

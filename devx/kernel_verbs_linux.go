@@ -94,6 +94,7 @@ func (d *verbsDriver) generalCaps(g mlx5ifc.CmdHCACap) error {
 	g.RC().Set(true)
 	g.UD().Set(true)
 	g.SctrDataCQE().Set(true) // the kernel ignores the request if the device cannot
+	g.OooSLMask().Set(true)   // verbs do not tell whether the device may reorder
 	g.Atomic().Set(limits.AtomicCap != 0)
 	g.DeviceMemory().Set(d.limits.MaxDMSize > 0)
 	return nil

@@ -77,7 +77,8 @@ func (d *Device) rehearse() error {
 	if d.caps.MaxSRQEntries == 0 {
 		return fmt.Errorf("devx: the firmware has no RMPs: %w", errors.ErrUnsupported)
 	}
-	cfg := QPConfig{Local: &Local{Port: 1}, SendBlocks: 1}
+	local, reachesItself := d.rehearsalPort()
+	cfg := QPConfig{Local: local, SendBlocks: 1}
 	var (
 		pd     *PD
 		qp     *QP
@@ -88,10 +89,22 @@ func (d *Device) rehearse() error {
 		func() (err error) { cfg.UAR, err = d.AllocUAR(BlueFlame); return err },
 		func() (err error) { events, err = d.OpenEvents(); return err },
 		func() (err error) { cfg.SendCQ, err = d.CreateCQ(CQConfig{Entries: 2, UAR: cfg.UAR}); return err },
+		func() (err error) {
+			cfg.RecvCQ, err = d.CreateCQ(CQConfig{Entries: 2, EntrySize: 128, UAR: cfg.UAR})
+			return err
+		},
 		func() error { return events.SubscribeCQ(cfg.SendCQ, EventCompletion, 0) },
+		func() error { return events.SubscribeCQ(cfg.SendCQ, EventCQError, 0) },
+		func() error { return pd.rehearseDatagrams(cfg) },
 		func() (err error) { cfg.SRQ, err = pd.CreateRMP(SRQConfig{Entries: 2}); return err },
-		func() (err error) { cfg.RecvCQ = cfg.SendCQ; qp, err = pd.CreateRC(cfg); return err },
+		func() (err error) { cfg.ScatterRecv = d.caps.ScatterToCQE; qp, err = pd.CreateRC(cfg); return err },
 		func() error { return events.SubscribeQP(qp, EventLastWQE, 0) },
+		func() error {
+			if !reachesItself {
+				return nil
+			}
+			return qp.do(qp.connectToItself)
+		},
 		d.destroyObjects,
 	}
 	for _, step := range steps {
@@ -100,4 +113,24 @@ func (d *Device) rehearse() error {
 		}
 	}
 	return nil
+}
+
+// rehearsalPort returns the first port that is active, or else a stand-in on which
+// QPs can be made but not connected.
+func (d *Device) rehearsalPort() (local *Local, active bool) {
+	for num := 1; num <= d.caps.Ports; num++ {
+		if local, err := d.Local(num, PathOptions{}); err == nil {
+			return local, true
+		}
+	}
+	return &Local{Port: 1}, false
+}
+
+func (pd *PD) rehearseDatagrams(cfg QPConfig) error {
+	if !pd.dev.caps.UD {
+		return nil
+	}
+	cfg.RecvEntries = 1
+	_, err := pd.CreateUD(cfg, 0)
+	return err
 }

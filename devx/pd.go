@@ -54,16 +54,19 @@ func (pd *PD) Register(b []byte, access Access) (*MKey, error) {
 	switch {
 	case len(b) == 0:
 		return nil, invalid("cannot register 0 bytes")
-	case access&^(LocalWrite|RemoteWrite|RemoteRead|RemoteAtomic) != 0:
+	case access&^(LocalWrite|RemoteWrite|RemoteRead|RemoteAtomic|RelaxedOrdering) != 0:
 		return nil, invalid("unknown access flags in %#x", uint32(access))
 	case access&(RemoteWrite|RemoteAtomic) != 0:
 		access |= LocalWrite
+	}
+	if pd.dev.caps.RelaxedKeysOnly {
+		access |= RelaxedOrdering
 	}
 	k := &MKey{Bytes: b[:len(b):len(b)]}
 	return orNil(k, pd.dev.build(&k.object, "memory key", []*object{&pd.object}, func() (err error) {
 		k.pinner.Pin(&b[0])
 		k.Addr = mem.Addr(b)
-		k.handle, k.Key, err = pd.dev.driver.RegisterMemory(pd.handle, b, access)
+		k.handle, k.Key, err = pd.dev.driver.RegisterMemory(pd.handle, b, k.Addr, access)
 		return stepError("register memory", err)
 	}))
 }

@@ -84,15 +84,19 @@ func (pd *PD) CreateCommandQP(xrq *SRQ, local *Local, uar *UAR, sendBlocks int, 
 	cfg := QPConfig{Local: local, UAR: uar, SendCQ: xrq.cq, RecvCQ: xrq.cq, SRQ: xrq, SendBlocks: sendBlocks, UserIndex: userIndex}
 	qp := &QP{service: mlx5ifc.QPTypeRC}
 	return pd.createQP(qp, cfg, func() error {
-		path, err := local.PathTo(local.Address)
-		if err == nil {
-			err = qp.start()
-		}
-		if err != nil {
+		if err := qp.start(); err != nil {
 			return err
 		}
-		return qp.connect(Peer{QPN: qp.number, Path: path})
+		return qp.connectToItself()
 	})
+}
+
+func (qp *QP) connectToItself() error {
+	path, err := qp.local.PathTo(qp.local.Address)
+	if err != nil {
+		return err
+	}
+	return qp.connect(Peer{QPN: qp.number, Path: path})
 }
 
 func (pd *PD) createQP(qp *QP, cfg QPConfig, start func() error) (*QP, error) {
@@ -157,10 +161,10 @@ func (qp *QP) allocRings(cfg *QPConfig, in mlx5ifc.CreateQPIn) (err error) {
 		return err
 	}
 	if entries > 0 {
-		qp.Recv = newRing(m.Buf.Bytes, entries, stride, m.RecvRecord())
+		qp.Recv = newRing(m.Buf.Bytes, entries, stride, m.RecvRecord(), uint32(qp.dev.wqStart))
 	}
 	if blocks > 0 {
-		qp.Send = newRing(m.Buf.Bytes[entries*stride:], blocks, mlx5mem.SendBlock, m.SendRecord())
+		qp.Send = newRing(m.Buf.Bytes[entries*stride:], blocks, mlx5mem.SendBlock, m.SendRecord(), uint32(qp.dev.wqStart))
 	}
 	in.WQUMEMID().Set(m.Buf.ID)
 	in.WQUMEMOffset().Set(m.Buf.Offset)

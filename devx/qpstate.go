@@ -70,14 +70,14 @@ func (qp *QP) Fail() error {
 }
 
 // Reset stops the QP, discards what was posted without completing it, and
-// leaves the QP as it was when created. The rings' Start may change.
+// leaves the QP as it was when created.
 func (qp *QP) Reset() error {
 	return qp.do(func() error {
 		if err := qp.modify(newCommand(mlx5ifc.Op2RSTQP, mlx5ifc.MboxInSize)); err != nil {
 			return err
 		}
-		clear(qp.Send.Record)
-		clear(qp.Recv.Record)
+		qp.Send.rewind()
+		qp.Recv.rewind()
 		return qp.start()
 	})
 }
@@ -141,16 +141,6 @@ func (qp *QP) start() error {
 	in.QPC().QKey().Set(qp.qkey)
 	if err := qp.modify(in); err != nil {
 		return err
-	}
-	status, err := qp.status()
-	if err != nil {
-		return err
-	}
-	if qp.Send.Entries > 0 {
-		qp.Send.startAt(uint32(status.SendCounter))
-	}
-	if qp.Recv.Entries > 0 {
-		qp.Recv.startAt(uint32(status.RecvCounter))
 	}
 	if qp.service == mlx5ifc.QPTypeUD {
 		return qp.startDatagrams()

@@ -21,16 +21,17 @@ type Ring struct {
 	Start uint32
 }
 
-// wqeCounterMask is the part of a work queue's counter that its record holds.
-const wqeCounterMask = 0xffff
-
-func newRing(buf []byte, entries, stride int, record []byte) Ring {
-	return Ring{Buf: buf[: entries*stride : entries*stride], Entries: entries, Stride: stride, Record: record}
+func newRing(buf []byte, entries, stride int, record []byte, start uint32) Ring {
+	r := Ring{Buf: buf[: entries*stride : entries*stride], Entries: entries, Stride: stride, Record: record, Start: start}
+	r.rewind()
+	return r
 }
 
-func (r *Ring) startAt(counter uint32) {
-	r.Start = counter
-	binary.BigEndian.PutUint32(r.Record, counter)
+// rewind sets the record of a ring, if there is one, to that of an empty queue.
+func (r *Ring) rewind() {
+	if r.Entries > 0 {
+		binary.BigEndian.PutUint32(r.Record, r.Start)
+	}
 }
 
 // ringEntries rounds a queue's requested length up to a power of two.

@@ -39,12 +39,7 @@ func (pd *PD) CreateRMP(cfg SRQConfig) (*SRQ, error) {
 	return orNil(s, pd.dev.build(&s.object, "RMP", []*object{&pd.object}, func() error {
 		in := mlx5ifc.CreateRMPIn(newCommand(mlx5ifc.OpCreateRMP, mlx5ifc.CreateRMPInSize))
 		in.Ctx().State().Set(mlx5ifc.RMPStateRdy)
-		if err := s.setUp(pd, cfg, in, in.Ctx().WQ()); err != nil {
-			return err
-		}
-		out, err := s.query(mlx5ifc.OpQueryRMP, mlx5ifc.QueryRMPOutSize)
-		s.startAt(mlx5ifc.QueryRMPOut(out).RMPContext().WQ().HWCounter().Get() & wqeCounterMask)
-		return err
+		return s.setUp(pd, cfg, in, in.Ctx().WQ())
 	}))
 }
 
@@ -72,12 +67,7 @@ func (pd *PD) CreateXRQ(cfg SRQConfig, tags int, cq *CQ) (*SRQ, error) {
 		c.Offload().Set(mlx5ifc.XRQOffloadRndv)
 		c.TagMatchingTopologyContext().LogMatchingListSz().Set(log2(s.Tags))
 		c.CQN().Set(cq.number)
-		if err := s.setUp(pd, cfg, in, c.WQ()); err != nil {
-			return err
-		}
-		out, err := s.query(mlx5ifc.OpQueryXRQ, mlx5ifc.QueryXRQOutSize)
-		s.startAt(mlx5ifc.QueryXRQOut(out).XRQContext().WQ().HWCounter().Get() & wqeCounterMask)
-		return err
+		return s.setUp(pd, cfg, in, c.WQ())
 	}))
 }
 
@@ -97,7 +87,7 @@ func (s *SRQ) setUp(pd *PD, cfg SRQConfig, in []byte, wq mlx5ifc.WQ) error {
 	if err != nil {
 		return err
 	}
-	s.Ring = newRing(m.Buf.Bytes, entries, stride, m.RecvRecord())
+	s.Ring = newRing(m.Buf.Bytes, entries, stride, m.RecvRecord(), uint32(s.dev.wqStart))
 
 	if cfg.Cyclic {
 		wq.WQType().Set(mlx5ifc.WQTypeCyclic)

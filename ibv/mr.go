@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"os"
 	"runtime"
 
 	"golang.org/x/sys/unix"
@@ -46,6 +47,7 @@ type MemlockError = uverbs.MemlockError
 type MR struct {
 	obj        object
 	addr       uint64
+	shift      uint64 // from the address of memory to the region's
 	lkey, rkey uint32
 	pin        runtime.Pinner
 }
@@ -54,6 +56,14 @@ type MR struct {
 // memory. Go memory stays in place until Close; a mapping must outlive the
 // region. Nothing is cached: each call makes a new region.
 func (pd *PD) Register(b []byte, access Access) (*MR, error) {
+	return pd.RegisterAt(b, mem.Addr(b), access)
+}
+
+// RegisterAt is Register with the region's address chosen by the caller, for a
+// protocol in which peers know memory by some other address. addr must have the
+// same offset in its page as b. Huge pages are mapped as such only if that holds
+// for them too.
+func (pd *PD) RegisterAt(b []byte, addr uint64, access Access) (*MR, error) {
 	rights, err := access.complete()
 	if err != nil {
 		return nil, err
@@ -61,12 +71,16 @@ func (pd *PD) Register(b []byte, access Access) (*MR, error) {
 	if len(b) == 0 {
 		return nil, invalid("cannot register an empty buffer")
 	}
-	c, mr := pd.obj.ctx, &MR{}
+	c, mr := pd.obj.ctx, &MR{addr: addr}
 	mr.pin.Pin(&b[0])
-	mr.addr = mem.Addr(b)
+	mr.shift = addr - mem.Addr(b)
+	if mr.shift%uint64(os.Getpagesize()) != 0 || addr+uint64(len(b)) < addr {
+		mr.pin.Unpin()
+		return nil, invalid("the address %#x must have the buffer's offset in its page, and room for %d bytes", addr, len(b))
+	}
 	mr.obj.release = func() error { mr.pin.Unpin(); return nil }
 	err = c.create(&mr.obj, kindMR, []*object{&pd.obj}, func() error {
-		resp, err := c.kernel.RegMR(pd.obj.handle, mr.addr, uint64(len(b)), rights)
+		resp, err := c.kernel.RegMR(pd.obj.handle, mem.Addr(b), uint64(len(b)), addr, rights)
 		mr.obj.handle, mr.lkey, mr.rkey = resp.MRHandle, resp.LKey, resp.RKey
 		if errors.Is(err, unix.EFAULT) {
 			return fmt.Errorf("%w: the memory is unmapped, read-only, or a shared mapping of a file on disk", err)
@@ -110,7 +124,7 @@ func (mr *MR) LKey() uint32 { return mr.lkey }
 // SGE describes b, a part of the slice that was registered. The device refuses
 // any other bytes with [StatusLocalProtection].
 func (mr *MR) SGE(b []byte) SGE {
-	return SGE{Addr: mem.Addr(b), Length: uint32(min(len(b), math.MaxUint32)), LKey: mr.lkey}
+	return SGE{Addr: mem.Addr(b) + mr.shift, Length: uint32(min(len(b), math.MaxUint32)), LKey: mr.lkey}
 }
 
 // Remote returns what a peer needs to access the region from offset on.

@@ -2,6 +2,7 @@ package mlx5sim
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"math/bits"
@@ -25,12 +26,32 @@ type Config struct {
 	// bytes that its buffer would have got, as rdma-core expects, and is counted.
 	PlainCQEReplies bool
 
+	// AdaptiveRouting lets a write be overtaken by later writes, reads and atomics,
+	// unless they carry a strong-order fence or their queue pair forces order.
+	// NoForcedOrder takes the second remedy away, as older firmware does.
+	AdaptiveRouting, NoForcedOrder bool
+	// RelaxedKeysOnly refuses memory keys without relaxed PCIe ordering. Writes
+	// then reach memory in any order, until a read, an atomic or a message follows.
+	RelaxedKeysOnly bool
+
+	// Ports is 1 or 2, and 0 means 1. Two RoCE ports are announced as a card does
+	// that joins two PCI functions into one device.
+	Ports int
+	// Networks says which network of the fabric each port is plugged into. Ports
+	// on different networks do not reach each other.
+	Networks [MaxPorts]uint8
+	// Bonded puts two physical links under a RoCE port: see [Stats.BondedQPs].
+	Bonded bool
+	// Gbps and NUMANode are what the ports report. A Gbps of 0 means 100.
+	Gbps     float64
+	NUMANode int
+
 	// Each of these takes a feature out of the capabilities, and refuses its use.
 	NoDEVX, NoBlueFlame, NoMaskedAtomics, NoDeviceMemory, NoTagMatching bool
 
 	// CQCounter and WQCounter are where the counters of new completion queues
-	// and of new send and receive queues start, to bring their wrap near. The
-	// query commands report them, and the doorbell records start at them.
+	// and of new send and receive queues start, to bring their wrap near. A
+	// card starts at 0, so package devx learns them as a [devx.AgedDriver].
 	CQCounter uint32
 	WQCounter uint16
 
@@ -39,16 +60,18 @@ type Config struct {
 	Log io.Writer
 }
 
-// Adapter is one model ConnectX with one port. It is safe for concurrent use.
+// Adapter is one model ConnectX. It is safe for concurrent use.
 type Adapter struct {
 	fabric *Fabric
 	cfg    Config
 	host   host
-	port
+	ports  []*port
+	*port  // the first, and the only one of a PCI function
 
-	faults  Faults
-	failure *Failure
-	stats   Stats
+	unplugged bool
+	faults    Faults
+	failure   *Failure
+	stats     Stats
 
 	tables
 	watchedCQs []*cq
@@ -88,13 +111,25 @@ func (f *Fabric) attach(cfg Config, h host) (*Adapter, error) {
 	if mtu < minMTU || mtu > maxMTU || mtu&(mtu-1) != 0 {
 		return nil, fmt.Errorf("mlx5sim: MTU %d is not 256, 512, 1024, 2048 or 4096", mtu)
 	}
+	ports := cmp.Or(cfg.Ports, 1)
+	switch {
+	case ports < 1 || ports > MaxPorts:
+		return nil, fmt.Errorf("mlx5sim: an adapter has 1 to %d ports, not %d", MaxPorts, ports)
+	case cfg.Bonded && (!cfg.RoCE || ports > 1):
+		return nil, errors.New("mlx5sim: a bond is a single RoCE port")
+	case h.trapsDoorbells() && (ports > 1 || cfg.Bonded || cfg.RelaxedKeysOnly):
+		return nil, errors.New("mlx5sim: a PCI function has one port, no bond and ordinary keys")
+	}
 	f.lock()
 	defer f.unlock()
-	if len(f.adapters) == maxLID {
-		return nil, fmt.Errorf("mlx5sim: a fabric has at most %d adapters", maxLID)
+	if len(f.ports)+ports > maxLID {
+		return nil, fmt.Errorf("mlx5sim: a fabric has at most %d ports", maxLID)
 	}
 	a := &Adapter{fabric: f, cfg: cfg, host: h, tables: newTables()}
-	a.initPort(uint16(len(f.adapters)+1), ibpath.MTU(bits.Len(uint(mtu/minMTU))))
+	for range ports {
+		a.addPort(ibpath.MTU(bits.Len(uint(mtu / minMTU))))
+	}
+	a.port = a.ports[0]
 	f.adapters = append(f.adapters, a)
 	return a, nil
 }
@@ -113,6 +148,11 @@ type Stats struct {
 	Fenced                              uint64 // requests that carried a fence
 	FromDeviceMemory                    uint64 // uses of a key to device memory
 	Retired                             uint64 // entries skipped under [Faults.RetireOnly]
+	// Timeouts counts the requests that were sent again after an acknowledgement
+	// timeout, because the peer's queue pair had not been ready and dropped them.
+	Timeouts uint64
+	// BondedQPs counts the queue pairs that asked for each link of a bond.
+	BondedQPs [bondedLinks]uint64
 
 	Receives         uint64 // receive entries used
 	RNRs             uint64 // "receiver not ready" answers given

@@ -7,6 +7,8 @@ import (
 
 // attributes are what changes of state set in a queue pair.
 type attributes struct {
+	port            *port
+	forcesOrder     bool
 	path, alternate path
 	migration       uint32
 	remoteQPN       uint32
@@ -34,30 +36,30 @@ type path struct {
 
 // reach returns the queue pair that would take the next request.
 func (q *qp) reach() (*qp, syndrome) {
-	to := q.adapter.route(&q.path.destination)
+	to := q.port.route(&q.path.destination)
 	if to == nil && q.migration == mlx5ifc.MigrationArmed {
 		q.migrate()
-		to = q.adapter.route(&q.path.destination)
+		to = q.port.route(&q.path.destination)
 	}
 	if to == nil {
 		return nil, peerGone
 	}
-	peer := to.qps.get(q.remoteQPN)
+	peer := to.owner.qps.get(q.remoteQPN)
 	switch {
 	case peer == nil || peer.kind != q.kind || peer.state == mlx5ifc.QPStateErr:
 		return nil, peerGone
 	case !peer.isReceiving() && q.peer == nil:
 		return nil, peerNotReady
-	case !peer.isReceiving(), q.isReliable() && peer.recvPSN != q.sendPSN:
+	case !peer.isReceiving(), peer.port != to, q.isReliable() && peer.recvPSN != q.sendPSN:
 		return nil, peerGone
 	}
 	if q.migration == mlx5ifc.MigrationMigrated && peer.migration == mlx5ifc.MigrationArmed {
 		peer.migrate()
 	}
-	if back := to.route(&peer.path.destination); back != q.adapter && peer.migration == mlx5ifc.MigrationArmed {
+	if back := to.route(&peer.path.destination); back != q.port && peer.migration == mlx5ifc.MigrationArmed {
 		peer.migrate()
 		q.migrateIfArmed()
-	} else if back != q.adapter {
+	} else if back != q.port {
 		return nil, peerGone
 	}
 	if peer.remoteQPN != q.num && q.isReliable() {
@@ -93,14 +95,14 @@ func (q *qp) migrate() {
 
 // connectedPeer returns the queue pair at the other end of either path, if it
 // points back. Arming over the alternate one lets a test start with a dead
-// primary, since the model's ports have no links to cut one by one.
+// primary, since both paths of a queue pair leave from one port.
 func (q *qp) connectedPeer() *qp {
 	for _, p := range [...]*path{&q.path, &q.alternate} {
 		if !p.loaded {
 			continue
 		}
-		if to := q.adapter.route(&p.destination); to != nil {
-			if peer := to.qps.get(q.remoteQPN); peer != nil && peer.isReceiving() && peer.remoteQPN == q.num {
+		if to := q.port.route(&p.destination); to != nil {
+			if peer := to.owner.qps.get(q.remoteQPN); peer != nil && peer.isReceiving() && peer.remoteQPN == q.num {
 				return peer
 			}
 		}

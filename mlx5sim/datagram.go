@@ -66,15 +66,15 @@ func (q *qp) sendDatagram(r *request) syndrome {
 }
 
 func (q *qp) addressee(d *datagramAddress, length int) *qp {
-	to := q.adapter.route(&d.destination)
+	to := q.port.route(&d.destination)
 	if to == nil || length > to.mtu.Bytes() {
 		return nil
 	}
-	peer := to.qps.get(d.qpn)
+	peer := to.owner.qps.get(d.qpn)
 	if d.qpn == gsiQPN {
-		peer = to.gsi
+		peer = to.owner.gsi
 	}
-	if peer == nil || !peer.isDatagram() || !peer.isReceiving() || peer.qkey != d.qkey {
+	if peer == nil || peer.port != to || !peer.isDatagram() || !peer.isReceiving() || peer.qkey != d.qkey {
 		return nil
 	}
 	return peer
@@ -91,10 +91,10 @@ func (q *qp) receiveDatagram(from *qp, r *request) bool {
 		to.failMessage(s, slot.counter)
 		return false
 	}
-	d, lid, qpn, network := &r.datagram, from.adapter.lid, from.num, r.datagram.sl
+	d, lid, qpn, network := &r.datagram, from.port.lid, from.num, r.datagram.sl
 	if d.global {
 		var header [grhSize]byte
-		kind := d.writeHeader(&header, from.adapter.source(&d.destination), r.data.size)
+		kind := d.writeHeader(&header, from.port.source(&d.destination), r.data.size)
 		buffer.write(header[:])
 		if q.adapter.cfg.RoCE {
 			lid, network = 0, kind

@@ -52,6 +52,9 @@ func (a *Adapter) Open() (devx.Driver, error) {
 	if !inProcess {
 		return nil, errors.New("mlx5sim: a PCI function is run by its machine's drivers")
 	}
+	if a.unplugged {
+		return nil, errUnplugged
+	}
 	d := &driver{adapter: a, host: host, handles: map[devx.Handle]*handle{}, uarPages: map[uint32][]byte{}}
 	context, err := d.run(newCommand(mlx5ifc.OpCreateUctx, headerSize), nil)
 	if err != nil {
@@ -85,8 +88,25 @@ func (d *driver) run(in, out []byte) (made *object, err error) {
 	return c.made, nil
 }
 
-// call runs the body of a method under the fabric's lock.
+// StartCounters implements [devx.AgedDriver].
+func (d *driver) StartCounters() (cq uint32, wq uint16) {
+	return d.adapter.cfg.CQCounter, d.adapter.cfg.WQCounter
+}
+
+var errUnplugged = fmt.Errorf("mlx5sim: the adapter is unplugged: %w", syscall.EIO)
+
+// call runs the body of a method that needs the adapter.
 func (d *driver) call(body func() error) error {
+	return d.locked(func() error {
+		if d.adapter.unplugged {
+			return errUnplugged
+		}
+		return body()
+	})
+}
+
+// locked runs the body of a method under the fabric's lock.
+func (d *driver) locked(body func() error) error {
 	f := d.adapter.fabric
 	f.lock()
 	defer f.unlock()
@@ -246,7 +266,7 @@ func (d *driver) Query(h devx.Handle, in, out []byte) error {
 }
 
 func (d *driver) Destroy(h devx.Handle) error {
-	return d.call(func() error { return d.destroy(h) })
+	return d.locked(func() error { return d.destroy(h) })
 }
 
 func (d *driver) destroy(h devx.Handle) error {

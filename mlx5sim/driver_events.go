@@ -48,15 +48,17 @@ func (d *driver) Subscribe(reader *os.File, h devx.Handle, kind devx.EventType, 
 		if i < 0 || kind > 0xff {
 			return invalid("not an event channel of this context, or no event %#x", kind)
 		}
-		if h == devx.NoHandle { // the model's ports never change
-			return nil
+		var on *object // nil stands for the device
+		if h != devx.NoHandle {
+			kept, err := d.lookup(h)
+			if err != nil {
+				return err
+			}
+			on = kept.object
 		}
-		kept, err := d.lookup(h)
-		if err == nil {
-			all := d.host.subscriptions
-			all[kept.object] = append(all[kept.object], subscription{eventType(kind), d.host.channels[i], cookie})
-		}
-		return err
+		all := d.host.subscriptions
+		all[on] = append(all[on], subscription{eventType(kind), d.host.channels[i], cookie})
+		return nil
 	})
 }
 
@@ -105,6 +107,7 @@ func (p *process) dropChannels(drop func(*channel) bool) {
 		dropped := drop(c)
 		if dropped {
 			c.writer.close()
+			p.subscriptions[nil] = slices.DeleteFunc(p.subscriptions[nil], func(s subscription) bool { return s.channel == c })
 		}
 		return dropped
 	})

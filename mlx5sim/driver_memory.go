@@ -120,6 +120,7 @@ func (d *driver) createKey(pd devx.Handle, mode uint32, addr uint64, n int, acce
 	mkc.Lw().Set(access&devx.LocalWrite != 0)
 	mkc.Rw().Set(access&devx.RemoteWrite != 0)
 	mkc.Rr().Set(access&devx.RemoteRead != 0)
+	mkc.RelaxedOrderingWrite().Set(access&devx.RelaxedOrdering != 0)
 	mkc.A().Set(access&devx.RemoteAtomic != 0)
 	h, k, err := d.create(in, mlx5ifc.OpDestroyMkey)
 	if err != nil {
@@ -128,12 +129,16 @@ func (d *driver) createKey(pd devx.Handle, mode uint32, addr uint64, n int, acce
 	return h, k.object.num<<8 | uint32(d.host.keyVariant), nil
 }
 
-func (d *driver) RegisterMemory(pd devx.Handle, b []byte, access devx.Access) (h devx.Handle, key uint32, err error) {
+func (d *driver) RegisterMemory(pd devx.Handle, b []byte, addr uint64, access devx.Access) (h devx.Handle, key uint32, err error) {
+	if (addr^mem.Addr(b))%pageSize != 0 {
+		return h, 0, invalid("the address %#x has another offset in its page than the memory", addr)
+	}
 	if len(b) == 0 || access&(devx.RemoteWrite|devx.RemoteAtomic) != 0 && access&devx.LocalWrite == 0 {
 		return h, 0, invalid("cannot register %d bytes with access %#x", len(b), access)
 	}
 	err = d.call(func() (err error) {
-		if h, key, err = d.createKey(pd, mlx5ifc.KeyModePa, mem.Addr(b), len(b), access); err == nil {
+		if h, key, err = d.createKey(pd, mlx5ifc.KeyModePa, addr, len(b), access); err == nil {
+			d.adapter.validKey(key).shift = mem.Addr(b) - addr
 			d.handles[h].memory = b
 		}
 		return err

@@ -8,6 +8,7 @@ const (
 	eventPathMigrated   eventType = 0x01
 	eventCQError        eventType = 0x04
 	eventQPFatal        eventType = 0x05
+	eventPortChange     eventType = 0x09
 	eventCommand        eventType = 0x0a
 	eventInvalidRequest eventType = 0x10
 	eventAccessError    eventType = 0x11
@@ -18,6 +19,6 @@ const (
 // event is something that happened to an object.
 type event struct {
 	kind   eventType
-	object *object
-	queue  *eq // for a completion; the others go to whichever asked for them
+	object *object // nil for a port
+	queue  *eq     // for a completion; the others go to whichever asked for them
 }

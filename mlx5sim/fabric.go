@@ -21,8 +21,8 @@ type FabricConfig struct {
 	Seed uint64
 }
 
-// Fabric is a network of adapters, all of which reach each other if they have
-// the same link layer. It needs no closing, and is safe for concurrent use.
+// Fabric is a set of adapters, whose ports reach each other if they have the same
+// link layer and network. It needs no closing, and is safe for concurrent use.
 type Fabric struct {
 	stepped bool
 	start   time.Time
@@ -32,6 +32,7 @@ type Fabric struct {
 	mu      sync.Mutex   // guards the rest, and all that the adapters hold
 
 	adapters   []*Adapter
+	ports      []*port // by LID, from 1
 	runner     *runner
 	opened     int // contexts and PCI functions
 	random     *rand.Rand
@@ -122,6 +123,13 @@ func (f *Fabric) now() time.Duration {
 		return f.clock
 	}
 	return time.Since(f.start)
+}
+
+// dawdle decides at random whether something is left behind by what follows it,
+// and until which pass.
+func (f *Fabric) dawdle() (due uint64, late bool) {
+	const passes = 8
+	return f.pass + passes, f.random.IntN(2) == 0
 }
 
 // isDue reports whether the pass named by [Adapter.due] has come.

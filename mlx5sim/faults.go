@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 )
@@ -29,9 +30,12 @@ type Faults struct {
 	// RNR answers every message that needs a receive entry with "receiver not
 	// ready".
 	RNR bool
-	// Unreachable cuts the port's link: reliable requests from and to it run out
+	// Unreachable cuts the ports off with no event: reliable requests from and to it run out
 	// of retries, and others are lost.
 	Unreachable bool
+	// ResolveDelay is how long it takes, in real time, to resolve a RoCE address for
+	// the first time, or to fail to. Linux gives up after a second.
+	ResolveDelay time.Duration
 	// DatagramLoss is the share, from 0 to 1, of this adapter's datagrams that
 	// are lost.
 	DatagramLoss float64

@@ -116,17 +116,30 @@ func TestReceiverNotReady(t *testing.T) {
 }
 
 func TestRetries(t *testing.T) {
-	t.Run("a peer that connects late gets the request", func(t *testing.T) {
-		n := newNode(t, newFabric(), mlx5sim.Config{})
-		a, b := n.newRC(), n.newRC()
-		a.connectTo(b, 1, nil)
-		a.post(opWrite, signaled, remote(n.memory, 0), inline([]byte{1}))
-		n.fabric.Settle()
-		n.tx.requireEmpty(t)
-		b.connectTo(a, 1, nil)
-		n.fabric.Settle()
-		assert.Equal(t, kindRequest, n.tx.next(t).kind())
-	})
+	for name, later := range map[string]func(a *endpoint){
+		"after the timeout": func(a *endpoint) { a.fabric.Advance(1100 * time.Millisecond) },
+		"once another packet follows": func(a *endpoint) {
+			a.post(opWrite, 0, remote(a.memory, 0))
+		},
+	} {
+		t.Run("a peer that connects late gets the request "+name, func(t *testing.T) {
+			f := newFabric()
+			a, b := newNode(t, f, mlx5sim.Config{}).newRC(), newNode(t, f, mlx5sim.Config{}).newRC()
+			a.connectTo(b, 5, nil)
+			a.post(opWrite, signaled, remote(b.memory, 0), inline([]byte{7}))
+			f.Settle()
+			b.connectTo(a, 5, nil)
+			a.post(opNOP, 0)
+			f.Settle()
+			a.tx.requireEmpty(t)
+			require.Zero(t, b.memory.Bytes[0])
+
+			later(a)
+			f.Settle()
+			require.Equal(t, kindRequest, a.tx.next(t).kind())
+			require.EqualValues(t, 7, b.memory.Bytes[0])
+		})
+	}
 	t.Run("one that never does times out", func(t *testing.T) {
 		n := newNode(t, newFabric(), mlx5sim.Config{})
 		a := n.newRC()

@@ -88,7 +88,7 @@ var accept = handler{run: func(*Adapter, *command) {}}
 var handlers = map[uint32]handler{
 	mlx5ifc.OpEnableHCA: accept, mlx5ifc.OpDisableHCA: accept, mlx5ifc.OpInitHCA: accept, mlx5ifc.OpTeardownHCA: accept,
 	mlx5ifc.OpSetISSI: accept, mlx5ifc.OpQueryPages: accept, mlx5ifc.OpSetHCACap: accept, mlx5ifc.OpNop: accept,
-	mlx5ifc.OpQueryLAG: accept, mlx5ifc.OpQueryQCounter: accept, mlx5ifc.OpQueryVportCounter: accept,
+	mlx5ifc.OpQueryQCounter: accept, mlx5ifc.OpQueryVportCounter: accept,
 
 	mlx5ifc.OpQueryISSI:    {run: (*Adapter).queryISSI, out: mlx5ifc.QueryISSIOutSize},
 	mlx5ifc.OpQueryAdapter: {run: (*Adapter).queryAdapter, out: mlx5ifc.QueryAdapterOutSize},
@@ -100,6 +100,7 @@ var handlers = map[uint32]handler{
 	mlx5ifc.OpQueryHCAVportGID:      {run: (*Adapter).queryGID, out: mlx5ifc.QueryHCAVportGIDOutSize + 16},
 	mlx5ifc.OpQueryHCAVportPkey:     {run: (*Adapter).queryPkey, out: mlx5ifc.QueryHCAVportPkeyOutSize},
 	mlx5ifc.OpQueryNICVportContext:  {run: (*Adapter).queryEthernetPort, out: mlx5ifc.QueryNICVportContextOutSize},
+	mlx5ifc.OpQueryLAG:              {run: (*Adapter).queryBond},
 	mlx5ifc.OpQueryVportState:       {run: (*Adapter).queryPortState},
 	mlx5ifc.OpSetRoceAddress:        {run: (*Adapter).setRoCEAddress, in: mlx5ifc.SetRoceAddressInSize},
 	mlx5ifc.OpModifyNICVportContext: {run: (*Adapter).modifyEthernetPort, in: mlx5ifc.ModifyNICVportContextInSize},

@@ -27,6 +27,8 @@ func (a *Adapter) queryCaps(c *command) {
 	switch kind := c.opMod() >> 1; {
 	case kind == mlx5ifc.CapGeneral:
 		a.generalCaps(caps)
+	case kind == mlx5ifc.CapGeneral2 && a.canForceOrder():
+		mlx5ifc.CmdHCACap2(caps).DpOrderingForce().Set(true)
 	case kind == mlx5ifc.CapAtomic:
 		a.atomicCaps(caps)
 	case kind == mlx5ifc.CapDevMem && !a.cfg.NoDeviceMemory:
@@ -64,7 +66,7 @@ func (a *Adapter) generalCaps(c mlx5ifc.CmdHCACap) {
 	setFlags(!a.cfg.RoCE, c.IBVirt())
 	setAll(24, c.LogMaxPD(), c.LogMaxXRCD())
 	setAll(logMaxReadDepth, c.LogMaxRaReqQP(), c.LogMaxRaResQP())
-	c.NumPorts().Set(1)
+	a.portCaps(c)
 	c.LogMaxMsg().Set(logMaxMessage)
 	c.LogMaxEQ().Set(6)
 	c.LogPgSz().Set(logPageSize)

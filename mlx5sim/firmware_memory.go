@@ -130,6 +130,7 @@ func (a *Adapter) createKey(c *command) {
 	c.require(k.everywhere || k.start+k.length >= k.start, "the range wraps")
 	switch k.mode {
 	case mlx5ifc.KeyModePa:
+		c.require(!a.cfg.RelaxedKeysOnly || mkc.RelaxedOrderingWrite().Get(), "keys must have relaxed ordering")
 	case mlx5ifc.KeyModeMemic:
 		c.require(a.memic.holds(k.start, k.length), "%d bytes at %#x are not allocated device memory", k.length, k.start)
 	case mlx5ifc.KeyModeMTT, mlx5ifc.KeyModeKlms, mlx5ifc.KeyModeKSM:

@@ -63,6 +63,32 @@ func (a *Adapter) queryPortState(c *command) {
 	setAll(statusUp, out.AdminState(), out.State())
 }
 
+func (a *Adapter) queryBond(c *command) {
+	const active = 1
+	if a.cfg.Bonded {
+		mlx5ifc.QueryLAGOut(c.out).Ctx().LAGState().Set(active)
+	}
+}
+
+// portCaps announces the ports, and how they order packets.
+func (a *Adapter) portCaps(c mlx5ifc.CmdHCACap) {
+	c.NumPorts().Set(uint32(len(a.ports)))
+	if a.cfg.RoCE && len(a.ports) > 1 {
+		c.NumPorts().Set(1)
+		c.NumVhcaPorts().Set(uint32(len(a.ports)))
+	}
+	if a.cfg.Bonded {
+		c.Init2LAGTXPortAffinity().Set(true)
+		c.NumLAGPorts().Set(bondedLinks)
+	}
+	c.OooSLMask().Set(a.cfg.AdaptiveRouting && !a.cfg.RoCE)
+	c.DpOrderingOooRwRC().Set(a.canForceOrder() || a.cfg.AdaptiveRouting && a.cfg.RoCE)
+	c.HCACap2().Set(a.canForceOrder())
+	c.MKCOrderWriteAfterWriteRoOnly().Set(a.cfg.RelaxedKeysOnly)
+}
+
+func (a *Adapter) canForceOrder() bool { return a.cfg.AdaptiveRouting && !a.cfg.NoForcedOrder }
+
 func macOf(high, low mlx5ifc.Field) (mac [6]byte) {
 	be.PutUint16(mac[:], uint16(high.Get()))
 	be.PutUint32(mac[2:], low.Get())

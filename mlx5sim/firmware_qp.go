@@ -130,6 +130,10 @@ func (a *Adapter) modifyQP(c *command) {
 	}
 	options, next := in.OptParamMask().Get(), q.attributes
 	c.require(options&^(t.optional|t.implied) == 0, "this change of state does not take the options %#x", options)
+	if link := in.QPC().LAGTXPortAffinity().Get(); a.cfg.Bonded && options&mlx5ifc.QPOptLAGTXAff != 0 && link != 0 {
+		c.require(link <= bondedLinks, "the bond has no link %d", link)
+		a.stats.BondedQPs[(link-1)%bondedLinks]++
+	}
 	switch c.op {
 	case mlx5ifc.OpRST2InitQP:
 		next.migration, next.counterSet = mlx5ifc.MigrationMigrated, in.QPC().CounterSetID().Get()
@@ -164,6 +168,8 @@ func (q *qp) prepareToReceive(c *command, next *attributes, qpc mlx5ifc.QPC) {
 	c.require(next.maxMessage > 1 && next.maxMessage <= maxMessage, "messages of 2^%d bytes", qpc.LogMsgMax().Get())
 	next.path = q.loadPath(c, qpc.PrimaryAddressPath())
 	next.remoteQPN, next.recvPSN = qpc.RemoteQPN().Get(), qpc.NextRcvPSN().Get()
+	next.forcesOrder = qpc.DpOrderingForce().Get()
+	c.require(!next.forcesOrder || q.adapter.canForceOrder(), "the firmware cannot force order")
 	next.responseDepth = c.readDepth(qpc.LogRRAMax())
 }
 
@@ -200,7 +206,10 @@ func (q *qp) takeOptions(c *command, next *attributes, qpc mlx5ifc.QPC, options 
 		c.require(next.atomicMode <= mlx5ifc.AtomicMode8B, "atomic mode %d is for more than 8 bytes", next.atomicMode)
 	}
 	primary := qpc.PrimaryAddressPath()
-	c.require(!has(mlx5ifc.QPOptPriPort) || primary.VhcaPortNum().Get() == portNumber, "no port %d", primary.VhcaPortNum().Get())
+	if has(mlx5ifc.QPOptPriPort) {
+		next.port = q.adapter.portNumbered(int(primary.VhcaPortNum().Get()))
+		c.require(next.port != nil, "no port %d", primary.VhcaPortNum().Get())
+	}
 	c.require(!has(mlx5ifc.QPOptPkeyIndex) || primary.PkeyIndex().Get() == 0, "no partition %d", primary.PkeyIndex().Get())
 	if has(mlx5ifc.QPOptQKey) {
 		next.qkey = qpc.QKey().Get()
@@ -228,8 +237,8 @@ func (q *qp) loadPath(c *command, ads mlx5ifc.ADS) path {
 		lid: uint16(ads.RLID().Get()), sl: uint8(ads.SL().Get()), global: a.cfg.RoCE || ads.GRH().Get(),
 		sourceIndex: uint8(ads.SrcAddrIndex().Get()), gid: ibpath.GID(ads.RGIDRip()), mac: macOf(ads.Rmac4732(), ads.Rmac310()),
 	}
-	c.require(ads.VhcaPortNum().Get() == portNumber, "no port %d", ads.VhcaPortNum().Get())
-	if source := a.source(&p.destination); p.global {
+	c.require(ads.VhcaPortNum().Get() == uint32(q.port.number), "the QP is not on port %d", ads.VhcaPortNum().Get())
+	if source := q.port.source(&p.destination); p.global {
 		c.require(source != nil, "GID %d is not in use", p.sourceIndex)
 		c.require(source == nil || source.kind != ibpath.GIDRoCEv2 || ads.UDPSport().Get() >= minSourcePort,
 			"UDP source port %d is below %d", ads.UDPSport().Get(), minSourcePort)
@@ -260,7 +269,7 @@ func (a *Adapter) queryQP(c *command) {
 	qpc := mlx5ifc.QueryQPOut(c.out).QPC()
 	q.path.report(qpc.PrimaryAddressPath())
 	q.alternate.report(qpc.SecondaryAddressPath())
-	qpc.PrimaryAddressPath().VhcaPortNum().Set(portNumber)
+	qpc.PrimaryAddressPath().VhcaPortNum().Set(uint32(q.port.number))
 	qpc.State().Set(q.state)
 	qpc.ST().Set(q.kind & 0xff)
 	qpc.PD().Set(q.pd)

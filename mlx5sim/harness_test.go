@@ -269,3 +269,7 @@ func (q *completions) arm(sequence uint32, solicitedOnly bool) {
 	}
 	storeRecord(q.Record[4:], request)
 }
+
+func (t *tap) StartCounters() (cq uint32, wq uint16) {
+	return t.Driver.(devx.AgedDriver).StartCounters()
+}

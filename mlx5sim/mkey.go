@@ -44,6 +44,10 @@ type mkey struct {
 	everywhere    bool  // the length is 2^64
 	logPage       uint8 // of a page, or of each entry of a fixed-size list
 
+	// shift leads from the key's addresses to memory. In process it stands in for
+	// the page list that the kernel would make.
+	shift uint64
+
 	capacity uint64 // of the list, in 16-byte units
 	pages    []uint64
 	entries  []keyEntry
@@ -103,7 +107,7 @@ func (t translation) walk(key uint32, addr uint64, n int) error {
 	case k.access&t.need != t.need:
 		return errNoAccess
 	}
-	r := region{bus: t.adapter.host, offset: k.start, size: k.length}
+	r := region{bus: t.adapter.host, offset: k.start + k.shift, size: k.length}
 	off := addr - k.start
 	switch k.mode {
 	case mlx5ifc.KeyModeMemic: // addressed from 0

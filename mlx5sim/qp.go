@@ -112,7 +112,7 @@ func (q *qp) flush() (worked bool) {
 		q.failOldest(errFlushed)
 		worked = true
 	}
-	sq.awaited, sq.halted = 0, false
+	sq.awaited, sq.detoured, sq.halted = 0, 0, false
 	if q.state != mlx5ifc.QPStateErr {
 		return worked
 	}
@@ -142,7 +142,7 @@ func (q *qp) reset() {
 	q.placeWrites()
 	q.drainCQs()
 	q.setState(mlx5ifc.QPStateRST)
-	q.attributes, q.retry, q.peer = attributes{}, retryState{}, nil
+	q.attributes, q.retry, q.peer = attributes{port: q.adapter.port}, retryState{}, nil
 	q.rendezvous, q.lastWQEIsDue = fifo[rendezvous]{}, false
 	q.sq.start(q.adapter.cfg.WQCounter)
 	if q.rq != nil {

@@ -23,6 +23,12 @@ const (
 type retryState struct {
 	cause syndrome
 	since time.Duration
+
+	// dropped is set while the request is lost, along with the send entries up to
+	// sentUpTo, because the peer was not ready. It is sent again at resendAt.
+	dropped  bool
+	sentUpTo uint16
+	resendAt time.Duration
 }
 
 // issue starts the next request, if it can start.
@@ -35,16 +41,60 @@ func (q *qp) issue() bool {
 	if q.mustWait(&e.control) {
 		return false
 	}
+	if e.control.opcode() == opWrite && q.takesAnyRoute() {
+		e.due, e.detoured = q.adapter.fabric.dawdle()
+	}
+	if e.detoured {
+		sq.detoured++
+	} else if !q.attempt(e) {
+		return false
+	}
+	sq.issued++
+	return true
+}
+
+// attempt carries out a request, and reports whether that has an outcome.
+func (q *qp) attempt(e *sendEntry) bool {
+	if q.awaitsResend() {
+		return false
+	}
 	s, again := q.settle(q.execute(e))
 	if again {
 		return false
 	}
-	e.status, sq.halted = s, s != success
-	sq.issued++
+	e.status, q.sq.halted = s, q.sq.halted || s != success
 	if s == success {
 		q.adapter.stats.count(&e.control)
 	}
 	return true
+}
+
+// takesAnyRoute reports whether adaptive routing may delay a write.
+func (q *qp) takesAnyRoute() bool {
+	return q.adapter.cfg.AdaptiveRouting && !q.forcesOrder && q.isReliable() && q.peer != nil
+}
+
+// awaitsResend reports whether a request that the peer dropped is still lost.
+// Two things send it again: the timeout, and a later packet, which a peer that has
+// become ready answers with a sequence error.
+func (q *qp) awaitsResend() bool {
+	r, sq := &q.retry, &q.sq
+	if !r.dropped {
+		return false
+	}
+	for i := sq.entries.len() - 1; r.sentUpTo != sq.fetched && i >= 0; i-- {
+		if e := sq.entries.at(i); e.control.opcode() != opNOP {
+			return false
+		} else if e.index == r.sentUpTo {
+			break
+		}
+	}
+	if q.path.timeout == 0 || q.adapter.fabric.now() < r.resendAt {
+		return true
+	}
+	q.adapter.stats.Timeouts++
+	r.dropped = false
+	return false
 }
 
 func (s *Stats) count(c *control) {
@@ -67,6 +117,9 @@ func (s *Stats) count(c *control) {
 
 // mustWait applies fences and the limit on outstanding reads and atomics.
 func (q *qp) mustWait(c *control) bool {
+	if op := c.opcode(); q.sq.detoured > 0 && (c.fence() == fenceStrong || op != opWrite && !op.hasResponse()) {
+		return true
+	}
 	if q.sq.awaited == 0 {
 		return false
 	}
@@ -140,9 +193,13 @@ func (q *qp) transmit(r *request, length int) (old uint64, s syndrome) {
 // process a peer that is gone for good fails it at once, to keep tests quick.
 func (q *qp) settle(s syndrome) (final syndrome, again bool) {
 	if s < peerNotReady {
-		q.retry.cause = success
+		q.retry = retryState{}
 		return s, false
 	}
+	if s == peerNotReady && !q.retry.dropped {
+		q.retry.resendAt = q.adapter.fabric.now() + q.path.timeout.Duration()
+	}
+	q.retry.dropped, q.retry.sentUpTo = s == peerNotReady, q.sq.fetched
 	final, limit := errRetryExceeded, q.path.timeout.Duration()*time.Duration(q.retries+1)
 	switch {
 	case s == peerRNR && q.rnrRetries == endlessRNRRetry, s != peerRNR && limit == 0:
@@ -154,12 +211,12 @@ func (q *qp) settle(s syndrome) (final syndrome, again bool) {
 	}
 	now := q.adapter.fabric.now()
 	if q.retry.cause != final {
-		q.retry = retryState{final, now}
+		q.retry.cause, q.retry.since = final, now
 	}
 	if now-q.retry.since < limit {
 		return s, true
 	}
-	q.retry.cause = success
+	q.retry = retryState{}
 	return q.fail(final, "QP %#x did not take the request", q.remoteQPN), false
 }
 
@@ -170,6 +227,13 @@ func (q *qp) retire() bool {
 		return false
 	}
 	e := sq.entries.at(sq.retired)
+	if e.detoured {
+		if !q.adapter.fabric.isDue(e.due) || !q.attempt(e) {
+			return false
+		}
+		e.detoured = false
+		sq.detoured--
+	}
 	var entry cqe
 	if e.awaiting {
 		if !q.responseIsDue(e.due) {
@@ -232,7 +296,7 @@ func (q *qp) takeResponse(e *sendEntry, entry *cqe) syndrome {
 func (q *qp) fetchRead(r *request, length int) (*iovec, syndrome) {
 	peer := q.peer
 	answers := peer.isReceiving() || q.sq.halted && peer.state == mlx5ifc.QPStateErr
-	if !answers || q.adapter.faults.Unreachable || peer.adapter.faults.Unreachable {
+	if !answers || !q.port.reaches(peer.port) {
 		return nil, q.fail(errRetryExceeded, "QP %#x never answered a read", q.remoteQPN)
 	}
 	if length > 0 {

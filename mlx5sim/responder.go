@@ -98,14 +98,18 @@ func (q *qp) write(from *qp, r *request) syndrome {
 	if r.op == opWriteImm {
 		return q.writeAndNotify(from, r, target)
 	}
-	if faults := &q.adapter.faults; !faults.HoldWrites && faults.Delay <= 0 && q.heldWrites.len() == 0 {
+	due, held := q.adapter.due(), q.adapter.faults.Delay > 0 || q.heldWrites.len() > 0
+	if q.adapter.cfg.RelaxedKeysOnly { // so one that is not held overtakes those that are
+		due, held = q.adapter.fabric.dawdle()
+	}
+	if !held && !q.adapter.faults.HoldWrites {
 		target.fill(r.data)
 		return success
 	}
 	w := q.heldWrites.push()
 	w.target.pieces = append(w.target.pieces[:0], target.pieces...)
 	w.data = slices.Grow(w.data[:0], r.data.size)[:r.data.size]
-	w.due = q.adapter.due()
+	w.due = due
 	r.data.read(w.data)
 	for q.heldBytes += len(w.data) + heldWriteCost; q.heldBytes > maxHeldBytes; {
 		q.placeOldestWrite()
@@ -176,7 +180,7 @@ func (r *receiver) takeForMessage() (e recvEntry, ok bool) {
 // connected peer, and returns its kind.
 func (q *qp) describe(e *cqe, from *qp, r *request) (kind byte) {
 	if !q.adapter.cfg.RoCE {
-		e.setSource(from.adapter.lid, from.num, from.path.sl, false)
+		e.setSource(from.port.lid, from.num, from.path.sl, false)
 	}
 	return e.setMessage(r, r.data.size)
 }

@@ -17,6 +17,7 @@ type sendQueue struct {
 	entries         fifo[sendEntry]
 	retired, issued int
 	awaited         int  // responses that have not arrived
+	detoured        int  // writes that have not
 	halted          bool // an issued entry failed
 }
 
@@ -28,7 +29,8 @@ type sendEntry struct {
 	status   syndrome
 	length   int
 	awaiting bool   // a response
-	due      uint64 // the pass in which that may arrive
+	detoured bool   // a write that adaptive routing keeps on its way
+	due      uint64 // the pass in which either may arrive
 	old      uint64 // what an atomic found
 }
 

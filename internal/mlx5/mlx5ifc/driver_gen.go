@@ -127,38 +127,41 @@ type CmdHCACap []byte
 
 const CmdHCACapSize = 256
 
-func (b CmdHCACap) LogMaxQP() Field              { return Field{b, 0x9b, 5} }
-func (b CmdHCACap) LogMaxQPSz() Field            { return Field{b, 0x88, 8} }
-func (b CmdHCACap) LogMaxSRQSz() Field           { return Field{b, 0x80, 8} }
-func (b CmdHCACap) LogMaxCQSz() Field            { return Field{b, 0xc8, 8} }
-func (b CmdHCACap) LogMaxRMP() Field             { return Field{b, 0x383, 5} }
-func (b CmdHCACap) LogMaxWQSz() Field            { return Field{b, 0x3db, 5} }
-func (b CmdHCACap) LogMaxMsg() Field             { return Field{b, 0x1c3, 5} }
-func (b CmdHCACap) LogMaxRaReqQP() Field         { return Field{b, 0x14a, 6} }
-func (b CmdHCACap) LogMaxRaResQP() Field         { return Field{b, 0x15a, 6} }
-func (b CmdHCACap) MaxWQESzSQ() Field            { return Field{b, 0x290, 16} }
-func (b CmdHCACap) MaxWQESzRQ() Field            { return Field{b, 0x2b0, 16} }
-func (b CmdHCACap) NumPorts() Field              { return Field{b, 0x1b8, 8} }
-func (b CmdHCACap) PortType() Field              { return Field{b, 0x1b6, 2} }
-func (b CmdHCACap) CQEVersion() Field            { return Field{b, 0x1fc, 4} }
-func (b CmdHCACap) SctrDataCQE() Flag            { return Flag{b, 0x215} }
-func (b CmdHCACap) CompactAddressVector() Flag   { return Flag{b, 0x200} }
-func (b CmdHCACap) BF() Flag                     { return Flag{b, 0x260} }
-func (b CmdHCACap) LogBFRegSize() Field          { return Field{b, 0x26b, 5} }
-func (b CmdHCACap) RC() Flag                     { return Flag{b, 0x23f} }
-func (b CmdHCACap) UD() Flag                     { return Flag{b, 0x23d} }
-func (b CmdHCACap) Roce() Flag                   { return Flag{b, 0x21d} }
-func (b CmdHCACap) Atomic() Flag                 { return Flag{b, 0x21e} }
-func (b CmdHCACap) DeviceMemory() Flag           { return Flag{b, 0x1a8} }
-func (b CmdHCACap) Init2LAGTXPortAffinity() Flag { return Flag{b, 0x1f8} }
-func (b CmdHCACap) NumLAGPorts() Field           { return Field{b, 0x27c, 4} }
-func (b CmdHCACap) TagMatching() Flag            { return Flag{b, 0x5f0} }
-func (b CmdHCACap) RndvOffloadRC() Flag          { return Flag{b, 0x5f1} }
-func (b CmdHCACap) LogTagMatchingListSz() Field  { return Field{b, 0x5f3, 5} }
-func (b CmdHCACap) LogMaxXRQ() Field             { return Field{b, 0x5fb, 5} }
-func (b CmdHCACap) HCACap2() Flag                { return Flag{b, 0x20} }
-func (b CmdHCACap) DpOrderingOooRwRC() Flag      { return Flag{b, 0x1ca} }
-func (b CmdHCACap) DpOrderingOooAllRC() Flag     { return Flag{b, 0x334} }
+func (b CmdHCACap) LogMaxQP() Field                     { return Field{b, 0x9b, 5} }
+func (b CmdHCACap) LogMaxQPSz() Field                   { return Field{b, 0x88, 8} }
+func (b CmdHCACap) LogMaxSRQSz() Field                  { return Field{b, 0x80, 8} }
+func (b CmdHCACap) LogMaxCQSz() Field                   { return Field{b, 0xc8, 8} }
+func (b CmdHCACap) LogMaxRMP() Field                    { return Field{b, 0x383, 5} }
+func (b CmdHCACap) LogMaxWQSz() Field                   { return Field{b, 0x3db, 5} }
+func (b CmdHCACap) LogMaxMsg() Field                    { return Field{b, 0x1c3, 5} }
+func (b CmdHCACap) LogMaxRaReqQP() Field                { return Field{b, 0x14a, 6} }
+func (b CmdHCACap) LogMaxRaResQP() Field                { return Field{b, 0x15a, 6} }
+func (b CmdHCACap) MaxWQESzSQ() Field                   { return Field{b, 0x290, 16} }
+func (b CmdHCACap) MaxWQESzRQ() Field                   { return Field{b, 0x2b0, 16} }
+func (b CmdHCACap) NumPorts() Field                     { return Field{b, 0x1b8, 8} }
+func (b CmdHCACap) PortType() Field                     { return Field{b, 0x1b6, 2} }
+func (b CmdHCACap) CQEVersion() Field                   { return Field{b, 0x1fc, 4} }
+func (b CmdHCACap) SctrDataCQE() Flag                   { return Flag{b, 0x215} }
+func (b CmdHCACap) CompactAddressVector() Flag          { return Flag{b, 0x200} }
+func (b CmdHCACap) BF() Flag                            { return Flag{b, 0x260} }
+func (b CmdHCACap) LogBFRegSize() Field                 { return Field{b, 0x26b, 5} }
+func (b CmdHCACap) RC() Flag                            { return Flag{b, 0x23f} }
+func (b CmdHCACap) UD() Flag                            { return Flag{b, 0x23d} }
+func (b CmdHCACap) Roce() Flag                          { return Flag{b, 0x21d} }
+func (b CmdHCACap) Atomic() Flag                        { return Flag{b, 0x21e} }
+func (b CmdHCACap) DeviceMemory() Flag                  { return Flag{b, 0x1a8} }
+func (b CmdHCACap) Init2LAGTXPortAffinity() Flag        { return Flag{b, 0x1f8} }
+func (b CmdHCACap) NumLAGPorts() Field                  { return Field{b, 0x27c, 4} }
+func (b CmdHCACap) TagMatching() Flag                   { return Flag{b, 0x5f0} }
+func (b CmdHCACap) RndvOffloadRC() Flag                 { return Flag{b, 0x5f1} }
+func (b CmdHCACap) LogTagMatchingListSz() Field         { return Field{b, 0x5f3, 5} }
+func (b CmdHCACap) LogMaxXRQ() Field                    { return Field{b, 0x5fb, 5} }
+func (b CmdHCACap) HCACap2() Flag                       { return Flag{b, 0x20} }
+func (b CmdHCACap) DpOrderingOooRwRC() Flag             { return Flag{b, 0x1ca} }
+func (b CmdHCACap) DpOrderingOooAllRC() Flag            { return Flag{b, 0x334} }
+func (b CmdHCACap) OooSLMask() Flag                     { return Flag{b, 0x138} }
+func (b CmdHCACap) MKCOrderWriteAfterWriteRoOnly() Flag { return Flag{b, 0x3a9} }
+func (b CmdHCACap) NumVhcaPorts() Field                 { return Field{b, 0x610, 8} }
 
 type CmdHCACap2 []byte
 
@@ -188,6 +191,12 @@ type RoceCap []byte
 const RoceCapSize = 256
 
 func (b RoceCap) RRoceMinSrcUDPPort() Field { return Field{b, 0xd0, 16} }
+
+type MKC []byte
+
+const MKCSize = 64
+
+func (b MKC) RelaxedOrderingWrite() Flag { return Flag{b, 0xd} }
 
 type DeviceMemCap []byte
 

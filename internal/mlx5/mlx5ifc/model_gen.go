@@ -432,10 +432,6 @@ const (
 	KeyModeMemic = 0x5
 )
 
-type MKC []byte
-
-const MKCSize = 64
-
 func (b MKC) Free() Flag                     { return Flag{b, 0x1} }
 func (b MKC) AccessMode42() Field            { return Field{b, 0x3, 3} }
 func (b MKC) UMREn() Flag                    { return Flag{b, 0x10} }

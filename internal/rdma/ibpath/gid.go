@@ -44,6 +44,8 @@ type GIDEntry struct {
 	// Netdev is the network interface that owns a RoCE address. It is empty on
 	// InfiniBand, and for an interface in another network namespace.
 	Netdev string
+	// PrefixLen is the length of the IP subnet's prefix, or 0 if unknown.
+	PrefixLen uint8
 }
 
 func (e GIDEntry) String() string {

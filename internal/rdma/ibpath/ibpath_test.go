@@ -19,7 +19,9 @@ func pairs(netdev string, first uint8, ips ...string) []GIDEntry {
 	for i, ip := range ips {
 		if ip != "" {
 			index := first + uint8(2*i)
-			table = append(table, GIDEntry{gid(ip), index, GIDRoCEv1, netdev}, GIDEntry{gid(ip), index + 1, GIDRoCEv2, netdev})
+			table = append(table,
+				GIDEntry{GID: gid(ip), Index: index, Type: GIDRoCEv1, Netdev: netdev},
+				GIDEntry{GID: gid(ip), Index: index + 1, Type: GIDRoCEv2, Netdev: netdev})
 		}
 	}
 	return table

@@ -81,6 +81,11 @@ type PortAttr struct {
 	LMC         uint8   // the port answers to 2^LMC LIDs
 	GRHRequired bool    // every packet needs a global route header
 	Gbps        float64 // the link's data rate; 0 if unknown
+	NUMANode    int     // of the device; -1 if unknown
+	// TrafficClass is the one that an administrator has set for RoCE, if
+	// HasTrafficClass.
+	TrafficClass    uint8
+	HasTrafficClass bool
 
 	GIDs  []GIDEntry // the entries in use, by ascending index
 	Pkeys []uint16   // the partition table, by index; unused entries are 0

@@ -65,9 +65,10 @@ func (c *Context) OpenXRCD(fd, flags int) (handle uint32, err error) {
 	return resp.XRCDHandle, err
 }
 
-// RegMR registers memory that the caller keeps pinned or mapped.
-func (c *Context) RegMR(pd uint32, addr, size uint64, access uint32) (abi.RegMRResp, error) {
-	req := abi.RegMR{Start: addr, Length: size, HCAVA: addr, PDHandle: pd, AccessFlags: access}
+// RegMR registers memory that the caller keeps pinned or mapped, to be addressed
+// from iova.
+func (c *Context) RegMR(pd uint32, addr, size, iova uint64, access uint32) (abi.RegMRResp, error) {
+	req := abi.RegMR{Start: addr, Length: size, HCAVA: iova, PDHandle: pd, AccessFlags: access}
 	resp, err := invoke[abi.RegMRResp](c, fmt.Sprintf("register %d bytes", size), cmdRegMR, &req, DriverData{})
 	return resp, ExplainPin(err, addr, size)
 }
