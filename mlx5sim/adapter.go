@@ -48,6 +48,7 @@ type Config struct {
 
 	// Each of these takes a feature out of the capabilities, and refuses its use.
 	NoDEVX, NoBlueFlame, NoMaskedAtomics, NoDeviceMemory, NoTagMatching bool
+	NoDC                                                                bool
 
 	// CQCounter and WQCounter are where the counters of new completion queues
 	// and of new send and receive queues start, to bring their wrap near. A

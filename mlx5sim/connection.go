@@ -35,7 +35,10 @@ type path struct {
 }
 
 // reach returns the queue pair that would take the next request.
-func (q *qp) reach() (*qp, syndrome) {
+func (q *qp) reach(r *request) (*qp, syndrome) {
+	if q.isInitiator() || q.isTarget() {
+		return q.reachTarget(&r.datagram)
+	}
 	to := q.port.route(&q.path.destination)
 	if to == nil && q.migration == mlx5ifc.MigrationArmed {
 		q.migrate()

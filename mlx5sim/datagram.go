@@ -22,9 +22,11 @@ const (
 	headerIPv4 = 2
 )
 
+// datagramAddress is where one send entry goes, on UD or DC.
 type datagramAddress struct {
 	destination
 	qpn, qkey uint32
+	dcKey     uint64 // whose first half is where UD has its key
 }
 
 // parseDatagramAddress decodes an address vector: one segment, or three if it
@@ -36,7 +38,7 @@ func (r *request) parseDatagramAddress(roce bool) bool {
 		return false
 	}
 	d := &r.datagram
-	*d = datagramAddress{qkey: be.Uint32(b), qpn: be.Uint32(b[8:]) & psnMask}
+	*d = datagramAddress{qkey: be.Uint32(b), dcKey: be.Uint64(b), qpn: be.Uint32(b[8:]) & psnMask}
 	d.sl, d.lid = b[12]&0xf, be.Uint16(b[14:])
 	if be.Uint32(b[8:])&extended == 0 {
 		return !roce
@@ -111,6 +113,17 @@ func (q *qp) receiveDatagram(from *qp, r *request) bool {
 	return true
 }
 
+// headerKind returns the network header of the packets from a GID.
+func (e *gidEntry) headerKind() uint8 {
+	switch {
+	case e.kind != ibpath.GIDRoCEv2:
+		return headerGRH
+	case e.gid.IP().Is4():
+		return headerIPv4
+	}
+	return headerIPv6
+}
+
 // writeHeader makes the GRH or IP header of a datagram, and returns its kind.
 func (d *destination) writeHeader(b *[grhSize]byte, source *gidEntry, length int) (kind uint8) {
 	const (
@@ -119,11 +132,11 @@ func (d *destination) writeHeader(b *[grhSize]byte, source *gidEntry, length int
 		ipv4Header, ibaNext = 20, 0x1b
 	)
 	length = (length+3)&^3 + transportHeaders
-	kind, next := uint8(headerGRH), byte(ibaNext)
-	if source.kind == ibpath.GIDRoCEv2 {
-		kind, next, length = headerIPv6, udp, length+udpHeader
+	kind, next := source.headerKind(), byte(ibaNext)
+	if kind != headerGRH {
+		next, length = udp, length+udpHeader
 	}
-	if kind == headerGRH || !d.gid.IP().Is4() {
+	if kind != headerIPv4 {
 		be.PutUint32(b[:], 6<<28|uint32(d.trafficClass)<<20|d.flowLabel)
 		be.PutUint16(b[4:], uint16(length))
 		b[6], b[7] = next, d.hopLimit

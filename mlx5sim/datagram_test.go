@@ -21,12 +21,17 @@ func datagramPair(t *testing.T, from, to mlx5sim.Config) (a, b *endpoint) {
 	return open(from), open(to)
 }
 
-// addressOf encodes an address vector: a compact one, unless the route is global.
 func (e *endpoint) addressOf(peer *endpoint, key uint32) []byte {
+	av := e.addressVector(peer.node, peer.qp.Number())
+	be.PutUint32(av, key)
+	return av
+}
+
+// addressVector encodes one with no key: a compact one, unless the route is global.
+func (e *endpoint) addressVector(peer *node, qpn uint32) []byte {
 	route := must(e.local.PathTo(peer.local.Address)).Route
 	av := make([]byte, 48)
-	be.PutUint32(av, key)
-	be.PutUint32(av[8:], peer.qp.Number())
+	be.PutUint32(av[8:], qpn)
 	be.PutUint16(av[14:], route.DLID)
 	if !route.Global {
 		return av[:16]

@@ -148,7 +148,8 @@ var (
 		mlx5ifc.OpCreateMkey:    {destroy: mlx5ifc.OpDestroyMkey},
 		mlx5ifc.OpCreateCQ:      {destroy: mlx5ifc.OpDestroyCQ, query: mlx5ifc.OpQueryCQ},
 		mlx5ifc.OpCreateRMP:     {mlx5ifc.OpDestroyRMP, mlx5ifc.OpQueryRMP, []uint32{mlx5ifc.OpModifyRMP}},
-		mlx5ifc.OpCreateXRQ:     {mlx5ifc.OpDestroyXRQ, mlx5ifc.OpQueryXRQ, []uint32{mlx5ifc.OpArmRQ}},
+		mlx5ifc.OpCreateXRQ:     {mlx5ifc.OpDestroyXRQ, mlx5ifc.OpQueryXRQ, []uint32{mlx5ifc.OpArmRQ, mlx5ifc.OpSetXRQDCParamsEntry}},
+		mlx5ifc.OpCreateDCT:     {destroy: mlx5ifc.OpDestroyDCT, query: mlx5ifc.OpQueryDCT},
 		mlx5ifc.OpCreateQP: {
 			mlx5ifc.OpDestroyQP, mlx5ifc.OpQueryQP,
 			append(slices.Collect(maps.Keys(transitions)), mlx5ifc.Op2ErrQP, mlx5ifc.Op2RSTQP),
@@ -217,12 +218,22 @@ func confineToUMEMs(op uint32, in []byte) bool {
 func (d *driver) keep(o *object, createdBy, destroyedBy uint32) devx.Handle {
 	d.last++
 	d.handles[d.last] = &handle{object: o, createdBy: createdBy, cleanup: func() error {
-		in := newCommand(destroyedBy, headerSize)
-		mlx5ifc.MboxIn(in).Number().Set(o.num)
-		_, err := d.run(in, nil)
-		return err
+		if createdBy == mlx5ifc.OpCreateDCT {
+			if err := d.runOn(o, mlx5ifc.OpDrainDCT); err != nil {
+				return err
+			}
+		}
+		return d.runOn(o, destroyedBy)
 	}}
 	return d.last
+}
+
+// runOn gives the firmware a command that only names an object.
+func (d *driver) runOn(o *object, op uint32) error {
+	in := newCommand(op, headerSize)
+	mlx5ifc.MboxIn(in).Number().Set(o.num)
+	_, err := d.run(in, nil)
+	return err
 }
 
 // then adds to what destroying the handle does.

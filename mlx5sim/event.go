@@ -14,6 +14,7 @@ const (
 	eventAccessError    eventType = 0x11
 	eventLastWQE        eventType = 0x13
 	eventSRQLimit       eventType = 0x14
+	eventDCTDrained     eventType = 0x1c
 )
 
 // event is something that happened to an object.

@@ -141,9 +141,13 @@ var handlers = map[uint32]handler{
 	mlx5ifc.Op2RSTQP:      {run: (*Adapter).stopQP},
 	mlx5ifc.OpCreateSQ:    {run: (*Adapter).createSQ, in: mlx5ifc.CreateSQInSize},
 	mlx5ifc.OpModifySQ:    {run: (*Adapter).modifySQ, in: mlx5ifc.ModifySQInSize},
+
+	mlx5ifc.OpCreateDCT:           {run: (*Adapter).createDCT, in: mlx5ifc.CreateDCTInSize},
+	mlx5ifc.OpQueryDCT:            {run: (*Adapter).queryDCT, out: mlx5ifc.QueryDCTOutSize},
+	mlx5ifc.OpSetXRQDCParamsEntry: {run: (*Adapter).setXRQDCParams, in: mlx5ifc.SetXRQDCParamsEntryInSize},
 }
 
-// destroyers are the commands that free something.
+// destroyers are the commands that free something, or must come before that.
 var destroyers = map[uint32]func(*Adapter, *command){
 	mlx5ifc.OpDestroyUctx:     func(a *Adapter, c *command) { a.contexts.destroy(c) },
 	mlx5ifc.OpDeallocPD:       func(a *Adapter, c *command) { a.pds.destroy(c) },
@@ -157,7 +161,9 @@ var destroyers = map[uint32]func(*Adapter, *command){
 	mlx5ifc.OpDestroyRMP:      func(a *Adapter, c *command) { a.srqs.destroy(c) },
 	mlx5ifc.OpDestroyXRQ:      (*Adapter).destroyXRQ,
 	mlx5ifc.OpDestroyXRCSRQ:   func(a *Adapter, c *command) { a.srqs.destroy(c) },
-	mlx5ifc.OpDestroyQP:       func(a *Adapter, c *command) { a.qps.destroy(c) },
+	mlx5ifc.OpDestroyQP:       (*Adapter).destroyQP,
+	mlx5ifc.OpDrainDCT:        (*Adapter).drainDCT,
+	mlx5ifc.OpDestroyDCT:      (*Adapter).destroyDCT,
 	mlx5ifc.OpDestroySQ:       func(a *Adapter, c *command) { a.qps.destroy(c) },
 	mlx5ifc.OpDeallocMemic:    (*Adapter).freeMemic,
 }

@@ -67,6 +67,7 @@ func (a *Adapter) generalCaps(c mlx5ifc.CmdHCACap) {
 	setAll(24, c.LogMaxPD(), c.LogMaxXRCD())
 	setAll(logMaxReadDepth, c.LogMaxRaReqQP(), c.LogMaxRaResQP())
 	a.portCaps(c)
+	a.dcCaps(c)
 	c.LogMaxMsg().Set(logMaxMessage)
 	c.LogMaxEQ().Set(6)
 	c.LogPgSz().Set(logPageSize)

@@ -17,6 +17,7 @@ func (a *Adapter) createQP(c *command) {
 	}
 	privileged := q.kind == mlx5ifc.QPTypeQP0 || q.kind == mlx5ifc.QPTypeQP1 || q.kind == mlx5ifc.QPTypeRegUMR
 	c.require(q.isConnected() || q.kind == mlx5ifc.QPTypeUD || privileged && c.fromKernel(), "transport %d is not available", q.kind)
+	c.require(!q.isInitiator() || !a.cfg.NoDC && qpc.LogNumDCIStreamChannels().Get() == 0, "the adapter has no DC, or no DCI streams")
 	c.require(!qpc.WQSignature().Get(), "the model has no entry signatures")
 	if q.kind != mlx5ifc.QPTypeRegUMR { // which learns its PD later
 		a.pds.use(c, q.pd)
@@ -55,7 +56,9 @@ func (q *qp) attachQueues(c *command, in mlx5ifc.CreateQPIn) {
 		c.require(1<<q.rq.logStride <= maxRecvEntry, "receive entries of 2^%d bytes", q.rq.logStride)
 		rqSize = 1 << (q.rq.logSize + q.rq.logStride)
 	case mlx5ifc.RQTypeSRQRQ:
-		if q.kind != mlx5ifc.QPTypeXRC { // whose requests name their own
+		if q.isInitiator() { // which may name one, and receives nothing
+			a.srqs.use(c, qpc.SRQNRMPNXRQN().Get())
+		} else if q.kind != mlx5ifc.QPTypeXRC { // whose requests name their own
 			q.srq = a.srqs.use(c, qpc.SRQNRMPNXRQN().Get())
 			c.require(!c.ok() || q.srq.tags == nil || q.kind == mlx5ifc.QPTypeRC, "tag matching needs RC")
 		}
@@ -121,7 +124,7 @@ var transitions = map[uint32]transition{
 }
 
 func (a *Adapter) modifyQP(c *command) {
-	q, t, in := a.qps.find(c, c.number()), transitions[c.op], mlx5ifc.Init2RTRQPIn(c.in)
+	q, t, in := a.findQP(c, false), transitions[c.op], mlx5ifc.Init2RTRQPIn(c.in)
 	if c.ok() && q.state != t.from {
 		c.refuse(mlx5ifc.StatusBadQPStateErr, "QP %#x is in state %d, not %d", q.num, q.state, t.from)
 	}
@@ -166,10 +169,13 @@ func (q *qp) prepareToReceive(c *command, next *attributes, qpc mlx5ifc.QPC) {
 	}
 	c.require(next.mtu.Valid() && next.mtu <= q.adapter.mtu, "MTU code %d on a port of %v", next.mtu, q.adapter.mtu)
 	c.require(next.maxMessage > 1 && next.maxMessage <= maxMessage, "messages of 2^%d bytes", qpc.LogMsgMax().Get())
-	next.path = q.loadPath(c, qpc.PrimaryAddressPath())
-	next.remoteQPN, next.recvPSN = qpc.RemoteQPN().Get(), qpc.NextRcvPSN().Get()
 	next.forcesOrder = qpc.DpOrderingForce().Get()
 	c.require(!next.forcesOrder || q.adapter.canForceOrder(), "the firmware cannot force order")
+	if q.isInitiator() { // whose entries say where they go
+		return
+	}
+	next.path = q.loadPath(c, qpc.PrimaryAddressPath())
+	next.remoteQPN, next.recvPSN = qpc.RemoteQPN().Get(), qpc.NextRcvPSN().Get()
 	next.responseDepth = c.readDepth(qpc.LogRRAMax())
 }
 
@@ -248,7 +254,7 @@ func (q *qp) loadPath(c *command, ads mlx5ifc.ADS) path {
 
 // stopQP is 2ERR_QP and 2RST_QP, which any state takes.
 func (a *Adapter) stopQP(c *command) {
-	q := a.qps.find(c, c.number())
+	q := a.findQP(c, false)
 	switch {
 	case !c.ok():
 	case c.op == mlx5ifc.Op2ErrQP:
@@ -262,7 +268,7 @@ func (a *Adapter) stopQP(c *command) {
 }
 
 func (a *Adapter) queryQP(c *command) {
-	q := a.qps.find(c, c.number())
+	q := a.findQP(c, false)
 	if !c.ok() {
 		return
 	}

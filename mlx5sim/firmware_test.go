@@ -20,7 +20,9 @@ import (
 type tap struct {
 	devx.Driver
 	edit func(op uint32, in []byte)
-	qp   devx.Handle // the last one made
+	// The last ones made.
+	qp, xrq   devx.Handle
+	xrqNumber uint32
 }
 
 func (d *tap) edited(in []byte) []byte {
@@ -33,8 +35,11 @@ func (d *tap) edited(in []byte) []byte {
 
 func (d *tap) Create(in, out []byte) (devx.Handle, error) {
 	h, err := d.Driver.Create(d.edited(in), out)
-	if mlx5ifc.MboxIn(in).Opcode().Get() == mlx5ifc.OpCreateQP {
+	switch mlx5ifc.MboxIn(in).Opcode().Get() {
+	case mlx5ifc.OpCreateQP:
 		d.qp = h
+	case mlx5ifc.OpCreateXRQ:
+		d.xrq, d.xrqNumber = h, mlx5ifc.MboxOut(out).Number().Get()
 	}
 	return h, err
 }

@@ -26,6 +26,8 @@ type qp struct {
 	responseScatter, messageScatter int
 	// offloadsRendezvous gives the requester to the device's tag matching.
 	offloadsRendezvous bool
+	dc                 dcTarget
+	talksTo            datagramAddress // if it is a DCI
 
 	attributes
 
@@ -51,7 +53,11 @@ func (q *qp) isDatagram() bool {
 	return q.kind == mlx5ifc.QPTypeUD || q.kind == mlx5ifc.QPTypeQP0 || q.kind == mlx5ifc.QPTypeQP1
 }
 
-func (q *qp) isReliable() bool  { return q.kind == mlx5ifc.QPTypeRC || q.kind == mlx5ifc.QPTypeXRC }
+// isReliable is false for a DCT, which has no connection that could break.
+func (q *qp) isReliable() bool {
+	return q.kind == mlx5ifc.QPTypeRC || q.kind == mlx5ifc.QPTypeXRC || q.isInitiator()
+}
+
 func (q *qp) isConnected() bool { return q.isReliable() || q.kind == mlx5ifc.QPTypeUC }
 
 func (q *qp) isReceiving() bool {
@@ -91,7 +97,7 @@ func (q *qp) serve() (worked bool) {
 
 // enterError stops the queue pair. Its entries are flushed in the next pass.
 func (q *qp) enterError() {
-	if q.state == mlx5ifc.QPStateErr {
+	if q.state == mlx5ifc.QPStateErr || q.isTarget() {
 		return
 	}
 	q.placeWrites()

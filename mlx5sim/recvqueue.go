@@ -116,6 +116,16 @@ func (r *receiver) buffer(list []byte, n int) (*iovec, syndrome) {
 	return v, success
 }
 
+// scatterMessage puts a message in its CQE, if the queue pair asks for that and
+// it fits. A DCT keeps it clear of the sender's address.
+func (q *qp) scatterMessage(e *cqe, data *iovec) bool {
+	if q.isTarget() && data.size > 0 && data.size <= q.messageScatter {
+		e.scatter64(data)
+		return true
+	}
+	return e.scatter(data, q.messageScatter)
+}
+
 func (r *receiver) complete(e *cqe, kind byte, counter uint16) {
 	e.setHeader(kind, r.qp.num, r.userIndex, counter)
 	r.cq.post(e)

@@ -38,7 +38,7 @@ func (q *qp) issue() bool {
 		return false
 	}
 	e := sq.entries.at(sq.issued)
-	if q.mustWait(&e.control) {
+	if q.mustWait(&e.control) || q.isInitiator() && !q.turnToTargetOf(e) {
 		return false
 	}
 	if e.control.opcode() == opWrite && q.takesAnyRoute() {
@@ -176,7 +176,7 @@ func (q *qp) execute(e *sendEntry) syndrome {
 // transmit takes a request for length bytes to the peer. For an atomic it
 // returns the old value.
 func (q *qp) transmit(r *request, length int) (old uint64, s syndrome) {
-	peer, s := q.reach()
+	peer, s := q.reach(r)
 	if s != success {
 		return 0, s
 	}

@@ -179,7 +179,9 @@ func (r *receiver) takeForMessage() (e recvEntry, ok bool) {
 // describe fills in what a receive completion says of a request from a
 // connected peer, and returns its kind.
 func (q *qp) describe(e *cqe, from *qp, r *request) (kind byte) {
-	if !q.adapter.cfg.RoCE {
+	if q.isTarget() {
+		q.describeInitiator(e, from)
+	} else if !q.adapter.cfg.RoCE {
 		e.setSource(from.port.lid, from.num, from.path.sl, false)
 	}
 	return e.setMessage(r, r.data.size)
@@ -228,7 +230,7 @@ func (r *receiver) receive(e *cqe, from *qp, msg *request) syndrome {
 		return r.failMessage(s, slot.counter)
 	}
 	kind := q.describe(e, from, msg)
-	if !e.scatter(msg.data, q.messageScatter) {
+	if !q.scatterMessage(e, msg.data) {
 		buffer.fill(msg.data)
 	}
 	r.complete(e, kind, slot.counter)

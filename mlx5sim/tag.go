@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 )
 
 // tagEvent is what a completion of a tag-matching queue reports.
@@ -49,6 +50,8 @@ const (
 type tagList struct {
 	size               int
 	offloadsRendezvous bool
+	fetchesOverDC      bool
+	dcTimeout          ibpath.AckTimeout
 
 	entries []tagEntry // oldest first
 	// Only entries[:matchable] can match. The rest were appended while software
@@ -137,14 +140,18 @@ func (q *qp) completeListOperation(what tagEvent, index uint16, succeeded bool, 
 // receiveTagged matches a message with the list, or else leaves it to software.
 func (r *receiver) receiveTagged(e *cqe, from *qp, msg *request) syndrome {
 	l, a := r.shared.tags, r.qp.adapter
-	var header [rendezvousHeaderSize]byte
+	var header [rendezvousHeaderSize + dcHeaderSize]byte
 	msg.data.read(header[:])
+	shortest := rendezvousHeaderSize
+	if r.qp.isTarget() {
+		shortest += dcHeaderSize
+	}
 	switch kind, size := header[0], msg.data.size; {
 	case kind == messageNoTag || kind == messageFin:
 		e.setTagEvent(tagNone, 0)
 		return r.receive(e, from, msg)
 	case kind > messageEager, size < tagHeaderSize,
-		kind == messageRendezvous && (size < rendezvousHeaderSize || size > maxRendezvousMessage):
+		kind == messageRendezvous && (size < shortest || size > maxRendezvousMessage):
 		return r.qp.reject(errInvalidRequest, "a tagged message of kind %d and %d bytes", kind, size)
 	}
 	tag := be.Uint64(header[8:])
@@ -166,7 +173,7 @@ func (r *receiver) receiveTagged(e *cqe, from *qp, msg *request) syndrome {
 	if header[0] == messageEager {
 		return r.deliverEager(e, &match, msg)
 	}
-	return r.startRendezvous(e, &match, msg, &header)
+	return r.startRendezvous(e, &match, from, msg, header[:])
 }
 
 // deliverEager stores a matched message's payload. One of several packets is
@@ -174,7 +181,7 @@ func (r *receiver) receiveTagged(e *cqe, from *qp, msg *request) syndrome {
 func (r *receiver) deliverEager(e *cqe, match *tagEntry, msg *request) syndrome {
 	what := tagConsumedWithData
 	if msg.data.size > r.qp.mtu.Bytes() {
-		r.completeTag(e, tagConsumed, match.index, cqeSend)
+		r.completeTag(e, tagConsumed, match.index, cqeNoPacket)
 		*e, what = cqe{}, tagExpected
 	}
 	msg.data.skip(tagHeaderSize)
@@ -213,21 +220,26 @@ func (r *receiver) failTagged(s syndrome, index uint16) syndrome {
 type rendezvous struct {
 	match             tagEntry
 	header            [rendezvousHeaderSize]byte
+	replyTo           datagramAddress // on DC
 	due               uint64
 	requested, landed bool
 }
 
 func (z *rendezvous) length() int { return int(be.Uint32(z.header[28:])) }
 
-func (r *receiver) startRendezvous(e *cqe, match *tagEntry, msg *request, header *[rendezvousHeaderSize]byte) syndrome {
-	q := r.qp
-	z := rendezvous{match: *match, header: *header, due: q.adapter.due()}
-	if !q.offloadsRendezvous || !r.shared.tags.offloadsRendezvous || z.length() > match.room() {
+func (r *receiver) startRendezvous(e *cqe, match *tagEntry, from *qp, msg *request, headers []byte) syndrome {
+	q, l := r.qp, r.shared.tags
+	z := rendezvous{match: *match, header: [rendezvousHeaderSize]byte(headers), due: q.adapter.due()}
+	if !q.offloadsRendezvous || !l.offloadsRendezvous || q.isTarget() && !l.fetchesOverDC || z.length() > match.room() {
 		return r.storeTagged(e, tagLeftToSoftware, match, msg)
+	}
+	if q.isTarget() {
+		z.replyTo, q.path.timeout = q.replyAddress(from, headers[rendezvousHeaderSize:]), l.dcTimeout
 	}
 	*q.rendezvous.push() = z
 	q.activate()
-	r.completeTag(e, tagConsumed, match.index, e.setMessage(msg, z.length()))
+	e.setMessage(msg, z.length())
+	r.completeTag(e, tagConsumed, match.index, cqeNoPacket)
 	return success
 }
 
@@ -238,6 +250,7 @@ func (q *qp) advanceRendezvous() bool {
 	}
 	z, r := q.rendezvous.at(0), &q.adapter.fabric.request
 	r.solicited, r.remoteAddr, r.remoteKey = false, be.Uint64(z.header[16:]), be.Uint32(z.header[24:])
+	r.datagram = z.replyTo
 	var s syndrome
 	switch {
 	case !z.requested:
@@ -252,7 +265,11 @@ func (q *qp) advanceRendezvous() bool {
 		s = q.sendFin(z, r)
 	}
 	s, again := q.settle(s)
-	if !again && s != success && q.state != mlx5ifc.QPStateErr {
+	switch {
+	case again || s == success:
+	case q.isTarget(): // which goes on for its other peers
+		q.cancelOldestRendezvous()
+	case q.state != mlx5ifc.QPStateErr:
 		q.raise(eventQPFatal)
 		q.enterError()
 	}
@@ -298,12 +315,17 @@ func (q *qp) sendFin(z *rendezvous, r *request) syndrome {
 // cancelRendezvous gives back the buffers that a failed queue pair will not
 // fill.
 func (q *qp) cancelRendezvous() (worked bool) {
-	for ; q.rendezvous.len() > 0; q.rendezvous.drop(1) {
-		if z := q.rendezvous.at(0); !z.landed {
-			to := q.receiver(q.srq)
-			to.completeTag(&cqe{}, tagCanceled, z.match.index, cqeSend)
-		}
+	for q.rendezvous.len() > 0 {
+		q.cancelOldestRendezvous()
 		worked = true
 	}
 	return worked
+}
+
+func (q *qp) cancelOldestRendezvous() {
+	if z := q.rendezvous.at(0); !z.landed {
+		to := q.receiver(q.srq)
+		to.completeTag(&cqe{}, tagCanceled, z.match.index, cqeSend)
+	}
+	q.rendezvous.drop(1)
 }

@@ -16,6 +16,8 @@ const (
 	consumed, expected, unexpected, untagged, appended, removed, synced = 1, 2, 3, 4, 5, 6, 7
 	consumedWithData, leftToSoftware, canceled                          = 0xa, 0xb, 0xc
 
+	kindNoPacket = 6
+
 	exact = ^uint64(0)
 )
 
@@ -80,6 +82,9 @@ func (m *matcher) expect(event int, index uint16) cqe {
 	m.t.Helper()
 	c := m.rx.next(m.t)
 	require.Equal(m.t, []int{event, int(index)}, []int{c.tagEvent(), int(c.tagIndex())})
+	if event == consumed {
+		require.Equal(m.t, kindNoPacket, c.kind())
+	}
 	return c
 }
 

@@ -145,6 +145,9 @@ func (q *qp) parseAddress(r *request) bool {
 	if q.isDatagram() {
 		return r.parseDatagramAddress(q.adapter.cfg.RoCE)
 	}
+	if q.isInitiator() && !r.parseDatagramAddress(q.adapter.cfg.RoCE) {
+		return false
+	}
 	if q.kind == mlx5ifc.QPTypeXRC {
 		b := r.next(segmentSize)
 		if b == nil {

@@ -75,6 +75,7 @@ func parse(args []string, help io.Writer) (o options, err error) {
 	flags.BoolVar(&o.adapter.NoMaskedAtomics, "no-masked-atomics", false, "offer the two standard atomics only")
 	flags.BoolVar(&o.adapter.NoDeviceMemory, "no-device-memory", false, "offer no device memory")
 	flags.BoolVar(&o.adapter.NoTagMatching, "no-tag-matching", false, "offer no tag matching")
+	flags.BoolVar(&o.adapter.NoDC, "no-dc", false, "offer no dynamically connected transport")
 	flags.BoolVar(&o.adapter.BigEndianAtomics, "big-endian-atomics", false, "return 64-bit atomic results big-endian")
 	flags.IntVar(&o.faults.Delay, "delay", 0, "put off placements, responses and completions by up to `STEPS`, at random")
 	if err := flags.Parse(args); err != nil {
