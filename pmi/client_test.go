@@ -89,6 +89,40 @@ func TestBadEnvironmentIsNamed(t *testing.T) {
 	require.NoError(t, errors.Join(r.Close(), w.Close()), "a descriptor that is not the launcher's stays open")
 }
 
+// The settings for prterun are those that Open MPI 5.0's gives its ranks.
+func TestRanksOfOtherLaunchersDoNotRunAlone(t *testing.T) {
+	for settings, launcher := range map[string]string{
+		"PMIX_RANK=0 PMIX_NAMESPACE=prterun-vm-4@1 PRTE_LAUNCHED=1":                        "prterun",
+		"PMIX_RANK=2 PMIX_NAMESPACE=prterun-vm-4@1 PRTE_LAUNCHED=1 SLURM_STEP_NUM_TASKS=1": "prterun",
+		"PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.7.0 SLURM_STEP_NUM_TASKS=2":                 "srun",
+		"PMIX_RANK=0":                      "PMIx",
+		"RANK=0 WORLD_SIZE=3":              "torchrun",
+		"HOROVOD_SIZE=2":                   "horovodrun",
+		"MV2_COMM_WORLD_SIZE=2":            "mpirun_rsh",
+		"JSM_NAMESPACE_SIZE=2 PMIX_RANK=0": "jsrun",
+		"FLUX_JOB_SIZE=2":                  "Flux",
+		"PALS_RANKID=0":                    "Cray",
+		"ALPS_APP_PE=1":                    "aprun",
+	} {
+		_, err := connect(t.Context(), variables(strings.Fields(settings)...))
+		require.ErrorIs(t, err, errors.ErrUnsupported, settings)
+		require.ErrorContains(t, err, launcher)
+	}
+}
+
+func TestTheOnlyRankOfAnotherLauncherRunsAlone(t *testing.T) {
+	for _, settings := range []string{
+		"RANK=0 WORLD_SIZE=1",
+		"WORLD_SIZE=4096", // with no RANK, it means something else
+		"OMPI_COMM_WORLD_SIZE=1 PMIX_RANK=0 PRTE_LAUNCHED=1",
+		"SLURM_STEP_NUM_TASKS=1 PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.7.0",
+	} {
+		c, err := connect(t.Context(), variables(strings.Fields(settings)...))
+		require.NoError(t, err, settings)
+		require.Equal(t, 1, c.Size())
+	}
+}
+
 func TestCanceledGetLeavesTheClientUsable(t *testing.T) {
 	testenv.CheckLeaks(t)
 	ctx, cancel := context.WithCancel(t.Context())

@@ -58,21 +58,6 @@ func reachLauncher(ctx context.Context, env environment) (net.Conn, error) {
 	return inherit(fd)
 }
 
-// checkAlone keeps the ranks of a launcher that offers no PMI from each running
-// as a job of one.
-func checkAlone(env environment) error {
-	for _, sign := range []struct{ variable, remedy string }{
-		{"OMPI_COMM_WORLD_SIZE", "Open MPI's launcher speaks only PMIx: use MPICH's mpiexec"},
-		{"PMI_SIZE", "something between the launcher and this process dropped PMI_FD"},
-		{"SLURM_STEP_NUM_TASKS", "run srun with --mpi=pmi2"},
-	} {
-		if n, err := env.number(sign.variable); err == nil && n > 1 {
-			return fmt.Errorf("%s is %d, but there is no PMI_FD or PMI_PORT: %s: %w", sign.variable, n, sign.remedy, errors.ErrUnsupported)
-		}
-	}
-	return nil
-}
-
 // introduce opens the conversation on conn, which it takes over.
 func introduce(ctx context.Context, conn net.Conn, env environment) (*Client, error) {
 	l := &launcher{wire: wire{conn: conn}, dialect: &pmi1, entrySize: maxEntrySize}
