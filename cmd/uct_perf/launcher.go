@@ -1,16 +1,17 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"os"
-	"strings"
 	"time"
 
 	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
 	"github.com/gouct/gouct/pmi"
+	"github.com/gouct/gouct/uct/tcp"
 )
 
 // Under mpiexec or srun, rank 0 is the server and rank 1 the client. The launcher
@@ -41,11 +42,11 @@ func (c *command) playRank(ctx context.Context, job *pmi.Client) error {
 	if err := errors.Join(job.Put(ctx, hostKey, []byte(here)), job.Barrier(ctx), job.Barrier(ctx)); err != nil {
 		return err
 	}
-	addresses, err := job.Get(ctx, serverRank, addressKey)
+	place, err := job.Get(ctx, serverRank, addressKey)
 	if err != nil {
 		return err
 	}
-	client, err := c.dialAny(strings.Fields(string(addresses)))
+	client, err := c.dialAny(place)
 	if err != nil {
 		return err
 	}
@@ -69,11 +70,11 @@ func (c *command) serveRank(ctx context.Context, job *pmi.Client, here string) e
 	if err != nil {
 		return err
 	}
-	addresses, err := reachableAt(ln.Addr().(*net.TCPAddr))
+	place, err := placeOf(ln.Addr().(*net.TCPAddr))
 	if err == nil {
 		// srun does not end this rank when the other fails to arrive.
 		err = errors.Join(ln.(*net.TCPListener).SetDeadline(time.Now().Add(c.Timeout)),
-			job.Put(ctx, addressKey, []byte(strings.Join(addresses, " "))), job.Barrier(ctx))
+			job.Put(ctx, addressKey, place), job.Barrier(ctx))
 	}
 	if err != nil {
 		return errors.Join(err, ln.Close())
@@ -82,24 +83,27 @@ func (c *command) serveRank(ctx context.Context, job *pmi.Client, here string) e
 	return bench.Server{}.Serve(ln)
 }
 
-// reachableAt returns the addresses of a listener that another host may reach.
-func reachableAt(listener *net.TCPAddr) (addresses []string, err error) {
+// everywhere starts the place of a listener on all addresses. Its advert follows.
+const everywhere = "*"
+
+// placeOf describes a listener for dialAny.
+func placeOf(listener *net.TCPAddr) ([]byte, error) {
 	if !listener.IP.IsUnspecified() {
-		return []string{listener.String()}, nil
+		return []byte(listener.String()), nil
 	}
-	all, err := net.InterfaceAddrs()
-	for _, address := range all {
-		if prefix, ok := address.(*net.IPNet); ok && prefix.IP.IsGlobalUnicast() {
-			addresses = append(addresses, hostPort(prefix.IP.String(), listener.Port))
-		}
-	}
-	return addresses, err
+	advert, err := tcp.Advertise(uint16(listener.Port))
+	return append([]byte(everywhere), advert...), err
 }
 
-func (c *command) dialAny(addresses []string) (*bench.Client, error) {
-	errs := []error{errors.New("rank 0 cannot be reached: choose its address with --listen")}
-	for _, address := range addresses {
-		client, err := c.dial(address, routeTimeout, 0)
+func (c *command) dialAny(place []byte) (*bench.Client, error) {
+	advert, ok := bytes.CutPrefix(place, []byte(everywhere))
+	if !ok {
+		return c.dial(string(place), routeTimeout, 0)
+	}
+	routes, err := tcp.Routes(advert)
+	errs := []error{errors.New("rank 0 cannot be reached: choose its address with --listen"), err}
+	for _, route := range routes {
+		client, err := c.dial(route.String(), routeTimeout, 0)
 		if err == nil {
 			return client, nil
 		}

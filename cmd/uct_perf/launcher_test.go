@@ -18,9 +18,13 @@ func launch(t *testing.T, job launchtest.Job, line string) (string, error) {
 }
 
 func TestUnderMpiexec(t *testing.T) {
-	for name, hosts := range map[string]int{"one host": 0, "two hosts": 2} {
+	for name, job := range map[string]launchtest.Job{
+		"one host":   {Ranks: 2},
+		"two hosts":  {Ranks: 2, Hosts: 2},
+		"link-local": {Ranks: 2, Hosts: 2, LinkLocal: true},
+	} {
 		t.Run(name, func(t *testing.T) {
-			out, err := launch(t, launchtest.Job{Ranks: 2, Hosts: hosts}, "-t am_bw -x tcp -s 500 -n 200 -w 0 --verify --json")
+			out, err := launch(t, job, "-t am_bw -x tcp -s 500 -n 200 -w 0 --verify --json")
 			require.NoError(t, err, out)
 			requireVerified(t, out, 1, 200, false)
 		})

@@ -37,13 +37,15 @@ type Job struct {
 	// Hosts, if set, deals the ranks of Mpiexec out over that many network
 	// namespaces on a bridge.
 	Hosts int
+	// LinkLocal gives those hosts nothing but IPv6 link-local addresses.
+	LinkLocal bool
 }
 
 // Mpiexec runs the job, and returns all that it printed.
 func (j Job) Mpiexec(tb testing.TB) (string, error) {
 	tb.Helper()
 	testenv.NeedProgram(tb, "mpiexec.hydra")
-	return j.run(tb, mpiexecScript)
+	return j.run(tb, "link_local="+strconv.FormatBool(j.LinkLocal)+"\n"+mpiexecScript)
 }
 
 // Srun is Mpiexec under Slurm, which needs root. Flags choose the kind of PMI.

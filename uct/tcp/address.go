@@ -52,7 +52,7 @@ func parseAddress(b []byte) (address, error) {
 	a := address{id: binary.LittleEndian.Uint64(b), stack: binary.LittleEndian.Uint64(b[8:])}
 	for c := range slices.Chunk(b[addressFixed:], candidateSize) {
 		ip, port := netip.AddrFrom16([16]byte(c)).Unmap(), binary.LittleEndian.Uint16(c[16:])
-		if !ip.IsGlobalUnicast() && !ip.IsLoopback() || port == 0 || class(c[18]) > classLoopback {
+		if !ip.IsGlobalUnicast() && !ip.IsLoopback() && !isLinkLocal(ip) || port == 0 || class(c[18]) > classLoopback {
 			return address{}, errBadAddress
 		}
 		a.candidates = append(a.candidates, candidate{netip.AddrPortFrom(ip, port), class(c[18])})
@@ -71,11 +71,34 @@ type site struct {
 func (s site) routes(peer address) []netip.AddrPort {
 	useful := slices.DeleteFunc(slices.Clone(peer.candidates), func(c candidate) bool { return s.rank(peer, c) < 0 })
 	slices.SortStableFunc(useful, func(a, b candidate) int { return s.rank(peer, a) - s.rank(peer, b) })
-	routes := make([]netip.AddrPort, len(useful))
-	for i, c := range useful {
-		routes[i] = c.at
+	var routes, onLinks []netip.AddrPort
+	for _, c := range useful {
+		if !isLinkLocal(c.at.Addr()) {
+			routes = append(routes, c.at)
+			continue
+		}
+		// The address does not say which of our links it is on.
+		for _, a := range s.own {
+			if at := netip.AddrPortFrom(c.at.Addr().WithZone(a.zone), c.at.Port()); a.linkLocal() && len(onLinks) < maxLinkRoutes && !slices.Contains(onLinks, at) {
+				onLinks = append(onLinks, at)
+			}
+		}
 	}
-	return routes
+	if len(routes) > 0 && (routes[0].Addr().IsLoopback() || s.routable(peer)) {
+		return routes
+	}
+	return append(onLinks, routes...)
+}
+
+// maxLinkRoutes bounds the guesses at a peer's link.
+const maxLinkRoutes = 64
+
+// routable reports whether this host has an address that the peer could answer to.
+func (s site) routable(peer address) bool {
+	return slices.ContainsFunc(s.own, func(a localAddress) bool {
+		ip := a.prefix.Addr()
+		return ip.IsGlobalUnicast() && !slices.ContainsFunc(peer.candidates, func(c candidate) bool { return c.at.Addr() == ip })
+	})
 }
 
 // rank is lower for a better candidate, and negative for a useless one.

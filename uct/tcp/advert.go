@@ -12,7 +12,7 @@ import (
 func Advertise(port uint16) ([]byte, error) {
 	own, err := ownAddresses()
 	advert := address{stack: networkStack()}
-	for _, a := range own[:min(len(own), maxCandidates)] {
+	for _, a := range fitting(own) {
 		advert.candidates = append(advert.candidates, candidate{netip.AddrPortFrom(a.prefix.Addr(), port), a.class})
 	}
 	return advert.pack(), err

@@ -211,7 +211,7 @@ func TestNextCandidateIsTriedAfterAStranger(t *testing.T) {
 }
 
 func device(name string, c class, prefix string) netDevice {
-	return netDevice{name, c, []localAddress{{netip.MustParsePrefix(prefix), c}}}
+	return netDevice{name, c, []localAddress{{prefix: netip.MustParsePrefix(prefix), class: c}}}
 }
 
 // The addresses here are made up, and only the stub dialer sees them.

@@ -6,6 +6,8 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/gouct/gouct/ucs"
@@ -25,7 +27,15 @@ const (
 type localAddress struct {
 	prefix netip.Prefix
 	class  class
+	zone   string // of a link-local address: its interface's index
 }
+
+func (a localAddress) ip() netip.Addr { return a.prefix.Addr().WithZone(a.zone) }
+
+func (a localAddress) linkLocal() bool { return a.zone != "" }
+
+// isLinkLocal is for IPv6, where such an address is all that an unconfigured link has.
+func isLinkLocal(ip netip.Addr) bool { return ip.Is6() && ip.IsLinkLocalUnicast() }
 
 // A netDevice is a network interface. It has addresses only while it is up.
 type netDevice struct {
@@ -34,17 +44,33 @@ type netDevice struct {
 	addresses []localAddress
 }
 
-var errNoAddress = fmt.Errorf("%w: the network interface is down, or has no address but link-local ones", ucs.ErrDevice)
+var errNoAddress = fmt.Errorf("%w: the network interface is down, or has no address", ucs.ErrDevice)
+
+// places returns where to listen. Nearly every interface has a link-local address, so
+// those are used only if no other reaches beyond this host.
+func (d netDevice) places() []localAddress {
+	if !slices.ContainsFunc(d.addresses, func(a localAddress) bool { return a.prefix.Addr().IsGlobalUnicast() }) {
+		return d.addresses
+	}
+	return slices.DeleteFunc(slices.Clone(d.addresses), localAddress.linkLocal)
+}
 
 func (d netDevice) describe() uct.Device {
 	if len(d.addresses) == 0 {
 		return uct.Device{Name: d.name, Description: "TCP", Unusable: errNoAddress}
 	}
 	var texts []string
-	for _, a := range d.addresses {
+	for _, a := range d.places() {
 		texts = append(texts, a.prefix.Addr().String())
 	}
 	return uct.Device{Name: d.name, Description: "TCP on " + strings.Join(texts, ", ")}
+}
+
+// fitting returns as many addresses as fit an advert. Link-local ones give way.
+func fitting(all []localAddress) []localAddress {
+	others := slices.DeleteFunc(slices.Clone(all), localAddress.linkLocal)
+	all = append(others, slices.DeleteFunc(slices.Clone(all), func(a localAddress) bool { return !a.linkLocal() })...)
+	return all[:min(len(all), maxCandidates)]
 }
 
 func scanNetwork() ([]netDevice, error) {
@@ -65,8 +91,11 @@ func scanNetwork() ([]netDevice, error) {
 			return nil, err
 		}
 		for _, a := range addresses {
-			if p, err := netip.ParsePrefix(a.String()); err == nil && (p.Addr().IsGlobalUnicast() || p.Addr().IsLoopback()) {
-				d.addresses = append(d.addresses, localAddress{p, d.class})
+			switch p, _ := netip.ParsePrefix(a.String()); { // the zero value is of no kind
+			case p.Addr().IsGlobalUnicast() || p.Addr().IsLoopback():
+				d.addresses = append(d.addresses, localAddress{prefix: p, class: d.class})
+			case isLinkLocal(p.Addr()):
+				d.addresses = append(d.addresses, localAddress{p, d.class, strconv.Itoa(in.Index)})
 			}
 		}
 	}

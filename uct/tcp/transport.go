@@ -107,10 +107,10 @@ func (t Transport) open(device netDevice, own []localAddress) (*uct.Domain, erro
 		if a = a.Unmap(); !a.IsGlobalUnicast() && !a.IsLoopback() {
 			return nil, fmt.Errorf("%w: peers cannot dial %v: name addresses of this machine, or none", ucs.ErrInvalid, a)
 		}
-		d.listenOn = append(d.listenOn, localAddress{netip.PrefixFrom(a, a.BitLen()), classPreferred})
+		d.listenOn = append(d.listenOn, localAddress{prefix: netip.PrefixFrom(a, a.BitLen()), class: classPreferred})
 	}
 	if len(d.listenOn) == 0 {
-		d.listenOn = device.addresses[:min(len(device.addresses), maxCandidates)]
+		d.listenOn = fitting(device.places())
 	}
 	return driver.NewDomain(t.Name(), described, d), nil
 }
@@ -135,7 +135,7 @@ func (d *domain) listen() (listeners []net.Listener, candidates []candidate, err
 		return nil, nil, nil
 	}
 	for _, a := range d.listenOn {
-		l, failure := unpaced.Listen(netip.AddrPortFrom(a.prefix.Addr(), d.config.Port).String())
+		l, failure := unpaced.Listen(netip.AddrPortFrom(a.ip(), d.config.Port).String())
 		if failure != nil {
 			err = errors.Join(err, failure)
 			continue
