@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/ibv"
+	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/test/guest"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -33,6 +34,7 @@ func testUDVerbs(t *testing.T) {
 		guest.AsUser(t, 8<<20, func(t *testing.T) { ucttest.Run(t, subject(udVerbs)) })
 	})
 	group(t, "rxe", testUDPassesPerfVerify, testUDOutlivesALostRoute, testUDTalksToXDP)
+	t.Run("XDPOnABond", testXDPOnABond)
 }
 
 func testUDPassesPerfVerify(t *testing.T) {
@@ -96,6 +98,32 @@ func testUDTalksToXDP(t *testing.T) {
 			}
 		})
 	}
+}
+
+// Only the guest is sure to have the bonding driver.
+func testXDPOnABond(t *testing.T) {
+	guest.Shell(t, "modprobe bonding max_bonds=0")
+	hosts := map[ucttest.Side]testenv.Host{ucttest.Initiator: testenv.NewHost(t), ucttest.Target: testenv.NewHost(t)}
+	bonded, plain := hosts[ucttest.Initiator], hosts[ucttest.Target]
+	bonded.Shell(t, `ip link add eth0 numtxqueues 1 numrxqueues 1 type bond mode active-backup
+		ip link add member master eth0 type veth peer name eth0 netns %s`, plain)
+	bonded.Configure(t, "eth0", 0, 1)
+	plain.Configure(t, "eth0", 0, 2)
+	open := func(h testenv.Host, mode xdp.Mode) (d *uct.Domain, err error) {
+		err = h.Do(func() (err error) {
+			d, err = xdp.Transport{MaxInterfaces: 1, Mode: mode}.Open("eth0")
+			return err
+		})
+		return d, err
+	}
+	t.Run("ByDefault", func(t *testing.T) {
+		p := ucttest.NewPair(t, ucttest.Subject{Open: func(side ucttest.Side) (*uct.Domain, error) { return open(hosts[side], xdp.ModeFastest) }})
+		p.Peer.StartStream(1, 50)
+		p.AwaitStream(1, 50)
+		p.Works(p.Endpoint)
+	})
+	_, err := open(bonded, xdp.ModeNative)
+	assert.ErrorContains(t, err, "bond")
 }
 
 func inPlainNamespace(cmd *exec.Cmd) {

@@ -86,7 +86,7 @@ func (r *ring[E]) close() error {
 	return os.NewSyscallError("munmap", unix.Munmap(r.mapping))
 }
 
-// registerFrames gives the kernel the memory that all of a device's sockets use.
+// registerFrames gives the kernel the memory that all of a queue's sockets use.
 func registerFrames(fd int, frames []byte, frameSize int) error {
 	reg := unix.XDPUmemReg{Addr: mem.Addr(frames), Len: uint64(len(frames)), Size: uint32(frameSize)}
 	_, _, errno := unix.Syscall6(unix.SYS_SETSOCKOPT, uintptr(fd), unix.SOL_XDP, unix.XDP_UMEM_REG,

@@ -39,7 +39,6 @@ const (
 	sourceQPNAt = 24
 
 	protocolUDP  = 17
-	rocePort     = 4791
 	opcodeUDSend = 0x64
 	defaultPkey  = 0xffff
 )
@@ -48,6 +47,21 @@ const (
 // bottom, so one that shares the interface keeps its traffic. The numbers are
 // the same in every run, so that a restarted process can refuse its old address.
 const firstQPN = 0xfe0000
+
+const (
+	rocePort = 4791
+	// ownPort takes rocePort's place between two ends of ud_xdp. A card that has RoCE turned
+	// on keeps all frames to rocePort for itself, and XDP never sees them.
+	ownPort = 14791
+)
+
+// portOf returns the UDP port at which a queue pair receives.
+func portOf(qpn uint32) uint16 {
+	if qpn-firstQPN < 2*maxInterfaces {
+		return ownPort
+	}
+	return rocePort
+}
 
 func qpnOf(slot int, role udproto.Role) uint32 { return firstQPN + 2*uint32(slot) + uint32(role) }
 
@@ -101,7 +115,6 @@ func newTemplate(from mac, source netip.Addr, sourceQPN uint32, route ibpath.Rou
 		copy(ip[24:], route.DGID[:])
 	}
 	be.PutUint16(udp, route.UDPSourcePort())
-	be.PutUint16(udp[portAt:], rocePort)
 	udp[opcodeAt] = opcodeUDSend
 	be.PutUint16(udp[pkeyAt:], defaultPkey)
 	be.PutUint32(udp[qkeyAt:], udproto.QKey)
@@ -127,6 +140,7 @@ func (t *template) encode(frame []byte, qpn uint32, packet []byte) int {
 	} else {
 		be.PutUint16(ip[4:], udpLength)
 	}
+	be.PutUint16(udp[portAt:], portOf(qpn))
 	be.PutUint16(udp[udpLengthAt:], udpLength)
 	udp[padAt] = byte(pad << 4)
 	be.PutUint32(udp[qpnAt:], qpn)

@@ -29,6 +29,11 @@ type program struct {
 }
 
 func (p *program) attach(n *netdev, s settings) (err error) {
+	// A bond hands a native program on to its members, and the kernel then drops each
+	// frame, because it did not arrive on the interface that its socket is bound to.
+	if n.kind == "bond" && s.mode == ModeNative {
+		return fmt.Errorf("AF_XDP works on a bond only in generic mode: leave Mode unset: %w", errors.ErrUnsupported)
+	}
 	p.sockets, err = ebpf.NewMap(&ebpf.MapSpec{Name: "gouct_sockets", Type: ebpf.XSKMap, KeySize: 4, ValueSize: 4, MaxEntries: uint32(n.queues * s.slots)})
 	if err != nil {
 		return bpfError("create the socket map", err)
@@ -66,7 +71,7 @@ func attachModes(n *netdev, mode Mode) []bpflink.XDPAttachFlags {
 		return []bpflink.XDPAttachFlags{bpflink.XDPDriverMode}
 	// veth's native mode only adds a queue to each frame's way, and turns off its
 	// peer's segmentation offload.
-	case mode == ModeGeneric || n.kind == "veth":
+	case mode == ModeGeneric || n.kind == "veth" || n.kind == "bond":
 		return []bpflink.XDPAttachFlags{bpflink.XDPGenericMode}
 	}
 	return []bpflink.XDPAttachFlags{bpflink.XDPDriverMode, bpflink.XDPGenericMode}
@@ -181,7 +186,12 @@ func recognize(n *netdev) asm.Instructions {
 	for at := udp - n.ip.BitLen()/8; at < udp; at += 4 {
 		same(at, asm.Word) // the destination ends the IP header
 	}
-	same(udp+portAt, asm.Half)
+	code = append(code,
+		asm.LoadMem(asm.R2, frame, int16(udp+portAt), asm.Half),
+		asm.HostTo(asm.BE, asm.R2, asm.Half),
+		asm.JEq.Imm(asm.R2, ownPort, "port"),
+		asm.JNE.Imm(asm.R2, rocePort, "pass"),
+		asm.Mov.Imm(asm.R2, 0).WithSymbol("port"))
 	same(udp+opcodeAt, asm.Byte)
 	same(udp+qpnAt+1, asm.Byte)
 	same(udp+qpnAt+2, asm.Byte)

@@ -67,7 +67,7 @@ func (s *socket) close() error {
 // completion ring, so all links share its frames. Its own socket only sends.
 type queue struct {
 	socket
-	frames    []byte // the device's
+	frames    []byte // its share of the device's
 	frameSize uint64
 	zeroCopy  bool
 	inlets    []inlet // by slot
@@ -90,24 +90,25 @@ type inlet struct {
 	taken uint32 // frames before rx.head that are not back in the fill ring
 }
 
-// open opens the device's queue of the given index, after all before it. It may
-// leave sockets to close when it fails.
+// open opens the device's queue of the given index. It may leave sockets
+// to close when it fails.
 func (q *queue) open(d *device, index int) error {
-	q.frames, q.frameSize = d.frames, uint64(d.frameSize)
+	share := len(d.frames) / len(d.queues)
+	q.frames, q.frameSize = d.frames[index*share:][:share], uint64(d.frameSize)
 	if err := q.create(); err != nil {
 		return err
 	}
-	address := unix.SockaddrXDP{Ifindex: uint32(d.Index), QueueID: uint32(index), Flags: unix.XDP_SHARED_UMEM, SharedUmemFD: uint32(d.queues[0].fd)}
-	if index == 0 {
-		if err := registerFrames(q.fd, d.frames, d.frameSize); err != nil {
-			return lockError(len(d.frames), err)
-		}
-		// Left to choose, the kernel tries zero-copy first.
-		if address.Flags = unix.XDP_USE_NEED_WAKEUP; !d.program.native {
-			address.Flags |= unix.XDP_COPY
-		}
+	// For every queue that could use a frame, the kernel keeps a record of it. So each
+	// registers only its own.
+	if err := registerFrames(q.fd, q.frames, d.frameSize); err != nil {
+		return lockError(len(d.frames), err)
 	}
-	if err := q.openRings(d.slots, index); err != nil {
+	// Left to choose, the kernel tries zero-copy first.
+	address := unix.SockaddrXDP{Ifindex: uint32(d.Index), QueueID: uint32(index), Flags: unix.XDP_USE_NEED_WAKEUP}
+	if !d.program.native {
+		address.Flags |= unix.XDP_COPY
+	}
+	if err := q.openRings(d.slots); err != nil {
 		return err
 	}
 	if err := q.bind(address); err != nil {
@@ -142,7 +143,7 @@ func lockError(need int, err error) error {
 	return fmt.Errorf("register %d KiB of frames: %w", need>>10, err)
 }
 
-func (q *queue) openRings(slots, index int) error {
+func (q *queue) openRings(slots int) error {
 	receive := receiveFrames(slots)
 	err := errors.Join(
 		// The kernel publishes what it has taken late, so leave ample room.
@@ -153,7 +154,7 @@ func (q *queue) openRings(slots, index int) error {
 		return err
 	}
 	for n := range receive + sendRing {
-		if at := uint64(index*(receive+sendRing)+n) * q.frameSize; n < receive {
+		if at := uint64(n) * q.frameSize; n < receive {
 			*q.fill.next() = at
 		} else {
 			q.free = append(q.free, at)

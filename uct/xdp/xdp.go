@@ -45,7 +45,7 @@ type Mode uint8
 
 // The modes.
 const (
-	// ModeFastest is ModeNative where that works, except on veth.
+	// ModeFastest is ModeNative where that works, except on veth and on a bond.
 	ModeFastest Mode = iota
 	// ModeNative is in the driver, which may restart its queues to attach it.
 	ModeNative

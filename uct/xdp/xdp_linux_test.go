@@ -52,7 +52,7 @@ func TestLossyRouterAndKernelTraffic(t *testing.T) {
 	testenv.NeedProgram(t, "nft")
 	a, router, b := routed(t)
 	router.Shell(t, `nft 'add table inet lossy; add chain inet lossy wire { type filter hook forward priority 0; }
-		add rule inet lossy wire udp dport 4791 numgen random mod 100 < 20 counter drop'`)
+		add rule inet lossy wire udp dport 14791 numgen random mod 100 < 20 counter drop'`)
 	p := ucttest.NewPair(t, between(a, b, Transport{}, Transport{}))
 	p.Peer.StartStream(1, 3000)
 	kernel := make(chan error, 1)
@@ -181,6 +181,32 @@ func TestEveryReceiveQueueIsServed(t *testing.T) {
 	}
 	_, err := p.Domain.OpenInterface(p.Worker, uct.InterfaceConfig{})
 	assert.ErrorContains(t, err, "MaxInterfaces")
+}
+
+// A card with RoCE turned on takes that port's frames before XDP sees them.
+func TestPeersMeetWhereRoCEsPortIsTaken(t *testing.T) {
+	t.Parallel()
+	testenv.NeedProgram(t, "nft")
+	a, router, b := routed(t)
+	router.Shell(t, `nft 'add table inet card; add chain inet card wire { type filter hook forward priority 0; }
+		add rule inet card wire udp dport 4791 drop'`)
+	exchange(t, between(a, b, quick, quick), 10)
+}
+
+// For each queue, the kernel keeps a record of every frame that the queue could use. If
+// all of these queues could use all frames, that would come to over 200 MiB.
+func TestKernelMemoryIsLinearInTheQueues(t *testing.T) {
+	a, _ := cable(t, "numtxqueues 48 numrxqueues 48")
+	used := func() (kibibytes int) {
+		_, err := fmt.Sscanf(a.Shell(t, "grep VmallocUsed /proc/meminfo"), "VmallocUsed: %d", &kibibytes)
+		require.NoError(t, err)
+		return kibibytes
+	}
+	before := used()
+	keepOpen(t, a, Transport{Mode: ModeNative, MaxInterfaces: 1})
+	grown := used() - before
+	t.Logf("%d KiB", grown)
+	assert.Less(t, grown, 50<<10)
 }
 
 func TestInterfacesOfOneDeviceReachEachOther(t *testing.T) {
