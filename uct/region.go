@@ -55,20 +55,20 @@ func TotalLen(iov []IOV) (n int) {
 }
 
 // Register registers buf, which may be any Go slice or mapped memory, until the
-// region is closed.
+// region is closed. Regions may overlap.
 func (d *Domain) Register(buf []byte, access Access) (*Region, error) {
 	if err := checkRegion(len(buf), access); err != nil {
 		return nil, err
 	}
-	if err := d.lock(); err != nil {
-		return nil, err
+	if err := mem.CheckAccess(buf, access&(RemoteWrite|RemoteAtomic) != 0); err != nil {
+		return nil, fmt.Errorf("%w: register %d bytes: %w", ucs.ErrInvalid, len(buf), err)
 	}
-	defer d.mu.Unlock()
 	return d.register(buf, access, nil)
 }
 
 // Allocate returns a region of size zeroed, page-aligned bytes, in the kind of
-// memory that the transport moves fastest. The memory is outside the Go heap:
+// memory that the transport moves fastest. If the machine or the cgroup cannot
+// spare them, the error matches syscall.ENOMEM. The memory is outside the Go heap:
 // touching it after Close crashes the program.
 func (d *Domain) Allocate(size int, access Access) (*Region, error) {
 	if err := checkRegion(size, access); err != nil {
@@ -77,8 +77,8 @@ func (d *Domain) Allocate(size int, access Access) (*Region, error) {
 	if err := d.lock(); err != nil {
 		return nil, err
 	}
-	defer d.mu.Unlock()
-	allocate := mapPages
+	d.mu.Unlock() // a large allocation must hold nobody up
+	allocate := allocatePrivate
 	if a, ok := d.driver.(seam.Allocator[Access]); ok {
 		allocate = a.Allocate
 	}
@@ -93,13 +93,12 @@ func (d *Domain) Allocate(size int, access Access) (*Region, error) {
 	return r, nil
 }
 
-type pages []byte
-
-func (p pages) Close() error { return mem.Unmap(p) }
-
-func mapPages(size int, _ Access) ([]byte, io.Closer, error) {
-	b, err := mem.Map(size)
-	return b, pages(b), err
+func allocatePrivate(size int, _ Access) ([]byte, io.Closer, error) {
+	block, err := mem.Allocate(size)
+	if err != nil {
+		return nil, nil, err
+	}
+	return block.Bytes(), block, nil
 }
 
 func checkRegion(size int, access Access) error {
@@ -115,6 +114,10 @@ func checkRegion(size int, access Access) error {
 }
 
 func (d *Domain) register(buf []byte, access Access, allocation io.Closer) (*Region, error) {
+	if err := d.lock(); err != nil {
+		return nil, err
+	}
+	defer d.mu.Unlock()
 	r := &Region{domain: d, bytes: buf[:len(buf):len(buf)], access: access}
 	r.state.Domain, r.state.ReadOnly, r.state.Allocation = d.id, access&ReadOnly != 0, allocation
 	r.pinner.Pin(&buf[0])
@@ -158,14 +161,27 @@ var errRegionClosed = fmt.Errorf("region: %w", ucs.ErrClosed)
 // twice does nothing.
 func (r *Region) Close() error {
 	r.domain.mu.Lock()
-	defer r.domain.mu.Unlock()
 	if r.state.Domain == 0 {
+		r.domain.mu.Unlock()
 		return nil
 	}
-	return r.release()
+	err := r.deregister()
+	r.domain.mu.Unlock() // freeing a large allocation must hold nobody up
+	if err != nil {
+		return err
+	}
+	return r.free()
 }
 
+// release is Close for a caller that holds the domain's lock.
 func (r *Region) release() error {
+	if err := r.deregister(); err != nil {
+		return err
+	}
+	return r.free()
+}
+
+func (r *Region) deregister() error {
 	if !r.state.Users.CompareAndSwap(0, regionClosed) {
 		return fmt.Errorf("region is %w: wait for its operations to complete", ucs.ErrBusy)
 	}
@@ -179,6 +195,10 @@ func (r *Region) release() error {
 	r.state.Domain = 0
 	r.pinner.Unpin()
 	delete(r.domain.regions, r)
+	return nil
+}
+
+func (r *Region) free() error {
 	if r.state.Allocation != nil {
 		return r.state.Allocation.Close()
 	}
