@@ -58,3 +58,11 @@ type onDevice struct {
 func (t onDevice) Open(device string) (*uct.Domain, error) {
 	return t.Transport.Open(cmp.Or(device, t.device))
 }
+
+// Devices lists that device alone.
+func (t onDevice) Devices() ([]uct.Device, error) {
+	if t.device == "" {
+		return t.Transport.Devices()
+	}
+	return []uct.Device{{Name: t.device}}, nil
+}

@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"slices"
@@ -16,6 +17,9 @@ type EndpointConfig struct {
 	// OnActive, if set, leaves the endpoint's active messages for TakeActive, and
 	// is called when that may have one. It must not call into the worker.
 	OnActive func()
+	// OnStream, if set, is called when bytes of the stream arrive that no Read waits
+	// for. It must not call into the worker.
+	OnStream func()
 }
 
 // An Endpoint is a connection to one peer.
@@ -129,6 +133,10 @@ func (ep *Endpoint) check(r *Request) error {
 	}
 	return ep.err
 }
+
+// Lose fails the endpoint with err once Progress has taken in the messages that have
+// arrived. It is for a caller that has learnt in some other way that the peer is gone.
+func (ep *Endpoint) Lose(err error) { ep.lose(cmp.Or(err, errCanceled)) }
 
 // lose takes the news that a link has failed. The endpoint follows once the
 // peer's last messages are in.

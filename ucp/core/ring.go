@@ -64,13 +64,18 @@ func (r *ringWriter) send(l *lane, id uct.AmID, data []byte, words []uint64) err
 	if id <= idStream && size <= min(slotSize, l.ep.transport.Put.MaxShort) && r.written < r.limit && !r.stopping {
 		return r.put(l, id, r.slot[:pack(r.slot[:], words, data)])
 	}
+	return r.bypass(l, id, func() error { return l.sendAm(id, data, words) })
+}
+
+// bypass has send post an active message, in its place among the ring's.
+func (r *ringWriter) bypass(l *lane, id uct.AmID, send func() error) error {
 	if r.unfenced {
 		if err := l.link.Fence(); err != nil {
 			return err
 		}
 		r.unfenced = false
 	}
-	err := l.sendAm(id, data, words)
+	err := send()
 	if err == nil && id != idData {
 		r.before++
 	}

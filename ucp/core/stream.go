@@ -160,6 +160,9 @@ func (s *streamChannel) arrive(data []byte) (enough bool) {
 	}
 	if len(data) > 0 && s.hold(len(data)) {
 		s.buffer(data)
+		if notify := ep.config.OnStream; notify != nil {
+			notify()
+		}
 	}
 	return enough
 }

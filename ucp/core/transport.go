@@ -38,6 +38,17 @@ func (w *Worker) transport(name string) (*transport, error) {
 	return nil, fmt.Errorf("%w: transport %q is not configured", ucs.ErrUnreachable, name)
 }
 
+// Interface returns the worker's interface on the named transport, which it opens if
+// no endpoint has needed it yet. Its handlers are the worker's.
+func (w *Worker) Interface(transport string) (*uct.Interface, error) {
+	t, err := w.transport(transport)
+	if err != nil {
+		return nil, err
+	}
+	err = w.openInterface(t)
+	return t.iface, err
+}
+
 func (w *Worker) openInterface(t *transport) error {
 	if t.iface != nil {
 		return nil

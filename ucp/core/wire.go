@@ -49,6 +49,18 @@ func (l *lane) send(id uct.AmID, data []byte, words ...uint64) error {
 	return l.sendAm(id, data, words)
 }
 
+// sendPacked posts a message of size bytes, token included, that pack writes.
+func (l *lane) sendPacked(id uct.AmID, size int, pack uct.Packer) error {
+	send := func() error {
+		_, err := l.link.AmBcopy(id, size, pack)
+		return err
+	}
+	if l.ring != nil {
+		return l.ring.bypass(l, id, send)
+	}
+	return send()
+}
+
 func (l *lane) sendAm(id uct.AmID, data []byte, words []uint64) error {
 	ep := l.ep
 	size := (1+len(words))*wordSize + len(data)

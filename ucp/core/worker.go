@@ -17,8 +17,9 @@ type Worker struct {
 	uct     *uct.Worker
 	tokens  tokenTable
 	scratch [maxShort]byte
-	inside  bool // a callback may be on the stack
-	chores  bool // the lists below may hold work, or there are rings or an offload to see to
+	joined  [slotSize]byte // see sendJoined
+	inside  bool           // a callback may be on the stack
+	chores  bool           // the lists below may hold work, or there are rings or an offload to see to
 	closed  bool
 
 	ended   ucs.Queue[*Request]  // their Done is owed a call

@@ -1,0 +1,104 @@
+package fabric
+
+import (
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/gouct/gouct/ucp/core"
+	"github.com/gouct/gouct/uct"
+)
+
+// A device is an open port, and the workers on it.
+type device struct {
+	transport *transport
+	name      string // that it was opened by
+	domain    *uct.Domain
+	stale     atomic.Bool // it has changed since, so new links open it again
+
+	users  int // under the node's lock, as is linger
+	linger *time.Timer
+
+	mu      sync.Mutex // taken before a worker's
+	workers []*worker
+}
+
+func openDevice(t *transport, name string) (*device, error) {
+	config := &t.node.config
+	first, err := core.NewWorker(core.Config{
+		Transports:   []uct.Transport{core.OnDevice(t.Transport, name)},
+		Interface:    uct.InterfaceConfig{Keepalive: config.Keepalive},
+		NoEagerRings: config.NoEagerRings,
+	})
+	if err != nil {
+		return nil, err
+	}
+	d := &device{transport: t, name: name}
+	w, err := d.addWorker(first)
+	if err != nil {
+		return nil, err
+	}
+	d.domain = w.iface.Domain()
+	return d, nil
+}
+
+// addWorker takes c over, and opens its queues.
+func (d *device) addWorker(c *core.Worker) (*worker, error) {
+	iface, err := c.Interface(d.transport.Name())
+	if err != nil {
+		return nil, errors.Join(err, c.Close())
+	}
+	w := newWorker(d, c, iface)
+	d.workers = append(d.workers, w)
+	workersInProcess.Add(1)
+	return w, nil
+}
+
+// seat counts a new link on a worker: one of its own if it can have one, and otherwise
+// the least crowded.
+func (d *device) seat() *worker {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	w := slices.MinFunc(d.workers, func(a, b *worker) int { return int(a.links.Load() - b.links.Load()) })
+	if w.links.Load() > 0 && len(d.workers) < d.transport.node.config.Workers && affordsAnotherWorker() {
+		if fresh, err := d.fork(w); err == nil { // or it shares, as when descriptors are short
+			w = fresh
+		}
+	}
+	w.links.Add(1)
+	return w
+}
+
+func (d *device) fork(w *worker) (*worker, error) {
+	w.mu.Lock()
+	c, err := w.core.Fork()
+	w.mu.Unlock()
+	if err != nil {
+		return nil, err
+	}
+	return d.addWorker(c)
+}
+
+// close closes a device that has no users.
+func (d *device) close() (err error) {
+	for _, w := range d.workers {
+		err = errors.Join(err, w.close())
+		workersInProcess.Add(-1)
+	}
+	return err
+}
+
+const (
+	// workerMemory is about what the queues and buffers of one worker lock.
+	workerMemory = 3 << 20
+	// workersShare leaves three quarters of the locked memory to links and their data.
+	workersShare = 4
+)
+
+var workersInProcess atomic.Int64
+
+func affordsAnotherWorker() bool {
+	return uint64(workersInProcess.Load()+1)*workerMemory <= lockableMemory()/workersShare
+}

@@ -1,0 +1,5 @@
+//go:build !linux
+
+package fabric
+
+func lockableMemory() uint64 { return 0 }
