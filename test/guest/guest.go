@@ -92,7 +92,7 @@ func (m Machine) script(t *testing.T, module string, timeout time.Duration) stri
 	pkg, err := filepath.Rel(module, wd)
 	require.NoError(t, err)
 	// The inner timeout comes first, so that a hang prints its goroutines.
-	args := append(rerunArgs(t), "-test.timeout="+(timeout*4/5).String())
+	args := append(testenv.RerunArgs(t), "-test.timeout="+(timeout*4/5).String())
 	for i, arg := range args {
 		args[i] = quote(arg)
 	}

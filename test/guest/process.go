@@ -3,16 +3,15 @@ package guest
 import (
 	"bufio"
 	"bytes"
-	"flag"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
-	"regexp"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/internal/testenv"
 )
 
 // These name the test that a process was started to run.
@@ -20,19 +19,6 @@ const (
 	userVar = "GOUCT_GUEST_USER"
 	peerVar = "GOUCT_GUEST_PEER"
 )
-
-// rerunArgs makes a test binary run t alone. What this binary's -run asks of
-// t's subtests still holds.
-func rerunArgs(t *testing.T) []string {
-	levels := strings.Split(t.Name(), "/")
-	for i, name := range levels {
-		levels[i] = "^" + regexp.QuoteMeta(name) + "$"
-	}
-	if asked := strings.Split(flag.Lookup("test.run").Value.String(), "/"); len(asked) > len(levels) {
-		levels = append(levels, asked[len(levels):]...)
-	}
-	return []string{"-test.run=" + strings.Join(levels, "/"), fmt.Sprintf("-test.v=%t", testing.Verbose())}
-}
 
 // AsUser runs body in a new process, as an ordinary user who may lock memlock
 // bytes. Like [Machine.Run], it must be all that its test does.
@@ -44,7 +30,7 @@ func AsUser(t *testing.T, memlock int, body func(t *testing.T)) {
 		return
 	}
 	args := []string{fmt.Sprintf("--memlock=%d", memlock), "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", os.Args[0]}
-	cmd := exec.CommandContext(t.Context(), "prlimit", append(args, rerunArgs(t)...)...)
+	cmd := exec.CommandContext(t.Context(), "prlimit", append(args, testenv.RerunArgs(t)...)...)
 	cmd.Env = append(os.Environ(), userVar+"="+t.Name(), "HOME=/tmp")
 	cmd.Stdout, cmd.Stderr = t.Output(), t.Output()
 	if err := cmd.Run(); err != nil {
@@ -122,7 +108,7 @@ func Spawn(t *testing.T, peer func(t *testing.T, link *Link)) (*Process, *Link) 
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = fromPeer.Close() })
 	defer func() { _ = peerOut.Close() }()
-	cmd := exec.CommandContext(t.Context(), os.Args[0], rerunArgs(t)...)
+	cmd := exec.CommandContext(t.Context(), os.Args[0], testenv.RerunArgs(t)...)
 	cmd.Env = append(os.Environ(), peerVar+"="+t.Name())
 	cmd.ExtraFiles = []*os.File{peerOut}
 	toPeer, err := cmd.StdinPipe()
