@@ -60,6 +60,8 @@ var rows = []row{
 
 	{name: "echo/100B/1", workload: echo, size: 100, callers: 1, shm: 25, tcp: 1.5},
 	{name: "echo/100B/32", workload: echo, size: 100, callers: 32, shm: 5, tcp: 1},
+	{name: "echo/8B/1", workload: echo, size: 8, callers: 1},
+	{name: "echo/8B/1/after-bursts", workload: echoAfterBursts, size: 8, callers: 1},
 	{name: "echo/40KB/1", workload: echo, size: 40 * kb, callers: 1, shm: 2, tcp: 0.95},
 	{name: "echo/40KB/16", workload: echo, size: 40 * kb, callers: 16, shm: 2, tcp: 0.95},
 	{name: "echo/1MB/1", workload: echo, size: mb, callers: 1, shm: 2, tcp: 0.95},

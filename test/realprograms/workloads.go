@@ -51,6 +51,26 @@ var (
 		return func(request []byte) ([]byte, error) { return reply, exchange(c, request, reply) }
 	})}
 
+	// echoAfterBursts is as quick as echo unless a transport that has seen a burst
+	// holds later messages back, hoping for more.
+	echoAfterBursts = &workload{serve: eachConn(serveEcho), connect: connEach(func(s setting, c net.Conn) caller {
+		const burst, every = 100, 10_000
+		replies, count := make([]byte, burst*s.size), 0
+		return func(request []byte) ([]byte, error) {
+			writes := 1
+			if count%every == 0 {
+				writes = burst
+			}
+			count++
+			for range writes - 1 {
+				if _, err := c.Write(request); err != nil {
+					return nil, err
+				}
+			}
+			return replies[:s.size], exchange(c, request, replies[:writes*s.size])
+		}
+	})}
+
 	dialEchoClose = &workload{serve: eachConn(serveEcho), connect: func(s setting) (newCaller, error) {
 		return func() (caller, error) {
 			reply := make([]byte, s.size)
