@@ -15,10 +15,12 @@ type channel struct {
 	credit int // what the peer will hold for us
 	sends  requestList
 
-	inbox    *Inbox
-	held     int // the cost of what waits to be received
-	refund   int // credit that the peer has not been given back yet
-	refundAt int
+	inbox     *Inbox
+	held      int // the cost of what waits to be received
+	refund    int // credit that the peer has not been given back yet
+	refundAt  int
+	crowdedAt int // a peer that has more held may be out of credit
+	overflow  overflowState
 
 	// An eager message that lacks fragments goes to one of these.
 	missing  int
@@ -46,16 +48,25 @@ func (ep *Endpoint) channels() [numChannels]*channel {
 // hold counts what must wait for the user, and fails a peer that ignores its
 // window.
 func (ch *channel) hold(cost int) bool {
-	if ch.held += cost; ch.held > ch.ep.w.config.Window {
+	ch.held += cost
+	return ch.held <= ch.crowdedAt || ch.crowd()
+}
+
+func (ch *channel) crowd() bool {
+	if ch.held > ch.ep.w.config.Window {
 		ch.ep.end(errOverdrawn)
 		return false
+	}
+	if !ch.overflow.listed || ch.inbox.matcher.Waiting() {
+		ch.relieve()
 	}
 	return true
 }
 
 // consume gives credit back, a quarter of the window at a time.
 func (ch *channel) consume(cost int) {
-	if ch.refund += cost; ch.refund >= ch.refundAt {
+	ch.refund += cost
+	if ch.refund >= ch.refundAt {
 		ch.repay()
 	}
 }
@@ -85,7 +96,7 @@ func (ch *channel) starve() error {
 }
 
 func (ch *channel) stop(err error) {
-	ch.credit = 0
+	ch.credit, ch.overflow.allowed = 0, 0
 	ch.sends.abort(err)
 	if r := ch.receiver; r != nil {
 		r.abort(err)

@@ -20,7 +20,7 @@ type offer struct {
 }
 
 const (
-	wireVersion = 1
+	wireVersion = 2
 	// minPacket leaves room for the longest control message.
 	minPacket = 512
 	// maxPacket keeps a fragment in the cache between its two copies.

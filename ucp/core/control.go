@@ -18,6 +18,7 @@ const (
 	ctlHello      controlKind = iota
 	ctlGoodbye                // whether it answers one
 	ctlCredit                 // channel, bytes
+	ctlOverflow               // how many more messages may be announced without credit
 	ctlCloseWrite             // the stream ends here
 	ctlLend                   // loan; the packed key, or nothing to end the loan
 	ctlPush                   // the sender's ticket, the receiver's, bytes wanted
@@ -89,6 +90,8 @@ func (ep *Endpoint) obey(c control) {
 		ep.endTrial(nil)
 	case ctlCredit:
 		ep.gainCredit(c.a, c.b)
+	case ctlOverflow:
+		ep.tags.gainOverflow(c.a)
 	case ctlCloseWrite:
 		ep.stream.arriveEnd()
 	case ctlLend:

@@ -37,7 +37,7 @@ type Counters struct {
 func (ep *Endpoint) Counters() Counters {
 	c := ep.counters
 	for _, ch := range ep.channels() {
-		c.Held += ch.held
+		c.Held += ch.held + ch.overflow.held*messageCost
 	}
 	c.Lanes = int(flag(ep.main.ready) + flag(ep.bulk.ready))
 	return c

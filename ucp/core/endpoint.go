@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"io"
-	"slices"
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -95,13 +94,14 @@ func (w *Worker) NewEndpoint(config EndpointConfig) *Endpoint {
 	ep.main.ep, ep.bulk.ep = ep, ep
 	ep.tags = channel{ep: ep, number: channelTags, inbox: &w.Inbox}
 	if config.OwnInbox {
-		ep.tags.inbox = &Inbox{w: w}
+		ep.tags.inbox = &Inbox{w: w, careful: true}
 	}
 	ep.active.channel = channel{ep: ep, number: channelActive, inbox: &ep.active.arrived}
 	ep.stream.channel = channel{ep: ep, number: channelStream}
 	for _, ch := range ep.channels() {
-		ch.refundAt = w.config.Window / 4
+		ch.refundAt, ch.crowdedAt = w.config.Window/4, w.config.Window
 	}
+	ep.tags.crowdedAt = w.config.Window/2 - messageCost
 	w.endpoints[ep] = struct{}{}
 	if w.closed {
 		ep.close()
@@ -212,6 +212,9 @@ func (ep *Endpoint) stop(err error) {
 	if ep.config.OwnInbox {
 		ep.tags.inbox.end(err)
 	}
+	if ep.tags.overflow.listed {
+		ep.tags.inbox.pruneCrowded()
+	}
 	ep.stream.stop(err)
 	ep.watches.abort(err)
 	for _, m := range ep.revocable {
@@ -255,19 +258,4 @@ func (ep *Endpoint) abortTickets(err error) {
 			r.abort(err)
 		}
 	}
-}
-
-// anyRequest reports whether test holds for a request that waits in the endpoint.
-// It may be given nil.
-func (ep *Endpoint) anyRequest(test func(*Request) bool) bool {
-	lists := []*requestList{&ep.tags.sends, &ep.active.sends, &ep.stream.sends, &ep.stream.reads, &ep.main.transfers, &ep.bulk.transfers}
-	for _, list := range lists {
-		for r := list.head; r != nil; r = r.next {
-			if test(r) {
-				return true
-			}
-		}
-	}
-	return test(ep.tags.receiver) || slices.ContainsFunc(ep.tickets.requests, test) ||
-		ep.config.OwnInbox && ep.tags.inbox.anyReceive(test)
 }

@@ -5,12 +5,17 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/uct"
 )
 
 // A family is a worker and its forks.
 type family struct {
-	workers []*Worker
+	workers []*Worker // by number, with nil for those that have closed
+
+	memories              map[*Memory]struct{}
+	allocated, registered mem.Index[*Memory]
+	countsReceives        bool
 
 	mu      sync.Mutex
 	domains []*uct.Domain // by transport
@@ -26,27 +31,23 @@ func (w *Worker) Fork() (*Worker, error) {
 	if w.closed {
 		return nil, errWorkerClosed
 	}
-	fork, err := NewWorker(w.config)
-	if err != nil {
-		return nil, err
-	}
-	fork.family = w.kin()
-	fork.family.workers = append(fork.family.workers, fork)
-	for _, m := range w.memories {
-		fork.memories = append(fork.memories, m.newView(fork))
-	}
-	return fork, nil
+	return w.family.newWorker(w.config)
 }
 
-func (w *Worker) kin() *family {
-	if w.family == nil {
-		w.family = &family{workers: []*Worker{w}, domains: make([]*uct.Domain, len(w.transports))}
+func (f *family) join(w *Worker) {
+	w.family, w.number = f, slices.Index(f.workers, nil)
+	if w.number >= 0 {
+		f.workers[w.number] = w
+		return
 	}
-	return w.family
+	w.number, f.workers = len(f.workers), append(f.workers, w)
+	for m := range f.memories {
+		m.addUses()
+	}
 }
 
 func (w *Worker) openDomain(t *transport) (err error) {
-	f := w.kin()
+	f := w.family
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.domains[t.index] == nil {
@@ -58,11 +59,12 @@ func (w *Worker) openDomain(t *transport) (err error) {
 
 // closeResources leaves the memory and the devices to the last of a family.
 func (w *Worker) closeResources() (err error) {
-	f := w.kin()
-	if f.workers = slices.DeleteFunc(f.workers, func(other *Worker) bool { return other == w }); len(f.workers) > 0 {
+	f := w.family
+	f.workers[w.number] = nil
+	if slices.ContainsFunc(f.workers, func(other *Worker) bool { return other != nil }) {
 		return nil
 	}
-	for _, m := range slices.Clone(w.memories) {
+	for m := range f.memories {
 		err = errors.Join(err, m.Close())
 	}
 	for _, domain := range f.domains {

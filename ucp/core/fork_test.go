@@ -28,7 +28,7 @@ func TestAForkKeepsMemoryAndKeysAfterItsParentHasClosed(t *testing.T) {
 		p.workers = []*core.Worker{p.wa, fork}
 		a, b := p.wa.NewEndpoint(core.EndpointConfig{}), fork.NewEndpoint(core.EndpointConfig{})
 		p.connect(a, b)
-		again, err := b.Share(m.In(fork))
+		again, err := b.Share(m)
 		require.NoError(t, err)
 		require.Equal(t, key, again)
 		remote, err := a.Open(key)

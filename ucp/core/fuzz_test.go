@@ -34,7 +34,7 @@ func victim(t *testing.T) *Endpoint {
 
 // likely are the words that get past the first checks: small ones, the first
 // tickets, and the edges.
-var likely = [...]uint64{0, 0, 0, 1, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 100, 3000,
+var likely = [...]uint64{0, 0, 0, 1, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 100, 3000,
 	1<<32 | 1, 2<<32 | 2, 3<<32 | 3, 3<<32 | 1, 4<<32 | 3, maxEager, 1 << 63, 1<<64 - 1}
 
 const scriptStep = 8

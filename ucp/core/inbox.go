@@ -12,8 +12,10 @@ import (
 type Inbox struct {
 	w       *Worker
 	matcher tagmatch.Matcher[*Request, *message]
-	offload *offload // of the worker's own, if a device matches for it
-	err     error    // why no more messages will come
+	offload *offload   // of the worker's own, if a device matches for it
+	err     error      // why no more messages will come
+	crowded []*channel // whose peers need overflow once a receive waits
+	careful bool       // there may be more to do for a receive than to post it
 }
 
 // Recv receives a matching message into buf. Of one that is too long it keeps
@@ -36,7 +38,7 @@ func (in *Inbox) recv(tag, mask uint64, buf []byte, limit int, r *Request) error
 		return errRequestBusy
 	}
 	r.buf, r.limit, r.err, r.length, r.inbox, r.entry.Value = buf, limit, nil, 0, in, r
-	if in.matcher.Keeping() || in.offload != nil || in.err != nil {
+	if in.matcher.Keeping() || in.careful {
 		return in.seek(tag, mask, r)
 	}
 	r.state = posted
@@ -54,12 +56,26 @@ func (in *Inbox) seek(tag, mask uint64, r *Request) error {
 	if in.err != nil {
 		return in.err
 	}
-	if r.state = posted; in.offload != nil {
+	counts := in.w.family.countsReceives
+	if counts {
+		in.w.holdAllocation(r)
+	}
+	r.state = posted
+	if in.offload != nil {
 		in.offload.Post(&r.entry, tag, mask)
 	} else {
 		in.matcher.Post(&r.entry, tag, mask)
 	}
+	in.relieveCrowded()
+	in.careful = counts || in.offload != nil || len(in.crowded) > 0
 	return nil
+}
+
+// Abandon discards the next message that matches, whether it has arrived or not. It is
+// for a reply that nobody waits for any more, which would otherwise keep its place in
+// the sender's window. Until that comes, it takes as much memory as a posted receive.
+func (in *Inbox) Abandon(tag, mask uint64) {
+	_ = in.Recv(tag, mask, nil, new(Request)) // fails only if no message can come
 }
 
 // An Envelope describes a message that has not been received yet.
@@ -137,7 +153,7 @@ func (in *Inbox) unpost(r *Request, err error) {
 // end fails the receives that no message can match any more.
 func (in *Inbox) end(err error) {
 	if in.err == nil {
-		in.err = err
+		in.err, in.careful = err, true
 	}
 	for _, e := range in.matcher.Receives() {
 		in.unpost(e.Value, err)
@@ -151,13 +167,4 @@ func (in *Inbox) closeInbox(err error) {
 	for in.matcher.Keeping() {
 		in.matcher.Probe(0, 0).Value.drop()
 	}
-}
-
-func (in *Inbox) anyReceive(test func(*Request) bool) bool {
-	for _, e := range in.matcher.Receives() {
-		if test(e.Value) {
-			return true
-		}
-	}
-	return false
 }

@@ -106,8 +106,14 @@ func (l *lane) step(source int) error {
 		return errIdle
 	}
 	ch := ep.channels()[source]
+	if l != &ep.main || ep.phase != open {
+		return errIdle
+	}
+	if r := ch.overflow.owed.head; r != nil && ch.credit >= len(r.buf)+messageCost {
+		return ch.postOwed(r)
+	}
 	switch r := ch.sends.head; {
-	case r == nil || l != &ep.main || ep.phase != open:
+	case r == nil:
 		return errIdle
 	case source == channelStream:
 		return ep.stream.post(r)

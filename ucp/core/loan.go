@@ -6,74 +6,117 @@ import (
 	"github.com/gouct/gouct/uct"
 )
 
-// A loan is a Memory whose key the peer holds, so that no message repeats it.
+// A loan is a key that the peer holds, so that it can get long messages by itself.
+//
+// A peer may read only what it is sent. So a message is registered on its own, and its
+// key dies when the send ends. Only a process of the same user on shared memory, which
+// could read everything anyway, is lent a whole Memory, and keeps that for later messages.
 type loan struct {
-	memory *Memory
-	users  int
+	region *uct.Region // nil if the place is free
+	whole  *memoryUse  // the Memory that region is, unless it is one message
+	sends  int
 }
 
 const (
-	maxLoans = 16
-	// minLent is the shortest message that is cheaper to get than to copy, where
-	// a get does not need the sender's CPU.
+	maxLoans = 64
+	// minLent is the shortest message that is cheaper to get than to copy.
 	minLent = 16 << 10
-	// minServed is the same where it does.
-	minServed = 128 << 10
 )
 
 // lend finds a key for a send if that pays. It returns true if the key has yet
 // to leave.
-func (ep *Endpoint) lend(r *Request) (queued bool) {
-	t, n := ep.transport, len(r.buf)
-	if n <= ep.eager && (n < minLent || n < minServed && t.NeedsTargetProgress && !t.mapsPeers()) {
+func (ep *Endpoint) lend(r *Request, mustAnnounce bool) (queued bool) {
+	t := ep.transport
+	trusted := t.mapsPeers() && !t.Capabilities().AnyUser
+	// A registration costs more than the copies of a message that could go at once.
+	if len(r.buf) < minLent || !mustAnnounce && !trusted || t.Get.MaxBcopy == 0 {
 		return false
 	}
+	ep.w.holdMemory(r)
+	m := r.memory
+	if m == nil {
+		return false
+	}
+	var l loan
 	// A key that allows more than reading is given away only by Share.
-	m := ep.w.memoryOf(r.buf)
-	if m == nil || m.access&uct.RemoteAll != uct.RemoteRead || t.Get.MaxBcopy == 0 {
-		return false
-	}
-	i := slices.IndexFunc(ep.loans, func(l loan) bool { return l.memory == m })
-	if queued = i < 0; queued {
-		if i = ep.newLoan(m); i < 0 {
+	if trusted && m.access&uct.RemoteAll == uct.RemoteRead {
+		if i, ok := m.borrowers[ep]; ok {
+			ep.loans[i].sends++
+			r.loan = i + 1
 			return false
 		}
+		l.whole = m
+	} else if trusted {
+		return false // fragments are faster than a copy by the kernel
 	}
-	ep.loans[i].users++
-	m.users++
-	r.loan, r.memory = i+1, m
-	return queued
+	r.loan = ep.newLoan(l, r.buf) + 1
+	return r.loan != 0
 }
 
-// newLoan sends a Memory's key and returns its index, or -1.
-func (ep *Endpoint) newLoan(m *Memory) int {
-	region := m.usableRegion(ep.transport)
-	if region == nil {
+// newLoan sends a key for a message, and returns its index, or -1.
+func (ep *Endpoint) newLoan(l loan, message []byte) int {
+	i := ep.freeLoan()
+	switch {
+	case i < 0:
+		return -1
+	case l.whole != nil:
+		l.region = l.whole.usableRegion(ep.transport)
+	default:
+		l.region, _ = ep.transport.domain.Register(message, uct.RemoteRead|uct.ReadOnly) // failing that, it is pushed
+	}
+	if l.region == nil {
 		return -1
 	}
-	key, err := region.PackKey()
+	l.sends = 1
+	ep.loans[i] = l
+	key, err := l.region.PackKey()
 	if err != nil || len(key) > ep.room(idControl) {
+		ep.returnLoan(i)
+		ep.loans[i] = loan{}
 		return -1
 	}
-	i := slices.IndexFunc(ep.loans, func(l loan) bool { return l.memory == nil })
-	if i < 0 && len(ep.loans) < maxLoans {
-		i, ep.loans = len(ep.loans), append(ep.loans, loan{})
+	if l.whole != nil {
+		l.whole.borrowers[ep] = i
 	}
-	if i < 0 {
-		if i = slices.IndexFunc(ep.loans, func(l loan) bool { return l.users == 0 }); i < 0 {
-			return -1
-		}
-		delete(ep.loans[i].memory.borrowers, ep)
-	}
-	ep.loans[i].memory, m.borrowers[ep] = m, i
 	ep.tell(control{kind: ctlLend, a: uint64(i), blob: key})
 	return i
 }
 
-// recall ends a loan that no send uses.
+// freeLoan returns the index of a place for a loan, or -1.
+func (ep *Endpoint) freeLoan() int {
+	i := slices.IndexFunc(ep.loans, func(l loan) bool { return l.region == nil })
+	if i >= 0 {
+		return i
+	}
+	if len(ep.loans) < maxLoans {
+		ep.loans = append(ep.loans, loan{})
+		return len(ep.loans) - 1
+	}
+	i = slices.IndexFunc(ep.loans, func(l loan) bool { return l.sends == 0 })
+	if i >= 0 {
+		ep.recall(i)
+	}
+	return i
+}
+
+// returnLoan follows the end of a send.
+func (ep *Endpoint) returnLoan(i int) {
+	l := &ep.loans[i]
+	l.sends--
+	if l.whole != nil || l.region == nil {
+		return
+	}
+	if err := l.region.Close(); err != nil {
+		ep.lose(err) // for the peer still has the key
+	}
+	l.region = nil
+}
+
+// recall ends the loan of a whole Memory.
 func (ep *Endpoint) recall(i int) {
-	delete(ep.loans[i].memory.borrowers, ep)
-	ep.loans[i].memory = nil
+	l := &ep.loans[i]
+	delete(l.whole.borrowers, ep)
+	l.region, l.whole = nil, nil
 	ep.tell(control{kind: ctlLend, a: uint64(i)})
 }
 
@@ -95,7 +138,7 @@ func (ep *Endpoint) borrow(i uint64, packed []byte) {
 
 func (ep *Endpoint) endLoans() {
 	for i, l := range ep.loans {
-		if l.memory != nil {
+		if l.whole != nil {
 			ep.recall(i)
 		}
 	}

@@ -2,7 +2,6 @@ package core
 
 import (
 	"fmt"
-	"slices"
 	"sync"
 
 	"github.com/gouct/gouct/internal/mem"
@@ -14,21 +13,15 @@ import (
 // can be given access to. Operations know its slices by their address. It is
 // registered with a transport when that first needs it.
 type Memory struct {
-	*pages
-	w      *Worker
+	family *family
+	entry  *mem.Entry[*Memory] // nil once closed
 	bytes  []byte
 	access uct.Access
-	known  []registration // what w has seen of pages.regions
+	uses   []*memoryUse // by Worker.number
 
-	users     int
-	borrowers map[*Endpoint]int // the index of each one's loan
-}
-
-// pages are what the views of a Memory, one for each worker of a family, share.
-type pages struct {
-	views  []*Memory
-	free   func() error // of what Allocate made
-	closed bool
+	free  func() error         // set if it came from Allocate
+	inner map[*Memory]struct{} // what is registered inside such a one
+	outer *Memory
 
 	mu      sync.Mutex
 	regions []registration // by transport
@@ -42,11 +35,9 @@ type registration struct {
 
 var errMemoryClosed = fmt.Errorf("memory: %w", ucs.ErrClosed)
 
-// Allocate returns size zeroed bytes of the fastest kind of memory. It is outside
-// the Go heap: touching it after Close crashes the program.
-//
-// If access is uct.RemoteRead alone, a peer that is sent a long message from the
-// memory gets the key to read all of it.
+// Allocate returns size zeroed bytes of the fastest kind of memory. If the machine or
+// the cgroup cannot spare them, the error matches syscall.ENOMEM. The memory is
+// outside the Go heap: touching it after Close crashes the program.
 func (w *Worker) Allocate(size int, access uct.Access) (*Memory, error) {
 	if err := w.checkMemory(size, access); err != nil {
 		return nil, err
@@ -57,30 +48,34 @@ func (w *Worker) Allocate(size int, access uct.Access) (*Memory, error) {
 			if err != nil {
 				return nil, err
 			}
-			m := w.addMemory(region.Bytes(), access)
-			m.regions[t.index], m.free = registration{region: region, owns: true}, region.Close
+			m := w.family.add(region.Bytes(), access, region.Close)
+			m.regions[t.index] = registration{region: region, owns: true}
 			return m, nil
 		}
 	}
-	pages, err := mem.Map(size)
+	block, err := mem.Allocate(size)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("allocate %d bytes: %w", size, err)
 	}
-	m := w.addMemory(pages, access)
-	m.free = func() error { return mem.Unmap(pages) }
-	return m, nil
+	return w.family.add(block.Bytes(), access, block.Close), nil
 }
 
-// Register is Allocate for memory that the caller has, such as a Go slice. It
-// must not overlap another Memory of the worker.
+// Register is Allocate for memory that the caller has, such as a Go slice. It may
+// overlap other Memories, and each has its own access and keys. One that lies inside
+// an allocated Memory is closed with that.
 func (w *Worker) Register(buf []byte, access uct.Access) (*Memory, error) {
 	if err := w.checkMemory(len(buf), access); err != nil {
 		return nil, err
 	}
-	if m := w.memoryBelow(mem.Addr(buf) + uint64(len(buf)) - 1); m != nil && mem.Addr(m.bytes)+uint64(len(m.bytes)) > mem.Addr(buf) {
-		return nil, fmt.Errorf("%w: the %d bytes overlap memory that is registered already", ucs.ErrInvalid, len(buf))
+	if err := mem.CheckAccess(buf, access&(uct.RemoteWrite|uct.RemoteAtomic) != 0); err != nil {
+		return nil, fmt.Errorf("%w: register %d bytes: %w", ucs.ErrInvalid, len(buf), err)
 	}
-	return w.addMemory(buf, access), nil
+	m := w.family.add(buf, access, nil)
+	m.outer = w.family.allocated.Find(buf)
+	if m.outer != nil {
+		m.outer.inner[m] = struct{}{}
+	}
+	return m, nil
 }
 
 func (w *Worker) checkMemory(size int, access uct.Access) error {
@@ -95,115 +90,86 @@ func (w *Worker) checkMemory(size int, access uct.Access) error {
 	return nil
 }
 
-func (w *Worker) addMemory(b []byte, access uct.Access) *Memory {
-	pattern := Memory{pages: &pages{regions: make([]registration, len(w.transports))}, bytes: b[:len(b):len(b)], access: access}
-	for _, worker := range w.kin().workers {
-		worker.memories = slices.Insert(worker.memories, worker.memoriesUpTo(mem.Addr(b)), pattern.newView(worker))
+func (f *family) add(b []byte, access uct.Access, free func() error) *Memory {
+	m := &Memory{family: f, bytes: b[:len(b):len(b)], access: access, free: free, regions: make([]registration, len(f.domains))}
+	if free != nil {
+		m.inner = map[*Memory]struct{}{}
 	}
-	return pattern.In(w)
-}
-
-func (m *Memory) newView(w *Worker) *Memory {
-	view := &Memory{
-		pages: m.pages, w: w, bytes: m.bytes, access: m.access,
-		known: make([]registration, len(m.regions)), borrowers: map[*Endpoint]int{},
-	}
-	m.views = append(m.views, view)
-	return view
-}
-
-// In returns the memory as Share takes it on w, which is a fork of m's worker or its
-// parent. For any other worker it returns m.
-func (m *Memory) In(w *Worker) *Memory {
-	for _, view := range m.views {
-		if view.w == w {
-			return view
-		}
-	}
+	m.entry, f.memories[m] = m.index().Add(b, m), struct{}{}
+	m.addUses()
 	return m
 }
 
-// memoriesUpTo counts the memories that start at or below an address.
-func (w *Worker) memoriesUpTo(address uint64) int {
-	low, high := 0, len(w.memories)
-	for low < high {
-		if middle := int(uint(low+high) / 2); mem.Addr(w.memories[middle].bytes) <= address {
-			low = middle + 1
-		} else {
-			high = middle
-		}
+func (m *Memory) index() *mem.Index[*Memory] {
+	if m.free != nil {
+		return &m.family.allocated
 	}
-	return low
+	return &m.family.registered
 }
 
-func (w *Worker) memoryBelow(address uint64) *Memory {
-	if i := w.memoriesUpTo(address); i > 0 {
-		return w.memories[i-1]
-	}
-	return nil
-}
-
-// memoryOf returns the Memory that holds all of buf, or nil.
-func (w *Worker) memoryOf(buf []byte) *Memory {
-	if m := w.recent; m.holds(buf) {
-		return m
-	}
-	if m := w.memoryBelow(mem.Addr(buf)); m.holds(buf) {
-		w.recent = m
-		return m
-	}
-	return nil
-}
-
-func (m *Memory) holds(buf []byte) bool {
-	return m != nil && len(buf) <= len(m.bytes) && m.offsetOf(buf) <= uint64(len(m.bytes)-len(buf))
-}
-
-func (m *Memory) offsetOf(buf []byte) uint64 { return mem.Addr(buf) - mem.Addr(m.bytes) }
+// In returns m, which a worker and its forks can all use.
+func (m *Memory) In(*Worker) *Memory { return m }
 
 // Bytes returns the memory.
 func (m *Memory) Bytes() []byte { return m.bytes }
 
-func (m *Memory) region(t *transport) (_ *uct.Region, err error) {
-	known := &m.known[t.index]
-	if known.region == nil {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		r := &m.regions[t.index]
-		if r.region == nil {
-			r.region, err = t.domain.Register(m.bytes, m.access)
-		}
-		known.region, known.failed = r.region, err != nil
-	}
-	return known.region, err
+func (m *Memory) holds(buf []byte) bool {
+	return len(buf) <= len(m.bytes) && m.offsetOf(buf) <= uint64(len(m.bytes)-len(buf))
 }
 
-// usableRegion is region for transfers, which can copy instead. It does not try
-// again what has failed, as registering does at the limit on locked memory.
-func (m *Memory) usableRegion(t *transport) *uct.Region {
-	if m.known[t.index].failed {
-		return nil
+func (m *Memory) offsetOf(buf []byte) uint64 { return mem.Addr(buf) - mem.Addr(m.bytes) }
+
+func (m *Memory) region(t *transport) (_ *uct.Region, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	r := &m.regions[t.index]
+	if r.region == nil {
+		r.region, err = t.domain.Register(m.bytes, m.access)
 	}
-	region, _ := m.region(t)
-	return region
+	return r.region, err
 }
 
 // Close revokes the memory's keys, and frees it if it came from Allocate. It
 // returns ucs.ErrBusy while an operation needs it. Closing twice does
 // nothing.
 func (m *Memory) Close() error {
-	if m.closed {
+	if m.entry == nil {
 		return nil
 	}
-	if slices.ContainsFunc(m.views, (*Memory).busy) {
-		return fmt.Errorf("memory is %w: wait for the operations on it to end", ucs.ErrBusy)
+	if m.free != nil {
+		m.family.countReceives()
 	}
-	for _, view := range m.views {
-		for ep, i := range view.borrowers {
-			ep.recall(i)
+	for _, use := range m.uses {
+		if use.requests > 0 {
+			return fmt.Errorf("memory is %w: wait for the operations on it to end", ucs.ErrBusy)
 		}
-		clear(view.known)
 	}
+	for inner := range m.inner { // which no request holds: see Worker.holdMemory
+		if err := inner.Close(); err != nil {
+			return err
+		}
+	}
+	for _, use := range m.uses {
+		use.forget()
+	}
+	if err := m.release(); err != nil {
+		return err
+	}
+	m.index().Remove(m.entry)
+	delete(m.family.memories, m)
+	if m.outer != nil {
+		delete(m.outer.inner, m)
+	}
+	for _, w := range m.family.workers {
+		if w != nil {
+			w.recent = nil
+		}
+	}
+	m.entry = nil
+	return nil
+}
+
+func (m *Memory) release() error {
 	for i, r := range m.regions {
 		if r.region != nil && !r.owns {
 			if err := r.region.Close(); err != nil {
@@ -213,28 +179,7 @@ func (m *Memory) Close() error {
 		}
 	}
 	if m.free != nil {
-		if err := m.free(); err != nil {
-			return err
-		}
+		return m.free()
 	}
-	for _, view := range m.views {
-		i := view.w.memoriesUpTo(mem.Addr(m.bytes))
-		view.w.memories, view.w.recent = slices.Delete(view.w.memories, i-1, i), nil
-	}
-	m.closed = true
 	return nil
-}
-
-func (m *Memory) busy() bool { return m.users > 0 || m.free != nil && m.awaited() }
-
-// awaited reports whether a request will copy to or from the memory. Searching
-// here spares every short message the look-up that users would need.
-func (m *Memory) awaited() bool {
-	inside := func(r *Request) bool { return r != nil && len(r.buf) > 0 && m.offsetOf(r.buf) < uint64(len(m.bytes)) }
-	for ep := range m.w.endpoints {
-		if ep.anyRequest(inside) {
-			return true
-		}
-	}
-	return m.w.anyReceive(inside)
 }

@@ -38,7 +38,7 @@ func (m *message) deliver(r *Request) {
 		m.discard()
 		return
 	}
-	ch.held -= m.eager() + messageCost
+	m.unhold()
 	ch.match(r, &m.header, m.data)
 	ch.ep.w.messages.put(m)
 }
@@ -53,13 +53,22 @@ func (m *message) drop() {
 
 // discard frees a claimed message, and its credit.
 func (m *message) discard() {
-	ch, cost := m.ch, m.eager()+messageCost
+	ch, credit := m.ch, m.credit()
 	if ch.partial == m {
 		ch.partial = nil
 	}
+	m.unhold()
 	ch.ep.w.messages.put(m)
-	ch.held -= cost
-	ch.consume(cost)
+	ch.consume(credit)
+}
+
+// unhold stops counting the message against its sender.
+func (m *message) unhold() {
+	if m.overflow {
+		m.ch.releaseOverflow()
+	} else {
+		m.ch.held -= m.eager() + messageCost
+	}
 }
 
 // A messagePool keeps spare messages by the power of two that their data can

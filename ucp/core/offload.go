@@ -14,7 +14,7 @@ import (
 // are in the device too, and peers send tagged messages through the device:
 //
 //	an eager message   its data, with the sender's ticket as the immediate
-//	a rendezvous       the words length, ticket, loan and offset; and the data's
+//	a rendezvous       the words of its announcement; and the data's
 //	                   place, for the device to read it, if its key is lent
 //
 // The device must see every message that could match what it holds. So while any
@@ -42,15 +42,13 @@ type offloadState struct {
 	bypasses       bool // the peer's reach the worker's Inbox without ours
 }
 
-const rendezvousWords = 4
-
 func (w *Worker) startOffload(t *transport, iface *uct.Interface) error {
 	o := &offload{w: w, transport: t, senders: map[*uct.Endpoint]*Endpoint{}}
 	o.Offload = tagmatch.NewOffload(&w.matcher, o)
 	if err := iface.SetTagHandlers(uct.TagHandlers{Eager: o.unexpectedEager, Rendezvous: o.unexpectedRendezvous}); err != nil {
 		return err
 	}
-	w.offload, w.chores = o, true
+	w.offload, w.chores, w.careful = o, true, true
 	for ep := range w.endpoints {
 		if ep.reroute(); ep.offload.bypasses {
 			o.Suspend()
@@ -129,16 +127,16 @@ func (o *offload) Append(entry *tagmatch.Entry[*Request]) bool {
 	if r.limit > 0 || o.Held() >= t.Tag.MaxReceives {
 		return false
 	}
-	d, m := o.newReceive(), o.w.memoryOf(r.buf)
+	o.w.holdMemory(r)
+	d, m := o.newReceive(), r.memory
 	d.Tag, d.Mask, d.Buf = entry.Tag(), entry.Mask(), r.buf[:min(len(r.buf), t.Tag.MaxBcopy)]
 	if m != nil && len(r.buf) >= minLent {
-		if d.Region = m.usableRegion(t); d.Region != nil {
+		d.Region = m.usableRegion(t)
+		if d.Region != nil {
 			d.Buf = r.buf[:min(len(r.buf), t.Tag.MaxRendezvous)]
 		}
 	}
-	if d.request, r.device, r.memory = r, d, m; m != nil {
-		m.users++
-	}
+	d.request, r.device = r, d
 	if t.iface.PostTagReceive(&d.TagReceive) != nil {
 		o.release(d)
 		return false
@@ -173,11 +171,8 @@ func (o *offload) newReceive() *deviceReceive {
 }
 
 func (o *offload) release(d *deviceReceive) {
-	r := d.request
-	if r.memory != nil {
-		r.memory.users--
-	}
-	r.device, r.memory, d.request, d.Buf, d.Region = nil, nil, nil, nil, nil
+	d.request.device = nil
+	d.request, d.Buf, d.Region = nil, nil, nil
 	o.spare = append(o.spare, d)
 }
 
@@ -212,12 +207,12 @@ func (ep *Endpoint) stored(r *Request, result *uct.TagResult) {
 	ep.counters.Received.add(h.length)
 	ep.accept(r, &h)
 	r.received()
-	ep.tags.consume(h.eager() + messageCost)
+	ep.tags.consume(h.credit())
 }
 
 func (ep *Endpoint) parseRendezvous(tag uint64, b []byte) (h header, ok bool) {
-	if len(b) == rendezvousWords*wordSize {
-		h = header{tag: tag, length: int(word(b, 0)), ticket: word(b, 1), announced: true, loan: word(b, 2), offset: word(b, 3)}
+	if len(b) == announcementWords*wordSize {
+		h = parseAnnouncement(tag, b)
 		return h, ep.tags.admits(&h, nil)
 	}
 	ep.violate("a malformed rendezvous")
@@ -233,7 +228,7 @@ func (o *offload) unexpectedEager(e uct.TagEnvelope, m uct.Message) {
 func (o *offload) unexpectedRendezvous(e uct.TagEnvelope, r *uct.Rendezvous) {
 	if ep := o.senders[e.From]; ep != nil && ep.phase <= open {
 		if h, ok := ep.parseRendezvous(e.Tag, r.Header); ok {
-			ep.tags.arrive(&h, nil)
+			ep.tags.place(ep.tags.inbox.expected(h.tag), &h, nil)
 		}
 	}
 }
@@ -250,15 +245,17 @@ func (ep *Endpoint) sendEagerByDevice(tag, ticket uint64, data []byte) error {
 	return err
 }
 
-func (ep *Endpoint) announceByDevice(r *Request, offset uint64) (err error) {
-	var words [rendezvousWords * wordSize]byte
-	h := words[:pack(words[:], []uint64{uint64(len(r.buf)), r.ticket, uint64(r.loan), offset}, nil)]
-	if r.loan == 0 || len(r.buf) < minLent || len(r.buf) > ep.transport.Tag.MaxRendezvous {
+func (ep *Endpoint) announceByDevice(r *Request, announced *header) (err error) {
+	var packed [announcementWords * wordSize]byte
+	words := announced.announcement()
+	h := packed[:pack(packed[:], words[:], nil)]
+	// What the device fetches, the peer's software sees no header of.
+	if r.loan == 0 || announced.overflow || len(r.buf) > ep.transport.Tag.MaxRendezvous {
 		return ep.main.link.TagRendezvousRequest(r.tag, h)
 	}
 	r.comp.Reset()
 	r.resumeLater()
-	r.rendezvous, err = ep.main.link.TagRendezvous(r.tag, h, r.buf, r.memory.usableRegion(ep.transport), &r.comp)
+	r.rendezvous, err = ep.main.link.TagRendezvous(r.tag, h, r.buf, ep.loans[r.loan-1].region, &r.comp)
 	return err
 }
 

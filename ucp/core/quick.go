@@ -43,8 +43,9 @@ func (ch *channel) send(tag uint64, buf []byte, r *Request) error {
 	if ch.ep.main.link.AmShort2(ch.wholeID(), uct.Words{First: ch.ep.peerToken, Second: tag}, buf) != nil {
 		return ch.enqueue(kindSend, r.tag, r.buf, r)
 	}
-	if ch.charge(r.length, r.length); r.Done != nil {
-		ch.ep.w.callLater(r)
+	ch.charge(r.length, r.length)
+	if r.Done != nil {
+		ch.ep.w.windUp(r)
 	}
 	return nil
 }
@@ -92,7 +93,7 @@ func (w *Worker) handler(id uct.AmID) uct.Handler {
 				m.Enough()
 			}
 			r, refund := e.Value, ch.refund+len(data)+messageCost
-			if len(data) > len(r.buf) || r.Done != nil || refund >= ch.refundAt {
+			if len(data) > len(r.buf) || r.Done != nil || r.memory != nil || refund >= ch.refundAt {
 				ch.fill(r, tag, data)
 				return
 			}

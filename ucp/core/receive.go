@@ -14,6 +14,7 @@ type header struct {
 	ticket       uint64 // the sender's, if it waits for the match
 	announced    bool   // the data stays with the sender
 	loan, offset uint64 // and can be read there, if loan is not zero
+	overflow     bool   // it came without credit: see overflow.go
 }
 
 // eager returns how much data comes unasked.
@@ -22,6 +23,14 @@ func (h *header) eager() int {
 		return 0
 	}
 	return h.length
+}
+
+// credit returns how much of the window the message takes.
+func (h *header) credit() int {
+	if h.overflow {
+		return 0
+	}
+	return h.eager() + messageCost
 }
 
 // arriveWhole is arrive for a message that is all there and wants no answer.
@@ -66,7 +75,7 @@ func (ch *channel) admits(h *header, data []byte) bool {
 		ch.ep.violate("a malformed message")
 		return false
 	}
-	return true
+	return !h.overflow || ch.admitsOverflow()
 }
 
 // place gives a message to its receive or, if that is nil, keeps it.
@@ -77,11 +86,14 @@ func (ch *channel) place(r *Request, h *header, data []byte) {
 	}
 	ch.ep.counters.Received.add(h.length)
 	ch.match(r, h, data)
+	if h.overflow {
+		ch.releaseOverflow()
+	}
 }
 
 // keepWhole keeps a message that is all there and wants no answer.
 func (ch *channel) keepWhole(tag uint64, data []byte) {
-	if m := ch.newUnexpected(tag, len(data), len(data)); m != nil {
+	if m := ch.newUnexpected(tag, len(data), len(data), len(data)+messageCost); m != nil {
 		m.data = m.data[:len(data)]
 		copyData(m.data, data)
 	}
@@ -89,9 +101,9 @@ func (ch *channel) keepWhole(tag uint64, data []byte) {
 
 // newUnexpected queues a message with room for its eager data, or fails the
 // endpoint and returns nil.
-func (ch *channel) newUnexpected(tag uint64, length, eager int) *message {
+func (ch *channel) newUnexpected(tag uint64, length, eager, credit int) *message {
 	ep := ch.ep
-	if !ch.hold(eager + messageCost) {
+	if !ch.hold(credit) {
 		return nil
 	}
 	ep.counters.Received.add(length)
@@ -104,7 +116,7 @@ func (ch *channel) newUnexpected(tag uint64, length, eager int) *message {
 
 // keep is keepWhole for any message.
 func (ch *channel) keep(h *header, data []byte) {
-	ep, m := ch.ep, ch.newUnexpected(h.tag, h.length, h.eager())
+	ep, m := ch.ep, ch.newUnexpected(h.tag, h.length, h.eager(), h.credit())
 	if m == nil {
 		return
 	}
@@ -123,7 +135,7 @@ func (ch *channel) keep(h *header, data []byte) {
 // match starts a receive on a message, of which data has arrived so far.
 func (ch *channel) match(r *Request, h *header, data []byte) {
 	ch.receive(r, h, data)
-	ch.consume(h.eager() + messageCost)
+	ch.consume(h.credit())
 }
 
 // receive is match without giving the message's credit back.

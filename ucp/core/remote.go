@@ -32,9 +32,9 @@ func (ep *Endpoint) Share(m *Memory) ([]byte, error) {
 		return nil, err
 	}
 	switch {
-	case m == nil || m.w != ep.w:
+	case m == nil || m.family != ep.w.family:
 		return nil, fmt.Errorf("%w: only memory of the endpoint's own worker can be shared", ucs.ErrInvalid)
-	case m.closed:
+	case m.entry == nil:
 		return nil, errMemoryClosed
 	}
 	region, err := m.region(ep.transport)

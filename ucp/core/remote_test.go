@@ -104,8 +104,6 @@ func TestBadAccessIsRefusedAndHarmsNothing(t *testing.T) {
 			_, err := p.a.Open(key[:n])
 			require.ErrorIs(t, err, ucs.ErrInvalid)
 		}
-		_, err = p.wb.Register(m.Bytes()[100:200], 0)
-		require.ErrorIs(t, err, ucs.ErrInvalid)
 		remote.Close()
 		require.ErrorIs(t, remote.Get(make([]byte, 8), 0, &r), ucs.ErrClosed)
 		p.roundTrip()
@@ -118,11 +116,11 @@ func TestMemoryStaysWhileAnOperationNeedsIt(t *testing.T) {
 		p := newPair(t, bed, core.Config{})
 		var memories []*core.Memory
 		var sends []*core.Request
-		for i := range 20 { // more than a peer holds keys for
+		for i := range 70 { // more than a peer holds keys for
 			m := p.allocate(p.wa, 270_000, uct.RemoteRead)
 			memories, sends = append(memories, m), append(sends, p.send(uint64(i), testbed.Fill(m.Bytes(), uint64(i))))
 		}
-		p.arrived(19)
+		p.arrived(69)
 		for i, m := range memories {
 			require.ErrorIs(t, m.Close(), ucs.ErrBusy)
 			got := p.recv(uint64(i), exact, make([]byte, 270_000))

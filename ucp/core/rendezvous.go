@@ -6,30 +6,37 @@ import "github.com/gouct/gouct/internal/mem"
 // in a Memory whose key can be lent, the receiver gets it. Otherwise the receiver
 // asks the sender to push it in fragments.
 
-func (ch *channel) announce(r *Request) error {
+// announce sends r's header alone: on credit, or else as overflow.
+func (ch *channel) announce(r *Request, overflow bool) error {
 	ep := ch.ep
-	if ch.credit < messageCost {
+	if overflow && ch.overflow.allowed == 0 {
 		return ch.starve()
 	}
 	if r.ticket == 0 {
 		ep.tickets.issue(r)
 	}
-	var offset uint64
-	if r.loan != 0 {
-		offset = r.memory.offsetOf(r.buf)
+	h := header{length: len(r.buf), ticket: r.ticket, announced: true, overflow: overflow, loan: uint64(r.loan)}
+	if r.loan != 0 && ep.loans[r.loan-1].whole != nil {
+		h.offset = r.memory.offsetOf(r.buf)
 	}
 	var err error
 	if ch.byDevice() {
-		err = ep.announceByDevice(r, offset)
+		err = ep.announceByDevice(r, &h)
 	} else {
-		err = ep.main.send(idAnnounce, nil, ch.number, r.tag, uint64(len(r.buf)), r.ticket, uint64(r.loan), offset)
+		words := h.announcement()
+		err = ep.main.send(idAnnounce, nil, ch.number, r.tag, words[0], words[1], words[2], words[3])
 	}
 	if err != nil {
 		return err
 	}
-	ch.charge(len(r.buf), 0)
+	ch.credit -= h.credit()
+	ch.overflow.allowed -= int(flag(overflow))
+	ep.counters.Sent.add(h.length)
 	r.unlist()
 	r.state = offered
+	if overflow && r.kind == kindSend && len(r.buf) <= ep.wholeData {
+		ch.overflow.owed.push(r)
+	}
 	return nil
 }
 
@@ -79,6 +86,7 @@ func (ep *Endpoint) push(ticket, peerTicket, wanted uint64) {
 		return
 	}
 	r.leaveDevice()
+	r.unlist()
 	r.kind, r.state, r.peerTicket, r.moved, r.length = kindPush, begun, peerTicket, 0, int(wanted)
 	ep.laneFor(r.length).enqueue(r)
 }

@@ -23,6 +23,7 @@ type Request struct {
 	tag    uint64
 	length int // the result
 	ep     *Endpoint
+	memory *memoryUse // that buf lies in, and that cannot be closed meanwhile
 
 	// A posted receive.
 	inbox  *Inbox
@@ -40,7 +41,6 @@ type Request struct {
 
 	// Remote access.
 	lane    *lane
-	memory  *Memory // holds buf
 	key     *uct.RemoteKey
 	offset  uint64
 	round   int // bytes posted since comp was last idle
@@ -165,28 +165,38 @@ func (r *Request) unusable() bool { return r == nil || r.state != idle }
 func (r *Request) start(ep *Endpoint, k kind, buf []byte) {
 	r.ep, r.kind, r.buf, r.state = ep, k, buf, queued
 	r.err, r.length, r.moved = nil, 0, 0
+	ep.w.holdAllocation(r)
 }
 
-// complete ends a request that holds nothing.
+// complete ends a request that holds nothing, except perhaps its memory.
 func (w *Worker) complete(r *Request) {
-	if r.state = idle; r.Done != nil {
-		w.callLater(r)
+	r.state = idle
+	if r.Done != nil || r.memory != nil {
+		w.windUp(r)
 	}
 }
 
 // completeWhole ends a request that moved buf inside the call that posted it.
 func (w *Worker) completeWhole(r *Request, buf []byte) {
-	if r.buf, r.length, r.err = buf, len(buf), nil; r.Done != nil {
-		w.callLater(r)
+	r.buf, r.length, r.err = buf, len(buf), nil
+	if r.Done != nil {
+		w.windUp(r)
 	}
 }
 
-// callLater stays out of line so that complete need not.
+// windUp lets go of r's memory and queues its Done. It stays out of line so that
+// complete need not.
 //
 //go:noinline
-func (w *Worker) callLater(r *Request) {
-	r.state, w.chores = ending, true
-	w.ended.Push(r)
+func (w *Worker) windUp(r *Request) {
+	if r.memory != nil {
+		r.memory.requests--
+		r.memory = nil
+	}
+	if r.Done != nil {
+		r.state, w.chores = ending, true
+		w.ended.Push(r)
+	}
 }
 
 // succeed ends a request that has moved all of its buffer.
@@ -213,12 +223,9 @@ func (r *Request) finish() {
 		r.ep.tickets.release(r)
 	}
 	if r.loan != 0 {
-		r.ep.loans[r.loan-1].users--
+		r.ep.returnLoan(r.loan - 1)
 	}
-	if r.memory != nil {
-		r.memory.users--
-	}
-	r.loan, r.memory, r.key, r.lane = 0, nil, nil, nil
+	r.loan, r.key, r.lane = 0, nil, nil
 	r.ep.w.complete(r)
 }
 

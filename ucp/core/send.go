@@ -2,8 +2,8 @@ package core
 
 import "github.com/gouct/gouct/ucs"
 
-// Send sends buf under a tag. r ends when buf may be reused, which for more than
-// 8 KiB, or a quarter of the peer's window, may be only after it is received.
+// Send sends buf under a tag. r ends when buf may be reused, which may be only
+// after it is received if it is longer than TrySend takes.
 func (ep *Endpoint) Send(tag uint64, buf []byte, r *Request) error {
 	return ep.tags.send(tag, buf, r)
 }
@@ -84,14 +84,15 @@ func (ch *channel) post(r *Request) error {
 		r.abort(err)
 		return nil
 	}
-	if r.loan == 0 && ep.lend(r) {
+	long := n > ep.eager || ch.byDevice() && n > ep.transport.Tag.MaxBcopy
+	if r.loan == 0 && ep.lend(r, long) {
 		return nil // the key goes first
 	}
 	switch {
-	case r.loan != 0 || n > ep.eager || ch.byDevice() && n > ep.transport.Tag.MaxBcopy:
-		return ch.announce(r)
+	case r.loan != 0 || long:
+		return ch.announce(r, ch.credit < messageCost)
 	case ch.credit < n+messageCost:
-		return ch.starve()
+		return ch.announce(r, true)
 	case r.kind == kindSend && n <= ep.room(idTagged):
 		err := ch.sendWhole(r.tag, r.buf)
 		if err == nil {

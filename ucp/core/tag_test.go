@@ -2,6 +2,7 @@ package core_test
 
 import (
 	"encoding/binary"
+	"errors"
 	"io"
 	"slices"
 	"testing"
@@ -171,6 +172,42 @@ func TestAFloodIsHeldBackAndStarvesNothing(t *testing.T) {
 	}, matchers...)
 }
 
+func TestMessagesThatNobodyReceivesDoNotStarveOtherTags(t *testing.T) {
+	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
+		for size, count := range map[int]int{0: 6000, 4 << 10: 1000, 200 << 10: 20} {
+			for _, postedFirst := range []bool{true, false} {
+				p, late := newPair(t, bed, core.Config{}), testbed.Bytes(size, 1)
+				var got *core.Request
+				if postedFirst {
+					got = p.recv(2, exact, make([]byte, 6))
+				}
+				var sends []*core.Request
+				for i := range uint64(count) {
+					sends = append(sends, p.send(i<<8|1, late))
+				}
+				sent := p.send(2, []byte("wanted"))
+				if !postedFirst {
+					p.until(func() bool { return p.b.Counters().Held > 1<<19 || !sent.Pending() })
+					got = p.recv(2, exact, make([]byte, 6))
+				}
+				p.succeed(got, sent)
+				require.Equal(t, "wanted", string(got.Bytes()))
+				require.LessOrEqual(t, p.b.Counters().Held, 1<<20+count*256)
+
+				buf := make([]byte, size)
+				for i := range uint64(count) {
+					got := p.recv(0, 0, buf)
+					p.succeed(got, sends[i])
+					require.Equal(t, i<<8|1, got.Tag())
+					testbed.SameBytes(t, late, got.Bytes())
+				}
+				require.Zero(t, p.b.Counters().Held)
+				require.NoError(t, errors.Join(p.wa.Close(), p.wb.Close()))
+			}
+		}
+	}, matchers...)
+}
+
 func TestOwnInboxesKeepPeersApart(t *testing.T) {
 	p := newPair(t, testbed.Named(t, "tcp"), core.Config{})
 	from, to := p.wa.NewEndpoint(core.EndpointConfig{}), p.wb.NewEndpoint(core.EndpointConfig{OwnInbox: true})
@@ -228,4 +265,41 @@ func TestSteadyTrafficAllocatesNothing(t *testing.T) {
 			require.Zero(t, testing.AllocsPerRun(20, round))
 		}
 	}, "shm", "tcp") // the count is the process's, and the model allocates
+}
+
+func TestAbandonedMessagesHoldNothing(t *testing.T) {
+	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
+		p := newPair(t, bed, core.Config{})
+		for i, size := range sizes {
+			tag := uint64(2 * i)
+			p.wb.Abandon(tag, exact)
+			early, late := p.send(tag, make([]byte, size)), p.send(tag+1, make([]byte, size))
+			p.arrived(tag + 1)
+			p.wb.Abandon(tag+1, exact)
+			p.succeed(early, late)
+		}
+		got := p.recv(0, 0, make([]byte, 8))
+		p.succeed(p.send(0, []byte("next")), got)
+		require.Equal(t, "next", string(got.Bytes()))
+		require.Zero(t, p.b.Counters().Held)
+	}, matchers...)
+}
+
+func TestOverflowIsBoundedAndResumesAsMessagesAreReceived(t *testing.T) {
+	const window, late = 4 << 10, 200
+	p := newPair(t, testbed.Named(t, "shm"), core.Config{Window: window})
+	got := p.recv(2, exact, make([]byte, 8))
+	for range late {
+		p.send(1, nil)
+	}
+	p.send(2, []byte("wanted"))
+	for range 1000 {
+		p.progress()
+	}
+	require.Equal(t, 5*window, p.b.Counters().Held)
+	for range late - 4*window/256 {
+		p.succeed(p.recv(1, exact, nil))
+	}
+	p.succeed(got)
+	require.Equal(t, "wanted", string(got.Bytes()))
 }

@@ -23,9 +23,7 @@ const (
 // startAccess queues the put or get of r's buffer.
 func (ep *Endpoint) startAccess(r *Request, key *uct.RemoteKey, offset uint64) {
 	r.key, r.offset = key, offset
-	if r.memory = ep.w.memoryOf(r.buf); r.memory != nil {
-		r.memory.users++
-	}
+	ep.w.holdMemory(r)
 	ep.laneFor(len(r.buf)).enqueue(r)
 }
 

@@ -18,14 +18,6 @@ type transport struct {
 	uct.Attributes
 }
 
-// resources are a worker's transports, and the memory that it has for them.
-type resources struct {
-	transports []*transport
-	memories   []*Memory // by address
-	recent     *Memory   // what memoryOf found last
-	family     *family   // see kin
-}
-
 func (w *Worker) transport(name string) (*transport, error) {
 	if w.closed {
 		return nil, errWorkerClosed

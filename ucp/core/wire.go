@@ -15,13 +15,14 @@ const (
 	idStream                   // nothing
 	idFirst                    // channel, tag, length, ticket: the start of an eager message
 	idMore                     // channel: more of it
-	idAnnounce                 // channel, tag, length, ticket, loan, offset: a rendezvous
+	idAnnounce                 // channel, tag, and an announcement: a rendezvous
 	idData                     // the receiver's ticket: data that it asked for
+	idOwed                     // the sender's ticket: the data of a message that went as overflow
 	idControl                  // kind, a, b, c
 	numIDs
 )
 
-var wordsOf = [numIDs]int{idTagged: 1, idActive: 1, idFirst: 4, idMore: 1, idAnnounce: 6, idData: 1, idControl: 4}
+var wordsOf = [numIDs]int{idTagged: 1, idActive: 1, idFirst: 4, idMore: 1, idAnnounce: 6, idData: 1, idOwed: 1, idControl: 4}
 
 const (
 	wordSize = 8
@@ -36,6 +37,19 @@ func flag(b bool) uint64 {
 		return 1
 	}
 	return 0
+}
+
+// An announcement is the words length, ticket, loan and offset. The top bit of the loan
+// marks overflow.
+const announcementWords = 4
+
+func (h *header) announcement() [announcementWords]uint64 {
+	return [...]uint64{uint64(h.length), h.ticket, h.loan | flag(h.overflow)<<63, h.offset}
+}
+
+func parseAnnouncement(tag uint64, b []byte) header {
+	loan := word(b, 2)
+	return header{tag: tag, length: int(word(b, 0)), ticket: word(b, 1), announced: true, overflow: loan>>63 != 0, loan: loan &^ (1 << 63), offset: word(b, 3)}
 }
 
 // room returns the most data that one message of a kind carries.
@@ -138,6 +152,8 @@ func (ep *Endpoint) receive(id uct.AmID, body []byte) {
 		ep.stream.arrive(data)
 	case idData:
 		ep.arriveData(word(body, 0), data)
+	case idOwed:
+		ep.tags.arriveOwed(word(body, 0), data)
 	default:
 		ep.receivePart(id, body, data)
 	}
@@ -157,9 +173,9 @@ func (ep *Endpoint) receivePart(id uct.AmID, body, data []byte) {
 	if id == idMore {
 		ch.arriveMore(data)
 	} else {
-		h := header{tag: word(body, 1), length: int(word(body, 2)), ticket: word(body, 3), announced: id == idAnnounce}
-		if h.announced {
-			h.loan, h.offset = word(body, 4), word(body, 5)
+		h := header{tag: word(body, 1), length: int(word(body, 2)), ticket: word(body, 3)}
+		if id == idAnnounce {
+			h = parseAnnouncement(h.tag, body[2*wordSize:])
 		}
 		ch.arrive(&h, data)
 	}

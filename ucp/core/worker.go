@@ -30,13 +30,16 @@ type Worker struct {
 	rings     []*ringReader
 	ringTimer *uct.Timer
 
-	config Config
-	resources
-	endpoints map[*Endpoint]struct{}
-	handlers  []Handler
-	messages  messagePool
-	bulkLanes int
-	spin      spin.Policy
+	config     Config
+	transports []*transport
+	family     *family
+	number     int        // in its family
+	recent     *memoryUse // the allocation that a request last held
+	endpoints  map[*Endpoint]struct{}
+	handlers   []Handler
+	messages   messagePool
+	bulkLanes  int
+	spin       spin.Policy
 }
 
 var (
@@ -50,17 +53,24 @@ func NewWorker(config Config) (*Worker, error) {
 	if err != nil {
 		return nil, err
 	}
+	f := &family{memories: map[*Memory]struct{}{}, domains: make([]*uct.Domain, len(config.Transports))}
+	return f.newWorker(config)
+}
+
+func (f *family) newWorker(config Config) (_ *Worker, err error) {
 	w := &Worker{config: config, endpoints: map[*Endpoint]struct{}{}, tokens: newTokenTable()}
-	w.Inbox, w.messages.limit = Inbox{w: w}, 4*max(config.Window, defaultWindow)
+	w.Inbox, w.messages.limit = Inbox{w: w, careful: true}, 4*max(config.Window, defaultWindow)
 	for i, t := range config.Transports {
 		if _, err := w.transport(t.Name()); err == nil {
 			return nil, fmt.Errorf("%w: transport %s is listed twice", ucs.ErrInvalid, t.Name())
 		}
 		w.transports = append(w.transports, &transport{Transport: t, index: i})
 	}
-	if w.uct, err = uct.NewWorker(); err != nil {
+	w.uct, err = uct.NewWorker()
+	if err != nil {
 		return nil, err
 	}
+	f.join(w)
 	return w, nil
 }
 
