@@ -149,7 +149,8 @@ func (c *Client) Close() error {
 	c.turn <- struct{}{}
 	defer func() { <-c.turn }()
 	broken := c.broken
-	if c.broken = errClosed; c.launcher == nil || errors.Is(broken, errClosed) {
+	c.broken = errClosed
+	if c.launcher == nil || errors.Is(broken, errClosed) {
 		return nil
 	}
 	return c.launcher.close(broken == nil)

@@ -78,8 +78,11 @@ func introduce(ctx context.Context, conn net.Conn, env environment) (*Client, er
 func (l *launcher) startPMI1(ctx context.Context, env environment) (rank, size int, err error) {
 	if env("PMI_FD") == "" {
 		rank, size, err = l.identify(ctx, env)
-	} else if rank, err = env.number("PMI_RANK"); err == nil {
-		size, err = env.number("PMI_SIZE")
+	} else {
+		var rankErr, sizeErr error
+		rank, rankErr = env.number("PMI_RANK")
+		size, sizeErr = env.number("PMI_SIZE")
+		err = errors.Join(rankErr, sizeErr)
 	}
 	if err != nil {
 		return 0, 0, err
@@ -97,7 +100,8 @@ func (l *launcher) startPMI1(ctx context.Context, env environment) (rank, size i
 		return 0, 0, err
 	}
 	// Both count a terminating zero.
-	if l.entrySize = min(l.entrySize, valueLimit-1); keyLimit <= maxEntryName || l.entrySize < minEntrySize {
+	l.entrySize = min(l.entrySize, valueLimit-1)
+	if keyLimit <= maxEntryName || l.entrySize < minEntrySize {
 		return 0, 0, fmt.Errorf("the launcher takes keys of only %d bytes and values of %d: %w", keyLimit, valueLimit, errors.ErrUnsupported)
 	}
 	store, err := l.call(ctx, verb{"get_my_kvsname", "my_kvsname"})
@@ -121,7 +125,8 @@ func (l *launcher) identify(ctx context.Context, env environment) (rank, size in
 		if err != nil {
 			return 0, 0, err
 		}
-		if values[i], err = setting.number(name); err != nil {
+		values[i], err = setting.number(name)
+		if err != nil {
 			return 0, 0, err
 		}
 	}

@@ -36,7 +36,8 @@ func (w *wire) receive(ctx context.Context, d *dialect) (message, error) {
 	defer deadline.OnCancel(ctx, w.conn.SetDeadline)()
 	if len(w.unsent) > 0 {
 		n, err := w.conn.Write(w.unsent)
-		if w.unsent = w.unsent[n:]; err != nil {
+		w.unsent = w.unsent[n:]
+		if err != nil {
 			return nil, explain(ctx, err)
 		}
 	}
@@ -51,7 +52,8 @@ func (w *wire) receive(ctx context.Context, d *dialect) (message, error) {
 		}
 		w.unread = slices.Grow(w.unread, 2048)
 		n, err := w.conn.Read(w.unread[len(w.unread):cap(w.unread)])
-		if w.unread = w.unread[:len(w.unread)+n]; err != nil {
+		w.unread = w.unread[:len(w.unread)+n]
+		if err != nil {
 			return nil, explain(ctx, err)
 		}
 	}

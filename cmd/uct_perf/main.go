@@ -38,7 +38,8 @@ type command struct {
 func run(args []string, stdout, stderr io.Writer) int {
 	c := &command{stdout: stdout, stderr: stderr}
 	var err error
-	switch c.options, err = parseOptions(args); {
+	c.options, err = parseOptions(args)
+	switch {
 	case errors.Is(err, pflag.ErrHelp):
 		c.printf("%s", usage())
 	case err != nil:
@@ -68,7 +69,8 @@ func (c *command) run() error {
 	if err != nil {
 		return err
 	}
-	if err = pprof.StartCPUProfile(file); err == nil {
+	err = pprof.StartCPUProfile(file)
+	if err == nil {
 		err = c.play()
 		pprof.StopCPUProfile()
 	}

@@ -124,7 +124,8 @@ func parseOptions(args []string) (*options, error) {
 	f.Visit(func(flag *pflag.Flag) { o.tour = o.tour && (flag.Name == "json" || flag.Name == "verify") })
 	if f.NArg() > 0 {
 		var err error
-		if o.server, err = parseHost(f.Arg(0)); err != nil {
+		o.server, err = parseHost(f.Arg(0))
+		if err != nil {
 			return nil, err
 		}
 		o.tour = false

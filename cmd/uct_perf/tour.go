@@ -94,7 +94,8 @@ func (c *command) visit(transport, device string) error {
 		p.Transport, p.Device, p.Layout, p.Sizes = transport, device, s.layout, []int{s.size}
 		p.Verify, p.Tails, p.Duration, p.Timeout = true, c.json, stopTime, 5*time.Second
 		var err error
-		if p.Test, err = bench.FindTest(s.test); err != nil {
+		p.Test, err = bench.FindTest(s.test)
+		if err != nil {
 			return err
 		}
 		r, err := bench.Loopback().Run(p, nil)

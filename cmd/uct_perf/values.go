@@ -111,7 +111,8 @@ func parseName(text string) (string, error) { return strings.TrimSpace(text), ni
 // parseHost refuses the empty name that an unset shell variable leaves, which would
 // otherwise make a server on every address.
 func parseHost(text string) (string, error) {
-	if text = strings.TrimSpace(text); text == "" {
+	text = strings.TrimSpace(text)
+	if text == "" {
 		return "", errors.New("the host's name is empty")
 	}
 	return text, nil

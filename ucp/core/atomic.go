@@ -118,7 +118,8 @@ func (l *lane) swapAgain(r *Request) (last bool, err error) {
 	}
 	seen := a.seen
 	swapped := seen&^(mask<<a.shift) | apply(a.Atomic, old)&mask<<a.shift
-	if err = l.link.CompareSwap64(seen, swapped, r.key, r.offset, &a.seen, &r.comp); err == nil {
+	err = l.link.CompareSwap64(seen, swapped, r.key, r.offset, &a.seen, &r.comp)
+	if err == nil {
 		a.guess = seen
 	}
 	return false, err

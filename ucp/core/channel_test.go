@@ -23,7 +23,8 @@ func TestActiveMessagesOfEverySizeRunInOrder(t *testing.T) {
 		p.wb.SetHandler(300, func(from *core.Endpoint, data []byte) bool {
 			require.Same(t, p.b, from)
 			testbed.SameBytes(t, want[0], data)
-			if offers++; offers%3 == 0 {
+			offers++
+			if offers%3 == 0 {
 				return false
 			}
 			want = want[1:]
@@ -75,7 +76,8 @@ func TestLongActiveMessagesReuseTheirBuffers(t *testing.T) {
 	p, want := newPair(t, testbed.Named(t, "shm"), core.Config{}), testbed.Bytes(5<<20, 5)
 	handled := 0
 	p.wb.SetHandler(1, func(_ *core.Endpoint, data []byte) bool {
-		if handled++; !bytes.Equal(want, data) {
+		handled++
+		if !bytes.Equal(want, data) {
 			t.Error("a message has changed")
 		}
 		return true
@@ -108,7 +110,8 @@ func TestStreamCarriesBytesHoweverTheyAreCut(t *testing.T) {
 			var r core.Request
 			var err error
 			for err == nil {
-				if err = p.b.Read(make([]byte, piece()), &r); err == nil {
+				err = p.b.Read(make([]byte, piece()), &r)
+				if err == nil {
 					err, got = p.wait(&r), append(got, r.Bytes()...)
 				}
 			}

@@ -124,7 +124,8 @@ func (ep *Endpoint) settleTicket(ticket uint64, s state, err error) {
 		ep.violate("an answer to no request")
 		return
 	}
-	if r.leaveDevice(); err != nil {
+	r.leaveDevice()
+	if err != nil {
 		r.abort(err)
 	} else {
 		r.succeed()

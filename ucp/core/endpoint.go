@@ -185,7 +185,8 @@ func (ep *Endpoint) Close() {
 func (ep *Endpoint) close() {
 	ep.end(errShutDown)
 	ep.refuse(errEndpointClosed)
-	if delete(ep.w.endpoints, ep); len(ep.w.endpoints) == 0 {
+	delete(ep.w.endpoints, ep)
+	if len(ep.w.endpoints) == 0 {
 		ep.w.messages.empty()
 	}
 }

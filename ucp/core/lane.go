@@ -70,7 +70,8 @@ func (l *lane) pump() uct.Outcome {
 		if posts == maxPosts {
 			return uct.Yielded
 		}
-		if err = l.step(l.turn); err == nil {
+		err = l.step(l.turn)
+		if err == nil {
 			posts, idle, err = posts+1, 0, l.postControls()
 		} else if err == errIdle { //nolint:errorlint // never wrapped
 			idle, err = idle+1, nil

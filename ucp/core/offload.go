@@ -50,7 +50,8 @@ func (w *Worker) startOffload(t *transport, iface *uct.Interface) error {
 	}
 	w.offload, w.chores, w.careful = o, true, true
 	for ep := range w.endpoints {
-		if ep.reroute(); ep.offload.bypasses {
+		ep.reroute()
+		if ep.offload.bypasses {
 			o.Suspend()
 		}
 	}
@@ -63,7 +64,8 @@ func (ep *Endpoint) offerOffload() {
 		return
 	}
 	o, s := ep.w.offload, &ep.offload
-	if s.offered = o != nil && o.transport == ep.transport; !s.offered {
+	s.offered = o != nil && o.transport == ep.transport
+	if !s.offered {
 		ep.bypass()
 	}
 	s.gated = s.offered || o != nil && o.Held() > 0
@@ -86,7 +88,8 @@ func (ep *Endpoint) joinOffload() {
 }
 
 func (ep *Endpoint) bypass() {
-	if ep.offload.bypasses = true; ep.w.offload != nil {
+	ep.offload.bypasses = true
+	if ep.w.offload != nil {
 		ep.w.offload.Suspend()
 	}
 }
@@ -103,7 +106,8 @@ func (ep *Endpoint) mayBypass() bool {
 
 func (ep *Endpoint) leaveOffload() {
 	if o := ep.w.offload; o != nil {
-		if delete(o.senders, ep.main.link); ep.offload.bypasses {
+		delete(o.senders, ep.main.link)
+		if ep.offload.bypasses {
 			o.Resume()
 		}
 	}

@@ -60,7 +60,8 @@ func (p *pair) progress() {
 		events += w.Progress()
 	}
 	if events == 0 {
-		if runtime.Gosched(); time.Now().After(p.deadline) {
+		runtime.Gosched()
+		if time.Now().After(p.deadline) {
 			p.Fatal("no progress")
 		}
 	}

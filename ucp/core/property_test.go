@@ -70,7 +70,8 @@ func (m *mixedRun) newReceive() *mixedReceive {
 	if m.rng.IntN(3) == 0 {
 		size = m.size()
 	}
-	if r.buf = make([]byte, size); m.rng.IntN(2) == 0 && m.dstUsed+size <= len(m.dst[1]) {
+	r.buf = make([]byte, size)
+	if m.rng.IntN(2) == 0 && m.dstUsed+size <= len(m.dst[1]) {
 		r.buf = m.dst[1][m.dstUsed:][:size]
 		m.dstUsed += size
 	}

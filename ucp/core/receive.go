@@ -176,7 +176,8 @@ func (ch *channel) arriveMore(data []byte) {
 		ch.receiver, ch.partial = nil, nil
 	}
 	if r != nil {
-		if r.moved += mem.Copy(r.buf[r.moved:], data); ch.missing == 0 {
+		r.moved += mem.Copy(r.buf[r.moved:], data)
+		if ch.missing == 0 {
 			r.received()
 		}
 	} else if m != nil {

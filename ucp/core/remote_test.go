@@ -73,7 +73,8 @@ func testAtomics(t *testing.T, bed testbed.Bed) {
 				r := p.post(func(r *core.Request) error { return post(a, uint64(at.offset), r) })
 				p.succeed(p.post(p.a.Flush))
 				testbed.SameBytes(t, want, m.Bytes())
-				if p.succeed(r); fetch {
+				p.succeed(r)
+				if fetch {
 					require.Equal(t, old, r.Value(), "%+v", a)
 				}
 			}

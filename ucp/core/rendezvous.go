@@ -96,7 +96,8 @@ func (l *lane) postPush(r *Request) error {
 	if err := l.send(idData, data, r.peerTicket); err != nil {
 		return err
 	}
-	if r.moved += len(data); r.moved == r.length {
+	r.moved += len(data)
+	if r.moved == r.length {
 		r.succeed()
 	}
 	return nil
@@ -108,7 +109,8 @@ func (ep *Endpoint) arriveData(ticket uint64, data []byte) {
 		ep.violate("data that was not asked for")
 		return
 	}
-	if r.moved += mem.Copy(r.buf[r.moved:], data); r.moved == len(r.buf) {
+	r.moved += mem.Copy(r.buf[r.moved:], data)
+	if r.moved == len(r.buf) {
 		r.succeed()
 	}
 }

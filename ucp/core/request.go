@@ -207,7 +207,8 @@ func (r *Request) succeed() {
 
 // abort ends a request with an error.
 func (r *Request) abort(err error) {
-	if r.err = err; r.kind == kindWrite {
+	r.err = err
+	if r.kind == kindWrite {
 		r.length = r.moved
 	}
 	r.finish()
@@ -215,7 +216,8 @@ func (r *Request) abort(err error) {
 
 // finish ends a request, as soon as uct has let go of its buffer.
 func (r *Request) finish() {
-	if r.unlist(); r.comp.Pending() > 0 {
+	r.unlist()
+	if r.comp.Pending() > 0 {
 		r.state = settling
 		return
 	}

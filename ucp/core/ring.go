@@ -208,7 +208,8 @@ func (r *ringReader) deliver() bool {
 		return false
 	}
 	r.quiet = 0
-	if r.read++; r.read%(ringSlots/2) == 0 && !r.stopping {
+	r.read++
+	if r.read%(ringSlots/2) == 0 && !r.stopping {
 		ep.tell(control{kind: ctlRingRoom})
 	}
 	ep.counters.ByRing++
@@ -230,7 +231,8 @@ func (w *Worker) pollRings() (events int) {
 		for n := 0; n < ringSlots && r.started && r.deliver(); n++ {
 			events++
 		}
-		if r.quiet++; r.quiet == maxQuietPolls {
+		r.quiet++
+		if r.quiet == maxQuietPolls {
 			r.stop()
 		}
 	}

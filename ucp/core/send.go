@@ -50,7 +50,8 @@ func (ch *channel) enqueue(k kind, tag uint64, buf []byte, r *Request) error {
 	}
 	r.start(ep, k, buf)
 	r.tag = tag
-	if ch.sends.push(r); r.prev == nil {
+	ch.sends.push(r)
+	if r.prev == nil {
 		ep.main.kick()
 	}
 	return nil
@@ -141,13 +142,15 @@ func (r *Request) nextPiece(limit int) []byte {
 }
 
 func (r *Request) sentEager(n int) {
-	switch r.moved += n; {
+	r.moved += n
+	switch {
 	case r.moved < len(r.buf):
 	case r.kind == kindSend:
 		r.succeed()
 	default:
 		r.unlist()
-		if r.state = offered; r.err != nil {
+		r.state = offered
+		if r.err != nil {
 			r.err = nil
 			r.Cancel()
 		}

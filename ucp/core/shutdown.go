@@ -91,7 +91,8 @@ func (ep *Endpoint) hangUp() {
 
 func (ep *Endpoint) hearGoodbye(isReply bool) {
 	p := &ep.parting
-	if p.early = ep.phase < open; p.early || p.heard {
+	p.early = ep.phase < open
+	if p.early || p.heard {
 		return
 	}
 	p.heard, p.delivered, p.cause = true, true, cmp.Or(p.cause, ErrPeerClosed)
@@ -107,7 +108,8 @@ func (ep *Endpoint) hearGoodbye(isReply bool) {
 	p.linger.Reset(lingerTime)
 	// Unless goodbyes crossed, the peer hangs up once it has this one.
 	crossed := p.request != nil
-	if ep.sayGoodbye(); crossed || !ep.transport.reportsHangUp() {
+	ep.sayGoodbye()
+	if crossed || !ep.transport.reportsHangUp() {
 		ep.hangUp()
 	}
 }
@@ -117,7 +119,8 @@ func (p *parting) end(err error) {
 		p.linger.Stop()
 	}
 	if r := p.request; r != nil {
-		if p.request = nil; !p.delivered && r.ep.committed() {
+		p.request = nil
+		if !p.delivered && r.ep.committed() {
 			r.err = err
 		}
 		r.finish()

@@ -93,7 +93,8 @@ func (s *streamChannel) post(r *Request) (err error) {
 		return err
 	}
 	r.state = begun
-	if r.moved += len(data); r.moved == len(r.buf) {
+	r.moved += len(data)
+	if r.moved == len(r.buf) {
 		r.succeed()
 	}
 	return nil
@@ -172,7 +173,8 @@ func (s *streamChannel) buffer(data []byte) {
 		last := *s.backlog.At(n - 1)
 		used := len(last.data)
 		last.data = last.data[:min(used+len(data), cap(last.data))]
-		if data = data[copy(last.data[used:], data):]; len(data) == 0 {
+		data = data[copy(last.data[used:], data):]
+		if len(data) == 0 {
 			return
 		}
 	}

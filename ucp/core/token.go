@@ -34,14 +34,16 @@ func (t *tokenTable) find(token uint64) *Endpoint {
 
 func (t *tokenTable) setDirect(ep *Endpoint, direct bool) {
 	if s := t.slot(ep.token); s.ep == ep {
-		if s.direct = nil; direct {
+		s.direct = nil
+		if direct {
 			s.direct = ep.tags.inbox
 		}
 	}
 }
 
 func (t *tokenTable) add(ep *Endpoint) uint64 {
-	if t.used++; 2*t.used > len(t.slots) {
+	t.used++
+	if 2*t.used > len(t.slots) {
 		old := t.slots
 		t.slots = make([]tokenSlot, 2*len(old))
 		for _, s := range old {

@@ -34,7 +34,8 @@ func (l *lane) enqueue(r *Request) {
 	// An idle lane has nothing else to give a turn to. Whatever stops this, kick
 	// meets again.
 	if l.ready && !l.busy && r.prev == nil && r.kind != kindPush && l.ep.phase == open {
-		if _ = l.transfer(r); l.transfers.head == nil {
+		_ = l.transfer(r)
+		if l.transfers.head == nil {
 			return
 		}
 	}
@@ -58,7 +59,8 @@ func (l *lane) transfer(r *Request) error {
 	}
 	switch {
 	case err == nil:
-		if r.state = begun; last {
+		r.state = begun
+		if last {
 			r.unlist()
 			r.proceed()
 		}

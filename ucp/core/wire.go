@@ -115,7 +115,8 @@ func (w *Worker) dispatch(id uct.AmID, m uct.Message) {
 		ep.ringIn.precede()
 	}
 	expecting := ep.expecting()
-	if ep.receive(id, m.Data[wordSize:]); expecting && !ep.expecting() {
+	ep.receive(id, m.Data[wordSize:])
+	if expecting && !ep.expecting() {
 		m.Enough()
 	}
 }

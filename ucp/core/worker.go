@@ -106,7 +106,8 @@ func (w *Worker) doChores(arrived int) int {
 	}
 	if w.lost.Len() > 0 {
 		events++
-		if w.drained++; arrived == 0 || w.drained >= maxDrainPolls {
+		w.drained++
+		if arrived == 0 || w.drained >= maxDrainPolls {
 			for w.drained = 0; w.lost.Len() > 0; {
 				w.lost.Pop().settleLoss()
 			}

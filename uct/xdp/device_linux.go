@@ -52,7 +52,8 @@ func listDevices(s settings) (list []uct.Device, err error) {
 		}
 		entry := uct.Device{Name: iface.Name}
 		var n *netdev
-		if n, entry.Unusable = inspect(kernel, iface, s); entry.Unusable == nil {
+		n, entry.Unusable = inspect(kernel, iface, s)
+		if entry.Unusable == nil {
 			entry.Description = n.String() + "; used only when named"
 			_, entry.Unusable = admit(n, s)
 		}
@@ -111,7 +112,8 @@ func (d *device) start() (err error) {
 	if err := d.program.attach(d.netdev, d.settings); err != nil {
 		return err
 	}
-	if d.frames, err = mem.Map(d.netdev.queues * (receiveFrames(d.slots) + sendRing) * d.frameSize); err != nil {
+	d.frames, err = mem.Map(d.netdev.queues * (receiveFrames(d.slots) + sendRing) * d.frameSize)
+	if err != nil {
 		return err
 	}
 	d.queues = make([]queue, d.netdev.queues)
@@ -167,7 +169,8 @@ func (d *device) OpenLink(role udproto.Role, waiter udproto.Waiter) (udproto.Lin
 func (d *device) Close() error {
 	devices.mu.Lock()
 	defer devices.mu.Unlock()
-	if d.users--; d.users > 0 {
+	d.users--
+	if d.users > 0 {
 		return nil
 	}
 	delete(devices.open, d.id)

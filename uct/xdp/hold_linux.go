@@ -99,7 +99,8 @@ func (l *link) onHoldTimer() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.timing = false
-	if h.queue(l.out); h.unstarted > 0 {
+	h.queue(l.out)
+	if h.unstarted > 0 {
 		h.unstarted = 0
 		_, _ = l.out.start() // the worker's next packet meets the same failure
 	}

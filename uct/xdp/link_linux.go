@@ -43,7 +43,8 @@ func (l *link) MaxPacket() int { return l.device.maxPacket }
 func (l *link) Ring() {
 	if l.queued {
 		var err error
-		if l.queued, err = l.out.start(); err != nil {
+		l.queued, err = l.out.start()
+		if err != nil {
 			l.failure = err
 		}
 		l.started = time.Since(origin)
@@ -79,7 +80,8 @@ func (l *link) Receive() ([][]byte, error) {
 	// For every frame on a watched socket the kernel wakes a thread of the Go
 	// runtime, which a spinning worker must not pay for.
 	if l.watched > 0 && len(packets) > 0 {
-		if l.awake++; l.awake == stillAwake {
+		l.awake++
+		if l.awake == stillAwake {
 			l.failure = errors.Join(l.failure, l.unwatch())
 		}
 	}
@@ -190,7 +192,8 @@ func (r *route) MaxPacket() int {
 func (r *route) Send(qpn uint32, packet []byte) bool {
 	l := r.link
 	if !r.resolved {
-		if r.Refresh(); !r.resolved {
+		r.Refresh()
+		if !r.resolved {
 			return true
 		}
 	}

@@ -59,7 +59,8 @@ func inspect(kernel *rtnetlink, iface net.Interface, s settings) (*netdev, error
 		return nil, fmt.Errorf("%w: %w", ucs.ErrInvalid, err)
 	}
 	var err error
-	if n.linkState, err = kernel.link(iface.Index); err != nil {
+	n.linkState, err = kernel.link(iface.Index)
+	if err != nil {
 		return nil, err
 	}
 	return n, n.askDriver()
@@ -107,7 +108,8 @@ func (n *netdev) askDriver() error {
 		n.queues = channels
 	}
 	n.id.index = n.Index
-	if n.id.namespace, err = unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE); err != nil {
+	n.id.namespace, err = unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+	if err != nil {
 		return fmt.Errorf("identify the network namespace, which needs Linux 5.18: %w", err)
 	}
 	return nil

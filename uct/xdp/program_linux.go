@@ -42,7 +42,8 @@ func (p *program) attach(n *netdev, s settings) (err error) {
 	if err != nil {
 		return bpfError("create the ring buffer", err)
 	}
-	if p.sentries, err = ringbuf.NewReader(p.toSentries); err != nil {
+	p.sentries, err = ringbuf.NewReader(p.toSentries)
+	if err != nil {
 		return err
 	}
 	code, err := ebpf.NewProgram(&ebpf.ProgramSpec{Name: "gouct_ud", Type: ebpf.XDP, AttachType: ebpf.AttachXDP, License: "BSD", Instructions: p.instructions(n, s.slots)})

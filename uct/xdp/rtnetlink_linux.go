@@ -128,7 +128,8 @@ func (k *rtnetlink) neighbour(n *netdev, ip netip.Addr) (address mac, known bool
 		use := key
 		use.Flags = unix.NTF_USE
 		message, _ := request(unix.RTM_NEWNEIGH, netlink.Create|netlink.Acknowledge, &use, []netlink.Attribute{name}) // get has encoded the same
-		if _, err = k.Execute(message); err == nil {
+		_, err = k.Execute(message)
+		if err == nil {
 			found, err = get(k, unix.RTM_GETNEIGH, &key, name)
 		}
 	}

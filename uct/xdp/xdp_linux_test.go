@@ -82,7 +82,8 @@ func ping(from host, to string) error {
 		reply := make([]byte, 1500)
 		for range 20 {
 			_, err := conn.WriteTo(request, &net.IPAddr{IP: net.ParseIP(to)})
-			if err = errors.Join(err, conn.SetDeadline(time.Now().Add(patience))); err != nil {
+			err = errors.Join(err, conn.SetDeadline(time.Now().Add(patience)))
+			if err != nil {
 				return err
 			}
 			if n, _, err := conn.ReadFrom(reply); err != nil || ip4.ICMPType(reply[0]) != ip4.ICMPTypeEchoReply || n != len(request) {

@@ -45,11 +45,13 @@ func openSide(ctx context.Context, p *Params, r role) (side, error) {
 	if err != nil {
 		return nil, err
 	}
-	if p.Transport = transport.Name(); transport.Capabilities().Medium == uct.Sockets && p.Device == "" && r == loopback {
+	p.Transport = transport.Name()
+	if transport.Capabilities().Medium == uct.Sockets && p.Device == "" && r == loopback {
 		p.Device = "lo" // the default would listen on the network
 	}
 	if p.TagOffload {
-		if transport, err = catalog.WithTagOffload(transport); err != nil {
+		transport, err = catalog.WithTagOffload(transport)
+		if err != nil {
 			return nil, err
 		}
 	}

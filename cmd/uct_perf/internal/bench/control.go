@@ -116,7 +116,8 @@ func (c *control) receive(s side, timeout time.Duration) (message, error) {
 		defer time.AfterFunc(timeout, wake).Stop()
 	}
 	c.mu.Lock()
-	if c.wake = wake; len(c.inbox) > 0 {
+	c.wake = wake
+	if len(c.inbox) > 0 {
 		wake()
 	}
 	c.mu.Unlock()

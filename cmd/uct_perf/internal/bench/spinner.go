@@ -70,7 +70,8 @@ func (s *spinner) pollAsTarget() error {
 }
 
 func (s *spinner) spun() error {
-	if s.polls++; s.polls%pollsPerPause != 0 {
+	s.polls++
+	if s.polls%pollsPerPause != 0 {
 		return nil
 	}
 	return s.pause()

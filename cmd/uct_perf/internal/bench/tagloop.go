@@ -28,7 +28,8 @@ func (s *ucpSide) pingPongTags(m *meter, n uint64) error {
 			return err
 		}
 		for s.arrived = number; ; {
-			if worker.Progress(); !got.Pending() && !sent.Pending() {
+			worker.Progress()
+			if !got.Pending() && !sent.Pending() {
 				break
 			}
 			if err := s.spun(); err != nil {

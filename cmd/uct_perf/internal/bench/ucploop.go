@@ -249,7 +249,8 @@ func (s *ucpSide) drain(w *window, reap func(*windowEntry) error) error {
 		if err := reap(e); err != nil {
 			return err
 		}
-		if e = e.following; e == w.next {
+		e = e.following
+		if e == w.next {
 			return nil
 		}
 	}

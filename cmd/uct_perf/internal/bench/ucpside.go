@@ -69,7 +69,8 @@ func (s *ucpSide) open() (err error) {
 	p := s.params
 	s.ep = s.worker.NewEndpoint(core.EndpointConfig{})
 	s.incoming = s.ep
-	if s.offer, err = s.ep.Offer(p.Transport); err != nil {
+	s.offer, err = s.ep.Offer(p.Transport)
+	if err != nil {
 		return err
 	}
 	device := s.ep.Link().Interface().Domain().Device()
@@ -114,7 +115,8 @@ func (s *ucpSide) allocate() (err error) {
 func (s *ucpSide) handler() core.Handler {
 	keep := s.params.Verify || s.params.CopyActive
 	return func(_ *core.Endpoint, data []byte) bool {
-		if s.arrived++; keep {
+		s.arrived++
+		if keep {
 			s.land(data)
 		}
 		return true
@@ -141,7 +143,8 @@ func (s *ucpSide) address() []byte { return s.offer }
 func (s *ucpSide) connect(peer []byte) (key []byte, err error) {
 	if s.role == loopback {
 		s.incoming = s.worker.NewEndpoint(core.EndpointConfig{})
-		if peer, err = s.incoming.Offer(s.params.Transport); err != nil {
+		peer, err = s.incoming.Offer(s.params.Transport)
+		if err != nil {
 			return nil, err
 		}
 		if err := s.incoming.Connect(s.offer); err != nil {
@@ -160,7 +163,8 @@ func (s *ucpSide) aim(key []byte) (err error) {
 	}
 	var remote *core.Remote
 	if s.target != nil {
-		if remote, err = s.ep.Open(key); err != nil {
+		remote, err = s.ep.Open(key)
+		if err != nil {
 			return err
 		}
 	}

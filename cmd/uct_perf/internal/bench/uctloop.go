@@ -67,7 +67,8 @@ func (s *uctSide) pingPong(m *meter, n uint64) error {
 				if *flag != before {
 					break
 				}
-				if s.polls++; s.polls%pollsPerPause == 0 {
+				s.polls++
+				if s.polls%pollsPerPause == 0 {
 					if err := s.pause(); err != nil {
 						return err
 					}
@@ -109,7 +110,8 @@ func (s *uctSide) stream(m *meter, n uint64) error {
 			continue
 		}
 		slot := first
-		if s.posted++; len(s.slots) > 1 {
+		s.posted++
+		if len(s.slots) > 1 {
 			slot = s.slots.of(s.posted)
 		}
 		var err error
@@ -179,7 +181,8 @@ func (s *uctSide) endRound() error {
 // resend posts an operation again for as long as it lacks resources.
 func (s *uctSide) resend(number uint64, err error) error {
 	for err == ucs.ErrNoResource { //nolint:errorlint // never wrapped, and on the timed path
-		if err = s.poll(); err == nil {
+		err = s.poll()
+		if err == nil {
 			err = s.post(s.slots.of(number), number)
 		}
 	}

@@ -22,7 +22,8 @@ func chooseLayout(p *Params, attr uct.Attributes) (Layout, error) {
 		if layout == ShortIOV {
 			continue
 		}
-		if err = checkLayout(p, layout, attr); err == nil {
+		err = checkLayout(p, layout, attr)
+		if err == nil {
 			return layout, nil
 		}
 	}
@@ -69,7 +70,8 @@ func (s *uctSide) poster(key *uct.RemoteKey) func(*slot, uint64) error {
 	if s.params.Test.shape == pingPong {
 		comp = nil // the answer shows that the buffer is free
 		for i := range s.slots {
-			if s.slots[i].flag = &mem.BytesOf(&s.arrived)[0]; s.params.Test.op != opAm {
+			s.slots[i].flag = &mem.BytesOf(&s.arrived)[0]
+			if s.params.Test.op != opAm {
 				s.slots[i].flag = s.flag(s.slots[i].exposed)
 			}
 		}

@@ -46,14 +46,16 @@ func openUCT(ctx context.Context, transport uct.Transport, p *Params, r role) (_
 	if err := s.openInterface(transport, p); err != nil {
 		return nil, err
 	}
-	if p.Layout, err = chooseLayout(p, s.iface.Attributes()); err != nil {
+	p.Layout, err = chooseLayout(p, s.iface.Attributes())
+	if err != nil {
 		return nil, fmt.Errorf("%v: %w", s.domain, err)
 	}
 	s.buffers, s.progress, s.onModel = newBuffers(p, r), s.worker.Progress, s.domain.Device().Model
 	if err := s.allocate(); err != nil {
 		return nil, err
 	}
-	if s.ep, err = s.newEndpoint(); err != nil {
+	s.ep, err = s.newEndpoint()
+	if err != nil {
 		return nil, err
 	}
 	return s, errors.Join(
@@ -62,11 +64,13 @@ func openUCT(ctx context.Context, transport uct.Transport, p *Params, r role) (_
 }
 
 func (s *uctSide) openInterface(transport uct.Transport, p *Params) (err error) {
-	if s.domain, err = transport.Open(p.Device); err != nil {
+	s.domain, err = transport.Open(p.Device)
+	if err != nil {
 		return err
 	}
 	p.Device = s.domain.Device().Name
-	if s.worker, err = uct.NewWorker(); err != nil {
+	s.worker, err = uct.NewWorker()
+	if err != nil {
 		return err
 	}
 	s.iface, err = s.domain.OpenInterface(s.worker, uct.InterfaceConfig{})
@@ -78,10 +82,12 @@ func (s *uctSide) newEndpoint() (*uct.Endpoint, error) {
 }
 
 func (s *uctSide) allocate() (err error) {
-	if s.source, err = s.newRegion(0); err != nil {
+	s.source, err = s.newRegion(0)
+	if err != nil {
 		return err
 	}
-	if s.target, err = s.newRegion(s.params.Test.op.access()); err != nil {
+	s.target, err = s.newRegion(s.params.Test.op.access())
+	if err != nil {
 		return err
 	}
 	s.attach(s.source.Bytes(), s.target.Bytes())
@@ -118,7 +124,8 @@ func (s *uctSide) connect(peer []byte) (key []byte, err error) {
 func (s *uctSide) aim(packed []byte) (err error) {
 	var key *uct.RemoteKey
 	if s.target.Access() != 0 {
-		if key, err = s.domain.UnpackKey(packed); err != nil {
+		key, err = s.domain.UnpackKey(packed)
+		if err != nil {
 			return err
 		}
 	}
