@@ -77,7 +77,7 @@ type activeChannel struct {
 
 // refusal says why a message of n bytes cannot be sent, if it cannot.
 func (ch *channel) refusal(n int) error {
-	if limit := int(ch.ep.peer.MaxActive); ch.number == channelActive && n > limit && ch.ep.phase == open {
+	if limit := int(ch.ep.setup.peer.MaxActive); ch.number == channelActive && n > limit && ch.ep.phase == open {
 		return &ucs.LimitError{What: "the length of an active message", Need: n, Limit: limit}
 	}
 	return nil
@@ -92,7 +92,7 @@ func (a *activeChannel) arriveWhole(id uint64, data []byte) {
 	case ep.config.OnActive != nil && ep.phase == open:
 		a.keepWhole(id, data)
 		ep.config.OnActive()
-	case a.held == 0 && !a.blocked() && a.offer(id, data):
+	case a.held == 0 && !a.blocked() && a.runHandler(id, data):
 		ep.counters.Received.add(len(data))
 		a.consume(len(data) + messageCost)
 	case a.arrived.err == nil:
@@ -101,8 +101,8 @@ func (a *activeChannel) arriveWhole(id uint64, data []byte) {
 	}
 }
 
-// offer runs a message's handler, and reports whether it is done with it.
-func (a *activeChannel) offer(id uint64, data []byte) bool {
+// runHandler runs a message's handler, and reports whether it is done with it.
+func (a *activeChannel) runHandler(id uint64, data []byte) bool {
 	ep, inside := a.ep, a.ep.w.inside
 	a.running, ep.w.inside = true, true
 	defer func() { a.running, ep.w.inside = false, inside }()
@@ -125,7 +125,7 @@ func (a *activeChannel) deliver() {
 			notify()
 			return
 		}
-		if a.offer(m.tag, m.data) && a.arrived.err == nil { // the handler may have closed the endpoint
+		if a.runHandler(m.tag, m.data) && a.arrived.err == nil { // the handler may have closed the endpoint
 			a.take(m)
 			m.discard()
 		}

@@ -13,6 +13,7 @@ type atomicState struct {
 	uct.Atomic
 	old   uint64
 	old32 uint32
+	fetch bool // false for a Post
 
 	// What the device lacks is a loop of 64-bit compare-and-swaps, on the word
 	// that holds the operand at shift.
@@ -24,19 +25,16 @@ type atomicState struct {
 // Atomic applies a to the aligned word at offset. Request.Value returns what the
 // word held before.
 func (m *Remote) Atomic(a uct.Atomic, offset uint64, r *Request) error {
-	return m.atomic(kindAtomic, a, offset, r)
+	return m.atomic(true, a, offset, r)
 }
 
 // Post is Atomic without the old value. It may end before it takes effect, as a
 // Put does.
 func (m *Remote) Post(a uct.Atomic, offset uint64, r *Request) error {
-	if a.Op >= uct.AtomicSwap {
-		return m.atomic(kindAtomic, a, offset, r)
-	}
-	return m.atomic(kindAtomicPost, a, offset, r)
+	return m.atomic(a.Op >= uct.AtomicSwap, a, offset, r) // which exist only with a fetch
 }
 
-func (m *Remote) atomic(k kind, a uct.Atomic, offset uint64, r *Request) error {
+func (m *Remote) atomic(fetch bool, a uct.Atomic, offset uint64, r *Request) error {
 	if !exists(a) || !m.admits(r, uct.RemoteAtomic, offset, int(a.Size)) || (m.skew+offset)&uint64(a.Size-1) != 0 {
 		return m.rejectAtomic(a, offset, r)
 	}
@@ -45,18 +43,18 @@ func (m *Remote) atomic(k kind, a uct.Atomic, offset uint64, r *Request) error {
 		return m.emulate(a, offset, r)
 	}
 	ep.counters.Atomics++
-	r.kind, r.key, r.offset, r.comp = k, m.key, offset, ucs.Completion{}
-	r.atomic.Atomic, r.atomic.old, r.atomic.old32, r.atomic.emulated = a, 0, 0, false
+	r.transfer.atomic.fetch, r.transfer.key, r.transfer.offset, r.transfer.comp = fetch, m.key, offset, ucs.Completion{}
+	r.transfer.atomic.Atomic, r.transfer.atomic.old, r.transfer.atomic.old32, r.transfer.atomic.emulated = a, 0, 0, false
 	switch l := &ep.main; {
 	case l.transfers.head != nil || l.postAtomic(r) != nil:
-		r.start(ep, r.kind, nil)
+		r.start(ep, kindAtomic, nil)
 		l.enqueue(r)
-	case r.comp.Pending() > 0:
-		r.start(ep, r.kind, nil)
-		r.state, r.lane = begun, l
+	case r.transfer.comp.Pending() > 0:
+		r.start(ep, kindAtomic, nil)
+		r.state, r.transfer.lane = begun, l
 		r.resumeLater()
 	default:
-		r.key = nil
+		r.transfer.key = nil
 		ep.w.completeWhole(r, nil)
 	}
 	return nil
@@ -77,20 +75,20 @@ func (m *Remote) rejectAtomic(a uct.Atomic, offset uint64, r *Request) error {
 }
 
 func (l *lane) postAtomic(r *Request) error {
-	a, link := &r.atomic, l.link
+	a, link := &r.transfer.atomic, l.link
 	switch {
-	case r.kind == kindAtomicPost && a.Size == 8:
-		return link.AtomicPost64(a.Op, a.Value, r.key, r.offset)
-	case r.kind == kindAtomicPost:
-		return link.AtomicPost32(a.Op, uint32(a.Value), r.key, r.offset)
+	case !a.fetch && a.Size == 8:
+		return link.AtomicPost64(a.Op, a.Value, r.transfer.key, r.transfer.offset)
+	case !a.fetch:
+		return link.AtomicPost32(a.Op, uint32(a.Value), r.transfer.key, r.transfer.offset)
 	case a.Op == uct.AtomicCompareSwap && a.Size == 8:
-		return link.CompareSwap64(a.Compare, a.Value, r.key, r.offset, &a.old, &r.comp)
+		return link.CompareSwap64(a.Compare, a.Value, r.transfer.key, r.transfer.offset, &a.old, &r.transfer.comp)
 	case a.Op == uct.AtomicCompareSwap:
-		return link.CompareSwap32(uint32(a.Compare), uint32(a.Value), r.key, r.offset, &a.old32, &r.comp)
+		return link.CompareSwap32(uint32(a.Compare), uint32(a.Value), r.transfer.key, r.transfer.offset, &a.old32, &r.transfer.comp)
 	case a.Size == 8:
-		return link.AtomicFetch64(a.Op, a.Value, r.key, r.offset, &a.old, &r.comp)
+		return link.AtomicFetch64(a.Op, a.Value, r.transfer.key, r.transfer.offset, &a.old, &r.transfer.comp)
 	}
-	return link.AtomicFetch32(a.Op, uint32(a.Value), r.key, r.offset, &a.old32, &r.comp)
+	return link.AtomicFetch32(a.Op, uint32(a.Value), r.transfer.key, r.transfer.offset, &a.old32, &r.transfer.comp)
 }
 
 // emulate starts an atomic that the device lacks.
@@ -101,7 +99,7 @@ func (m *Remote) emulate(a uct.Atomic, offset uint64, r *Request) error {
 	}
 	ep.counters.Atomics++
 	r.start(ep, kindAtomic, nil)
-	r.atomic, r.key, r.offset = atomicState{Atomic: a, emulated: true, shift: 8 * inset}, m.key, offset-inset
+	r.transfer.atomic, r.transfer.key, r.transfer.offset = atomicState{Atomic: a, fetch: true, emulated: true, shift: 8 * inset}, m.key, offset-inset
 	ep.main.enqueue(r)
 	return nil
 }
@@ -109,7 +107,7 @@ func (m *Remote) emulate(a uct.Atomic, offset uint64, r *Request) error {
 // swapAgain takes one step of an emulated atomic. The request stays first in its
 // lane meanwhile, so that a later flush covers it.
 func (l *lane) swapAgain(r *Request) (last bool, err error) {
-	a := &r.atomic
+	a := &r.transfer.atomic
 	mask := uint64(math.MaxUint64) >> (64 - 8*a.Size)
 	old := a.seen >> a.shift & mask
 	if r.state == begun && a.seen == a.guess {
@@ -118,7 +116,7 @@ func (l *lane) swapAgain(r *Request) (last bool, err error) {
 	}
 	seen := a.seen
 	swapped := seen&^(mask<<a.shift) | apply(a.Atomic, old)&mask<<a.shift
-	err = l.link.CompareSwap64(seen, swapped, r.key, r.offset, &a.seen, &r.comp)
+	err = l.link.CompareSwap64(seen, swapped, r.transfer.key, r.transfer.offset, &a.seen, &r.transfer.comp)
 	if err == nil {
 		a.guess = seen
 	}

@@ -19,6 +19,21 @@ type offer struct {
 	Offload, Gated bool
 }
 
+// setup is what an endpoint knows from its attempt to connect.
+type setup struct {
+	token   uint64 // its own
+	peer    offer
+	greeted bool     // a message has come from the peer's Try
+	trial   *Request // of its own
+}
+
+// limits are the sizes that the two sides have agreed on. They are zero until Commit.
+type limits struct {
+	whole  int // the longest message that is sent without choosing a protocol
+	packet int // the most that one uct message carries after the token
+	eager  int // the longest message that is sent before its receive
+}
+
 const (
 	wireVersion = 2
 	// minPacket leaves room for the longest control message.
@@ -37,8 +52,8 @@ var errNoOffer = fmt.Errorf("%w: an endpoint connects once after each Offer", uc
 // the bytes for the peer's Connect or Try. They are a secret of the two. It
 // drops an earlier attempt that was not committed.
 func (ep *Endpoint) Offer(transport string) ([]byte, error) {
-	if ep.err != nil {
-		return nil, ep.err
+	if ep.fate.err != nil {
+		return nil, ep.fate.err
 	}
 	if ep.committed() {
 		return nil, fmt.Errorf("%w: the endpoint is connected already", ucs.ErrInvalid)
@@ -55,10 +70,10 @@ func (ep *Endpoint) Offer(transport string) ([]byte, error) {
 	if err := ep.main.open(t); err != nil {
 		return nil, err
 	}
-	ep.transport, ep.token, ep.phase = t, w.tokens.add(ep), linking
+	ep.transport, ep.setup.token, ep.phase = t, w.tokens.add(ep), linking
 	ep.offerOffload()
 	b, err := binary.Append(nil, binary.LittleEndian, offer{
-		Version: wireVersion, Token: ep.token, MaxPacket: uint32(min(t.Am.MaxBcopy, maxPacket)),
+		Version: wireVersion, Token: ep.setup.token, MaxPacket: uint32(min(t.Am.MaxBcopy, maxPacket)),
 		Window: uint32(w.config.Window), MaxActive: uint32(w.config.MaxActive),
 		Offload: ep.offload.offered, Gated: ep.offload.gated,
 	})
@@ -88,9 +103,9 @@ func (ep *Endpoint) Try(peerOffer []byte, r *Request) error {
 		return err
 	}
 	ep.tell(control{kind: ctlHello}) // and any replies to what arrived early
-	r.start(ep, kindFlush, nil)
-	r.state, ep.trial = greeting, r
-	if ep.greeted {
+	r.start(ep, kindEvent, nil)
+	r.state, ep.setup.trial = waiting, r
+	if ep.setup.greeted {
 		ep.endTrial(nil)
 	}
 	return nil
@@ -98,18 +113,18 @@ func (ep *Endpoint) Try(peerOffer []byte, r *Request) error {
 
 // Commit keeps the connection that Try made, and starts the queued operations.
 func (ep *Endpoint) Commit() error {
-	if ep.err != nil {
-		return ep.err
+	if ep.fate.err != nil {
+		return ep.fate.err
 	}
 	if ep.phase != trying {
 		return fmt.Errorf("%w: there is no link to commit to", ucs.ErrNotConnected)
 	}
-	ep.phase, ep.fragment = open, min(int(ep.peer.MaxPacket), ep.transport.Am.MaxBcopy, maxPacket)-wordSize
-	ep.eager = min(maxEager, int(ep.peer.Window)/4)
-	ep.wholeData = min(maxWhole, ep.eager, ep.fragment-wordSize)
+	ep.phase, ep.limits.packet = open, min(int(ep.setup.peer.MaxPacket), ep.transport.Am.MaxBcopy, maxPacket)-wordSize
+	ep.limits.eager = min(maxEager, int(ep.setup.peer.Window)/4)
+	ep.limits.whole = min(maxWhole, ep.limits.eager, ep.limits.packet-wordSize)
 	for _, ch := range ep.channels() {
-		if ch != &ep.tags || !ep.peer.Gated || ep.offload.sends {
-			ch.credit += int(ep.peer.Window)
+		if ch != &ep.tags || !ep.setup.peer.Gated || ep.offload.sends {
+			ch.credit += int(ep.setup.peer.Window)
 		}
 	}
 	ep.reroute()
@@ -121,17 +136,17 @@ func (ep *Endpoint) Commit() error {
 	return nil
 }
 
-func (ep *Endpoint) committed() bool { return ep.fragment != 0 }
+func (ep *Endpoint) committed() bool { return ep.limits.packet != 0 }
 
 func (ep *Endpoint) connect(peerOffer []byte) error {
-	if ep.err != nil {
-		return ep.err
+	if ep.fate.err != nil {
+		return ep.fate.err
 	}
 	if ep.phase != linking {
 		return errNoOffer
 	}
-	n, err := binary.Decode(peerOffer, binary.LittleEndian, &ep.peer)
-	switch p := ep.peer; {
+	n, err := binary.Decode(peerOffer, binary.LittleEndian, &ep.setup.peer)
+	switch p := ep.setup.peer; {
 	case err != nil:
 		return fmt.Errorf("%w: the offer of %d bytes is too short", ucs.ErrInvalid, len(peerOffer))
 	case p.Version != wireVersion:
@@ -142,26 +157,26 @@ func (ep *Endpoint) connect(peerOffer []byte) error {
 	if err := ep.main.link.Connect(peerOffer[n:]); err != nil {
 		return err
 	}
-	ep.phase, ep.peerToken, ep.main.ready = trying, ep.peer.Token, true
+	ep.phase, ep.peerToken, ep.main.ready = trying, ep.setup.peer.Token, true
 	ep.joinOffload()
 	return nil
 }
 
 func (ep *Endpoint) endTrial(err error) {
-	if r := ep.trial; r != nil {
-		ep.trial, r.err = nil, err
+	if r := ep.setup.trial; r != nil {
+		ep.setup.trial, r.err = nil, err
 		r.finish()
 	}
 }
 
 func (ep *Endpoint) dropAttempt(err error) {
 	ep.dropLinks(err)
-	ep.phase, ep.greeted, ep.lost = unlinked, false, nil
+	ep.phase, ep.setup.greeted, ep.fate.lost = unlinked, false, nil
 }
 
 func (ep *Endpoint) dropLinks(err error) {
 	if ep.main.link != nil {
-		ep.w.tokens.remove(ep.token)
+		ep.w.tokens.remove(ep.setup.token)
 	}
 	ep.leaveOffload()
 	ep.controls = ucs.Queue[control]{}

@@ -86,7 +86,7 @@ func (ep *Endpoint) obey(c control) {
 	}
 	switch c.kind {
 	case ctlHello:
-		ep.greeted = true
+		ep.setup.greeted = true
 		ep.endTrial(nil)
 	case ctlCredit:
 		ep.gainCredit(c.a, c.b)
@@ -101,11 +101,11 @@ func (ep *Endpoint) obey(c control) {
 	case ctlTaken:
 		ep.taken(c.a, c.b)
 	case ctlIntact:
-		ep.settleTicket(c.a, confirming, nil)
+		ep.answerTicket(c.a, (*Request).awaitsIntact, nil)
 	case ctlWithdraw:
 		ep.withdraw(c.a)
 	case ctlWithdrawn:
-		ep.settleTicket(c.a, offered, errCanceled)
+		ep.answerTicket(c.a, (*Request).awaitsMatch, errCanceled)
 	case ctlLane:
 		ep.joinBulk(c.blob)
 	case ctlLaneReady:
@@ -117,9 +117,9 @@ func (ep *Endpoint) obey(c control) {
 	}
 }
 
-// settleTicket ends the request that the peer names.
-func (ep *Endpoint) settleTicket(ticket uint64, s state, err error) {
-	r := ep.tickets.find(ticket, s)
+// answerTicket ends the request that the peer names.
+func (ep *Endpoint) answerTicket(ticket uint64, awaits func(*Request) bool, err error) {
+	r := ep.rendezvous.tickets.find(ticket, awaits)
 	if r == nil {
 		ep.violate("an answer to no request")
 		return

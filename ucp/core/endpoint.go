@@ -6,7 +6,6 @@ import (
 	"io"
 
 	"github.com/gouct/gouct/ucs"
-	"github.com/gouct/gouct/uct"
 )
 
 // EndpointConfig holds an endpoint's settings. The zero value is right.
@@ -23,10 +22,11 @@ type EndpointConfig struct {
 
 // An Endpoint is a connection to one peer.
 type Endpoint struct {
+	// What a short message needs comes first.
 	w         *Worker
 	main      lane
 	peerToken uint64
-	wholeData int // the longest message that is sent without choosing a protocol
+	limits    limits
 	phase     phase
 	offload   offloadState
 	tags      channel
@@ -34,33 +34,24 @@ type Endpoint struct {
 	active    activeChannel
 	stream    streamChannel
 
-	config    EndpointConfig
-	transport *transport
-	token     uint64
-	peer      offer
-	fragment  int // the most that one uct message carries after the token
-	eager     int // the longest message that is sent before its receive
-	err       error
-	lost      error // why a link failed, until the endpoint does
-	cause     error // why it ended
+	config     EndpointConfig
+	transport  *transport
+	setup      setup
+	bulk       bulkLane
+	controls   ucs.Queue[control]
+	rendezvous rendezvousTable
+	rings      ringPair
+	remotes    map[*Remote]struct{}
+	fate       fate
+	parting    parting
+}
 
-	bulk      bulkLane
-	controls  ucs.Queue[control]
-	tickets   ticketTable
-	revocable map[uint64]*message // unexpected messages that the peer may take back, by its ticket
-	loans     []loan
-	borrowed  []*uct.RemoteKey
-	remotes   map[*Remote]struct{}
-
-	ringIn      *ringReader
-	ringOut     *ringWriter
-	ringAt      uint64 // how many messages had come when the last ring closed
-	ringsClosed uint8
-
+// A fate is how an endpoint stops working, in the order that it does.
+type fate struct {
+	lost    error // why a lane failed, while the peer's last messages come in
+	err     error // why calls are refused
+	cause   error // why the lanes were closed
 	watches requestList
-	greeted bool
-	trial   *Request
-	parting parting
 }
 
 type phase uint8
@@ -114,15 +105,15 @@ func (ep *Endpoint) Inbox() *Inbox { return ep.tags.inbox }
 
 // Err returns why the endpoint takes no more operations, or nil. Messages that
 // arrived whole before that can still be received.
-func (ep *Endpoint) Err() error { return ep.err }
+func (ep *Endpoint) Err() error { return ep.fate.err }
 
 // Watch ends r, with the reason, when the endpoint stops taking operations.
 func (ep *Endpoint) Watch(r *Request) error {
 	if err := ep.check(r); err != nil {
 		return err
 	}
-	r.start(ep, kindFlush, nil)
-	ep.watches.push(r)
+	r.start(ep, kindEvent, nil)
+	ep.fate.watches.push(r)
 	return nil
 }
 
@@ -131,7 +122,7 @@ func (ep *Endpoint) check(r *Request) error {
 	if r.unusable() {
 		return errRequestBusy
 	}
-	return ep.err
+	return ep.fate.err
 }
 
 // Lose fails the endpoint with err once Progress has taken in the messages that have
@@ -141,21 +132,21 @@ func (ep *Endpoint) Lose(err error) { ep.lose(cmp.Or(err, errCanceled)) }
 // lose takes the news that a link has failed. The endpoint follows once the
 // peer's last messages are in.
 func (ep *Endpoint) lose(err error) {
-	if ep.lost == nil && ep.phase != ended {
-		ep.lost, ep.w.chores = err, true
+	if ep.fate.lost == nil && ep.phase != ended {
+		ep.fate.lost, ep.w.chores = err, true
 		ep.w.lost.Push(ep)
 	}
 }
 
-func (ep *Endpoint) settleLoss() {
+func (ep *Endpoint) applyLoss() {
 	switch {
-	case ep.lost == nil: // of an attempt that has been dropped since
+	case ep.fate.lost == nil: // of an attempt that has been dropped since
 	case ep.phase < open && ep.parting.early: // Commit ends it, and keeps its data
-		ep.lost = nil
+		ep.fate.lost = nil
 	case ep.phase < open:
-		ep.dropAttempt(ep.lost)
+		ep.dropAttempt(ep.fate.lost)
 	default:
-		ep.end(ep.lost)
+		ep.end(ep.fate.lost)
 	}
 }
 
@@ -171,7 +162,7 @@ func (ep *Endpoint) Abort(err error) {
 		err = errCanceled
 	}
 	ep.end(err)
-	ep.w.settle()
+	ep.w.flushCallbacks()
 }
 
 // Close releases the endpoint without waiting for the peer, so what was sent may
@@ -179,7 +170,7 @@ func (ep *Endpoint) Abort(err error) {
 // ucs.ErrCanceled. Closing twice does nothing.
 func (ep *Endpoint) Close() {
 	ep.close()
-	ep.w.settle()
+	ep.w.flushCallbacks()
 }
 
 func (ep *Endpoint) close() {
@@ -193,7 +184,7 @@ func (ep *Endpoint) close() {
 
 // refuse makes all later calls fail, and drops what they could have received.
 func (ep *Endpoint) refuse(err error) {
-	ep.err = err
+	ep.fate.err = err
 	if ep.config.OwnInbox {
 		ep.tags.inbox.closeInbox(err)
 	}
@@ -203,8 +194,8 @@ func (ep *Endpoint) refuse(err error) {
 
 // stop refuses new operations, and ends those that the peer cannot touch.
 func (ep *Endpoint) stop(err error) {
-	if ep.err == nil {
-		ep.err = err
+	if ep.fate.err == nil {
+		ep.fate.err = err
 	}
 	ep.reroute()
 	for _, ch := range ep.channels() {
@@ -217,13 +208,13 @@ func (ep *Endpoint) stop(err error) {
 		ep.tags.inbox.pruneCrowded()
 	}
 	ep.stream.stop(err)
-	ep.watches.abort(err)
-	for _, m := range ep.revocable {
+	ep.fate.watches.abort(err)
+	for _, m := range ep.rendezvous.revocable {
 		if m.announced {
 			m.drop()
 		}
 	}
-	ep.revocable = nil
+	ep.rendezvous.revocable = nil
 }
 
 // end closes the links, and then ends every request.
@@ -234,7 +225,7 @@ func (ep *Endpoint) end(err error) {
 	if ep.parting.heard {
 		err = ep.parting.cause
 	}
-	ep.phase, ep.cause = ended, err
+	ep.phase, ep.fate.cause = ended, err
 	ep.stop(err)
 	ep.abortTransfers(err)
 	ep.dropLinks(err)
@@ -254,7 +245,7 @@ func (ep *Endpoint) abortTransfers(err error) {
 }
 
 func (ep *Endpoint) abortTickets(err error) {
-	for _, r := range ep.tickets.requests {
+	for _, r := range ep.rendezvous.tickets.requests {
 		if r != nil {
 			r.abort(err)
 		}

@@ -63,7 +63,7 @@ func FuzzMessagesFromAPeer(f *testing.F) {
 				body = binary.LittleEndian.AppendUint64(body, likely[int(choice)%len(likely)])
 			}
 			body = append(body, make([]byte, 3000)...)[:max(0, len(body)+[]int{0, 0, 0, 0, 1, 100, 3000, -1}[script[1]%8])]
-			ep.receive(id, body)
+			ep.handle(id, body)
 			if script[1] > 200 && !requests[5].Pending() {
 				require.NoError(t, ep.w.Recv(0, 0, guarded[100:200], &requests[5]))
 			}
@@ -81,7 +81,7 @@ func TestAPeerThatIgnoresItsCreditIsCutOff(t *testing.T) {
 	for _, id := range []uct.AmID{idTagged, idStream} {
 		ep := victim(t)
 		for range minWindow/100 + 1 {
-			ep.receive(id, make([]byte, 100))
+			ep.handle(id, make([]byte, 100))
 		}
 		require.ErrorIs(t, ep.Err(), ucs.ErrProtocol)
 		require.NoError(t, ep.w.Close())

@@ -18,6 +18,14 @@ type Inbox struct {
 	careful bool       // there may be more to do for a receive than to post it
 }
 
+// recvState is the part of a Request that a posted receive needs.
+type recvState struct {
+	inbox  *Inbox
+	limit  int // the most that RecvNew allocates
+	entry  tagmatch.Entry[*Request]
+	device *deviceReceive
+}
+
 // Recv receives a matching message into buf. Of one that is too long it keeps
 // the start, and ends with a *tagmatch.TruncatedError.
 func (in *Inbox) Recv(tag, mask uint64, buf []byte, r *Request) error {
@@ -37,12 +45,12 @@ func (in *Inbox) recv(tag, mask uint64, buf []byte, limit int, r *Request) error
 	if r.unusable() {
 		return errRequestBusy
 	}
-	r.buf, r.limit, r.err, r.length, r.inbox, r.entry.Value = buf, limit, nil, 0, in, r
+	r.buf, r.recv.limit, r.err, r.length, r.recv.inbox, r.recv.entry.Value = buf, limit, nil, 0, in, r
 	if in.matcher.Keeping() || in.careful {
 		return in.seek(tag, mask, r)
 	}
 	r.state = posted
-	in.matcher.Post(&r.entry, tag, mask)
+	in.matcher.Post(&r.recv.entry, tag, mask)
 	return nil
 }
 
@@ -62,9 +70,9 @@ func (in *Inbox) seek(tag, mask uint64, r *Request) error {
 	}
 	r.state = posted
 	if in.offload != nil {
-		in.offload.Post(&r.entry, tag, mask)
+		in.offload.Post(&r.recv.entry, tag, mask)
 	} else {
-		in.matcher.Post(&r.entry, tag, mask)
+		in.matcher.Post(&r.recv.entry, tag, mask)
 	}
 	in.relieveCrowded()
 	in.careful = counts || in.offload != nil || len(in.crowded) > 0
@@ -120,7 +128,7 @@ func (c Claim) Recv(buf []byte, r *Request) error {
 	if c.message == nil || c.message.serial != c.serial {
 		return fmt.Errorf("%w: the claim is empty, or was received already", ucs.ErrInvalid)
 	}
-	r.buf, r.limit, r.err, r.length = buf, 0, nil, 0
+	r.buf, r.recv.limit, r.err, r.length = buf, 0, nil, 0
 	c.message.deliver(r)
 	return nil
 }
@@ -142,8 +150,8 @@ func (in *Inbox) expected(tag uint64) *Request {
 // unpost ends a posted receive, or asks the device for it.
 func (in *Inbox) unpost(r *Request, err error) {
 	if in.offload == nil {
-		in.matcher.Cancel(&r.entry)
-	} else if !in.offload.Cancel(&r.entry) {
+		in.matcher.Cancel(&r.recv.entry)
+	} else if !in.offload.Cancel(&r.recv.entry) {
 		return
 	}
 	r.err = err

@@ -8,16 +8,17 @@ import (
 )
 
 // A lane is one uct endpoint and the work that waits for it. The main lane
-// carries all messages, in order; transfers go on either.
+// carries all messages, in order; transfers go on either. Operations queue only
+// here and in the channels: all that uct is given to keep is onRoom.
 type lane struct {
 	link      *uct.Endpoint
 	ep        *Endpoint
 	ring      *ringWriter
 	ready     bool // link is connected
-	busy      bool // pump is running, or queued in uct
+	busy      bool // pump is running, or waits for room
 	turn      int
 	transfers requestList
-	waiter    *uct.Request
+	onRoom    *uct.Request // has uct call pump when the link can take more
 }
 
 // errIdle says that a source of work has nothing that could be posted.
@@ -25,7 +26,7 @@ var errIdle = errors.New("nothing to post")
 
 func (l *lane) open(t *transport) (err error) {
 	l.link, err = t.iface.NewEndpoint(uct.EndpointConfig{OnFailure: func(_ *uct.Endpoint, err error) { l.ep.lose(err) }})
-	l.waiter = &uct.Request{Run: l.pump}
+	l.onRoom = &uct.Request{Run: l.pump}
 	return err
 }
 
@@ -49,7 +50,7 @@ func (l *lane) kick() {
 	}
 	l.busy = true
 	if l.pump() != uct.Finished {
-		if err := l.link.Enqueue(l.waiter); err != nil {
+		if err := l.link.Enqueue(l.onRoom); err != nil {
 			l.ep.lose(err)
 		}
 	}
@@ -102,7 +103,7 @@ func (l *lane) step(source int) error {
 	ep := l.ep
 	if source == numChannels {
 		if r := l.transfers.head; r != nil && ep.phase >= open {
-			return l.transfer(r)
+			return l.postTransfer(r)
 		}
 		return errIdle
 	}

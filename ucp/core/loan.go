@@ -41,16 +41,16 @@ func (ep *Endpoint) lend(r *Request, mustAnnounce bool) (queued bool) {
 	// A key that allows more than reading is given away only by Share.
 	if trusted && m.access&uct.RemoteAll == uct.RemoteRead {
 		if i, ok := m.borrowers[ep]; ok {
-			ep.loans[i].sends++
-			r.loan = i + 1
+			ep.rendezvous.loans[i].sends++
+			r.rendezvous.loan = i + 1
 			return false
 		}
 		l.whole = m
 	} else if trusted {
 		return false // fragments are faster than a copy by the kernel
 	}
-	r.loan = ep.newLoan(l, r.buf) + 1
-	return r.loan != 0
+	r.rendezvous.loan = ep.newLoan(l, r.buf) + 1
+	return r.rendezvous.loan != 0
 }
 
 // newLoan sends a key for a message, and returns its index, or -1.
@@ -68,11 +68,11 @@ func (ep *Endpoint) newLoan(l loan, message []byte) int {
 		return -1
 	}
 	l.sends = 1
-	ep.loans[i] = l
+	ep.rendezvous.loans[i] = l
 	key, err := l.region.PackKey()
 	if err != nil || len(key) > ep.room(idControl) {
 		ep.returnLoan(i)
-		ep.loans[i] = loan{}
+		ep.rendezvous.loans[i] = loan{}
 		return -1
 	}
 	if l.whole != nil {
@@ -84,15 +84,15 @@ func (ep *Endpoint) newLoan(l loan, message []byte) int {
 
 // freeLoan returns the index of a place for a loan, or -1.
 func (ep *Endpoint) freeLoan() int {
-	i := slices.IndexFunc(ep.loans, func(l loan) bool { return l.region == nil })
+	i := slices.IndexFunc(ep.rendezvous.loans, func(l loan) bool { return l.region == nil })
 	if i >= 0 {
 		return i
 	}
-	if len(ep.loans) < maxLoans {
-		ep.loans = append(ep.loans, loan{})
-		return len(ep.loans) - 1
+	if len(ep.rendezvous.loans) < maxLoans {
+		ep.rendezvous.loans = append(ep.rendezvous.loans, loan{})
+		return len(ep.rendezvous.loans) - 1
 	}
-	i = slices.IndexFunc(ep.loans, func(l loan) bool { return l.sends == 0 })
+	i = slices.IndexFunc(ep.rendezvous.loans, func(l loan) bool { return l.sends == 0 })
 	if i >= 0 {
 		ep.recall(i)
 	}
@@ -101,7 +101,7 @@ func (ep *Endpoint) freeLoan() int {
 
 // returnLoan follows the end of a send.
 func (ep *Endpoint) returnLoan(i int) {
-	l := &ep.loans[i]
+	l := &ep.rendezvous.loans[i]
 	l.sends--
 	if l.whole != nil || l.region == nil {
 		return
@@ -114,7 +114,7 @@ func (ep *Endpoint) returnLoan(i int) {
 
 // recall ends the loan of a whole Memory.
 func (ep *Endpoint) recall(i int) {
-	l := &ep.loans[i]
+	l := &ep.rendezvous.loans[i]
 	delete(l.whole.borrowers, ep)
 	l.region, l.whole = nil, nil
 	ep.tell(control{kind: ctlLend, a: uint64(i)})
@@ -125,27 +125,27 @@ func (ep *Endpoint) borrow(i uint64, packed []byte) {
 		ep.violate("a key too many")
 		return
 	}
-	if ep.borrowed == nil {
-		ep.borrowed = make([]*uct.RemoteKey, maxLoans)
+	if ep.rendezvous.borrowed == nil {
+		ep.rendezvous.borrowed = make([]*uct.RemoteKey, maxLoans)
 	}
-	closeKey(ep.borrowed[i])
-	ep.borrowed[i] = nil
+	closeKey(ep.rendezvous.borrowed[i])
+	ep.rendezvous.borrowed[i] = nil
 	if len(packed) > 0 {
 		// Without the key, messages are pushed instead.
-		ep.borrowed[i], _ = ep.transport.domain.UnpackKey(packed)
+		ep.rendezvous.borrowed[i], _ = ep.transport.domain.UnpackKey(packed)
 	}
 }
 
 func (ep *Endpoint) endLoans() {
-	for i, l := range ep.loans {
+	for i, l := range ep.rendezvous.loans {
 		if l.whole != nil {
 			ep.recall(i)
 		}
 	}
-	for _, key := range ep.borrowed {
+	for _, key := range ep.rendezvous.borrowed {
 		closeKey(key)
 	}
-	ep.borrowed = nil
+	ep.rendezvous.borrowed = nil
 }
 
 func closeKey(key *uct.RemoteKey) {

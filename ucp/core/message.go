@@ -24,7 +24,7 @@ func (m *message) envelope() Envelope { return Envelope{m.tag, m.length, m.ch.ep
 func (m *message) claim() {
 	m.ch.inbox.matcher.Take(&m.entry)
 	if m.ticket != 0 {
-		delete(m.ch.ep.revocable, m.ticket)
+		delete(m.ch.ep.rendezvous.revocable, m.ticket)
 	}
 }
 

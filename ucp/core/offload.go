@@ -74,7 +74,7 @@ func (ep *Endpoint) offerOffload() {
 // joinOffload follows the connecting of the link.
 func (ep *Endpoint) joinOffload() {
 	o, s, link := ep.w.offload, &ep.offload, ep.main.link
-	s.sends = ep.peer.Offload && link.OffloadsTags()
+	s.sends = ep.setup.peer.Offload && link.OffloadsTags()
 	if s.offered && link.OffloadsTags() {
 		o.senders[link] = ep
 		return
@@ -128,7 +128,7 @@ func (o *offload) progress() {
 // place gives it only the start, which is all that an eager message needs.
 func (o *offload) Append(entry *tagmatch.Entry[*Request]) bool {
 	r, t := entry.Value, o.transport
-	if r.limit > 0 || o.Held() >= t.Tag.MaxReceives {
+	if r.recv.limit > 0 || o.Held() >= t.Tag.MaxReceives {
 		return false
 	}
 	o.w.holdMemory(r)
@@ -140,7 +140,7 @@ func (o *offload) Append(entry *tagmatch.Entry[*Request]) bool {
 			d.Buf = r.buf[:min(len(r.buf), t.Tag.MaxRendezvous)]
 		}
 	}
-	d.request, r.device = r, d
+	d.request, r.recv.device = r, d
 	if t.iface.PostTagReceive(&d.TagReceive) != nil {
 		o.release(d)
 		return false
@@ -150,13 +150,13 @@ func (o *offload) Append(entry *tagmatch.Entry[*Request]) bool {
 
 // Withdraw implements tagmatch.Device.
 func (o *offload) Withdraw(entry *tagmatch.Entry[*Request]) {
-	o.transport.iface.CancelTagReceive(&entry.Value.device.TagReceive, false)
+	o.transport.iface.CancelTagReceive(&entry.Value.recv.device.TagReceive, false)
 }
 
 // Forget implements tagmatch.Device.
 func (o *offload) Forget(entry *tagmatch.Entry[*Request]) {
-	o.transport.iface.CancelTagReceive(&entry.Value.device.TagReceive, true)
-	o.release(entry.Value.device)
+	o.transport.iface.CancelTagReceive(&entry.Value.recv.device.TagReceive, true)
+	o.release(entry.Value.recv.device)
 }
 
 func (o *offload) newReceive() *deviceReceive {
@@ -167,15 +167,15 @@ func (o *offload) newReceive() *deviceReceive {
 	}
 	d := new(deviceReceive)
 	d.Consumed = func(*uct.TagReceive) {
-		o.Consumed(&d.request.entry)
-		d.request.state = consumed
+		o.Consumed(&d.request.recv.entry)
+		d.request.state, d.request.kind = begun, kindRecv
 	}
 	d.Done = func(*uct.TagReceive) { o.done(d) }
 	return d
 }
 
 func (o *offload) release(d *deviceReceive) {
-	d.request.device = nil
+	d.request.recv.device = nil
 	d.request, d.Buf, d.Region = nil, nil, nil
 	o.spare = append(o.spare, d)
 }
@@ -186,7 +186,7 @@ func (o *offload) done(d *deviceReceive) {
 	ep := o.senders[result.From]
 	switch {
 	case r.state == posted:
-		if o.Withdrawn(&r.entry) {
+		if o.Withdrawn(&r.recv.entry) {
 			r.err = errCanceled
 			o.w.complete(r)
 		}
@@ -197,8 +197,8 @@ func (o *offload) done(d *deviceReceive) {
 		if h, ok := ep.parseRendezvous(result.Tag, result.Rendezvous.Header); ok {
 			ep.tags.place(r, &h, nil)
 		} else {
-			r.start(ep, kindPull, r.buf)
-			r.abort(ep.err)
+			r.start(ep, kindRecv, r.buf)
+			r.abort(ep.fate.err)
 		}
 	default:
 		ep.stored(r, &result)
@@ -254,18 +254,18 @@ func (ep *Endpoint) announceByDevice(r *Request, announced *header) (err error) 
 	words := announced.announcement()
 	h := packed[:pack(packed[:], words[:], nil)]
 	// What the device fetches, the peer's software sees no header of.
-	if r.loan == 0 || announced.overflow || len(r.buf) > ep.transport.Tag.MaxRendezvous {
+	if r.rendezvous.loan == 0 || announced.overflow || len(r.buf) > ep.transport.Tag.MaxRendezvous {
 		return ep.main.link.TagRendezvousRequest(r.tag, h)
 	}
-	r.comp.Reset()
+	r.transfer.comp.Reset()
 	r.resumeLater()
-	r.rendezvous, err = ep.main.link.TagRendezvous(r.tag, h, r.buf, ep.loans[r.loan-1].region, &r.comp)
+	r.rendezvous.deviceID, err = ep.main.link.TagRendezvous(r.tag, h, r.buf, ep.rendezvous.loans[r.rendezvous.loan-1].region, &r.transfer.comp)
 	return err
 }
 
 // leaveDevice is for a send that the peer's software has answered.
 func (r *Request) leaveDevice() {
-	if r.state == offered && r.comp.Pending() > 0 {
-		r.ep.main.link.CancelRendezvous(r.rendezvous)
+	if r.awaitsMatch() && r.transfer.comp.Pending() > 0 {
+		r.ep.main.link.CancelRendezvous(r.rendezvous.deviceID)
 	}
 }

@@ -87,7 +87,7 @@ func (ch *channel) gainOverflow(n uint64) {
 
 // postOwed sends the data of the oldest short message that went as overflow.
 func (ch *channel) postOwed(r *Request) error {
-	if err := ch.ep.main.send(idOwed, r.buf, r.ticket); err != nil {
+	if err := ch.ep.main.send(idOwed, r.buf, r.rendezvous.ticket); err != nil {
 		return err
 	}
 	ch.credit -= len(r.buf) + messageCost
@@ -98,13 +98,13 @@ func (ch *channel) postOwed(r *Request) error {
 // arriveOwed makes an ordinary message of such a one, unless it has been matched since.
 func (ch *channel) arriveOwed(ticket uint64, data []byte) {
 	ep, cost := ch.ep, len(data)+messageCost
-	switch m := ep.revocable[ticket]; {
+	switch m := ep.rendezvous.revocable[ticket]; {
 	case m == nil:
 		ch.consume(cost)
 	case !m.overflow || m.length != len(data):
 		ep.violate("data of no message")
 	default:
-		delete(ep.revocable, ticket)
+		delete(ep.rendezvous.revocable, ticket)
 		m.header = header{tag: m.tag, length: m.length}
 		m.data = append(make([]byte, 0, 1<<sizeClass(len(data))), data...)
 		ch.overflow.held--

@@ -15,14 +15,14 @@ import (
 func (ep *Endpoint) reroute() {
 	ep.tags.quick, ep.active.quick, ep.stream.quick = 0, 0, 0
 	if ep.phase == open && ep.main.ring == nil {
-		ep.tags.quick = min(ep.transport.Am.MaxShort-2*wordSize, ep.wholeData) + 1
-		ep.active.quick = min(ep.tags.quick, int(ep.peer.MaxActive)+1)
-		ep.stream.quick = min(ep.transport.Am.MaxShort-wordSize, ep.fragment) + 1
+		ep.tags.quick = min(ep.transport.Am.MaxShort-2*wordSize, ep.limits.whole) + 1
+		ep.active.quick = min(ep.tags.quick, int(ep.setup.peer.MaxActive)+1)
+		ep.stream.quick = min(ep.transport.Am.MaxShort-wordSize, ep.limits.packet) + 1
 	}
 	if ep.offload.sends {
 		ep.tags.quick = 0
 	}
-	ep.w.tokens.setDirect(ep, ep.phase == open && ep.ringIn == nil && ep.tags.inbox.offload == nil)
+	ep.w.tokens.setDirect(ep, ep.phase == open && ep.rings.in == nil && ep.tags.inbox.offload == nil)
 }
 
 // copyData is copy, without a call for a word or two. dst is as long as src.

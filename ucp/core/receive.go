@@ -71,7 +71,7 @@ func (ch *channel) arrive(h *header, data []byte) {
 // admits checks a first packet, and fails the endpoint if it is wrong.
 func (ch *channel) admits(h *header, data []byte) bool {
 	if h.length < 0 || h.eager() > maxEager || len(data) > h.eager() || ch.missing != 0 ||
-		h.announced && h.ticket == 0 || ch.number == channelActive && h.tag > math.MaxUint16 || h.loan > maxLoans || ch.ep.revocable[h.ticket] != nil {
+		h.announced && h.ticket == 0 || ch.number == channelActive && h.tag > math.MaxUint16 || h.loan > maxLoans || ch.ep.rendezvous.revocable[h.ticket] != nil {
 		ch.ep.violate("a malformed message")
 		return false
 	}
@@ -125,10 +125,10 @@ func (ch *channel) keep(h *header, data []byte) {
 		ch.partial = m
 	}
 	if h.ticket != 0 {
-		if ep.revocable == nil {
-			ep.revocable = map[uint64]*message{}
+		if ep.rendezvous.revocable == nil {
+			ep.rendezvous.revocable = map[uint64]*message{}
 		}
-		ep.revocable[h.ticket] = m
+		ep.rendezvous.revocable[h.ticket] = m
 	}
 }
 
@@ -147,22 +147,22 @@ func (ch *channel) receive(r *Request, h *header, data []byte) {
 	case len(data) == h.length:
 		r.received()
 	case ep.phase > open:
-		r.abort(ep.err)
+		r.abort(ep.fate.err)
 	case h.announced:
 		ep.fetch(r, h)
 	default:
-		r.state, ch.receiver, ch.partial = assembling, r, nil
+		r.state, ch.receiver, ch.partial = begun, r, nil
 	}
 }
 
 // accept cuts a receive's buffer to what it will hold of a message.
 func (ep *Endpoint) accept(r *Request, h *header) {
-	if r.limit > 0 {
-		r.buf = make([]byte, min(h.length, r.limit))
+	if r.recv.limit > 0 {
+		r.buf = make([]byte, min(h.length, r.recv.limit))
 	}
 	n, truncated := tagmatch.Fit(h.length, len(r.buf))
-	r.start(ep, kindPull, r.buf[:n])
-	r.tag, r.peerTicket, r.err = h.tag, h.ticket, truncated
+	r.start(ep, kindRecv, r.buf[:n])
+	r.tag, r.rendezvous.peerTicket, r.err = h.tag, h.ticket, truncated
 }
 
 func (ch *channel) arriveMore(data []byte) {
@@ -187,8 +187,8 @@ func (ch *channel) arriveMore(data []byte) {
 
 // received ends a receive that has its data, and tells a sender that waits.
 func (r *Request) received() {
-	if ep := r.ep; r.peerTicket != 0 && ep.phase <= open {
-		ep.tell(control{kind: ctlTaken, a: r.peerTicket})
+	if ep := r.ep; r.rendezvous.peerTicket != 0 && ep.phase <= open {
+		ep.tell(control{kind: ctlTaken, a: r.rendezvous.peerTicket})
 	}
 	r.succeed()
 }

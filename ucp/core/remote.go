@@ -19,10 +19,10 @@ type Remote struct {
 }
 
 func (ep *Endpoint) checkConnected() error {
-	if ep.err == nil && ep.phase != open {
+	if ep.fate.err == nil && ep.phase != open {
 		return ucs.ErrNotConnected
 	}
-	return ep.err
+	return ep.fate.err
 }
 
 // Share returns the key with which the peer's Open gains m's access. It stays
@@ -79,7 +79,7 @@ func (m *Remote) Close() {
 
 // admits reports whether an access can be posted, before any piece of it is.
 func (m *Remote) admits(r *Request, access uct.Access, offset uint64, n int) bool {
-	return !r.unusable() && m.ep.err == nil && m.access&access != 0 && offset <= m.size && uint64(n) <= m.size-offset
+	return !r.unusable() && m.ep.fate.err == nil && m.access&access != 0 && offset <= m.size && uint64(n) <= m.size-offset
 }
 
 var accessNames = map[uct.Access]string{uct.RemoteRead: "RemoteRead", uct.RemoteWrite: "RemoteWrite", uct.RemoteAtomic: "RemoteAtomic"}

@@ -3,9 +3,7 @@ package core
 import (
 	"fmt"
 
-	"github.com/gouct/gouct/tagmatch"
 	"github.com/gouct/gouct/ucs"
-	"github.com/gouct/gouct/uct"
 )
 
 // A Request follows one operation at a time. The zero value is ready; reuse it,
@@ -22,66 +20,46 @@ type Request struct {
 	buf    []byte
 	tag    uint64
 	length int // the result
+	moved  int // bytes of buf that are done or posted
 	ep     *Endpoint
 	memory *memoryUse // that buf lies in, and that cannot be closed meanwhile
 
-	// A posted receive.
-	inbox  *Inbox
-	limit  int // the most that RecvNew allocates
-	entry  tagmatch.Entry[*Request]
-	device *deviceReceive
-
-	// An operation under way.
-	list               *requestList
-	prev, next         *Request
-	moved              int // bytes of buf that are done or posted
-	ticket, peerTicket uint64
-	loan               int // the index of a lent key, plus one
-	rendezvous         uct.RendezvousID
-
-	// Remote access.
-	lane    *lane
-	key     *uct.RemoteKey
-	offset  uint64
-	round   int // bytes posted since comp was last idle
-	atomic  atomicState
-	comp    ucs.Completion
-	resumed func(error) // resume, bound once
+	queue      queuePlace
+	recv       recvState
+	rendezvous rendezvousState
+	transfer   transferState
 }
 
+// A state says where a request is. It goes down this list, and skips what its kind has
+// no need of.
 type state uint8
 
 const (
-	idle       state = iota
-	ending           // waiting for Done to be called
-	posted           // in an Inbox
-	consumed         // a receive that the device is filling
-	queued           // in a requestList, not begun
-	begun            // partly posted, and in its list until all is
-	settling         // over but for what uct still holds
-	offered          // a send that waits for its receive
-	assembling       // a receive that waits for the rest of an eager message
-	pushed           // a receive that waits for the data it asked for
-	confirming       // a receive that waits to hear that what it read was intact
-	greeting         // a Try
-	leaving          // a Shutdown
+	idle     state = iota
+	posted         // in an Inbox, and not matched yet
+	queued         // in a requestList, and not begun
+	begun          // some of its data has moved
+	waiting        // for the peer's answer
+	draining       // over, but uct still holds its buffer
+	ending         // over, but Done has yet to be called
 )
 
+// A kind says what a request does.
 type kind uint8
 
 const (
 	kindSend kind = iota
 	kindSendSync
+	kindPush // a send whose receiver has asked for the data
+	kindRecv // a receive that has been matched
 	kindWrite
 	kindCloseWrite
 	kindRead
-	kindPush // the sender's half of a rendezvous with no key
-	kindPull // the receiver's half of a rendezvous with one
 	kindPut
 	kindGet
 	kindAtomic
-	kindAtomicPost
 	kindFlush
+	kindEvent // a Try, Watch or Shutdown, which moves nothing
 )
 
 var (
@@ -110,13 +88,13 @@ func (r *Request) Tag() uint64 { return r.tag }
 func (r *Request) Sender() *Endpoint { return r.ep }
 
 // Value returns the old value that an atomic operation fetched.
-func (r *Request) Value() uint64 { return r.atomic.old | uint64(r.atomic.old32) }
+func (r *Request) Value() uint64 { return r.transfer.atomic.old | uint64(r.transfer.atomic.old32) }
 
 // Release lets go of the last operation's buffer and endpoint, for a request
 // that is kept for later.
 func (r *Request) Release() {
 	if r.state == idle {
-		r.buf, r.length, r.ep, r.inbox = nil, 0, nil, nil
+		r.buf, r.length, r.ep, r.recv.inbox = nil, 0, nil, nil
 	}
 }
 
@@ -127,17 +105,24 @@ func (r *Request) Release() {
 func (r *Request) Cancel() {
 	switch r.state {
 	case posted:
-		r.inbox.unpost(r, errCanceled)
+		r.recv.inbox.unpost(r, errCanceled)
 	case queued:
 		r.interrupt()
 	case begun:
 		r.cancelBegun()
-	case offered:
-		r.ep.tell(control{kind: ctlWithdraw, a: r.ticket})
-	case greeting:
-		r.ep.dropAttempt(errCanceled)
-	case leaving:
-		r.ep.Abort(errCanceled)
+	case waiting:
+		r.cancelWaiting()
+	}
+}
+
+func (r *Request) cancelWaiting() {
+	switch ep := r.ep; {
+	case r.awaitsMatch():
+		ep.tell(control{kind: ctlWithdraw, a: r.rendezvous.ticket})
+	case r == ep.setup.trial:
+		ep.dropAttempt(errCanceled)
+	case r == ep.parting.request:
+		ep.Abort(errCanceled)
 	}
 }
 
@@ -195,7 +180,7 @@ func (w *Worker) windUp(r *Request) {
 	}
 	if r.Done != nil {
 		r.state, w.chores = ending, true
-		w.ended.Push(r)
+		w.callbacks.Push(r)
 	}
 }
 
@@ -217,53 +202,16 @@ func (r *Request) abort(err error) {
 // finish ends a request, as soon as uct has let go of its buffer.
 func (r *Request) finish() {
 	r.unlist()
-	if r.comp.Pending() > 0 {
-		r.state = settling
+	if r.transfer.comp.Pending() > 0 {
+		r.state = draining
 		return
 	}
-	if r.ticket != 0 {
-		r.ep.tickets.release(r)
+	if r.rendezvous.ticket != 0 {
+		r.ep.rendezvous.tickets.release(r)
 	}
-	if r.loan != 0 {
-		r.ep.returnLoan(r.loan - 1)
+	if r.rendezvous.loan != 0 {
+		r.ep.returnLoan(r.rendezvous.loan - 1)
 	}
-	r.loan, r.key, r.lane = 0, nil, nil
+	r.rendezvous.loan, r.transfer.key, r.transfer.lane = 0, nil, nil
 	r.ep.w.complete(r)
-}
-
-// A requestList is a queue from which any request can leave.
-type requestList struct{ head, tail *Request }
-
-func (l *requestList) push(r *Request) {
-	r.list, r.prev = l, l.tail
-	if l.tail != nil {
-		l.tail.next = r
-	} else {
-		l.head = r
-	}
-	l.tail = r
-}
-
-func (l *requestList) abort(err error) {
-	for l.head != nil {
-		l.head.abort(err)
-	}
-}
-
-func (r *Request) unlist() {
-	l := r.list
-	if l == nil {
-		return
-	}
-	if r.prev != nil {
-		r.prev.next = r.next
-	} else {
-		l.head = r.next
-	}
-	if r.next != nil {
-		r.next.prev = r.prev
-	} else {
-		l.tail = r.prev
-	}
-	r.list, r.prev, r.next = nil, nil, nil
 }

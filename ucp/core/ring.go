@@ -48,6 +48,14 @@ func checksum(token uint64, fields uint32, body []byte) uint64 {
 	return uint64(crc32.Update(uint32(token)^fields, castagnoli(), body))
 }
 
+// A ringPair is an endpoint's two, either of which may be nil.
+type ringPair struct {
+	in       *ringReader
+	out      *ringWriter
+	closedAt uint64 // how many messages had come when the last incoming ring closed
+	closings uint8
+}
+
 // A ringWriter is the sender's end.
 type ringWriter struct {
 	key            *uct.RemoteKey
@@ -95,11 +103,11 @@ func (r *ringWriter) put(l *lane, id uct.AmID, body []byte) error {
 
 // obeyRing acts on the control messages of rings.
 func (ep *Endpoint) obeyRing(c control) {
-	out, in := ep.ringOut, ep.ringIn
+	out, in := ep.rings.out, ep.rings.in
 	switch {
 	case c.kind == ctlRingOffer && out == nil:
 		if key, err := ep.transport.domain.UnpackKey(c.blob); err == nil {
-			ep.ringOut = &ringWriter{key: key, limit: ringSlots}
+			ep.rings.out = &ringWriter{key: key, limit: ringSlots}
 			ep.tell(control{kind: ctlRingStart})
 		} else {
 			ep.tell(control{kind: ctlRingStopped})
@@ -123,7 +131,7 @@ func (ep *Endpoint) obeyRing(c control) {
 func (ep *Endpoint) ringControlSent(kind controlKind) {
 	switch kind {
 	case ctlRingStart:
-		ep.main.ring = ep.ringOut
+		ep.main.ring = ep.rings.out
 		ep.reroute()
 	case ctlRingStopped:
 		ep.closeRingOut()
@@ -131,9 +139,9 @@ func (ep *Endpoint) ringControlSent(kind controlKind) {
 }
 
 func (ep *Endpoint) closeRingOut() {
-	if ep.ringOut != nil {
-		closeKey(ep.ringOut.key)
-		ep.ringOut, ep.main.ring = nil, nil
+	if ep.rings.out != nil {
+		closeKey(ep.rings.out.key)
+		ep.rings.out, ep.main.ring = nil, nil
 		ep.reroute()
 	}
 }
@@ -152,8 +160,8 @@ type ringReader struct {
 // considerRing offers a ring to a peer that has earned one.
 func (ep *Endpoint) considerRing() {
 	w, t := ep.w, ep.transport
-	if ep.phase != open || !t.reliableConnected() || w.config.NoEagerRings || ep.ringIn != nil || ep.main.link.OffloadsTags() ||
-		ep.counters.Received.Count+ep.stream.packets < ep.ringAt+firstRingAt<<ep.ringsClosed || len(w.rings) == maxRings {
+	if ep.phase != open || !t.reliableConnected() || w.config.NoEagerRings || ep.rings.in != nil || ep.main.link.OffloadsTags() ||
+		ep.counters.Received.Count+ep.stream.packets < ep.rings.closedAt+firstRingAt<<ep.rings.closings || len(w.rings) == maxRings {
 		return
 	}
 	region, err := t.domain.Allocate(ringSlots*slotSize, uct.RemoteWrite)
@@ -161,22 +169,22 @@ func (ep *Endpoint) considerRing() {
 		ep.postponeRing()
 		return
 	}
-	ep.ringIn = &ringReader{ep: ep, region: region}
+	ep.rings.in = &ringReader{ep: ep, region: region}
 	ep.reroute()
-	w.rings, w.chores = append(w.rings, ep.ringIn), true
+	w.rings, w.chores = append(w.rings, ep.rings.in), true
 	key, _ := region.PackKey() // fails only once the region is closed
 	ep.tell(control{kind: ctlRingOffer, blob: key})
 }
 
 func (ep *Endpoint) postponeRing() {
-	ep.ringAt, ep.ringsClosed = ep.counters.Received.Count+ep.stream.packets, min(ep.ringsClosed+1, 10)
+	ep.rings.closedAt, ep.rings.closings = ep.counters.Received.Count+ep.stream.packets, min(ep.rings.closings+1, 10)
 }
 
 func (ep *Endpoint) closeRingIn() {
-	if r := ep.ringIn; r != nil {
+	if r := ep.rings.in; r != nil {
 		_ = r.region.Close() // what will not close stays with the domain
 		ep.w.rings = slices.DeleteFunc(ep.w.rings, func(other *ringReader) bool { return other == r })
-		ep.ringIn = nil
+		ep.rings.in = nil
 		ep.reroute()
 		ep.postponeRing()
 	}
@@ -194,7 +202,7 @@ func (r *ringReader) precede() {
 // deliver delivers the ring's next message, if it is there and it is its turn.
 func (r *ringReader) deliver() bool {
 	ep := r.ep
-	if ep.ringIn != r {
+	if ep.rings.in != r {
 		return false
 	}
 	slot := r.region.Bytes()[:slotEnd(r.read)-wordSize]
@@ -204,7 +212,7 @@ func (r *ringReader) deliver() bool {
 		return false
 	}
 	body := r.slot[:copy(r.slot[:], slot[len(slot)-length:])]
-	if checksum(ep.token, fields, body) != trailer>>32 {
+	if checksum(ep.setup.token, fields, body) != trailer>>32 {
 		return false
 	}
 	r.quiet = 0
@@ -213,7 +221,7 @@ func (r *ringReader) deliver() bool {
 		ep.tell(control{kind: ctlRingRoom})
 	}
 	ep.counters.ByRing++
-	ep.receive(id, body)
+	ep.handle(id, body)
 	return true
 }
 

@@ -19,16 +19,16 @@ func (ep *Endpoint) TrySend(tag uint64, buf []byte) error {
 	switch ch := &ep.tags; {
 	case ch.canSendNow(len(buf)):
 		return ch.sendWhole(tag, buf)
-	case ep.err != nil:
-		return ep.err
-	case ep.phase == open && len(buf) > ep.wholeData:
-		return &ucs.LimitError{What: "the length of a TrySend", Need: len(buf), Limit: ep.wholeData}
+	case ep.fate.err != nil:
+		return ep.fate.err
+	case ep.phase == open && len(buf) > ep.limits.whole:
+		return &ucs.LimitError{What: "the length of a TrySend", Need: len(buf), Limit: ep.limits.whole}
 	}
 	return ucs.ErrNoResource
 }
 
 func (ch *channel) canSendNow(n int) bool {
-	return n <= ch.ep.wholeData && ch.credit >= n+messageCost && ch.sends.head == nil
+	return n <= ch.ep.limits.whole && ch.credit >= n+messageCost && ch.sends.head == nil
 }
 
 // sendAny is send in full.
@@ -51,7 +51,7 @@ func (ch *channel) enqueue(k kind, tag uint64, buf []byte, r *Request) error {
 	r.start(ep, k, buf)
 	r.tag = tag
 	ch.sends.push(r)
-	if r.prev == nil {
+	if r.queue.prev == nil {
 		ep.main.kick()
 	}
 	return nil
@@ -85,12 +85,12 @@ func (ch *channel) post(r *Request) error {
 		r.abort(err)
 		return nil
 	}
-	long := n > ep.eager || ch.byDevice() && n > ep.transport.Tag.MaxBcopy
-	if r.loan == 0 && ep.lend(r, long) {
+	long := n > ep.limits.eager || ch.byDevice() && n > ep.transport.Tag.MaxBcopy
+	if r.rendezvous.loan == 0 && ep.lend(r, long) {
 		return nil // the key goes first
 	}
 	switch {
-	case r.loan != 0 || long:
+	case r.rendezvous.loan != 0 || long:
 		return ch.announce(r, ch.credit < messageCost)
 	case ch.credit < n+messageCost:
 		return ch.announce(r, true)
@@ -106,16 +106,16 @@ func (ch *channel) post(r *Request) error {
 
 func (ch *channel) postFirst(r *Request) error {
 	ep := ch.ep
-	if r.kind == kindSendSync && r.ticket == 0 {
-		ep.tickets.issue(r)
+	if r.kind == kindSendSync && r.rendezvous.ticket == 0 {
+		ep.rendezvous.tickets.issue(r)
 	}
 	var err error
 	n := len(r.buf)
 	if ch.byDevice() {
-		err = ep.sendEagerByDevice(r.tag, r.ticket, r.buf)
+		err = ep.sendEagerByDevice(r.tag, r.rendezvous.ticket, r.buf)
 	} else {
 		n = min(n, ep.room(idFirst))
-		err = ep.main.send(idFirst, r.buf[:n], ch.number, r.tag, uint64(len(r.buf)), r.ticket)
+		err = ep.main.send(idFirst, r.buf[:n], ch.number, r.tag, uint64(len(r.buf)), r.rendezvous.ticket)
 	}
 	if err != nil {
 		return err
@@ -149,7 +149,7 @@ func (r *Request) sentEager(n int) {
 		r.succeed()
 	default:
 		r.unlist()
-		r.state = offered
+		r.state = waiting
 		if r.err != nil {
 			r.err = nil
 			r.Cancel()

@@ -38,8 +38,8 @@ func (ep *Endpoint) Shutdown(r *Request) error {
 	if p.request != nil {
 		return errEndpointClosed
 	}
-	r.start(ep, kindFlush, nil)
-	r.state, p.request = leaving, r
+	r.start(ep, kindEvent, nil)
+	r.state, p.request = waiting, r
 	switch ep.phase {
 	case open:
 		ep.phase, p.cause = closing, errShutDown

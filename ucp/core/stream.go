@@ -48,7 +48,7 @@ func (ep *Endpoint) Write(buf []byte, r *Request) error {
 
 // writeAny is Write in full.
 func (s *streamChannel) writeAny(buf []byte, r *Request) error {
-	if s.writeClosed && s.ep.err == nil {
+	if s.writeClosed && s.ep.fate.err == nil {
 		return errWriteClosed
 	}
 	if r.unusable() || len(buf) == 0 || !s.canSendNow(len(buf)) || s.sendBytes(buf) != nil {

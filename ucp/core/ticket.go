@@ -17,13 +17,13 @@ func (t *ticketTable) issue(r *Request) {
 	i := t.free[last]
 	t.free, t.requests[i] = t.free[:last], r
 	t.serial++
-	r.ticket = uint64(t.serial)<<32 | uint64(i+1)
+	r.rendezvous.ticket = uint64(t.serial)<<32 | uint64(i+1)
 }
 
-// find returns the request that holds a ticket, if it is in the given state.
-func (t *ticketTable) find(ticket uint64, s state) *Request {
+// find returns the request that holds a ticket, if it awaits that answer.
+func (t *ticketTable) find(ticket uint64, awaits func(*Request) bool) *Request {
 	if i := uint32(ticket) - 1; int64(i) < int64(len(t.requests)) {
-		if r := t.requests[i]; r != nil && r.ticket == ticket && r.state == s {
+		if r := t.requests[i]; r != nil && r.rendezvous.ticket == ticket && awaits(r) {
 			return r
 		}
 	}
@@ -31,6 +31,6 @@ func (t *ticketTable) find(ticket uint64, s state) *Request {
 }
 
 func (t *ticketTable) release(r *Request) {
-	i := uint32(r.ticket) - 1
-	t.requests[i], t.free, r.ticket = nil, append(t.free, i), 0
+	i := uint32(r.rendezvous.ticket) - 1
+	t.requests[i], t.free, r.rendezvous.ticket = nil, append(t.free, i), 0
 }

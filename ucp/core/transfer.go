@@ -20,21 +20,32 @@ const (
 	maxRound = 8 << 20
 )
 
+// transferState is the part of a Request that follows its operations in uct.
+type transferState struct {
+	lane    *lane
+	key     *uct.RemoteKey
+	offset  uint64
+	round   int // bytes posted since comp was last idle
+	atomic  atomicState
+	comp    ucs.Completion
+	resumed func(error) // resume, bound once
+}
+
 // startAccess queues the put or get of r's buffer.
 func (ep *Endpoint) startAccess(r *Request, key *uct.RemoteKey, offset uint64) {
-	r.key, r.offset = key, offset
+	r.transfer.key, r.transfer.offset = key, offset
 	ep.w.holdMemory(r)
 	ep.laneFor(len(r.buf)).enqueue(r)
 }
 
 func (l *lane) enqueue(r *Request) {
-	r.lane, r.round = l, 0
-	r.comp.Reset()
+	r.transfer.lane, r.transfer.round = l, 0
+	r.transfer.comp.Reset()
 	l.transfers.push(r)
 	// An idle lane has nothing else to give a turn to. Whatever stops this, kick
 	// meets again.
-	if l.ready && !l.busy && r.prev == nil && r.kind != kindPush && l.ep.phase == open {
-		_ = l.transfer(r)
+	if l.ready && !l.busy && r.queue.prev == nil && r.kind != kindPush && l.ep.phase == open {
+		_ = l.postTransfer(r)
 		if l.transfers.head == nil {
 			return
 		}
@@ -42,19 +53,19 @@ func (l *lane) enqueue(r *Request) {
 	l.kick()
 }
 
-// transfer posts the next piece of the lane's oldest transfer.
-func (l *lane) transfer(r *Request) error {
+// postTransfer posts the next piece of the lane's oldest transfer.
+func (l *lane) postTransfer(r *Request) error {
 	if r.kind == kindPush {
 		return l.postPush(r)
 	}
-	if r.comp.Pending() == 0 {
-		r.round = 0
-	} else if r.round >= maxRound || r.kind == kindAtomic {
+	if r.transfer.comp.Pending() == 0 {
+		r.transfer.round = 0
+	} else if r.transfer.round >= maxRound || r.kind == kindAtomic && r.transfer.atomic.fetch {
 		return errIdle
 	}
-	r.comp.Done = nil // so that what finishes at once needs no callback
+	r.transfer.comp.Done = nil // so that what finishes at once needs no callback
 	last, err := l.postPiece(r)
-	if r.comp.Pending() > 0 {
+	if r.transfer.comp.Pending() > 0 {
 		r.resumeLater()
 	}
 	switch {
@@ -76,9 +87,9 @@ func (l *lane) postPiece(r *Request) (last bool, err error) {
 	var n int
 	switch r.kind {
 	case kindFlush:
-		return true, l.link.Flush(uct.FlushRemote, &r.comp)
-	case kindAtomic, kindAtomicPost:
-		if r.atomic.emulated {
+		return true, l.link.Flush(uct.FlushRemote, &r.transfer.comp)
+	case kindAtomic:
+		if r.transfer.atomic.emulated {
 			return l.swapAgain(r)
 		}
 		return true, l.postAtomic(r)
@@ -88,7 +99,7 @@ func (l *lane) postPiece(r *Request) (last bool, err error) {
 		n, err = l.getPiece(r)
 	}
 	if err == nil {
-		r.moved, r.round = r.moved+n, r.round+n
+		r.moved, r.transfer.round = r.moved+n, r.transfer.round+n
 	}
 	return r.moved == len(r.buf), err
 }
@@ -103,48 +114,48 @@ func (r *Request) inPlace(limits *uct.Limits) *uct.Region {
 }
 
 func (l *lane) putPiece(r *Request) (int, error) {
-	limits, offset := &l.ep.transport.Put, r.offset+uint64(r.moved)
+	limits, offset := &l.ep.transport.Put, r.transfer.offset+uint64(r.moved)
 	if region := r.inPlace(limits); region != nil {
 		piece := r.nextPiece(min(limits.MaxZcopy, maxPiece))
-		return len(piece), l.link.PutZcopy(piece, region, r.key, offset, &r.comp)
+		return len(piece), l.link.PutZcopy(piece, region, r.transfer.key, offset, &r.transfer.comp)
 	}
 	piece := r.nextPiece(min(limits.MaxBcopy, maxPiece))
 	if limits.MaxShort >= limits.MaxBcopy { // the transport may then spare the copy
-		return len(piece), l.link.PutShort(piece, r.key, offset)
+		return len(piece), l.link.PutShort(piece, r.transfer.key, offset)
 	}
-	return l.link.PutBcopy(len(piece), func(dst []byte) int { return mem.Copy(dst, piece) }, r.key, offset)
+	return l.link.PutBcopy(len(piece), func(dst []byte) int { return mem.Copy(dst, piece) }, r.transfer.key, offset)
 }
 
 func (l *lane) getPiece(r *Request) (int, error) {
-	limits, offset := &l.ep.transport.Get, r.offset+uint64(r.moved)
+	limits, offset := &l.ep.transport.Get, r.transfer.offset+uint64(r.moved)
 	if region := r.inPlace(limits); region != nil {
 		piece := r.nextPiece(min(limits.MaxZcopy, maxPiece))
-		return len(piece), l.link.GetZcopy(piece, region, r.key, offset, &r.comp)
+		return len(piece), l.link.GetZcopy(piece, region, r.transfer.key, offset, &r.transfer.comp)
 	}
 	piece := r.nextPiece(min(limits.MaxBcopy, maxPiece))
-	return len(piece), l.link.GetBcopy(piece, r.key, offset, &r.comp)
+	return len(piece), l.link.GetBcopy(piece, r.transfer.key, offset, &r.transfer.comp)
 }
 
 func (r *Request) resumeLater() {
-	if r.resumed == nil {
-		r.resumed = r.resume
+	if r.transfer.resumed == nil {
+		r.transfer.resumed = r.resume
 	}
-	r.comp.Done = r.resumed
+	r.transfer.comp.Done = r.transfer.resumed
 }
 
 // resume is called when uct has ended all that r had posted.
 func (r *Request) resume(err error) {
 	switch {
-	case r.state == settling:
+	case r.state == draining:
 		r.finish()
 	case r.kind == kindPush: // the device was told to leave it alone
 	case err != nil:
 		if r.ep.phase == ended {
-			err = r.ep.cause
+			err = r.ep.fate.cause
 		}
 		r.fail(err)
-	case r.list != nil:
-		r.lane.kick()
+	case r.queue.list != nil:
+		r.transfer.lane.kick()
 	default:
 		r.proceed()
 	}
@@ -154,7 +165,7 @@ func (r *Request) resume(err error) {
 // that could not be read, so that takes the endpoint with it.
 func (r *Request) fail(err error) {
 	ep := r.ep
-	if r.kind == kindPull {
+	if r.kind == kindRecv {
 		ep.lose(err)
 	}
 	r.abort(err)
@@ -163,12 +174,12 @@ func (r *Request) fail(err error) {
 // proceed takes the step after the last piece, if that has ended.
 func (r *Request) proceed() {
 	switch ep := r.ep; {
-	case r.comp.Pending() > 0:
-	case r.kind == kindPull:
+	case r.transfer.comp.Pending() > 0:
+	case r.kind == kindRecv:
 		r.pulled()
-	case r.kind == kindFlush && r.lane != &ep.main && ep.phase == ended:
-		r.abort(ep.cause)
-	case r.kind == kindFlush && r.lane != &ep.main:
+	case r.kind == kindFlush && r.transfer.lane != &ep.main && ep.phase == ended:
+		r.abort(ep.fate.cause)
+	case r.kind == kindFlush && r.transfer.lane != &ep.main:
 		ep.main.enqueue(r)
 	default:
 		r.succeed()

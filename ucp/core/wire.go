@@ -53,7 +53,7 @@ func parseAnnouncement(tag uint64, b []byte) header {
 }
 
 // room returns the most data that one message of a kind carries.
-func (ep *Endpoint) room(id uct.AmID) int { return ep.fragment - wordsOf[id]*wordSize }
+func (ep *Endpoint) room(id uct.AmID) int { return ep.limits.packet - wordsOf[id]*wordSize }
 
 // send posts one message, whose data must fit its room.
 func (l *lane) send(id uct.AmID, data []byte, words ...uint64) error {
@@ -111,11 +111,11 @@ func (w *Worker) dispatch(id uct.AmID, m uct.Message) {
 	if ep == nil {
 		return
 	}
-	if ep.ringIn != nil && id != idData { // data may come by either lane
-		ep.ringIn.precede()
+	if ep.rings.in != nil && id != idData { // data may come by either lane
+		ep.rings.in.precede()
 	}
 	expecting := ep.expecting()
-	ep.receive(id, m.Data[wordSize:])
+	ep.handle(id, m.Data[wordSize:])
 	if expecting && !ep.expecting() {
 		m.Enough()
 	}
@@ -127,9 +127,9 @@ func (ep *Endpoint) expecting() bool {
 	return ep.tags.receiver != nil || ep.tags.inbox.matcher.Waiting()
 }
 
-// receive acts on a message. The peer may still be able to write to body, so
+// handle acts on a message. The peer may still be able to write to body, so
 // each word is read once.
-func (ep *Endpoint) receive(id uct.AmID, body []byte) {
+func (ep *Endpoint) handle(id uct.AmID, body []byte) {
 	if len(body) < wordsOf[id]*wordSize {
 		ep.violate("a message that is cut short")
 		return
@@ -156,12 +156,12 @@ func (ep *Endpoint) receive(id uct.AmID, body []byte) {
 	case idOwed:
 		ep.tags.arriveOwed(word(body, 0), data)
 	default:
-		ep.receivePart(id, body, data)
+		ep.handlePart(id, body, data)
 	}
 }
 
-// receivePart acts on the messages that tagged and active messages share.
-func (ep *Endpoint) receivePart(id uct.AmID, body, data []byte) {
+// handlePart acts on the messages that tagged and active messages share.
+func (ep *Endpoint) handlePart(id uct.AmID, body, data []byte) {
 	number := word(body, 0)
 	if number >= channelStream {
 		ep.violate("a message for an unknown channel")

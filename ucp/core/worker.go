@@ -22,10 +22,10 @@ type Worker struct {
 	chores  bool           // the lists below may hold work, or there are rings or an offload to see to
 	closed  bool
 
-	ended   ucs.Queue[*Request]  // their Done is owed a call
-	filling ucs.Queue[*Endpoint] // their oldest Read has some bytes
-	lost    ucs.Queue[*Endpoint] // their links have failed
-	drained int                  // polls since the oldest of those did
+	callbacks ucs.Queue[*Request]  // their Done is owed a call
+	filling   ucs.Queue[*Endpoint] // their oldest Read has some bytes
+	lost      ucs.Queue[*Endpoint] // their links have failed
+	drained   int                  // polls since the oldest of those did
 
 	rings     []*ringReader
 	ringTimer *uct.Timer
@@ -109,7 +109,7 @@ func (w *Worker) doChores(arrived int) int {
 		w.drained++
 		if arrived == 0 || w.drained >= maxDrainPolls {
 			for w.drained = 0; w.lost.Len() > 0; {
-				w.lost.Pop().settleLoss()
+				w.lost.Pop().applyLoss()
 			}
 		}
 	}
@@ -118,14 +118,14 @@ func (w *Worker) doChores(arrived int) int {
 	return events
 }
 
-func (w *Worker) busy() bool { return w.lost.Len()+w.ended.Len()+w.filling.Len() > 0 }
+func (w *Worker) busy() bool { return w.lost.Len()+w.callbacks.Len()+w.filling.Len() > 0 }
 
 // runCallbacks leaves what its callbacks add to the next call, so that a chain
 // of operations cannot hold Progress for ever.
 func (w *Worker) runCallbacks() int {
-	n := w.ended.Len()
+	n := w.callbacks.Len()
 	for range n {
-		r := w.ended.Pop()
+		r := w.callbacks.Pop()
 		r.state = idle
 		if r.Done != nil {
 			r.Done(r)
@@ -134,9 +134,9 @@ func (w *Worker) runCallbacks() int {
 	return n
 }
 
-// settle runs the callbacks of what a Close has ended, or from a callback leaves
+// flushCallbacks runs the callbacks of what a Close has ended, or from a callback leaves
 // them to Progress.
-func (w *Worker) settle() {
+func (w *Worker) flushCallbacks() {
 	if !w.inside {
 		w.inside = true
 		defer w.leave()
@@ -189,6 +189,6 @@ func (w *Worker) Close() error {
 	}
 	err := w.uct.Close()
 	w.closeInbox(errWorkerClosed)
-	w.settle()
+	w.flushCallbacks()
 	return errors.Join(err, w.closeResources())
 }
