@@ -1,6 +1,9 @@
 package devx
 
-import "github.com/gouct/gouct/internal/mem"
+import (
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/rdma/iova"
+)
 
 // PD is a protection domain: a QP can use only the memory keys of its own.
 type PD struct{ object }
@@ -42,7 +45,8 @@ type MKey struct {
 	object
 	// Key serves as both the local and the remote key.
 	Key uint32
-	// Addr is the address of Bytes[0] under Key.
+	// Addr is the address of Bytes[0] under Key, for local use too. With any remote
+	// right it is random, which is what keeps out peers that were not told it.
 	Addr  uint64
 	Bytes []byte
 }
@@ -66,6 +70,9 @@ func (pd *PD) Register(b []byte, access Access) (*MKey, error) {
 	return orNil(k, pd.dev.build(&k.object, "memory key", []*object{&pd.object}, func() (err error) {
 		k.pinner.Pin(&b[0])
 		k.Addr = mem.Addr(b)
+		if access&(RemoteWrite|RemoteRead|RemoteAtomic) != 0 {
+			k.Addr = iova.Random(k.Addr, uint64(len(b)))
+		}
 		k.handle, k.Key, err = pd.dev.driver.RegisterMemory(pd.handle, b, k.Addr, access)
 		return stepError("register memory", err)
 	}))

@@ -235,7 +235,9 @@ func (qp *mlx5QP) encode(wr *SendWR) {
 }
 
 func mlx5Flags(f SendFlags) (flags mlx5hw.Flags) {
-	if f&Fence != 0 {
+	if f&Ordered != 0 {
+		flags |= mlx5hw.Ordered
+	} else if f&Fence != 0 {
 		flags |= mlx5hw.Fenced
 	}
 	if f&Signaled != 0 {

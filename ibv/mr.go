@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/rdma/iova"
 	"github.com/gouct/gouct/internal/rdma/uverbs"
 )
 
@@ -55,8 +56,15 @@ type MR struct {
 // Register registers exactly the bytes of b, which may be any Go slice or mapped
 // memory. Go memory stays in place until Close; a mapping must outlive the
 // region. Nothing is cached: each call makes a new region.
+//
+// A region with any remote right gets a random address, which is what keeps out
+// peers that were not told it. Name its bytes with [MR.SGE] and [MR.Remote].
 func (pd *PD) Register(b []byte, access Access) (*MR, error) {
-	return pd.RegisterAt(b, mem.Addr(b), access)
+	addr := mem.Addr(b)
+	if access&remoteAccess != 0 {
+		addr = iova.Random(addr, uint64(len(b)))
+	}
+	return pd.RegisterAt(b, addr, access)
 }
 
 // RegisterAt is Register with the region's address chosen by the caller, for a

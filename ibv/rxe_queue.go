@@ -123,7 +123,7 @@ const rxeSendInline = 1 << 3
 func (qp *rxeQP) encode(slot []byte, wr *SendWR) {
 	wqe, tail := abi.View[abi.RxeSendWQE](slot), slot[abi.Size[abi.RxeSendWQE]():]
 	*wqe = abi.RxeSendWQE{IOVA: wr.Remote.Addr}
-	wqe.WR.WRID, wqe.WR.Opcode, wqe.WR.SendFlags = wr.ID, rxeOpcodes[wr.Op], uint32(wr.Flags)
+	wqe.WR.WRID, wqe.WR.Opcode, wqe.WR.SendFlags = wr.ID, rxeOpcodes[wr.Op], rxeFlags(wr.Flags)
 	binary.BigEndian.PutUint32(wqe.WR.ImmData[:], wr.Imm)
 	if len(wr.Inline) > 0 {
 		n := uint32(copy(tail, wr.Inline))
@@ -188,3 +188,11 @@ func (cq *rxeCQ) arm(solicitedOnly bool) error {
 }
 
 func (cq *rxeCQ) notified() {}
+
+// rxeFlags needs no more than Fence for Ordered, since packets are taken in order.
+func rxeFlags(f SendFlags) uint32 {
+	if f&Ordered != 0 {
+		f = f&^Ordered | Fence
+	}
+	return uint32(f)
+}

@@ -73,6 +73,9 @@ const (
 	Signaled
 	// Solicited wakes a receiver that is armed for solicited completions only.
 	Solicited
+	// Ordered is Fence, and also keeps the request behind earlier writes on a fabric
+	// with adaptive routing, which may otherwise deliver it first.
+	Ordered
 )
 
 // SendWR is a request for a send queue. The buffers of SGL belong to the device
@@ -224,7 +227,7 @@ func (qp *QP) checkSend(wr *SendWR) error {
 		return errReservedID
 	case wr.Op > lastOp[qp.cfg.Type]:
 		return invalid("cannot post %v on %v", wr.Op, qp.cfg.Type)
-	case wr.Flags&^(Fence|Signaled|Solicited) != 0:
+	case wr.Flags&^(Fence|Signaled|Solicited|Ordered) != 0:
 		return invalid("unknown send flags %#x", uint8(wr.Flags))
 	case len(wr.Inline) > 0 && (len(wr.SGL) > 0 || wr.Op >= OpRead):
 		return invalid("Inline goes only with a send or write that has no SGL")

@@ -37,6 +37,9 @@ var (
 	ErrProtocol = errors.New("protocol violation")
 	// ErrDevice means that the local device reported a fault.
 	ErrDevice = errors.New("device error")
+	// ErrDeviceChanged means that a device is gone, or no longer has the address
+	// with which it was opened. It matches ErrDevice.
+	ErrDeviceChanged = fmt.Errorf("%w: the device has changed, so close its domain and open it again", ErrDevice)
 )
 
 // A LimitError reports a size or count above its limit. It matches ErrInvalid.

@@ -49,18 +49,6 @@ const (
 	InProcess
 )
 
-// A Device is something that a transport runs on.
-type Device struct {
-	Name string
-	// Description says, for people, what the device is and how it is used.
-	Description string
-	// Model marks a software model of hardware. It is opened only by name, and
-	// its timings say nothing about a card's.
-	Model bool
-	// Unusable is why Open would fail, or nil.
-	Unusable error
-}
-
 // Attributes are what an interface can do.
 type Attributes struct {
 	Am, Put, Get Limits

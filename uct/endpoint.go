@@ -41,6 +41,7 @@ type Endpoint struct {
 
 	onFailure func(*Endpoint, error)
 	address   []byte // the driver's
+	announced bool   // Address has been called
 	index     int    // in iface.endpoints
 }
 
@@ -86,6 +87,7 @@ func (ep *Endpoint) Interface() *Interface { return ep.iface }
 
 // Address returns the bytes that the peer's endpoint connects to.
 func (ep *Endpoint) Address() []byte {
+	ep.announced = true
 	return ep.domain.seal(kindEndpoint, ep.iface.address, ep.address)
 }
 
@@ -94,7 +96,9 @@ func (ep *Endpoint) Address() []byte {
 // Attributes.ConnectToInterface the address may be an interface's instead.
 //
 // Connect does not wait for the peer: operations may be posted at once, and a
-// peer that is not there shows as a failure of the endpoint.
+// peer that is not there shows as a failure of the endpoint. They may need Progress
+// to leave. On RoCE it waits for the peer's Ethernet address, for up to a second,
+// unless Domain.Resolve has found that.
 func (ep *Endpoint) Connect(address []byte) error {
 	if err := ep.Err(); err != nil {
 		return err
@@ -109,10 +113,11 @@ func (ep *Endpoint) Connect(address []byte) error {
 	if kind == kindInterface && !ep.iface.attributes.ConnectToInterface {
 		return fmt.Errorf("%w: %s connects endpoint to endpoint: pass the peer's Endpoint.Address", ucs.ErrInvalid, ep.domain.transport)
 	}
+	peer.Announced = ep.announced
 	if err := ep.driver.Connect(peer); err != nil {
 		return fmt.Errorf("connect on %v: %w", ep.domain, err)
 	}
-	ep.state.Peer = peer.Domain
+	ep.state.Peer, ep.address = peer.Domain, bytes.Clone(ep.driver.Address())
 	ep.route()
 	return nil
 }

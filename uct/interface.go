@@ -107,17 +107,25 @@ func (iface *Interface) resolve(address []byte, connecting bool) (seam.Peer, env
 	if iface.closed {
 		return seam.Peer{}, 0, errInterfaceClosed
 	}
+	peer, kind, err := iface.domain.parseAddress(address)
+	if err != nil {
+		return peer, kind, err
+	}
+	peer.Connecting = connecting
+	return peer, kind, iface.driver.Reachable(peer)
+}
+
+func (d *Domain) parseAddress(address []byte) (seam.Peer, envelopeKind, error) {
 	e, err := unseal("address", address)
 	switch {
 	case err != nil:
 		return seam.Peer{}, 0, err
 	case e.kind != kindInterface && e.kind != kindEndpoint:
 		return seam.Peer{}, 0, fmt.Errorf("%w: these bytes are not an address", ucs.ErrInvalid)
-	case e.transport != iface.domain.protocol:
-		return seam.Peer{}, 0, fmt.Errorf("%w: it uses transport %q, not %q", ucs.ErrUnreachable, e.transport, iface.domain.protocol)
+	case e.transport != d.protocol:
+		return seam.Peer{}, 0, fmt.Errorf("%w: it uses transport %q, not %q", ucs.ErrUnreachable, e.transport, d.protocol)
 	}
-	peer := seam.Peer{Domain: e.domain, Interface: e.first, Endpoint: e.second, Connecting: connecting}
-	return peer, e.kind, iface.driver.Reachable(peer)
+	return seam.Peer{Domain: e.domain, Interface: e.first, Endpoint: e.second}, e.kind, nil
 }
 
 // Close closes the interface and its endpoints, as Endpoint.Close does. Closing

@@ -4,13 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"runtime"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gouct/gouct/internal/mem"
-	"github.com/gouct/gouct/internal/rdma/uverbs"
 	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
@@ -69,24 +65,19 @@ const anyUID = 1
 // id is the kernel's counterpart of a socket. Each has a file of its own, so
 // that its events need no routing, and closing the file destroys it.
 type id struct {
-	file   *uverbs.EventFile
+	file   *file
 	handle uint32
 }
 
-func openFile() (*id, error) {
-	fd, err := uverbs.OpenNode("/dev/infiniband/rdma_cm")
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("%w; the module for this node is rdma_ucm", err)
-	} else if err != nil {
-		return nil, err
-	}
-	file, err := uverbs.NewEventFile(fd, "rdma_cm")
-	return &id{file: file}, err
+// openID returns an id with its file, and no handle yet.
+func openID() (*id, error) {
+	f, err := openFile()
+	return &id{file: f}, err
 }
 
 func newID() (*id, error) {
 	const portSpaceTCP, qpTypeRC = 0x106, 2
-	i, err := openFile()
+	i, err := openID()
 	if err != nil {
 		return nil, err
 	}
@@ -101,7 +92,7 @@ func newID() (*id, error) {
 
 // adopt moves the id of a connection request from the listener's file to its own.
 func (i *id) adopt(handle uint32) (*id, error) {
-	child, err := openFile()
+	child, err := openID()
 	if err != nil {
 		return nil, errors.Join(err, i.discard(handle))
 	}
@@ -127,12 +118,7 @@ func (i *id) discard(handle uint32) error {
 
 func write(fd int, command uint32, req []byte, respSize int) error {
 	hdr := abi.CMCmdHdr{Cmd: command, In: uint16(len(req)), Out: uint16(respSize)}
-	msg := append(abi.Bytes(&hdr), req...)
-	for {
-		if _, err := unix.Write(fd, msg); !errors.Is(err, unix.EINTR) {
-			return err
-		}
-	}
+	return writeCommand(fd, append(abi.Bytes(&hdr), req...))
 }
 
 // send runs a command that has no response.

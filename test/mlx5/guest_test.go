@@ -95,7 +95,7 @@ func testRefusedSteps(t *testing.T) {
 	const syndrome = 0x5eed
 	for command, step := range map[string]string{
 		"CREATE_UCTX": "open DEVX context", "QUERY_HCA_CAP": "QUERY_HCA_CAP", "ALLOC_UAR": "allocate UAR", "CREATE_UMEM": "register UMEM",
-		"CREATE_CQ": "CREATE_CQ", "CREATE_RMP": "CREATE_RMP", "CREATE_QP": "CREATE_QP", "QUERY_CQ": "QUERY_CQ",
+		"CREATE_CQ": "CREATE_CQ", "CREATE_RMP": "CREATE_RMP", "CREATE_QP": "CREATE_QP", "INIT2RTR_QP": "INIT2RTR_QP",
 	} {
 		t.Run(command, func(t *testing.T) {
 			testenv.CheckLeaks(t)

@@ -35,6 +35,7 @@ func TestConnectX(t *testing.T) {
 				group(t, "ibv", anyDriverTests...)
 				group(t, "pingpong", pingpongTests...)
 				group(t, "mlx5", testLargestRequestsWrapTheRings, testClosedPairsLoseNoCompletion, testXRC, testXSRQPingpong, testMigration)
+				group(t, "uct", testNoConnectionOfACardWaitsForAResend, testAClosedKeyStaysClosed)
 			})
 		}
 	})

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"net/netip"
 	"testing"
 	"time"
 
@@ -46,14 +47,23 @@ func testRCVerbs(t *testing.T) {
 		testFencedGetOutlivesALostPacket,
 		testFetchBehindAPutOutlivesLostAnswers,
 		testGetBeforeAFlushOutlivesLostAnswers,
+		testNoConnectionWaitsForAResend,
+		testAClosedKeyStaysClosed,
+		testPostsAndProbesDoNotHideADeadPeer,
+		testNewEndpointsFollowAnAddressToAnotherGIDIndex,
+		testADomainSaysWhenItMustBeOpenedAgain,
+		testThePortThatOwnsTheRouteRanksFirst,
+		testPacketsCarryTheLosslessTrafficClass,
 	)
 }
 
 func testTransportListsPortsAndTheirGIDs(t *testing.T) {
-	assert.Equal(t, []uct.Device{
-		{Name: "rxe0:1", Description: "port 1, GID 1: 10.0.0.1, RoCE v2 on v0, pkey 0xffff, MTU 4096; driver rxe"},
-		{Name: "rxe1:1", Description: "port 1, GID 1: 10.0.0.2, RoCE v2 on v1, pkey 0xffff, MTU 1024; driver rxe"},
-	}, must(verbs.Transport{}.Devices())(t))
+	listed := must(verbs.Transport{}.Devices())(t)
+	require.Len(t, listed, 2)
+	assert.Equal(t, "rxe0:1 port 1, GID 1: 10.0.0.1, RoCE v2 on v0, pkey 0xffff, MTU 4096; driver rxe", listed[0].Name+" "+listed[0].Description)
+	assert.Equal(t, "rxe1:1 port 1, GID 1: 10.0.0.2, RoCE v2 on v1, pkey 0xffff, MTU 1024; driver rxe", listed[1].Name+" "+listed[1].Description)
+	assert.Equal(t, uct.DeviceAddress{Prefix: netip.MustParsePrefix("10.0.0.2/24"), Name: "rxe1:1"}, listed[1].Addresses[0])
+	assert.Positive(t, listed[0].Gbps)
 
 	domain := must(verbs.Transport{Hardware: verbs.Hardware{Path: ibv.PortOptions{GID: "fd00::2"}}}.Open(""))(t)
 	assert.Contains(t, domain.Device().Description, "fd00::2, RoCE v2 on v1")

@@ -26,6 +26,7 @@ var cmTests = []func(*testing.T){
 	testRefusals,
 	testContextsEndWaits,
 	testKilledClientEndsConnection,
+	testConnectionManagerWorksAfterSetuid,
 }
 
 // cmNode is a node on a connection's device.

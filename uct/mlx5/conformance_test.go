@@ -28,6 +28,14 @@ func TestConformance(t *testing.T) {
 			faults: mlx5sim.Faults{Delay: 4, FlushReceives: true},
 			slow:   true,
 		},
+		"adaptive routing that cannot be refused, and plain replies": {
+			model: mlx5sim.Config{AdaptiveRouting: true, NoForcedOrder: true, PlainCQEReplies: true},
+			slow:  true,
+		},
+		"relaxed keys, and adaptive routing that can be refused": {
+			model: mlx5sim.Config{AdaptiveRouting: true, RelaxedKeysOnly: true, RoCE: true, Bonded: true},
+			slow:  true,
+		},
 		"a card with few features, and the smallest queues": {
 			transport: mlx5.Transport{
 				Hardware: mlx5.Hardware{CQESize: 64},

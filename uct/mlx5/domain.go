@@ -7,6 +7,7 @@ import (
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/rcproto"
+	"github.com/gouct/gouct/uct/internal/rdmaport"
 )
 
 // A domain is the driver.Domain of every mlx5 transport: a protection domain
@@ -15,6 +16,7 @@ type domain struct {
 	port
 	hardware     Hardware
 	pd           *devx.PD
+	live         rdmaport.Port
 	newInterface interfaceOpener
 }
 
@@ -38,8 +40,18 @@ func (h Hardware) newDomain(device string) (*domain, error) {
 	if err != nil {
 		return nil, errors.Join(err, p.device.Close())
 	}
-	return &domain{port: p, hardware: h, pd: pd}, nil
+	return &domain{port: p, hardware: h, pd: pd, live: rdmaport.Port{
+		Opened:      p.local,
+		Query:       func() (devx.PortAttr, error) { return p.device.Port(int(p.local.Port)) },
+		FindNextHop: func(path devx.Path) error { _, err := pd.ResolveMAC(path.Route); return err },
+	}}, nil
 }
+
+func (d *domain) Port() *rdmaport.Port { return &d.live }
+
+func (d *domain) Check() error { return d.live.Check() }
+
+func (d *domain) Resolve(peer driver.Peer) error { return rcproto.Resolve(&d.live, peer) }
 
 func (d *domain) Register(region *uct.Region) (driver.Registration, error) {
 	var access devx.Access
@@ -57,7 +69,7 @@ func (d *domain) Register(region *uct.Region) (driver.Registration, error) {
 	if err != nil {
 		return driver.Registration{}, err
 	}
-	return driver.Registration{LocalKey: key.Key, Packed: rcproto.PackKey(rcproto.Remote{Addr: key.Addr, Key: key.Key}), Handle: key}, nil
+	return rcproto.NewRegistration(region, key.Key, rcproto.Remote{Addr: key.Addr, Key: key.Key}, key), nil
 }
 
 func (d *domain) UnpackKey(key *uct.RemoteKey, packed []byte) (driver.Binding, error) {

@@ -1,21 +1,24 @@
 package mlx5
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 
 	"github.com/gouct/gouct/devx"
 	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/rdmaport"
 )
 
 // Hardware holds the settings that the mlx5 transports share. The zero value is
 // right.
 //
-// A device is named as "mlx5_0:1", or "mlx5_0" for its first active port. A
-// suffix "/devx" or "/verbs" overrides Mode.
+// A device is named as "mlx5_0:1", or "mlx5_0" for its first active port. After
+// that, "@10.0.0.1" overrides Path.GID, and then "/devx" or "/verbs" overrides Mode.
 type Hardware struct {
 	// Mode chooses between DEVX and kernel-created queues. The default is DEVX
 	// where that is allowed.
@@ -30,12 +33,19 @@ type Hardware struct {
 	NoBlueFlame bool
 	// Sim, if set, opens the device named "sim": an mlx5sim adapter's Open.
 	Sim func() (devx.Driver, error)
+	// MoreSims open the devices named "sim1", "sim2" and so on.
+	MoreSims []func() (devx.Driver, error)
 }
 
 // SimDevice is the name of the device that Hardware.Sim opens.
 const SimDevice = "sim"
 
-var simDevice = uct.Device{Name: SimDevice, Description: "software model of a ConnectX, in this process", Model: true}
+// A card is a device that may be opened: the kernel's, or a model.
+type card struct {
+	name  string
+	model bool
+	open  func() (*devx.Device, error)
+}
 
 // A port is an open device, and the port of it that was asked for.
 type port struct {
@@ -44,88 +54,122 @@ type port struct {
 	local  *devx.Local
 }
 
-// Devices implements uct.Transport.
-func (h Hardware) Devices() ([]uct.Device, error) {
-	cards, err := devx.List()
-	var devices []uct.Device
-	for _, card := range cards {
-		devices = append(devices, h.describe(card)...)
+func (h Hardware) kernelCards() (cards []card, err error) {
+	found, err := devx.List()
+	for _, c := range found {
+		cards = append(cards, card{name: c.Name, open: func() (*devx.Device, error) {
+			if c.Err != nil {
+				return nil, c.Err
+			}
+			return devx.OpenKernel(c.Name, h.Mode)
+		}})
 	}
-	if h.Sim != nil {
-		devices = append(devices, simDevice)
-	}
-	return devices, err
+	return cards, err
 }
 
-func (h Hardware) describe(card devx.DeviceInfo) (ports []uct.Device) {
-	if card.Err != nil {
-		return []uct.Device{{Name: card.Name, Unusable: card.Err}}
+func (h Hardware) modelCards() (cards []card) {
+	for i, open := range append([]func() (devx.Driver, error){h.Sim}, h.MoreSims...) {
+		if open == nil {
+			continue
+		}
+		name := SimDevice
+		if i > 0 {
+			name += strconv.Itoa(i)
+		}
+		cards = append(cards, card{name, true, func() (*devx.Device, error) {
+			if h.Mode == devx.ForceVerbs {
+				return nil, fmt.Errorf("%w: the device %q has no kernel to create its queues", ucs.ErrInvalid, name)
+			}
+			driver, err := open()
+			if err != nil {
+				return nil, err
+			}
+			return devx.Open(driver)
+		}})
 	}
-	device, err := devx.OpenKernel(card.Name, h.Mode)
-	if err != nil {
-		return []uct.Device{{Name: card.Name, Unusable: err}}
-	}
-	defer func() { _ = device.Close() }() // it was only looked at
-	for num := 1; num <= device.Caps().Ports; num++ {
-		ports = append(ports, h.portOf(device, card.Name, num).info)
+	return cards
+}
+
+// Devices implements uct.Transport.
+func (h Hardware) Devices() ([]uct.Device, error) {
+	cards, err := h.kernelCards()
+	return h.describe(append(cards, h.modelCards()...)), err
+}
+
+func (h Hardware) describe(cards []card) (ports []uct.Device) {
+	for _, c := range cards {
+		device, err := c.open()
+		if err != nil {
+			ports = append(ports, uct.Device{Name: c.name, Model: c.model, Unusable: err})
+			continue
+		}
+		for num := 1; num <= device.Caps().Ports; num++ {
+			ports = append(ports, h.portOf(device, c, num, "").info)
+		}
+		_ = device.Close() // it was only looked at
 	}
 	return ports
 }
 
-func (h Hardware) portOf(device *devx.Device, card string, num int) port {
-	p := port{info: uct.Device{Name: fmt.Sprintf("%s:%d", card, num)}, device: device}
-	if p.local, p.info.Unusable = device.Local(num, h.Path); p.info.Unusable != nil {
+// portOf takes the suffix of rdmaport.CutAddress.
+func (h Hardware) portOf(device *devx.Device, c card, num int, suffix string) port {
+	name := fmt.Sprintf("%s:%d", c.name, num)
+	if c.model && num == 1 {
+		name = c.name
+	}
+	p := port{device: device}
+	attr, err := device.Port(num)
+	if err == nil {
+		p.local, err = ibpath.NewLocal(&attr, device.Caps().MaxReadDepth, h.Path)
+	}
+	if err != nil {
+		p.info = uct.Device{Name: name, Model: c.model, Unusable: err}
 		return p
 	}
-	p.info.Description = p.local.String() + "; DEVX"
-	if why := device.Fallback(); why != nil {
+	p.info = rdmaport.Describe(name, suffix, &attr, p.local)
+	switch why := device.Fallback(); {
+	case c.model:
+		p.info.Model, p.info.Description = true, "software model of a ConnectX, in this process"
+	case why != nil:
 		p.info.Description = fmt.Sprintf("%v; kernel-created queues, because: %v", p.local, why)
+	default:
+		p.info.Description = p.local.String() + "; DEVX"
 	}
 	return p
 }
 
-func (h Hardware) open(name string) (port, error) {
+func (h Hardware) open(name string) (_ port, err error) {
 	if h.CQESize != 0 && h.CQESize != 64 && h.CQESize != 128 {
 		return port{}, fmt.Errorf("%w: CQESize is %d, not 64 or 128", ucs.ErrInvalid, h.CQESize)
 	}
-	name = strings.TrimSpace(name)
-	card, num, err := h.parseName(name)
+	if name, err = h.cutMode(strings.TrimSpace(name)); err != nil {
+		return port{}, err
+	}
+	name, suffix := rdmaport.CutAddress(name, &h.Path)
+	cards, listErr := h.kernelCards()
+	if name == "" {
+		if name, err = rdmaport.Best(h.describe(cards)); name == "" {
+			return port{}, cmp.Or(err, listErr, fmt.Errorf("%w: this machine has no mlx5 device", ucs.ErrUnreachable))
+		}
+	}
+	name, num, err := ibpath.ParsePortName(name)
 	if err != nil {
 		return port{}, err
 	}
-	if strings.EqualFold(card, SimDevice) {
-		return h.openSim(num)
-	}
-	cards, err := devx.List()
-	if err != nil {
-		return port{}, err
-	}
-	var reasons []error
-	for _, c := range cards {
-		if card != "" && !strings.EqualFold(card, c.Name) {
-			continue
+	for _, c := range append(h.modelCards(), cards...) {
+		if strings.EqualFold(name, c.name) {
+			return h.firstActive(c, int(num), suffix)
 		}
-		device, err := devx.OpenKernel(c.Name, h.Mode)
-		if err == nil {
-			var p port
-			if p, err = h.firstActive(device, c.Name, num); err == nil {
-				return p, nil
-			}
-		}
-		reasons = append(reasons, err)
 	}
-	switch {
-	case len(reasons) > 0:
-		return port{}, errors.Join(reasons...)
-	case card == "":
-		return port{}, fmt.Errorf("%w: this machine has no mlx5 device", ucs.ErrUnreachable)
+	if strings.EqualFold(name, SimDevice) {
+		return port{}, fmt.Errorf("%w: the device %q needs Hardware.Sim to be set", ucs.ErrInvalid, SimDevice)
 	}
-	return port{}, fmt.Errorf("%w: this machine has no mlx5 device %q", ucs.ErrInvalid, card)
+	return port{}, cmp.Or(listErr, fmt.Errorf("%w: this machine has no mlx5 device %q", ucs.ErrInvalid, name))
 }
 
-// parseName splits a device's name, and applies its suffix to h.
-func (h *Hardware) parseName(name string) (card string, num int, err error) {
-	name, mode, _ := strings.Cut(name, "/")
+// cutMode takes the mode from the end of a device's name, and applies it to h.
+func (h *Hardware) cutMode(name string) (rest string, err error) {
+	rest, mode, _ := strings.Cut(name, "/")
 	switch strings.ToLower(mode) {
 	case "":
 	case "devx":
@@ -133,46 +177,28 @@ func (h *Hardware) parseName(name string) (card string, num int, err error) {
 	case "verbs":
 		h.Mode = devx.ForceVerbs
 	default:
-		return "", 0, fmt.Errorf("%w: a device's name may end in /devx or /verbs, not /%s", ucs.ErrInvalid, mode)
+		return "", fmt.Errorf("%w: a device's name may end in /devx or /verbs, not /%s", ucs.ErrInvalid, mode)
 	}
-	card, port, err := ibpath.ParsePortName(name)
-	return card, int(port), err
+	return rest, nil
 }
 
-// firstActive returns port num, or with zero the first that works. If it fails
-// it closes the device.
-func (h Hardware) firstActive(device *devx.Device, card string, num int) (port, error) {
+// firstActive opens port num, or with zero the first that works.
+func (h Hardware) firstActive(c card, num int, suffix string) (port, error) {
+	device, err := c.open()
+	if err != nil {
+		return port{}, err
+	}
 	first, last := num, num
 	if num == 0 {
 		first, last = 1, max(device.Caps().Ports, 1)
 	}
 	var reasons []error
 	for num := first; num <= last; num++ {
-		p := h.portOf(device, card, num)
+		p := h.portOf(device, c, num, suffix)
 		if p.info.Unusable == nil {
 			return p, nil
 		}
 		reasons = append(reasons, fmt.Errorf("%s: %w", p.info.Name, p.info.Unusable))
 	}
 	return port{}, errors.Join(append(reasons, device.Close())...)
-}
-
-func (h Hardware) openSim(num int) (port, error) {
-	switch {
-	case h.Sim == nil:
-		return port{}, fmt.Errorf("%w: the device %q needs Hardware.Sim to be set", ucs.ErrInvalid, SimDevice)
-	case h.Mode == devx.ForceVerbs:
-		return port{}, fmt.Errorf("%w: the device %q has no kernel to create its queues", ucs.ErrInvalid, SimDevice)
-	}
-	driver, err := h.Sim()
-	if err != nil {
-		return port{}, err
-	}
-	device, err := devx.Open(driver)
-	if err != nil {
-		return port{}, err
-	}
-	p, err := h.firstActive(device, SimDevice, num)
-	p.info = simDevice
-	return p, err
 }

@@ -35,7 +35,7 @@ func (q *queuePair) PostBatch(ops []uct.BatchOp) (n int, err error) {
 			q.ep.Signaled(nil)
 		}
 	}
-	q.batching, q.direct = false, direct
+	q.batching, q.direct = q.held, direct
 	q.ep.EndBatch()
 	return n, err
 }

@@ -6,7 +6,6 @@ import (
 
 	"github.com/gouct/gouct/devx"
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
-	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/rcproto"
@@ -116,30 +115,32 @@ func (dev *rcDevice) Limits() rcproto.Limits {
 		MaxTransfer:     dev.caps.MaxMessage,
 		BigEndian32:     true,
 		BigEndian64:     dev.caps.Atomics.BigEndian64,
+		Reorders:        !dev.caps.InOrder,
+		RelaxedKeys:     dev.caps.RelaxedKeysOnly,
 	}
 	if dev.stage != nil {
 		limits.MaxStaged = stageSize
-	}
-	if dev.caps.ScatterToCQE {
-		limits.MaxCopiedReply = dev.sendCQ.object.Stride / 2
 	}
 	limits.Atomic32, limits.Atomic64 = atomicsOf(dev.caps.Atomics)
 	return limits
 }
 
-func (dev *rcDevice) Port() *ibpath.Local { return dev.local }
+func (dev *rcDevice) Register(buf []byte) (uint32, error) {
+	at, err := dev.makeKey(buf, devx.LocalWrite)
+	return at.Key, err
+}
 
-func (dev *rcDevice) Register(buf []byte, remoteRead bool) (localKey, remoteKey uint32, err error) {
-	access := devx.LocalWrite
-	if remoteRead {
-		access |= devx.RemoteRead
-	}
+func (dev *rcDevice) Expose(buf []byte) (rcproto.Remote, error) {
+	return dev.makeKey(buf, devx.RemoteRead)
+}
+
+func (dev *rcDevice) makeKey(buf []byte, access devx.Access) (rcproto.Remote, error) {
 	key, err := dev.pd.Register(buf, access)
 	if err != nil {
-		return 0, 0, err
+		return rcproto.Remote{}, err
 	}
 	dev.own(key)
-	return key.Key, key.Key, nil
+	return rcproto.Remote{Addr: key.Addr, Key: key.Key}, nil
 }
 
 func (dev *rcDevice) PostReceives(iface *rcproto.Interface, buffers []int) {

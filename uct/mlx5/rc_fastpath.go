@@ -82,7 +82,8 @@ func (q *queuePair) PutZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey,
 	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpWrite, 3*mlx5hw.SegmentSize, 0)
 	b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
-	b[2].SetData(mem.Addr(buf), uint32(len(buf)), driver.RegionOf(region).Registration.LocalKey)
+	local := &driver.RegionOf(region).Registration
+	b[2].SetSwappedData(mem.Addr(buf)+local.Shift, uint32(len(buf)), local.SwappedKey)
 	if ep.SignalDue() || !q.direct || comp != nil {
 		return q.finish(b, comp)
 	}
@@ -90,19 +91,20 @@ func (q *queuePair) PutZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey,
 	return nil
 }
 
-// GetZcopy leaves replies that may come inside a CQE to the general path.
 func (q *queuePair) GetZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
 	ep := q.ep
 	if !ep.Ready() || !ep.CanRead() || !q.host.CanReceive(buf, region) || !q.host.CanGet(key, offset, len(buf)) ||
-		len(buf) <= mlx5hw.CQESize || uint(len(buf)) > q.maxTransfer {
+		uint(len(buf)-1) >= q.maxTransfer {
 		return q.general.GetZcopy(buf, region, key, offset, comp)
 	}
 	q.host.Count(uct.OpGetZcopy, len(buf))
 	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpRead, 3*mlx5hw.SegmentSize, mlx5hw.Signaled)
 	b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
-	b[2].SetData(mem.Addr(buf), uint32(len(buf)), driver.RegionOf(region).Registration.LocalKey)
-	if ep.SignaledEarly(); ep.SignalDue() || !q.direct {
+	local := &driver.RegionOf(region).Registration
+	b[2].SetSwappedData(mem.Addr(buf)+local.Shift, uint32(len(buf)), local.SwappedKey)
+	ep.SignaledEarly()
+	if ep.SignalDue() || !q.direct {
 		_ = q.finish(b, nil)
 	} else {
 		mlx5hw.RingDirect(&q.sq, b)
@@ -111,8 +113,6 @@ func (q *queuePair) GetZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey,
 	return nil
 }
 
-// AtomicPost64 always signals, because the reply may come inside the CQE.
-//
 //go:nosplit
 func (q *queuePair) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64) error {
 	ep := q.ep
@@ -122,11 +122,10 @@ func (q *queuePair) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteK
 	}
 	q.host.Count(uct.OpAtomicPost, size)
 	ep.Posted(1)
-	b := q.sq.Claim(mlx5hw.OpFetchAdd, mlx5hw.BlockSize, mlx5hw.Signaled)
+	b := q.sq.Claim(mlx5hw.OpFetchAdd, mlx5hw.BlockSize, 0)
 	b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
 	b[2].SetOperands(value, 0)
 	b[3].SetData(ep.Sink().Addr, size, ep.Sink().Key)
-	ep.SignaledEarly()
 	if ep.SignalDue() || !q.direct {
 		return q.finish(b, nil)
 	}

@@ -84,13 +84,7 @@ func (q *queuePair) completed(cqe *mlx5hw.CQE) {
 		return
 	}
 	counter := cqe.Counter()
-	ok := cqe.Kind() == mlx5hw.KindSent && counter-q.tail < q.sq.Head()-q.tail
-	if ok && cqe.HasPayload() {
-		var reply []byte
-		reply, ok = q.dev.sendCQ.Scattered(cqe)
-		ok = ok && q.sq.Scatter(counter, reply)
-	}
-	if !ok {
+	if cqe.Kind() != mlx5hw.KindSent || counter-q.tail >= q.sq.Head()-q.tail || cqe.HasPayload() {
 		q.broken = true
 		if !q.ep.Stopped() {
 			q.ep.Fail(completionError(cqe, mlx5hw.DumpWQE(q.sq.Bytes(counter), false)))

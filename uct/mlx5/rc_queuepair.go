@@ -21,8 +21,9 @@ type queuePair struct {
 	general     driver.CopyPath
 	tail        uint16 // the counter of the oldest entry that has not completed
 	broken      bool   // an error has completed, so what follows is only flushed
-	batching    bool
-	direct      bool // not batching, and the register takes mlx5hw.RingDirect
+	held        bool   // until the peer is ready
+	batching    bool   // or held
+	direct      bool   // not batching, and the register takes mlx5hw.RingDirect
 	maxTransfer uint
 	hasAdd      bool // the device has 64-bit fetch-and-add
 
@@ -38,7 +39,8 @@ type queuePair struct {
 var _ rcproto.NopQueuePair = (*queuePair)(nil)
 
 // rc's flags are the device's own.
-var _ = [1]struct{}{}[(rcproto.Signal^rcproto.Flags(mlx5hw.Signaled))|(rcproto.Fence^rcproto.Flags(mlx5hw.Fenced))]
+var _ = [1]struct{}{}[(rcproto.Signal^rcproto.Flags(mlx5hw.Signaled))|(rcproto.Fence^rcproto.Flags(mlx5hw.Fenced))|
+	(rcproto.Ordered^rcproto.Flags(mlx5hw.Ordered))]
 
 func (dev *rcDevice) NewQueuePair(ep *rcproto.Endpoint) (rcproto.QueuePair, error) {
 	q := &queuePair{
@@ -63,7 +65,7 @@ func (dev *rcDevice) NewQueuePair(ep *rcproto.Endpoint) (rcproto.QueuePair, erro
 func (q *queuePair) create(sendBlocks int) error {
 	dev := q.dev
 	object, err := dev.pd.CreateRC(devx.QPConfig{
-		Local: dev.local, UAR: dev.uar, SendCQ: dev.sendCQ.object, RecvCQ: dev.recvCQ.object,
+		Local: q.ep.Local(), UAR: dev.uar, SendCQ: dev.sendCQ.object, RecvCQ: dev.recvCQ.object,
 		SendBlocks: sendBlocks, SRQ: dev.srqObject,
 		// Not ScatterSend: the byte order of an atomic's reply would be in doubt.
 		ScatterRecv: dev.caps.ScatterToCQE,
@@ -135,8 +137,11 @@ func (q *queuePair) Atomic(flags rcproto.Flags, at rcproto.Remote, a uct.Atomic,
 
 // Nop is fenced so that it cannot complete before a read that is under way.
 func (q *queuePair) Nop(flags rcproto.Flags) int {
+	if flags&rcproto.Ordered == 0 {
+		flags |= rcproto.Fence
+	}
 	w := q.sq.Begin()
-	return w.Commit(mlx5hw.OpNop, mlx5hw.Flags(flags)|mlx5hw.Fenced, 0)
+	return w.Commit(mlx5hw.OpNop, mlx5hw.Flags(flags), 0)
 }
 
 func commit(w *mlx5hw.WQE, op mlx5hw.Opcode, flags mlx5hw.Flags, data []rcproto.Segment) int {
@@ -156,6 +161,10 @@ func (q *queuePair) Ring(batch bool) {
 	} else {
 		q.sq.Ring()
 	}
+}
+
+func (q *queuePair) Hold(hold bool) {
+	q.held, q.batching, q.direct = hold, hold, !hold && q.dev.register.Direct()
 }
 
 // drainTimeout is far more than a device needs to report its last WQE. Past it,

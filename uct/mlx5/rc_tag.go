@@ -38,7 +38,11 @@ func (dev *rcDevice) openTagQueue(config devx.SRQConfig) (err error) {
 		return err
 	}
 	dev.own(dev.srqObject)
-	qp, err := dev.pd.CreateCommandQP(dev.srqObject, dev.local, dev.uar, commandBlocks, 0)
+	local, err := dev.live.Current()
+	if err != nil {
+		return err
+	}
+	qp, err := dev.pd.CreateCommandQP(dev.srqObject, local, dev.uar, commandBlocks, 0)
 	if err != nil {
 		return err
 	}

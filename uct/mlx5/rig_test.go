@@ -1,8 +1,10 @@
 package mlx5_test
 
 import (
+	"errors"
 	"math/rand/v2"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -32,7 +34,12 @@ type host struct {
 
 func newRig(tb testing.TB) *rig {
 	r := &rig{TB: tb, fabric: mlx5sim.NewFabric(mlx5sim.FabricConfig{Stepped: true, Seed: 1})}
-	tb.Cleanup(func() { require.NoError(tb, r.fabric.Violations()) })
+	tb.Cleanup(func() {
+		require.NoError(tb, r.fabric.Violations())
+		for _, h := range r.hosts {
+			require.Zero(tb, h.adapter.Objects())
+		}
+	})
 	return r
 }
 
@@ -42,19 +49,22 @@ func (r *rig) host(model mlx5sim.Config, transport mlx5.Transport) *host {
 
 // hostOf takes any transport, and the Hardware that is part of it.
 func (r *rig) hostOf(model mlx5sim.Config, transport uct.Transport, hardware *mlx5.Hardware) *host {
-	h := &host{rig: r}
+	adapter := r.adapter(model)
+	hardware.Sim = adapter.Open
+	return r.hostOn(adapter, transport, mlx5.SimDevice)
+}
+
+// hostOn opens a device of a transport, which is a port of adapter.
+func (r *rig) hostOn(adapter *mlx5sim.Adapter, transport uct.Transport, device string) *host {
+	h := &host{rig: r, adapter: adapter}
 	var err error
-	h.adapter, err = r.fabric.NewAdapter(model)
-	require.NoError(r, err)
-	hardware.Sim = h.adapter.Open
-	h.domain, err = transport.Open(mlx5.SimDevice)
+	h.domain, err = transport.Open(device)
 	require.NoError(r, err)
 	h.worker, err = uct.NewWorker()
 	require.NoError(r, err)
 	r.Cleanup(func() {
 		require.NoError(r, h.worker.Close())
 		require.NoError(r, h.domain.Close())
-		require.Zero(r, h.adapter.Objects())
 	})
 	h.iface, err = h.domain.OpenInterface(h.worker, uct.InterfaceConfig{Keepalive: -1})
 	require.NoError(r, err)
@@ -70,13 +80,36 @@ func (r *rig) pair(model mlx5sim.Config, transport mlx5.Transport) (a, b *host, 
 	return a, b, ep
 }
 
-func (h *host) connect(peer *host) (ours, theirs *uct.Endpoint) {
-	ours, err := h.iface.NewEndpoint(uct.EndpointConfig{})
+func (h *host) newEndpoint() *uct.Endpoint {
+	ep, err := h.iface.NewEndpoint(uct.EndpointConfig{})
 	require.NoError(h.rig, err)
-	theirs, err = peer.iface.Connect(ours.Address(), uct.EndpointConfig{})
+	return ep
+}
+
+func (h *host) connect(peer *host) (ours, theirs *uct.Endpoint) {
+	ours = h.newEndpoint()
+	theirs, err := peer.iface.Connect(ours.Address(), uct.EndpointConfig{})
 	require.NoError(h.rig, err)
 	require.NoError(h.rig, ours.Connect(theirs.Address()))
+	h.rig.settle()
 	return ours, theirs
+}
+
+// exchange sends a message each way on new endpoints. It waits in real time, by
+// which UD resends.
+func (h *host) exchange(peer *host) {
+	ours, theirs := h.connect(peer)
+	h.inbox, peer.inbox = nil, nil
+	message := random(uint64(len(h.rig.hosts)), 24)
+	for _, ep := range []*uct.Endpoint{ours, theirs} {
+		h.rig.post(func() error { return ep.AmShort(0, 0, message) })
+	}
+	for start := time.Now(); len(h.inbox) == 0 || len(peer.inbox) == 0; h.rig.step() {
+		require.NoError(h.rig, errors.Join(ours.Err(), theirs.Err()))
+		require.Less(h.rig, time.Since(start), time.Minute)
+	}
+	require.Equal(h.rig, message, h.inbox[0][uct.AmHeaderSize:])
+	require.Equal(h.rig, message, peer.inbox[0][uct.AmHeaderSize:])
 }
 
 func (h *host) allocate(size int) *uct.Region {

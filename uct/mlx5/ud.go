@@ -49,22 +49,30 @@ type udRoute struct {
 	link   *udLink
 	vector mlx5hw.AddressVector
 	qpn    uint32 // that vector names
+	to     ibpath.Address
+	source uint8 // the GID index in vector
 }
 
 func (l *udLink) Route(to ibpath.Address) (udproto.Route, error) {
-	path, err := l.local.PathTo(to)
+	path, err := l.live.PathTo(to)
 	if err != nil {
 		return nil, err
 	}
+	r := &udRoute{link: l, to: to}
+	return r, r.follow(path)
+}
+
+func (r *udRoute) follow(path ibpath.Path) (err error) {
 	var mac [6]byte
-	if to.Type != ibpath.GIDInfiniBand {
-		if mac, err = l.pd.ResolveMAC(path.Route); err != nil {
-			return nil, err
+	if r.to.Type != ibpath.GIDInfiniBand {
+		if mac, err = r.link.pd.ResolveMAC(path.Route); err != nil {
+			return err
 		}
 	}
-	destination := mlx5hw.DestinationOf(path.Route, to.Type, mac)
-	destination.Compact = l.device.Caps().CompactAV && !path.Global
-	return &udRoute{link: l, vector: destination.Encode()}, nil
+	destination := mlx5hw.DestinationOf(path.Route, r.to.Type, mac)
+	destination.Compact = r.link.device.Caps().CompactAV && !path.Global
+	r.vector, r.qpn, r.source = destination.Encode(), 0, path.SGIDIndex
+	return nil
 }
 
 func (r *udRoute) Send(qpn uint32, packet []byte) bool {
@@ -75,7 +83,12 @@ func (r *udRoute) Send(qpn uint32, packet []byte) bool {
 	return r.link.post(&r.vector, packet)
 }
 
-// Refresh does nothing, since finding the next hop again may block for seconds.
-func (r *udRoute) Refresh() {}
+// Refresh finds the next hop again only if our own GID has moved, since that may
+// block for a second.
+func (r *udRoute) Refresh() {
+	if path, err := r.link.live.PathTo(r.to); err == nil && path.SGIDIndex != r.source {
+		_ = r.follow(path) // the next Refresh tries again
+	}
+}
 
 func (r *udRoute) Close() {}

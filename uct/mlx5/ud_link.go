@@ -60,8 +60,12 @@ func (l *udLink) open(d *domain, waiter udproto.Waiter, sizes udproto.Sizes) (er
 		return err
 	}
 	l.own(key)
+	local, err := d.live.Current()
+	if err != nil {
+		return err
+	}
 	l.qp, err = d.pd.CreateUD(devx.QPConfig{
-		Local: d.local, UAR: l.uar, SendCQ: l.sendCQ.object, RecvCQ: l.recvCQ.object,
+		Local: local, UAR: l.uar, SendCQ: l.sendCQ.object, RecvCQ: l.recvCQ.object,
 		SendBlocks: sizes.Sends * udBlocks, RecvEntries: sizes.Receives,
 	}, udproto.QKey)
 	if err != nil {

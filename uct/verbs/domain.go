@@ -7,13 +7,15 @@ import (
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/rcproto"
+	"github.com/gouct/gouct/uct/internal/rdmaport"
 )
 
 // A domain is the driver.Domain of every verbs transport: a protection domain
 // on one port.
 type domain struct {
 	device       *ibv.Context
-	port         *ibv.Port
+	info         uct.Device
+	port         rdmaport.Port
 	pd           *ibv.PD
 	newInterface interfaceOpener
 }
@@ -26,20 +28,33 @@ func (h Hardware) openDomain(transport, name string, newInterface interfaceOpene
 		return nil, err
 	}
 	d.newInterface = newInterface
-	return driver.NewDomain(transport, describePort(d.device, d.port), d), nil
+	return driver.NewDomain(transport, d.info, d), nil
 }
 
 func (h Hardware) newDomain(name string) (*domain, error) {
-	device, port, err := h.open(name)
+	d, err := h.open(name)
 	if err != nil {
 		return nil, err
 	}
-	pd, err := device.AllocPD()
-	if err != nil {
-		return nil, errors.Join(err, device.Close())
+	if d.pd, err = d.device.AllocPD(); err != nil {
+		return nil, errors.Join(err, d.device.Close())
 	}
-	return &domain{device: device, port: port, pd: pd}, nil
+	d.port.Query = func() (ibv.PortAttr, error) { return d.device.QueryPort(d.port.Opened.Port) }
+	d.port.FindNextHop = func(path ibv.Path) error {
+		handle, err := d.pd.CreateAH(path)
+		if err != nil {
+			return err
+		}
+		return handle.Close()
+	}
+	return d, nil
 }
+
+func (d *domain) Port() *rdmaport.Port { return &d.port }
+
+func (d *domain) Check() error { return d.port.Check() }
+
+func (d *domain) Resolve(peer driver.Peer) error { return rcproto.Resolve(&d.port, peer) }
 
 var remoteRights = map[uct.Access]ibv.Access{
 	uct.RemoteRead: ibv.RemoteRead, uct.RemoteWrite: ibv.RemoteWrite, uct.RemoteAtomic: ibv.RemoteAtomic,
@@ -59,7 +74,7 @@ func (d *domain) Register(region *uct.Region) (driver.Registration, error) {
 	if err != nil {
 		return driver.Registration{}, err
 	}
-	return driver.Registration{LocalKey: mr.LKey(), Packed: rcproto.PackKey(rcproto.Remote(mr.Remote(0))), Handle: mr}, nil
+	return rcproto.NewRegistration(region, mr.LKey(), rcproto.Remote(mr.Remote(0)), mr), nil
 }
 
 func (d *domain) UnpackKey(key *uct.RemoteKey, packed []byte) (driver.Binding, error) {

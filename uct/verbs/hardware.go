@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -8,12 +9,14 @@ import (
 	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/rdmaport"
 )
 
 // Hardware holds the settings that the verbs transports share. The zero value is
 // right.
 //
-// A device is named as "rxe0:1", or "rxe0" for its first usable port.
+// A device is named as "rxe0:1", or "rxe0" for its first usable port. After that,
+// "@10.0.0.1" overrides Path.GID.
 type Hardware struct {
 	// Path overrides the choice of GID, MTU, service level and timeouts.
 	Path ibv.PortOptions
@@ -36,54 +39,52 @@ func (h Hardware) describe(card string) (ports []uct.Device) {
 	}
 	defer func() { _ = device.Close() }() // it was only looked at
 	for i := range device.Attr().Ports {
-		port, err := device.Port(uint8(i+1), h.Path)
+		name := portName(device, uint8(i+1))
+		info, _, err := h.choosePort(device, uint8(i+1), "")
 		if err != nil {
-			ports = append(ports, uct.Device{Name: portName(device, uint8(i+1)), Unusable: err})
-		} else {
-			ports = append(ports, describePort(device, port))
+			info = uct.Device{Name: name, Unusable: err}
 		}
+		ports = append(ports, info)
 	}
 	return ports
 }
 
 func portName(device *ibv.Context, num uint8) string { return fmt.Sprintf("%s:%d", device.Name(), num) }
 
-func describePort(device *ibv.Context, port *ibv.Port) uct.Device {
-	return uct.Device{Name: portName(device, port.Port), Description: fmt.Sprintf("%v; driver %s", port, device.Driver())}
-}
-
-// open opens the named port, or with "" the first usable one.
-func (h Hardware) open(name string) (*ibv.Context, *ibv.Port, error) {
-	card, num, err := ibpath.ParsePortName(name)
-	if err != nil {
-		return nil, nil, err
-	}
-	if card == "" {
-		return h.openFirst()
-	}
-	device, err := ibv.Open(card)
-	if err != nil {
-		return nil, nil, err
-	}
+// choosePort takes 0 for the first usable port, and the suffix of rdmaport.CutAddress.
+func (h Hardware) choosePort(device *ibv.Context, num uint8, suffix string) (uct.Device, *ibv.Port, error) {
 	port, err := device.Port(num, h.Path)
 	if err != nil {
-		return nil, nil, errors.Join(err, device.Close())
+		return uct.Device{}, nil, err
 	}
-	return device, port, nil
+	attr, err := device.QueryPort(port.Port)
+	info := rdmaport.Describe(portName(device, port.Port), suffix, &attr, port)
+	info.Description = fmt.Sprintf("%v; driver %s", port, device.Driver())
+	return info, port, err
 }
 
-// openFirst does not leave the choice to ibv, since Path may suit only one port.
-func (h Hardware) openFirst() (*ibv.Context, *ibv.Port, error) {
-	cards, err := ibv.Devices()
-	if err == nil && len(cards) == 0 {
-		err = fmt.Errorf("%w: %w on this machine", ucs.ErrUnreachable, ibv.ErrNoDevice)
-	}
-	for _, card := range cards {
-		device, port, reason := h.open(card.Name)
-		if reason == nil {
-			return device, port, nil
+// open opens the named port, or with "" the best. The domain lacks its PD.
+func (h Hardware) open(name string) (*domain, error) {
+	name, suffix := rdmaport.CutAddress(name, &h.Path)
+	if name == "" {
+		devices, err := h.Devices()
+		if err != nil {
+			return nil, err
 		}
-		err = errors.Join(err, reason)
+		if name, err = rdmaport.Best(devices); name == "" {
+			return nil, cmp.Or(err, fmt.Errorf("%w: %w on this machine", ucs.ErrUnreachable, ibv.ErrNoDevice))
+		}
 	}
-	return nil, nil, err
+	card, num, err := ibpath.ParsePortName(name)
+	if err != nil {
+		return nil, err
+	}
+	d := new(domain)
+	if d.device, err = ibv.Open(card); err != nil {
+		return nil, err
+	}
+	if d.info, d.port.Opened, err = h.choosePort(d.device, num, suffix); err != nil {
+		return nil, errors.Join(err, d.device.Close())
+	}
+	return d, nil
 }

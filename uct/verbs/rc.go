@@ -72,7 +72,7 @@ func (t Transport) newInterface(d *domain, host *driver.InterfaceHost, config uc
 }
 
 func (dev *rcDevice) build(d *domain, host *driver.InterfaceHost) error {
-	attr, err := d.device.QueryPort(d.port.Port)
+	attr, err := d.port.Query()
 	if err != nil {
 		return err
 	}
@@ -103,7 +103,10 @@ func (dev *rcDevice) Limits() rcproto.Limits {
 		NoFence: dev.isSoftRoCE(),
 		// It answers a resent send or write with the number of the last atomic that
 		// it ran, and takes that answer for the atomic's, with no value.
-		LoneFetch: dev.isSoftRoCE(),
+		LoneFetch:         dev.isSoftRoCE(),
+		PostsDelayRetries: dev.isSoftRoCE(),
+		// Verbs do not tell whether a card's fabric has adaptive routing.
+		Reorders: !dev.isSoftRoCE(),
 	}
 	if attr.Atomics {
 		limits.Atomic64 = 1<<uct.AtomicAdd | 1<<uct.AtomicCompareSwap
@@ -111,18 +114,20 @@ func (dev *rcDevice) Limits() rcproto.Limits {
 	return limits
 }
 
-func (dev *rcDevice) Port() *ibv.Port { return dev.port }
-
-func (dev *rcDevice) Register(buf []byte, remoteRead bool) (localKey, remoteKey uint32, err error) {
-	access := ibv.LocalWrite
-	if remoteRead {
-		access |= ibv.RemoteRead
-	}
-	mr, err := dev.register(buf, access)
+func (dev *rcDevice) Register(buf []byte) (uint32, error) {
+	mr, err := dev.register(buf, ibv.LocalWrite)
 	if err != nil {
-		return 0, 0, err
+		return 0, err
 	}
-	return mr.LKey(), mr.Remote(0).Key, nil
+	return mr.LKey(), nil
+}
+
+func (dev *rcDevice) Expose(buf []byte) (rcproto.Remote, error) {
+	mr, err := dev.register(buf, ibv.RemoteRead)
+	if err != nil {
+		return rcproto.Remote{}, err
+	}
+	return rcproto.Remote(mr.Remote(0)), nil
 }
 
 func (dev *rcDevice) PostReceives(iface *rcproto.Interface, buffers []int) {

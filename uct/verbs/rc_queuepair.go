@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/gouct/gouct/ibv"
@@ -21,11 +22,14 @@ type queuePair struct {
 	posted, retired uint64
 	connected       bool
 	past            uint64 // it fills no buffer up to this place in the ledger
+
+	holding bool
+	held    []ibv.SendWR // copies of what was posted meanwhile
 }
 
 func (dev *rcDevice) NewQueuePair(ep *rcproto.Endpoint) (rcproto.QueuePair, error) {
 	qp, err := dev.pd.CreateQP(ibv.QPConfig{
-		Port: dev.port, SendCQ: dev.cq, SRQ: dev.srq,
+		Port: ep.Local(), SendCQ: dev.cq, SRQ: dev.srq,
 		Cap: ibv.QPCap{SendWR: dev.config.SendQueue, SendSGE: dev.Limits().MaxGather, Inline: maxInline},
 	})
 	if err != nil {
@@ -90,6 +94,9 @@ func (q *queuePair) add(op ibv.Opcode, flags rcproto.Flags, head, inline []byte,
 	if flags&rcproto.Fence != 0 {
 		wr.Flags |= ibv.Fence
 	}
+	if flags&rcproto.Ordered != 0 {
+		wr.Flags |= ibv.Ordered
+	}
 	return wr
 }
 
@@ -97,11 +104,29 @@ func (box *outbox) post() {
 	if box.count == 0 {
 		return
 	}
-	if _, err := box.owner.qp.PostSend(box.wrs[:box.count]...); err != nil {
-		// The cause is not wrapped: ErrNoResource must not reach the user from here.
-		box.owner.fail(fmt.Errorf("%w: post a send: %s", ucs.ErrDevice, err.Error()))
-	}
+	box.owner.post(box.wrs[:box.count])
 	box.count = 0
+}
+
+func (q *queuePair) post(wrs []ibv.SendWR) {
+	if q.holding {
+		for _, wr := range wrs {
+			wr.SGL, wr.Inline = slices.Clone(wr.SGL), slices.Clone(wr.Inline)
+			q.held = append(q.held, wr)
+		}
+	} else if _, err := q.qp.PostSend(wrs...); err != nil {
+		// The cause is not wrapped: ErrNoResource must not reach the user from here.
+		q.fail(fmt.Errorf("%w: post a send: %s", ucs.ErrDevice, err.Error()))
+	}
+}
+
+func (q *queuePair) Hold(hold bool) {
+	q.dev.outbox.post()
+	q.holding = hold
+	if len(q.held) > 0 {
+		q.post(q.held)
+		q.held = nil
+	}
 }
 
 func (q *queuePair) Send(flags rcproto.Flags, head, inline []byte, gather []rcproto.Segment) int {

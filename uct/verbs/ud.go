@@ -32,7 +32,7 @@ func (t UD) Open(device string) (*uct.Domain, error) {
 	if err != nil {
 		return nil, err
 	}
-	return udproto.NewDomain(t.Name(), describePort(d.device, d.port), udBackend{d}, t.Config)
+	return udproto.NewDomain(t.Name(), d.info, udBackend{d}, t.Config)
 }
 
 type udBackend struct{ *domain }
@@ -85,8 +85,12 @@ func (l *udLink) open(d *domain, waiter udproto.Waiter) (err error) {
 	if l.mr, err = l.register(l.buffers.All(), ibv.LocalWrite); err != nil {
 		return err
 	}
+	local, err := d.port.Current()
+	if err != nil {
+		return err
+	}
 	l.qp, err = d.pd.CreateQP(ibv.QPConfig{
-		Type: ibv.UD, Port: d.port, SendCQ: l.cq, QKey: udproto.QKey,
+		Type: ibv.UD, Port: local, SendCQ: l.cq, QKey: udproto.QKey,
 		Cap: ibv.QPCap{SendWR: l.sizes.Sends, RecvWR: l.sizes.Receives, Inline: udInline},
 	})
 	if err != nil {
@@ -97,7 +101,7 @@ func (l *udLink) open(d *domain, waiter udproto.Waiter) (err error) {
 	return l.refill()
 }
 
-func (l *udLink) Address() (ibv.PortAddress, uint32) { return l.port.Address, l.qp.Num() }
+func (l *udLink) Address() (ibv.PortAddress, uint32) { return l.port.Opened.Address, l.qp.Num() }
 
 // refill posts the spent receive buffers again.
 func (l *udLink) refill() error {
@@ -191,9 +195,13 @@ type udRoute struct {
 	handle *ibv.AH
 	last   uint64 // the last send on it
 	qpn    uint32 // of that send
+	to     ibv.PortAddress
+	source uint8 // the GID index of handle
 }
 
-func (l *udLink) Route(to ibv.PortAddress) (udproto.Route, error) {
+func (l *udLink) Route(to ibv.PortAddress) (udproto.Route, error) { return l.newRoute(to) }
+
+func (l *udLink) newRoute(to ibv.PortAddress) (*udRoute, error) {
 	path, err := l.port.PathTo(to)
 	if err != nil {
 		return nil, err
@@ -202,7 +210,7 @@ func (l *udLink) Route(to ibv.PortAddress) (udproto.Route, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &udRoute{link: l, handle: handle}, nil
+	return &udRoute{link: l, handle: handle, to: to, source: path.SGIDIndex}, nil
 }
 
 func (r *udRoute) Send(qpn uint32, packet []byte) bool {
@@ -232,8 +240,17 @@ func (r *udRoute) send(qpn uint32, packet []byte, signal bool) bool {
 	return true
 }
 
-// Refresh does nothing, since finding the next hop again may block for seconds.
-func (r *udRoute) Refresh() {}
+// Refresh finds the next hop again only if our own GID has moved, since that may
+// block for a second.
+func (r *udRoute) Refresh() {
+	if path, err := r.link.port.PathTo(r.to); err != nil || path.SGIDIndex == r.source {
+		return
+	}
+	if fresh, err := r.link.newRoute(r.to); err == nil { // else the next Refresh tries again
+		*r, *fresh = *fresh, *r
+		fresh.Close()
+	}
+}
 
 func (r *udRoute) Close() {
 	r.link.closing = append(r.link.closing, r)

@@ -51,6 +51,9 @@ const (
 	Signaled Flags = 1 << 3
 	// Fenced holds the WQE back until earlier reads and atomics have completed.
 	Fenced Flags = 4 << fenceShift
+	// Ordered, the strong-order fence, holds it back until all earlier WQEs have
+	// completed. It takes the place of Fenced.
+	Ordered Flags = 3 << fenceShift
 
 	fenceShift = 5
 )

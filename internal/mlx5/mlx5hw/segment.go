@@ -50,6 +50,13 @@ func (s *Segment) SetData(addr uint64, length, key uint32) {
 	s[1] = bits.ReverseBytes64(addr)
 }
 
+// SetSwappedData is SetData for a key whose bytes are reversed already.
+func (s *Segment) SetSwappedData(addr uint64, length, swappedKey uint32) {
+	halves := (*[2]uint32)(unsafe.Pointer(s))
+	halves[0], halves[1] = bits.ReverseBytes32(length), swappedKey
+	s[1] = bits.ReverseBytes64(addr)
+}
+
 // SetOperands makes s two 64-bit atomic operands.
 func (s *Segment) SetOperands(first, second uint64) {
 	s[0] = bits.ReverseBytes64(first)

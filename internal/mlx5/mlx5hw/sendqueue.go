@@ -114,26 +114,6 @@ func (q *SendQueue) Bytes(counter uint16) []byte {
 	return wqe
 }
 
-// Scatter copies the reply to a read or atomic, which came inside its CQE, to
-// the buffers that its WQE names. They must still be mapped. It reports whether
-// the reply fits them.
-func (q *SendQueue) Scatter(counter uint16, reply []byte) bool {
-	size := q.size(counter)
-	var first int
-	switch Opcode(q.segment(counter, 0).bytes()[3]) {
-	case OpRead:
-		first = 2
-	case OpCompareSwap, OpFetchAdd, OpMaskedSwap, OpMaskedAdd:
-		first = size - 1
-	default:
-		return false
-	}
-	for i := first; i < size && len(reply) > 0; i++ {
-		reply = scatter(q.segment(counter, i), reply)
-	}
-	return len(reply) == 0
-}
-
 // scatter fills the memory of a data segment, and returns what did not fit.
 func scatter(s *Segment, data []byte) []byte {
 	d := s.data()

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"math/rand/v2"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/gouct/gouct/ucs"
@@ -26,7 +28,9 @@ type Options struct {
 	ReadDepth uint8
 	// SL is the service level, 0 to 15 on InfiniBand and 0 to 7 on RoCE.
 	SL uint8
-	// TrafficClass is the IP header's DSCP and ECN byte, or the GRH's class.
+	// TrafficClass is the IP header's DSCP and ECN byte, or the GRH's class. On
+	// RoCE v2, 0 takes the class that an administrator has set for the port, or
+	// else [DefaultTrafficClass]. For DSCP 0, give 2, which sets only an ECN bit.
 	TrafficClass uint8
 	// HopLimit bounds the routers crossed. 0 means 255. On RoCE, Linux puts the
 	// IP route's limit in its place.
@@ -47,6 +51,10 @@ type Options struct {
 
 // DefaultRNRDelay is what an [Options.RNRDelay] of 0 stands for.
 const DefaultRNRDelay = 640 * time.Microsecond
+
+// DefaultTrafficClass is DSCP 26 with ECN, which RoCE fabrics usually map to their
+// lossless queue.
+const DefaultTrafficClass = 106
 
 const (
 	defaultAckTimeout = time.Second
@@ -105,6 +113,12 @@ func NewLocal(port *PortAttr, readDepth int, opts Options) (*Local, error) {
 	if err != nil {
 		return nil, err
 	}
+	if gid.Type == GIDRoCEv2 && opts.TrafficClass == 0 {
+		opts.TrafficClass = DefaultTrafficClass
+		if port.HasTrafficClass {
+			opts.TrafficClass = port.TrafficClass
+		}
+	}
 	l := &Local{Port: port.Num, GID: gid, PkeyIndex: pkeyIndex, opts: opts, Address: Address{
 		Type:        gid.Type,
 		GID:         gid.GID,
@@ -120,6 +134,62 @@ func NewLocal(port *PortAttr, readDepth int, opts Options) (*Local, error) {
 		return nil, fmt.Errorf("port %d: %w", port.Num, err)
 	}
 	return l, nil
+}
+
+// Refresh returns l as the port stands now. The address stays the same, but it and
+// the partition may have moved in their tables. If the port no longer has them,
+// the error matches [ucs.ErrDeviceChanged].
+func (l *Local) Refresh(port *PortAttr) (*Local, error) {
+	if err := port.Check(); err != nil {
+		return nil, err
+	}
+	// An address may be on several interfaces, and then ours is the one to keep.
+	same := func(e GIDEntry) bool { return e.usable() && e.GID == l.GID.GID && e.Type == l.GID.Type }
+	gid := slices.IndexFunc(port.GIDs, func(e GIDEntry) bool { return same(e) && e.Netdev == l.GID.Netdev })
+	if gid < 0 {
+		gid = slices.IndexFunc(port.GIDs, same)
+	}
+	pkey := slices.Index(port.Pkeys, l.Address.Pkey)
+	var change string
+	switch {
+	case gid < 0:
+		change = fmt.Sprintf("no longer has the address %v", l.GID.GID)
+	case pkey < 0:
+		change = fmt.Sprintf("has left partition %#04x", l.Address.Pkey)
+	case port.Link == InfiniBand && port.LID != l.Address.LID:
+		change = fmt.Sprintf("has LID %d in place of %d", port.LID, l.Address.LID)
+	case port.ActiveMTU < l.Address.MTU:
+		change = fmt.Sprintf("has an MTU of %v in place of %v", port.ActiveMTU, l.Address.MTU)
+	default:
+		now := *l
+		now.GID, now.PkeyIndex = port.GIDs[gid], uint16(pkey)
+		return &now, nil
+	}
+	return nil, fmt.Errorf("%w: port %d %s", ucs.ErrDeviceChanged, l.Port, change)
+}
+
+// Outdone returns an error that matches [ucs.ErrDeviceChanged] if the port has
+// gained an address of a better kind than l's, such as a routable one where it had
+// only a link-local one.
+func (l *Local) Outdone(port *PortAttr) error {
+	if best, err := port.ChooseGID(l.opts.GID); err == nil && best.penalty() < l.GID.penalty() {
+		return fmt.Errorf("%w: port %d has gained the address %v, which reaches more than %v", ucs.ErrDeviceChanged, l.Port, best.GID, l.GID.GID)
+	}
+	return nil
+}
+
+// Alternatives returns the port's IP addresses that l's options allow, l's own first.
+func (l *Local) Alternatives(port *PortAttr) []GIDEntry {
+	if l.GID.Type == GIDInfiniBand {
+		return nil
+	}
+	entries := []GIDEntry{l.GID}
+	for _, e := range port.GIDs {
+		if e.usable() && e.Type == l.GID.Type && e.GID != l.GID.GID && e.matches(strings.TrimSpace(l.opts.GID)) {
+			entries = append(entries, e)
+		}
+	}
+	return entries
 }
 
 func (l *Local) String() string {

@@ -9,6 +9,7 @@ package ibpath
 
 import (
 	"fmt"
+	"net/netip"
 
 	"github.com/gouct/gouct/internal/rdma/enum"
 	"github.com/gouct/gouct/ucs"
@@ -89,6 +90,8 @@ type PortAttr struct {
 
 	GIDs  []GIDEntry // the entries in use, by ascending index
 	Pkeys []uint16   // the partition table, by index; unused entries are 0
+	// IPoIB has the addresses of an InfiniBand port's network interfaces.
+	IPoIB []netip.Prefix
 }
 
 // Check returns an error that matches [ErrPortDown], with the remedy, unless

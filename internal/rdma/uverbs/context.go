@@ -42,6 +42,7 @@ type Context struct {
 
 	driver DriverID
 	fd     atomic.Int32
+	ports  portCache
 }
 
 // Open opens the device and makes a context on it.
@@ -80,11 +81,14 @@ func OpenNode(path string) (fd int, err error) {
 
 // Close releases the context. The kernel destroys the remaining objects once
 // every mapping and event file of the context is gone too.
-func (c *Context) Close() error {
-	if fd := c.fd.Swap(-1); fd >= 0 {
-		return os.NewSyscallError("close", unix.Close(int(fd)))
+func (c *Context) Close() (err error) {
+	if c.ports.events != nil {
+		err = c.ports.events.Close()
 	}
-	return nil
+	if fd := c.fd.Swap(-1); fd >= 0 {
+		err = errors.Join(err, os.NewSyscallError("close", unix.Close(int(fd))))
+	}
+	return err
 }
 
 // Mmap maps device or queue memory at an offset that the driver gave out.

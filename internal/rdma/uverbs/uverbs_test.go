@@ -57,7 +57,7 @@ func TestBrokenDeviceDoesNotHideTheOthers(t *testing.T) {
 }
 
 func TestGIDOfAnotherNamespaceHasNoInterface(t *testing.T) {
-	dev := netdev{"eth0", net.HardwareAddr{2, 0, 0, 1, 2, 3}, []netip.Addr{netip.MustParseAddr("10.0.0.1")}}
+	dev := netdev{"eth0", net.HardwareAddr{2, 0, 0, 1, 2, 3}, []netip.Prefix{netip.MustParsePrefix("10.0.0.1/24")}}
 	for ip, want := range map[string]string{"10.0.0.1": "eth0", "fe80::ff:fe01:203": "eth0", "10.0.0.2": "", "fe80::1": ""} {
 		assert.Equal(t, want, dev.nameIfOwner(netip.MustParseAddr(ip).As16()), ip)
 	}
@@ -103,4 +103,27 @@ func TestEventFileSurvivesCancellationAndWakesOnClose(t *testing.T) {
 	time.AfterFunc(time.Millisecond, func() { _ = f.Close() })
 	_, err = f.Read(t.Context(), got)
 	assert.ErrorIs(t, err, ucs.ErrClosed)
+}
+
+func TestPortSettingsComeFromSysfs(t *testing.T) {
+	d := Device{sysfs: t.TempDir()}
+	_, isSet := d.trafficClass(1)
+	assert.False(t, isSet)
+	assert.Equal(t, -1, d.numaNode())
+
+	for path, text := range map[string]string{
+		"tc/1/traffic_class": "Global tclass=162", "tc/2/traffic_class": "", "device/numa_node": "3", "device/net/lo/dev_port": "1",
+	} {
+		path = filepath.Join(d.sysfs, path)
+		require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
+		require.NoError(t, os.WriteFile(path, []byte(text+"\n"), 0o644))
+	}
+	class, isSet := d.trafficClass(1)
+	assert.True(t, isSet)
+	assert.EqualValues(t, 162, class)
+	_, isSet = d.trafficClass(2)
+	assert.False(t, isSet)
+	assert.Equal(t, 3, d.numaNode())
+	assert.Empty(t, d.ipoibAddresses(1))
+	assert.Contains(t, d.ipoibAddresses(2), netip.MustParsePrefix("127.0.0.1/8"))
 }

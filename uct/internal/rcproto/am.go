@@ -120,7 +120,8 @@ func (ep *Endpoint) AmZcopy(id uct.AmID, header []byte, iov []uct.IOV, comp *ucs
 
 // SegmentOf returns the segment of a buffer in a region.
 func SegmentOf(buf []byte, region *uct.Region) Segment {
-	return Segment{mem.Addr(buf), uint32(len(buf)), driver.RegionOf(region).Registration.LocalKey}
+	r := &driver.RegionOf(region).Registration
+	return Segment{mem.Addr(buf) + r.Shift, uint32(len(buf)), r.LocalKey}
 }
 
 func appendSegments(list []Segment, iov []uct.IOV) []Segment {

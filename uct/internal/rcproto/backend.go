@@ -4,6 +4,7 @@ import (
 	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
+	"github.com/gouct/gouct/uct/internal/rdmaport"
 )
 
 // A Device is a back end's side of an Interface: a send CQ of rc.Config.SendCQ
@@ -11,10 +12,13 @@ import (
 type Device interface {
 	Limits() Limits
 	// Port returns the port that the queue pairs use.
-	Port() *ibpath.Local
-	// Register registers Go memory until Close, for local reads and writes and,
-	// if asked, remote reads.
-	Register(buf []byte, remoteRead bool) (localKey, remoteKey uint32, err error)
+	Port() *rdmaport.Port
+	// Register registers Go memory until Close, for local reads and writes at its
+	// own addresses.
+	Register(buf []byte) (key uint32, err error)
+	// Expose registers Go memory until Close, for peers to read.
+	Expose(buf []byte) (Remote, error)
+	// NewQueuePair makes a queue pair on ep.Local.
 	NewQueuePair(ep *Endpoint) (QueuePair, error)
 	// PostReceives posts the buffers with the given numbers, which
 	// Interface.ReceiveBuffer locates.
@@ -62,13 +66,20 @@ type Limits struct {
 	// MaxTags is zero unless the Device is a TagDevice.
 	MaxTags int
 	// MaxTransfer limits the bytes of a write or a read.
-	MaxTransfer int
-	// MaxCopiedReply is the size up to which Poll, rather than the device, may
-	// write a read's data to its buffers.
-	MaxCopiedReply     int
+	MaxTransfer        int
 	Atomic32, Atomic64 uct.AtomicSet
 	// BigEndian32 and BigEndian64 say that fetched values arrive big-endian.
 	BigEndian32, BigEndian64 bool
+	// Reorders says that a request may overtake an earlier write, unless it is
+	// Ordered.
+	Reorders bool
+	// RelaxedKeys says that peers' writes reach this host's memory in any order,
+	// unless a read comes between them.
+	RelaxedKeys bool
+	// PostsDelayRetries says that each post restarts the timer after which the
+	// device resends, so that steady posting hides a dead peer. It rules a fast
+	// path out.
+	PostsDelayRetries bool
 	// NoFence says that the Fence flag must not be used, so that rc itself holds
 	// posts back. Such a back end cannot have a fast path.
 	NoFence bool
@@ -94,6 +105,9 @@ type QueuePair interface {
 	Atomic(flags Flags, at Remote, a uct.Atomic, reply Segment) int
 	// Ring makes the device run the one post, or the batch, since the last Ring.
 	Ring(batch bool)
+	// Hold says that posts, those of a fast path too, must not reach the device until
+	// Hold(false) and the Ring that follows it.
+	Hold(hold bool)
 
 	// Stop moves the queue pair to the error state, and waits briefly until it
 	// takes no more from the shared receive queue.
@@ -119,7 +133,9 @@ const (
 	// Signal asks for a completion.
 	Signal Flags = 1 << 3
 	// Fence holds the post back until earlier reads and atomics have completed.
-	Fence Flags = 1 << 7
+	Fence Flags = 4 << 5
+	// Ordered, in place of Fence, holds it back until all earlier work has completed.
+	Ordered Flags = 3 << 5
 )
 
 // A Segment is a piece of local registered memory, never empty.

@@ -4,19 +4,16 @@ import (
 	"slices"
 
 	"github.com/gouct/gouct/ucs"
-	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 // An operation is what waits for a signaled post to complete.
 type operation struct {
-	until  int
-	comp   *ucs.Completion
-	region *uct.Region // retained
-	dst    []byte      // where the slot's contents go
-	read   int         // bytes counted against rc.Config.ReadBytes
-	slot   int
-	holds  holding
+	until int
+	comp  *ucs.Completion
+	dst   []byte // where the slot's contents go
+	read  int    // bytes counted against rc.Config.ReadBytes
+	slot  int
+	holds holding
 }
 
 type holding uint8
@@ -26,6 +23,7 @@ const (
 	holdsBuffer
 	holdsReply
 	holdsStage
+	holdsQuestion // a hello or a probe, whose end shows that the peer answers
 )
 
 // track adds an operation that ends with the last post.
@@ -80,9 +78,10 @@ func (ep *Endpoint) endOldest(err error) {
 		iface.replies.put(op.slot)
 	case holdsStage:
 		iface.device.(Stager).Unstage()
-	}
-	if op.region != nil {
-		driver.RegionOf(op.region).Release()
+	case holdsQuestion:
+		if err == nil {
+			ep.answered()
+		}
 	}
 	iface.readBytes -= op.read
 	op.comp.End(err)

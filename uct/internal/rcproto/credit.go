@@ -65,9 +65,9 @@ func (ep *Endpoint) NextHeader(id uct.AmID) uint32 {
 	return h
 }
 
-// takeHeader is NextHeader, for grants too, into the interface's scratch.
+// takeHeader is NextHeader, for grants and hellos too, into the interface's scratch.
 func (ep *Endpoint) takeHeader(id uct.AmID) []byte {
-	if id == idGrant {
+	if id >= idHello {
 		ep.credits++
 	}
 	head := ep.iface.head[:HeaderSize]
@@ -75,8 +75,10 @@ func (ep *Endpoint) takeHeader(id uct.AmID) []byte {
 	return head
 }
 
-func (ep *Endpoint) hasRoom() bool {
-	return ep.posted()-ep.retired < ep.iface.maxPosted && ep.iface.spare >= ep.iface.minSpare && ep.retired >= ep.heldUntil
+func (ep *Endpoint) hasRoom() bool { return ep.fitsQueues() && ep.retired >= ep.heldUntil }
+
+func (ep *Endpoint) fitsQueues() bool {
+	return ep.posted()-ep.retired < ep.iface.maxPosted && ep.iface.spare >= ep.iface.minSpare
 }
 
 // hasBuffer reports whether the endpoint may take a send buffer. It may while it
@@ -96,7 +98,7 @@ func (ep *Endpoint) renew() {
 // flags returns the flags of the next post.
 func (ep *Endpoint) flags(signal bool) Flags {
 	if ep.fenced {
-		return Signal | Fence
+		return Signal | ep.fence
 	}
 	if signal || ep.Run() <= ep.iface.limits.MaxUnits {
 		return Signal
@@ -117,10 +119,17 @@ func (ep *Endpoint) commit(flags Flags, units int) {
 }
 
 // BeginBatch implements driver.Batcher.
-func (ep *Endpoint) BeginBatch() { ep.batching, ep.batchStart = true, ep.posted() }
+func (ep *Endpoint) BeginBatch() {
+	if ep.patience == nil { // else all is one batch until the peer is ready
+		ep.batching, ep.batchStart = true, ep.posted()
+	}
+}
 
 // EndBatch implements driver.Batcher.
 func (ep *Endpoint) EndBatch() {
+	if ep.patience != nil {
+		return
+	}
 	ep.batching = false
 	if ep.posted() != ep.batchStart {
 		ep.qp.Ring(ep.posted()-ep.batchStart > 1)

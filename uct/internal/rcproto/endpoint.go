@@ -6,6 +6,7 @@ import (
 
 	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
 )
 
@@ -32,8 +33,14 @@ type Endpoint struct {
 	grantAt uint32
 	psn     uint32
 	probe   Remote // the peer's
+	local   *ibpath.Local
+	fence   Flags // Fence or Ordered
 
-	// For Limits.NoFence and LoneFetch, nothing is posted until heldUntil units
+	// patience is not nil while posts are held for a peer that may not be ready.
+	patience *uct.Timer
+	askedAt  int // the end of the last hello or probe
+
+	// For the quirks in Limits, nothing is posted until heldUntil units
 	// have retired. lastReply is the end of the last read or atomic, and lastFetch
 	// that of the last fetching atomic.
 	heldUntil, lastReply, lastFetch int
@@ -42,8 +49,11 @@ type Endpoint struct {
 	offers  offers
 	reason  error // why the endpoint stopped
 
-	fenced, batching, probing bool
-	ripe, listed              bool // in the interface's queues
+	fenced, batching, probing       bool
+	connected, peerRelaxed          bool
+	mayHaveLost                     bool // it has sent before the peer was known to be ready
+	owesHello, owesGrant, owesFence bool
+	ripe, listed                    bool // in the interface's queues
 }
 
 // NewEndpoint implements driver.Interface.
@@ -52,7 +62,14 @@ func (iface *Interface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint,
 		iface: iface, host: host, psn: ibpath.RandomPSN(),
 		grantAt: uint32(min((iface.config.Window+1)/2, maxGrant)),
 	}
+	ep.fence = Fence
+	if iface.limits.Reorders {
+		ep.fence = Ordered
+	}
 	var err error
+	if ep.local, err = iface.device.Port().Current(); err != nil {
+		return nil, err
+	}
 	if ep.qp, err = iface.device.NewQueuePair(ep); err != nil {
 		return nil, err
 	}
@@ -65,11 +82,20 @@ func (iface *Interface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint,
 // Host returns uct's side of the endpoint.
 func (ep *Endpoint) Host() *driver.EndpointHost { return ep.host }
 
+// Local returns the port, as it stood when the endpoint was made.
+func (ep *Endpoint) Local() *ibpath.Local { return ep.local }
+
 // Address implements driver.Endpoint.
 func (ep *Endpoint) Address() []byte {
 	address := endpointAddress{qpn: ep.qp.Number(), psn: ep.psn, window: uint32(ep.iface.config.Window), probe: ep.iface.probe}
 	if ep.tagPair != nil {
 		address.tagQPN = ep.tagPair.TagNumber()
+	}
+	if ep.connected {
+		address.flags |= flagConnected
+	}
+	if ep.iface.limits.RelaxedKeys {
+		address.flags |= flagRelaxed
 	}
 	return address.encode()
 }
@@ -80,7 +106,7 @@ func (ep *Endpoint) Connect(peer driver.Peer) error {
 	if err != nil {
 		return err
 	}
-	path, err := pathTo(ep.iface.device.Port(), peer.Interface)
+	path, err := pathTo(ep.local, peer.Interface)
 	if err != nil {
 		return err
 	}
@@ -98,7 +124,9 @@ func (ep *Endpoint) Connect(peer driver.Peer) error {
 	}
 	ep.window, ep.credits, ep.probe = int(address.window), int(address.window), address.probe
 	ep.iface.endpoints[ep] = struct{}{}
+	ep.connected, ep.peerRelaxed = true, address.flags&flagRelaxed != 0
 	ep.renew()
+	ep.meet(peer.Announced, address.flags&flagConnected != 0, path.AckTimeout.Duration())
 	return nil
 }
 
@@ -114,6 +142,9 @@ func (ep *Endpoint) Stopped() bool { return ep.reason != nil }
 
 // Probe implements driver.Endpoint.
 func (ep *Endpoint) Probe() {
+	if ep.iface.limits.PostsDelayRetries && ep.retired < ep.askedAt {
+		ep.heldUntil = max(ep.heldUntil, ep.askedAt) // so that the device's timer can run out
+	}
 	ep.probing = true
 	ep.doChores()
 }
@@ -131,20 +162,49 @@ func (ep *Endpoint) listChores() {
 	}
 }
 
-// doChores sends a pure grant and a probe if they are due. What finds no room is
-// tried again after the next completion.
+// doChores posts what the protocol owes. What finds no room is tried again after
+// the next completion.
 func (ep *Endpoint) doChores() {
 	if ep.Stopped() {
 		return
 	}
-	if ep.owed >= ep.grantAt && ep.hasRoom() {
+	if ep.owesFence && ep.fitsQueues() {
+		ep.owesFence, ep.heldUntil = false, 0
+		ep.Fence()
+	}
+	if ep.owesHello && ep.hasRoom() {
+		ep.sendHello()
+	}
+	if ep.grantIsDue() && ep.hasRoom() {
+		ep.owesGrant = false
 		ep.send(ep.takeHeader(idGrant), nil)
 	}
-	if ep.probing && ep.hasRoom() {
+	if ep.probeIsDue() && ep.hasRoom() {
 		ep.probing = false
 		ep.readProbe()
+		ep.asked()
 	}
-	if ep.owed >= ep.grantAt || ep.probing {
+	if ep.owesFence || ep.owesHello || ep.grantIsDue() || ep.probeIsDue() {
+		ep.listChores()
+	}
+}
+
+func (ep *Endpoint) grantIsDue() bool { return ep.owed >= ep.grantAt || ep.owesGrant }
+
+// probeIsDue lets a probe wait for the answer to the last, since one that is under
+// way finds a dead peer just as well.
+func (ep *Endpoint) probeIsDue() bool { return ep.probing && ep.retired >= ep.askedAt }
+
+// asked notes that the last post, a signaled one, needs the peer's answer.
+func (ep *Endpoint) asked() {
+	ep.askedAt = ep.posted()
+	ep.track(nil).holds = holdsQuestion
+}
+
+func (ep *Endpoint) answered() {
+	ep.mayHaveLost = false
+	ep.release()
+	if ep.probing {
 		ep.listChores()
 	}
 }
@@ -154,6 +214,9 @@ func (ep *Endpoint) Close(reason error) error {
 	iface := ep.iface
 	ep.reason = reason
 	delete(iface.endpoints, ep)
+	if ep.patience != nil {
+		ep.patience.Stop()
+	}
 
 	// No CQE may outlive the queue pair's number, which the device will reuse.
 	err := ep.qp.Stop()

@@ -1,13 +1,25 @@
 package rcproto
 
 import (
+	"math"
+
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
 
-// Fence implements driver.Endpoint. A connection keeps writes and sends in
-// order with all that follows them; only reads and atomics can be overtaken.
+// Fence implements driver.Endpoint. On most fabrics a connection keeps writes and
+// sends in order with all that follows them, and only reads and atomics can be
+// overtaken. For the exceptions, see Limits.Reorders and RelaxedKeys.
 func (ep *Endpoint) Fence() {
+	if ep.peerRelaxed && ep.visible != ep.posted() {
+		if !ep.fitsQueues() {
+			ep.owesFence, ep.heldUntil, ep.fenced = true, math.MaxInt, true
+			ep.renew()
+			ep.listChores()
+			return
+		}
+		ep.readProbe()
+	}
 	if ep.iface.limits.NoFence {
 		ep.heldUntil = max(ep.heldUntil, ep.lastReply)
 		return
@@ -55,6 +67,7 @@ func (ep *Endpoint) signalAll() {
 // readProbe reads a word of the peer's. An acknowledged write may still be on
 // its way across the peer's PCIe bus, but a read cannot pass it there.
 func (ep *Endpoint) readProbe() {
+	ep.fenced = ep.fenced || ep.fence == Ordered // nor may it pass one on the wire
 	ep.read(ep.probe, append(ep.iface.gather[:0], ep.iface.sink))
 	ep.visible = ep.posted()
 }

@@ -85,7 +85,7 @@ func NewInterface(host *driver.InterfaceHost, common uct.InterfaceConfig, config
 func (iface *Interface) allocate() error {
 	c := iface.config
 	memory := make([]byte, (c.ReceiveBuffers+c.SendBuffers)*bufferSize+(replyWords+1)*wordSize)
-	key, _, err := iface.device.Register(memory, false)
+	key, err := iface.device.Register(memory)
 	if err != nil {
 		return err
 	}
@@ -99,11 +99,9 @@ func (iface *Interface) allocate() error {
 	iface.inline = make([]byte, iface.limits.MaxInlineSend)
 	iface.gather = make([]Segment, max(iface.limits.MaxGather, iface.limits.MaxSendGather))
 
-	word := mem.BytesOf(new(uint64))
-	if _, key, err = iface.device.Register(word, true); err != nil {
+	if iface.probe, err = iface.device.Expose(mem.BytesOf(new(uint64))); err != nil {
 		return err
 	}
-	iface.probe = Remote{mem.Addr(word), key}
 
 	if iface.limits.MaxTags > 0 {
 		iface.tags, err = newTagList(iface.host, iface.device, iface.limits.MaxTags)
@@ -133,7 +131,7 @@ func (iface *Interface) Attributes() uct.Attributes {
 	} else {
 		attr.MaxAmHeader = min(maxAmHeader, l.MaxInlineHeader-HeaderSize)
 	}
-	port := iface.device.Port()
+	port := iface.device.Port().Opened
 	if path, err := port.PathTo(port.Address); err == nil && iface.keepalive > 0 {
 		// A device may take up to four times its nominal timeout for each try.
 		attr.PeerTimeout = iface.keepalive + 4*time.Duration(path.Retries+1)*path.AckTimeout.Duration()
@@ -145,11 +143,11 @@ func (iface *Interface) Attributes() uct.Attributes {
 const minShort = 64
 
 // Address implements driver.Interface.
-func (iface *Interface) Address() []byte { return iface.device.Port().Address.Append(nil) }
+func (iface *Interface) Address() []byte { return iface.device.Port().Opened.Address.Append(nil) }
 
 // Reachable implements driver.Interface.
 func (iface *Interface) Reachable(peer driver.Peer) error {
-	_, err := pathTo(iface.device.Port(), peer.Interface)
+	_, err := pathTo(iface.device.Port().Opened, peer.Interface)
 	return err
 }
 

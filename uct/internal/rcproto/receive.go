@@ -100,6 +100,9 @@ func (ep *Endpoint) control(buffer []byte, length int) {
 	case ep == nil:
 	case length == HeaderSize && uint16(h) == idGrant<<8:
 		ep.grant(h)
+	case length == HeaderSize && uint16(h) == idHello<<8:
+		ep.grant(h)
+		ep.greeted()
 	case length >= tmh.HeaderSize && tmh.Op(h) == tmh.Fin:
 		ep.endRendezvous(tmh.ParseHeader(buffer).Context, nil)
 	default:

@@ -67,7 +67,6 @@ func (ep *Endpoint) Reading(n int, comp *ucs.Completion) {
 	ep.iface.readBytes += n
 }
 
-// read is always signaled, because a small reply may come inside the CQE.
 func (ep *Endpoint) read(from Remote, scatter []Segment) {
 	flags := ep.flags(true)
 	ep.commit(flags, ep.qp.Read(flags, from, scatter))
@@ -93,14 +92,6 @@ func (ep *Endpoint) GetZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 	}
 	iface, n := ep.iface, uct.TotalLen(iov)
 	ep.read(RemoteAt(key, offset), appendSegments(iface.gather[:0], iov))
-	if n <= iface.limits.MaxCopiedReply {
-		// Closing a region stops the device, but would not stop the CPU.
-		for i := range iov {
-			if driver.RegionOf(iov[i].Region).Retain() {
-				ep.track(nil).region = iov[i].Region
-			}
-		}
-	}
 	ep.Reading(n, comp)
 	return nil
 }
@@ -121,7 +112,7 @@ func (ep *Endpoint) Atomic(a uct.Atomic, key *uct.RemoteKey, offset uint64, resu
 		reply = iface.replies.segment(iface.replies.next(), wordSize)
 	}
 	reply.Length = uint32(a.Size)
-	flags := ep.flags(result != nil || iface.limits.MaxCopiedReply != 0 || iface.limits.NoFence)
+	flags := ep.flags(result != nil || iface.limits.NoFence)
 	ep.commit(flags, ep.qp.Atomic(flags, RemoteAt(key, offset), a, reply))
 	ep.lastReply = ep.posted()
 	if result != nil {

@@ -58,7 +58,7 @@ type listOperation struct {
 
 func newTagList(host *driver.InterfaceHost, device Device, count int) (*tagList, error) {
 	memory := make([]byte, (count+1)*MaxMessage)
-	key, _, err := device.Register(memory, false)
+	key, err := device.Register(memory)
 	if err != nil {
 		return nil, err
 	}

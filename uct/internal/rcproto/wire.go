@@ -3,12 +3,16 @@ package rcproto
 import (
 	"encoding/binary"
 	"fmt"
+	"io"
 	"math"
+	"math/bits"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
+	"github.com/gouct/gouct/uct/internal/rdmaport"
 )
 
 // Every message starts with a header, little-endian:
@@ -16,37 +20,45 @@ import (
 //	0:1 id:1 credits:2
 //
 // The zero tells a tag matching device that the message has no tag. id is an
-// active message's, or idGrant. credits are returned to the receiver's window.
+// active message's, idHello or idGrant. credits are returned to the receiver's window.
 const (
 	HeaderSize = 4
+	idHello    = 0xfe
 	idGrant    = 0xff
 )
 
 func header(id uint8, credits uint32) uint32 { return uint32(id)<<8 | credits<<16 }
 
 const (
-	wireVersion = 1
+	wireVersion = 2
 	numberMask  = 1<<24 - 1 // of queue pairs and packets
 )
 
 // An endpointAddress is, little-endian:
 //
-//	version:1 qpn:4 psn:4 window:4 tag qpn:4 probe address:8 probe key:4
+//	version:1 qpn:4 psn:4 window:4 tag qpn:4 probe address:8 probe key:4 flags:1
 //
 // The tag qpn is zero without tag offload.
 type endpointAddress struct {
 	qpn, psn, window, tagQPN uint32
 	probe                    Remote
+	flags                    uint8
 }
 
-const endpointAddressSize = 29
+// The flags of an endpointAddress.
+const (
+	flagConnected = 1 << iota // the queue pair takes packets already
+	flagRelaxed               // Limits.RelaxedKeys
+)
+
+const endpointAddressSize = 30
 
 func (a endpointAddress) encode() []byte {
 	b := []byte{wireVersion}
 	for _, word := range []uint32{a.qpn, a.psn, a.window, a.tagQPN} {
 		b = binary.LittleEndian.AppendUint32(b, word)
 	}
-	return appendRemote(b, a.probe)
+	return append(appendRemote(b, a.probe), a.flags)
 }
 
 func parseEndpointAddress(b []byte) (endpointAddress, error) {
@@ -54,8 +66,8 @@ func parseEndpointAddress(b []byte) (endpointAddress, error) {
 		return endpointAddress{}, fmt.Errorf("%w: not an RC endpoint address of version %d", ucs.ErrInvalid, wireVersion)
 	}
 	le := binary.LittleEndian
-	a := endpointAddress{le.Uint32(b[1:]), le.Uint32(b[5:]), le.Uint32(b[9:]), le.Uint32(b[13:]), parseRemote(b[17:])}
-	if a.qpn|a.psn|a.tagQPN > numberMask || a.window == 0 || a.window > math.MaxInt32 {
+	a := endpointAddress{le.Uint32(b[1:]), le.Uint32(b[5:]), le.Uint32(b[9:]), le.Uint32(b[13:]), parseRemote(b[17:]), b[29]}
+	if a.qpn|a.psn|a.tagQPN > numberMask || a.window == 0 || a.window > math.MaxInt32 || a.flags > flagConnected|flagRelaxed {
 		return endpointAddress{}, fmt.Errorf("%w: the RC endpoint address has a field out of range", ucs.ErrInvalid)
 	}
 	return a, nil
@@ -73,6 +85,15 @@ func parseRemote(b []byte) Remote {
 
 // PackKey returns the driver.Registration.Packed of a region that starts at start.
 func PackKey(start Remote) []byte { return appendRemote([]byte{wireVersion}, start) }
+
+// NewRegistration returns the record of a region that the device knows by localKey,
+// and by start to peers. Its address is start.Addr under both.
+func NewRegistration(region *uct.Region, localKey uint32, start Remote, handle io.Closer) driver.Registration {
+	return driver.Registration{
+		LocalKey: localKey, SwappedKey: bits.ReverseBytes32(localKey), Shift: start.Addr - mem.Addr(region.Bytes()),
+		Packed: PackKey(start), Handle: handle,
+	}
+}
 
 // UnpackKey is the driver.Domain.UnpackKey that goes with PackKey.
 func UnpackKey(key *uct.RemoteKey, packed []byte) (driver.Binding, error) {
@@ -93,4 +114,13 @@ func pathTo(port *ibpath.Local, address []byte) (ibpath.Path, error) {
 		return ibpath.Path{}, err
 	}
 	return port.PathTo(remote)
+}
+
+// Resolve is the seam.Port.Resolve of a domain on port.
+func Resolve(port *rdmaport.Port, peer driver.Peer) error {
+	remote, err := ibpath.ParseAddress(peer.Interface)
+	if err != nil {
+		return err
+	}
+	return port.Resolve(remote)
 }

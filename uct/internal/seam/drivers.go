@@ -24,6 +24,15 @@ type SharedProtocol interface {
 	Protocol() string
 }
 
+// A Port is a Domain on a network port whose addresses can change. Its methods may
+// be called at any time, from any goroutine, even during Close.
+type Port interface {
+	// Check is uct.Domain.Check.
+	Check() error
+	// Resolve finds the way to the peer's interface. It may wait.
+	Resolve(peer Peer) error
+}
+
 // An Allocator is a Domain that has better memory to offer than private
 // anonymous pages.
 type Allocator[Access any] interface {
@@ -36,6 +45,10 @@ type Allocator[Access any] interface {
 type Registration struct {
 	// LocalKey names the region to the local device.
 	LocalKey uint32
+	// SwappedKey is LocalKey with its bytes reversed, for a device that takes it so.
+	SwappedKey uint32
+	// Shift is what to add to an address in the region to get the device's for it.
+	Shift uint64
 	// Packed is what a peer's UnpackKey gets.
 	Packed []byte
 	// Handle, if set, is closed with the region. After that neither a peer nor
@@ -97,6 +110,9 @@ type Peer struct {
 	Interface, Endpoint []byte
 	// Connecting tells Reachable that Connect follows, and may be left to find out.
 	Connecting bool
+	// Announced tells Connect that this endpoint's address has been given out, so
+	// that the peer may have connected already.
+	Announced bool
 }
 
 // An Endpoint is a transport's side of a uct.Endpoint.
@@ -114,7 +130,8 @@ type Peer struct {
 // or has finished it and calls EndpointHost.Finished. comp may be nil.
 type Endpoint[AmID, Packer, IOV, RemoteKey, Atomic, FlushScope any] interface {
 	// Address returns what the peer's endpoint needs, beyond the interface's
-	// address. It is empty where endpoints connect to interfaces.
+	// address. It is empty where endpoints connect to interfaces. It is asked for
+	// again after Connect.
 	Address() []byte
 	// Connect does not wait for the peer. It is called once, after Reachable.
 	Connect(peer Peer) error

@@ -75,3 +75,20 @@ func (d *domain) OpenInterface(host *driver.InterfaceHost, config uct.InterfaceC
 func (d *domain) Protocol() string { return "ud" }
 
 func (d *domain) Close() error { return d.backend.Close() }
+
+// Check implements seam.Port.
+func (d *domain) Check() error {
+	if backend, ok := d.backend.(OnPort); ok {
+		return backend.Port().Check()
+	}
+	return nil
+}
+
+// Resolve implements seam.Port.
+func (d *domain) Resolve(peer driver.Peer) error {
+	address, err := parseAddress(peer.Interface)
+	if backend, ok := d.backend.(OnPort); ok && err == nil {
+		return backend.Port().Resolve(address.port)
+	}
+	return err
+}

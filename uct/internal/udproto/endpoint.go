@@ -21,6 +21,12 @@ type endpoint struct {
 }
 
 func (i *iface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint, error) {
+	// A session that exists already would hide from Connect that the port has changed.
+	if backend, ok := i.domain.backend.(OnPort); ok {
+		if _, err := backend.Port().Current(); err != nil {
+			return nil, err
+		}
+	}
 	i.lastID++
 	e := &endpoint{stream: stream{subject: i.lastID, kind: recordRequest}, iface: i, host: host}
 	i.endpoints[e.subject] = e

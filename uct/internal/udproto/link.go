@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/internal/rdma/ibpath"
+	"github.com/gouct/gouct/uct/internal/rdmaport"
 )
 
 // QKey is the queue key of every link.
@@ -15,6 +16,11 @@ type Backend interface {
 	OpenLink(role Role, waiter Waiter) (Link, error)
 	// Close is called when all links are closed.
 	Close() error
+}
+
+// An OnPort is a Backend on an RDMA port.
+type OnPort interface {
+	Port() *rdmaport.Port
 }
 
 // A Role says what a link is for.
