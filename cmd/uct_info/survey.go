@@ -31,6 +31,8 @@ type device struct {
 	Name        string     `json:"name"`
 	Description string     `json:"description"`
 	Model       bool       `json:"model"`
+	Gbps        float64    `json:"gbps,omitempty"`
+	NUMANode    *int       `json:"numa_node,omitempty"`
 	Unusable    string     `json:"unusable,omitempty"`
 	Abilities   *abilities `json:"attributes,omitempty"`
 }
@@ -87,6 +89,12 @@ func surveyTransport(t uct.Transport) transport {
 	}
 	for _, d := range devices {
 		entry := device{Name: d.Name, Description: d.Description, Model: d.Model}
+		if !d.Model { // whose figures are made up
+			entry.Gbps = d.Gbps
+		}
+		if d.HasNUMANode && !d.Model {
+			entry.NUMANode = &d.NUMANode
+		}
 		err := d.Unusable
 		if err == nil && !catalog.OnlyByName(t) {
 			entry.Abilities, err = surveyDevice(t, d.Name)

@@ -31,6 +31,12 @@ func field(name, value string) string {
 
 func (d device) String() string {
 	text := field("device", d.Description)
+	if d.Gbps > 0 {
+		text += field("link", fmt.Sprintf("%g Gb/s", d.Gbps))
+	}
+	if d.NUMANode != nil {
+		text += field("NUMA node", fmt.Sprint(*d.NUMANode))
+	}
 	if d.Model {
 		text += field("model", "software, opened only by name; its timings say nothing about a card's")
 	}

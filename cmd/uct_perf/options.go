@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // A job is one test, as the command line and a line of each batch file set it.
@@ -52,6 +53,11 @@ func (j *job) flags() *pflag.FlagSet {
 	f.FuncP("test", "t", "the `test` to run", into(&j.Test, bench.FindTest))
 	f.FuncP("transport", "x", "the transport's `name`, as uct_info or UCX gives it (default, for UCP tests: the best)", into(&j.Transport, parseName))
 	f.FuncP("device", "d", "the device's `name` (default: the transport's best, and never a model)", into(&j.Device, parseName))
+	f.StringVar(&j.Path.GID, "gid", j.Path.GID, "the RDMA port's `address`: an IP address, a network interface or a GID index (default: the best)")
+	f.Uint8Var(&j.Path.SL, "sl", j.Path.SL, "the service `level` of RDMA packets")
+	f.Uint8Var(&j.Path.TrafficClass, "tclass", j.Path.TrafficClass,
+		"the traffic `class` of RDMA packets, or 2 for DSCP 0 (default on RoCE v2: the administrator's, or 106)")
+	f.StringSliceVar(&j.ModelTraits, "model", j.ModelTraits, "the `traits` of -d sim: "+strings.Join(catalog.ModelTraits(), ", "))
 	f.FuncP("layout", "D", "the data `layout`: short, shortiov, bcopy or zcopy (default: the first that fits)",
 		into(&j.Layout, parseLayout))
 	f.FuncP("size", "s", "the message's size in `bytes`, or its pieces: 16,48,8k or 1024:16 (default 8)", into(&j.Sizes, parseSizes))

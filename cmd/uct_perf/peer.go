@@ -76,6 +76,7 @@ func (c *command) serve() error {
 	return bench.Server{
 		Transport: c.Transport,
 		Device:    c.Device,
+		Path:      c.Path,
 		Accepted:  func(client net.Addr) { c.printf("Accepted connection from %v\n", client) },
 		Started:   func(p bench.Params, model bool) { c.printf("%s", report.Banner(p, model)) },
 	}.Serve(ln)

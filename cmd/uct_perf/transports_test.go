@@ -140,6 +140,29 @@ func TestTagTestsWithOffload(t *testing.T) {
 	requireVerified(t, out, 20, 20, true)
 }
 
+func TestEachWayOfTheModel(t *testing.T) {
+	tests := writeFile(t, "tests", "a -t am_bw\nb -t put_bw -s 9000\nc -t put_lat\nd -t get\ne -t fadd\nf -t cswap -s 4\ng -t swap\nh -t add_mr")
+	ways := writeFile(t, "ways", `plain --model plain-cqe-replies
+		big --model big-endian-atomics
+		forced --model adaptive-routing
+		adaptive --model Adaptive-Routing,no-forced-order
+		relaxed --model relaxed-keys-only,roce --gid 198.18.0.1 --sl 3 --tclass 162`)
+	requireVerified(t, succeed(t, "-l -x rc_mlx5 -d sim --verify --json -n 20 -w 0 -b "+tests+" -b "+ways), 40, 20, true)
+}
+
+func TestPathFlagsReachThePort(t *testing.T) {
+	for flags, refusal := range map[string]string{
+		"-x rc_mlx5 -d sim --model roce --gid 9": `no GID with the index, address or interface "9"`,
+		"-x ud_mlx5 -d sim --model roce --sl 8":  "option SL is 8",
+		"-x shm --tclass 106":                    "shm does not have a GID, service level or traffic class",
+		"-x rc_mlx5 -d sim --model fast":         `no trait "fast"`,
+	} {
+		o := start(t, "-l -t am_lat "+flags).finish()
+		require.NotZero(t, o.status, flags)
+		require.Contains(t, o.stderr, refusal)
+	}
+}
+
 func TestTour(t *testing.T) {
 	out := succeed(t, "")
 	eachDevice(t, func(t *testing.T, transport, device string, model bool) {

@@ -24,23 +24,32 @@ import (
 // All returns the transports, by name. The mlx5 ones have this machine's cards,
 // and one model adapter for the process.
 func All() []uct.Transport {
-	hardware := mlx5.Hardware{Sim: openModel}
+	hardware := mlx5.Hardware{Sim: modelOpener(mlx5sim.Config{})}
 	return []uct.Transport{
 		mlx5.Transport{Hardware: hardware}, verbs.Transport{}, self.Transport{}, shm.Transport{}, tcp.Transport{},
 		mlx5.UD{Hardware: hardware}, verbs.UD{}, xdp.Transport{},
 	}
 }
 
-var modelAdapter = sync.OnceValues(func() (*mlx5sim.Adapter, error) {
-	return mlx5sim.NewFabric(mlx5sim.FabricConfig{}).NewAdapter(mlx5sim.Config{})
-})
+// models has the process's adapter for each configuration.
+var models = struct {
+	sync.Mutex
+	adapters map[mlx5sim.Config]*mlx5sim.Adapter
+}{adapters: map[mlx5sim.Config]*mlx5sim.Adapter{}}
 
-func openModel() (devx.Driver, error) {
-	adapter, err := modelAdapter()
-	if err != nil {
-		return nil, err
+func modelOpener(config mlx5sim.Config) func() (devx.Driver, error) {
+	return func() (devx.Driver, error) {
+		models.Lock()
+		defer models.Unlock()
+		if models.adapters[config] == nil {
+			adapter, err := mlx5sim.NewFabric(mlx5sim.FabricConfig{}).NewAdapter(config)
+			if err != nil {
+				return nil, err
+			}
+			models.adapters[config] = adapter
+		}
+		return models.adapters[config].Open()
 	}
-	return adapter.Open()
 }
 
 // ucxNames are UCX's names for transports that have another here.

@@ -9,6 +9,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/gouct/gouct/devx"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/catalog"
 )
@@ -49,11 +50,9 @@ func openSide(ctx context.Context, p *Params, r role) (side, error) {
 	if transport.Capabilities().Medium == uct.Sockets && p.Device == "" && r == loopback {
 		p.Device = "lo" // the default would listen on the network
 	}
-	if p.TagOffload {
-		transport, err = catalog.WithTagOffload(transport)
-		if err != nil {
-			return nil, err
-		}
+	transport, err = p.configure(transport)
+	if err != nil {
+		return nil, err
 	}
 	open := openUCT
 	if p.Test.Layer == UCP {
@@ -66,6 +65,20 @@ func openSide(ctx context.Context, p *Params, r role) (side, error) {
 		}
 	}
 	return s, err
+}
+
+// configure gives a transport the settings that p has for it.
+func (p *Params) configure(t uct.Transport) (_ uct.Transport, err error) {
+	if p.TagOffload {
+		t, err = catalog.WithTagOffload(t)
+	}
+	if err == nil && p.Path != (Path{}) {
+		t, err = catalog.WithPath(t, devx.PathOptions{GID: p.Path.GID, SL: p.Path.SL, TrafficClass: p.Path.TrafficClass})
+	}
+	if err == nil && len(p.ModelTraits) > 0 {
+		t, err = catalog.WithModel(t, p.ModelTraits)
+	}
+	return t, err
 }
 
 // A Client runs tests, one at a time.

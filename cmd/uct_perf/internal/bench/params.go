@@ -36,13 +36,22 @@ const (
 	maxOutstanding = 1 << 16
 )
 
+// A Path overrides how an RDMA port is used. Its fields are devx.PathOptions'.
+type Path struct {
+	GID              string
+	SL, TrafficClass uint8
+}
+
 // Params describe one run of a test.
 type Params struct {
 	Test Test
 	// Device may be empty, for the transport's best. So may Transport in a UCP
 	// test, for the best that reaches the peer.
 	Transport, Device string
-	Layout            Layout
+	Path              Path
+	// ModelTraits are those of catalog.WithModel, for the software model.
+	ModelTraits []string
+	Layout      Layout
 	// Sizes are those of the pieces of one message, which start Stride bytes
 	// apart, or follow each other if that is zero.
 	Sizes  []int

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
+	"strings"
 	"sync"
 	"time"
 
@@ -14,8 +16,9 @@ import (
 
 // A Server is the peer of one client, which tells it what to run.
 type Server struct {
-	// Transport and Device, if set, replace the client's.
+	// Transport, Device and the fields of Path, if set, replace the client's.
 	Transport, Device string
+	Path              Path
 	// Accepted is called once there is a client, and Started for each test.
 	Accepted func(client net.Addr)
 	Started  func(p Params, model bool)
@@ -122,6 +125,11 @@ func (sv Server) override(p *Params) {
 	if own, err := catalog.Find(sv.Transport); err == nil && own.Name() != p.Transport {
 		p.Device = ""
 	}
+	if _, err := netip.ParseAddr(strings.TrimSpace(p.Path.GID)); err == nil {
+		p.Path.GID = "" // unlike an index or an interface, an address is the client's alone
+	}
+	p.Device, _, _ = strings.Cut(p.Device, "@") // and so is one in a device's name
+	p.Path = Path{cmp.Or(sv.Path.GID, p.Path.GID), cmp.Or(sv.Path.SL, p.Path.SL), cmp.Or(sv.Path.TrafficClass, p.Path.TrafficClass)}
 	p.Transport, p.Device = cmp.Or(sv.Transport, p.Transport), cmp.Or(sv.Device, p.Device)
 }
 
