@@ -38,6 +38,7 @@ func TestTagOffloadIsListedWhereItCanExist(t *testing.T) {
 // broken has a device that is known not to work, and one that fails to open.
 type broken struct{ uct.Transport }
 
+func (broken) Capabilities() uct.Capabilities   { return uct.Capabilities{} }
 func (broken) Name() string                     { return "broken" }
 func (broken) Open(string) (*uct.Domain, error) { return nil, errors.New("permission denied") }
 func (broken) Devices() ([]uct.Device, error) {

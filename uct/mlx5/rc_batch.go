@@ -13,7 +13,7 @@ import (
 func (q *queuePair) PostBatch(ops []uct.BatchOp) (n int, err error) {
 	direct := q.direct
 	q.batching, q.direct = true, false
-	q.ep.BeginBatch()
+	q.ep.DeferRings()
 	for n < len(ops) && err == nil {
 		run, posted := ops[n:min(len(ops), n+max(q.ep.Run(), 0))], 0
 		switch ops[n].Op {
@@ -35,8 +35,8 @@ func (q *queuePair) PostBatch(ops []uct.BatchOp) (n int, err error) {
 			q.ep.Signaled(nil)
 		}
 	}
-	q.batching, q.direct = q.held, direct
-	q.ep.EndBatch()
+	q.batching, q.direct = false, direct
+	q.ep.RingDeferred()
 	return n, err
 }
 
@@ -87,7 +87,7 @@ func (q *queuePair) encodePuts(ops []uct.BatchOp) (n int) {
 		}
 		bytes += len(data)
 		b := q.sq.Claim(mlx5hw.OpWrite, putDataOffset+len(data), 0)
-		b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
+		b[1].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 		b[2].SetInline(len(data), 0)
 		b.Fill(putDataOffset, data)
 	}

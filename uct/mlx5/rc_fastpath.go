@@ -62,7 +62,7 @@ func (q *queuePair) PutShort(data []byte, key *uct.RemoteKey, offset uint64) err
 	q.host.Count(uct.OpPutShort, len(data))
 	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpWrite, putDataOffset+len(data), 0)
-	b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
+	b[1].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	b[2].SetInline(len(data), 0)
 	b.Fill(putDataOffset, data)
 	if ep.SignalDue() || !q.direct {
@@ -81,7 +81,7 @@ func (q *queuePair) PutZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey,
 	q.host.Count(uct.OpPutZcopy, len(buf))
 	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpWrite, 3*mlx5hw.SegmentSize, 0)
-	b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
+	b[1].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	local := &driver.RegionOf(region).Registration
 	b[2].SetSwappedData(mem.Addr(buf)+local.Shift, uint32(len(buf)), local.SwappedKey)
 	if ep.SignalDue() || !q.direct || comp != nil {
@@ -100,7 +100,7 @@ func (q *queuePair) GetZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey,
 	q.host.Count(uct.OpGetZcopy, len(buf))
 	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpRead, 3*mlx5hw.SegmentSize, mlx5hw.Signaled)
-	b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
+	b[1].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	local := &driver.RegionOf(region).Registration
 	b[2].SetSwappedData(mem.Addr(buf)+local.Shift, uint32(len(buf)), local.SwappedKey)
 	ep.SignaledEarly()
@@ -123,7 +123,7 @@ func (q *queuePair) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteK
 	q.host.Count(uct.OpAtomicPost, size)
 	ep.Posted(1)
 	b := q.sq.Claim(mlx5hw.OpFetchAdd, mlx5hw.BlockSize, 0)
-	b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
+	b[1].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	b[2].SetOperands(value, 0)
 	b[3].SetData(ep.Sink().Addr, size, ep.Sink().Key)
 	if ep.SignalDue() || !q.direct {
@@ -177,7 +177,7 @@ func (q *queuePair) longPutShort(data []byte, key *uct.RemoteKey, offset uint64)
 		return q.general.PutShort(data, key, offset)
 	}
 	b, blocks := q.sq.ClaimInline(mlx5hw.OpWrite, putDataOffset+lead, data[lead:], 0)
-	b[1].SetRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.Key)
+	b[1].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	b[2].SetInline(len(data), binary.LittleEndian.Uint32(data))
 	q.host.Count(uct.OpPutShort, len(data))
 	return q.finishLong(blocks)

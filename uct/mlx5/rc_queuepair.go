@@ -21,9 +21,8 @@ type queuePair struct {
 	general     driver.CopyPath
 	tail        uint16 // the counter of the oldest entry that has not completed
 	broken      bool   // an error has completed, so what follows is only flushed
-	held        bool   // until the peer is ready
-	batching    bool   // or held
-	direct      bool   // not batching, and the register takes mlx5hw.RingDirect
+	batching    bool
+	direct      bool // not batching, and the register takes mlx5hw.RingDirect
 	maxTransfer uint
 	hasAdd      bool // the device has 64-bit fetch-and-add
 
@@ -163,8 +162,13 @@ func (q *queuePair) Ring(batch bool) {
 	}
 }
 
+// Hold turns the fast path off, since that rings its own doorbells.
 func (q *queuePair) Hold(hold bool) {
-	q.held, q.batching, q.direct = hold, hold, !hold && q.dev.register.Direct()
+	if hold {
+		q.host.UseFastPath(nil)
+	} else {
+		q.host.UseFastPath(q)
+	}
 }
 
 // drainTimeout is far more than a device needs to report its last WQE. Past it,

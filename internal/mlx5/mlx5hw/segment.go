@@ -42,6 +42,11 @@ func (s *Segment) SetRemote(addr uint64, key uint32) {
 	s[1] = uint64(bits.ReverseBytes32(key))
 }
 
+// SetSwappedRemote is SetRemote for a key whose bytes are reversed already.
+func (s *Segment) SetSwappedRemote(addr uint64, swappedKey uint32) {
+	s[0], s[1] = bits.ReverseBytes64(addr), uint64(swappedKey)
+}
+
 // SetData makes s a data pointer segment. length must not be zero, which the
 // device reads as 2 GiB.
 func (s *Segment) SetData(addr uint64, length, key uint32) {

@@ -105,8 +105,8 @@ type QueuePair interface {
 	Atomic(flags Flags, at Remote, a uct.Atomic, reply Segment) int
 	// Ring makes the device run the one post, or the batch, since the last Ring.
 	Ring(batch bool)
-	// Hold says that posts, those of a fast path too, must not reach the device until
-	// Hold(false) and the Ring that follows it.
+	// Hold says that posts must not reach the device until Hold(false) and the Ring
+	// that follows it. A fast path must be off meanwhile.
 	Hold(hold bool)
 
 	// Stop moves the queue pair to the error state, and waits briefly until it

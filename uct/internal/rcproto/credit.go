@@ -121,15 +121,22 @@ func (ep *Endpoint) commit(flags Flags, units int) {
 // BeginBatch implements driver.Batcher.
 func (ep *Endpoint) BeginBatch() {
 	if ep.patience == nil { // else all is one batch until the peer is ready
-		ep.batching, ep.batchStart = true, ep.posted()
+		ep.DeferRings()
 	}
 }
 
 // EndBatch implements driver.Batcher.
 func (ep *Endpoint) EndBatch() {
-	if ep.patience != nil {
-		return
+	if ep.patience == nil {
+		ep.RingDeferred()
 	}
+}
+
+// DeferRings is BeginBatch for a fast path, which is off while posts are held.
+func (ep *Endpoint) DeferRings() { ep.batching, ep.batchStart = true, ep.posted() }
+
+// RingDeferred is EndBatch for a fast path.
+func (ep *Endpoint) RingDeferred() {
 	ep.batching = false
 	if ep.posted() != ep.batchStart {
 		ep.qp.Ring(ep.posted()-ep.batchStart > 1)

@@ -13,6 +13,10 @@
 // send queue, and always while less than half of the CQ is free. So the
 // unsignaled tails of quiet endpoints can hold half of the CQ, but never all.
 //
+// # Connecting
+//
+// An endpoint holds its posts back until the peer is ready: see meeting.go.
+//
 // # Flow control
 //
 // All endpoints receive into one shared queue. A sender may have a window of

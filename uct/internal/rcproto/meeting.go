@@ -23,7 +23,7 @@ func (ep *Endpoint) meet(announced, peerIsReady bool, ackTimeout time.Duration) 
 	if peerIsReady || ep.owesHello { // without room for the hello, nothing can be posted anyway
 		return
 	}
-	ep.BeginBatch()
+	ep.DeferRings()
 	ep.qp.Hold(true)
 	// In the end it is the device's retries that find a peer which never connects.
 	ep.patience = ep.iface.host.NewTimer(func() {
@@ -61,5 +61,5 @@ func (ep *Endpoint) release() {
 	ep.patience.Stop()
 	ep.patience = nil
 	ep.qp.Hold(false)
-	ep.EndBatch()
+	ep.RingDeferred()
 }

@@ -8,7 +8,6 @@ import (
 	"github.com/gouct/gouct/tagmatch"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/internal/driver"
 )
 
 // tagArrival, as an arrival's buffer, stands for the oldest TagEvent.
@@ -86,7 +85,7 @@ func (l *tagList) offered(from *Endpoint, body []byte) *uct.Rendezvous {
 	source, r := tmh.ParseSource(body), l.requested(body[tmh.SourceSize:])
 	r.Length = int(source.Length)
 	if from != nil {
-		from.host.ReadKey(&r.Key, driver.Binding{Base: source.Addr, Key: source.Key}, r.Length)
+		from.host.ReadKey(&r.Key, Remote{source.Addr, source.Key}.binding(), r.Length)
 	}
 	return r
 }

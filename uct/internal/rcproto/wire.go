@@ -104,7 +104,11 @@ func UnpackKey(key *uct.RemoteKey, packed []byte) (driver.Binding, error) {
 	if start.Addr+uint64(key.Len()) < start.Addr {
 		return driver.Binding{}, fmt.Errorf("%w: the key's region wraps around the address space", ucs.ErrInvalid)
 	}
-	return driver.Binding{Base: start.Addr, Key: start.Key}, nil
+	return start.binding(), nil
+}
+
+func (r Remote) binding() driver.Binding {
+	return driver.Binding{Base: r.Addr, Key: r.Key, SwappedKey: bits.ReverseBytes32(r.Key)}
 }
 
 // pathTo returns the path to the port that an interface's address names.

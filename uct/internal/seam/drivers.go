@@ -61,6 +61,8 @@ type Binding struct {
 	// Base is the region's address, and Key its name, on the peer's device.
 	Base uint64
 	Key  uint32
+	// SwappedKey is Key with its bytes reversed, for a device that takes it so.
+	SwappedKey uint32
 	// Digest is for a driver that must tell keys apart without a call.
 	Digest uint64
 	// Handle, if set, is closed with the key.
