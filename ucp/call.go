@@ -1,106 +1,227 @@
 package ucp
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 
-	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/internal/buffers"
+	"github.com/gouct/gouct/tagmatch"
+	"github.com/gouct/gouct/ucp/internal/wire"
 )
 
-// A blocking call is begin, posting an operation on its waiter, await and end.
-// Most finish at once in tens of nanoseconds, so they defer nothing: no code of
-// the user's runs under the lock.
+// A CallHandler answers the peer's Call. It returns the reply, which it may append to the
+// empty slice that it is given so as not to allocate, or an error for the caller.
+//
+// The calls of one connection run concurrently, up to Config.MaxCalls. ctx ends when the
+// caller gives up or the connection ends. ctx, request and reply may be used only until
+// the handler returns. A handler that panics ends its connection.
+type CallHandler func(ctx context.Context, c *Conn, request, reply []byte) ([]byte, error)
 
-// begin locks the shard for one call, and returns its waiter.
-func (c *Conn) begin() *waiter {
-	s := c.shard
-	if !s.mu.TryLock() {
-		s.contend()
-	}
-	if c.connect != nil {
-		c.startConnecting()
-	}
-	return s.next
+// A CallError is an error that the peer's handler returned.
+type CallError struct {
+	// Text is the first KiB of that error's message.
+	Text string
 }
 
-func (c *Conn) startConnecting() {
-	if connect := c.connect; c.closed == nil {
-		c.connect = nil
-		connect()
+func (e *CallError) Error() string { return "the peer's handler failed: " + e.Text }
+
+// call is Conn.Call.
+func (s *session) call(lim limit, id uint16, request, reply []byte) (int, error) {
+	o := newOp(reply)
+	defer o.free()
+	s.in.Lock()
+	s.expect(o)
+	s.in.Unlock()
+	err := s.send(lim, &outgoing{channel: wire.CallChannel, key: uint64(id), data: request, op: o})
+	sent := err == nil
+	s.in.Lock()
+	for err == nil && !o.ended {
+		err = s.awaitAnswer(lim, o)
+	}
+	if !o.ended {
+		s.forget(o)
+	}
+	s.in.Unlock()
+	if err != nil {
+		if sent {
+			s.tell(wire.Frame{Type: wire.Withdraw, ID: o.id})
+		}
+		return 0, err
+	}
+	s.counters.calls.add(len(request))
+	switch o.status {
+	case wire.OK:
+		return tagmatch.Fit(o.n, len(reply))
+	case wire.Failed:
+		return 0, &CallError{string(o.text)}
+	}
+	return 0, fmt.Errorf("%w: the peer's Config.Calls has no handler for id %d", errors.ErrUnsupported, id)
+}
+
+// callState is a session's record of the peer's calls. The inbound lock guards it, and
+// the functions below need that, unless they say otherwise.
+type callState struct {
+	ready   list[message]       // requests that wait for their turn
+	byID    map[uint64]*message // those, and the ones that are being answered
+	running int
+	bytes   int // of the requests that are being answered
+	idle    []*answerer
+}
+
+// An answerer is what a goroutine needs to answer calls, one after another. Its context
+// serves until one of them is given up, so that a call allocates nothing.
+type answerer struct {
+	session *session
+	ctx     context.Context
+	cancel  context.CancelFunc
+	request *message
+	run     func() // bound once
+}
+
+const (
+	// replySize is the capacity of the slice that a handler may append its reply to.
+	replySize = 4 << 10
+	// maxIdleAnswerers bounds what a burst of calls leaves behind.
+	maxIdleAnswerers = 64
+)
+
+func (s *session) queueCall(m *message) {
+	calls := &s.handlers.calls
+	if calls.byID == nil {
+		calls.byID = map[uint64]*message{}
+	}
+	if calls.byID[m.id] != nil {
+		s.in.failure = wire.Violation("call %d twice", m.id)
+		return
+	}
+	calls.byID[m.id] = m
+	calls.ready.push(&m.queued, m)
+	s.startCalls()
+}
+
+func (s *session) startCalls() {
+	calls := &s.handlers.calls
+	for s.mayStartCall() {
+		var a *answerer
+		if last := len(calls.idle) - 1; last >= 0 {
+			a, calls.idle = calls.idle[last], calls.idle[:last]
+		} else {
+			a = &answerer{session: s}
+			a.run = a.answerAll
+		}
+		a.take()
+		go a.run()
 	}
 }
 
-// end undoes begin.
-func (c *Conn) end(w *waiter) {
-	s := c.shard
-	if w != s.next || w.Pending() {
-		s.putWaiter(w)
-	} else {
-		w.Release()
-	}
-	if s.calls++; s.calls == ladenCalls {
-		s.laden.Store(true)
-	}
-	if s.needsRelief() {
-		s.relieve()
-	}
-	s.mu.Unlock()
+func (s *session) mayStartCall() bool {
+	calls := &s.handlers.calls
+	return calls.ready.length > 0 && calls.running < s.config.MaxCalls && calls.bytes < maxWindow
 }
 
-// succeeded reports whether w's operation, given the error of posting it, has.
-func (w *waiter) succeeded(posted error) bool { return posted == nil && !w.Pending() && w.Err() == nil }
-
-// finish is await and end.
-func (c *Conn) finish(ctx context.Context, w *waiter, err error) error {
-	if !w.succeeded(err) {
-		err = c.await(ctx, w, err)
+// take gives the answerer the oldest request. That leaves the window, so that slow calls
+// hold up no others.
+func (a *answerer) take() {
+	s := a.session
+	calls := &s.handlers.calls
+	m := calls.ready.pop()
+	a.request, m.answerer = m, a
+	calls.running++
+	calls.bytes += m.size
+	if a.ctx == nil {
+		a.ctx, a.cancel = context.WithCancel(context.Background())
 	}
-	c.end(w)
-	return err
+	s.releaseCharge(wire.CallChannel, m.charge)
 }
 
-// await returns the outcome of w's operation, given the error of posting it.
-func (c *Conn) await(ctx context.Context, w *waiter, err error) error {
-	if err == nil {
-		if w.Pending() {
-			if c.shard.wait(ctx, w); w.Pending() {
-				return c.cancel(ctx, w)
+func (a *answerer) letGo() {
+	calls, m := &a.session.handlers.calls, a.request
+	delete(calls.byID, m.id)
+	calls.running--
+	calls.bytes -= m.size
+	m.free()
+	a.request = nil
+	if a.ctx.Err() != nil {
+		a.ctx = nil
+	}
+}
+
+// answerAll takes the lock itself.
+func (a *answerer) answerAll() {
+	s := a.session
+	calls := &s.handlers.calls
+	defer s.recoverHandler(a.letGo)
+	for {
+		a.answer()
+		s.in.Lock()
+		a.letGo()
+		if !s.mayStartCall() {
+			break
+		}
+		a.take()
+		s.startCalls()
+		s.unlockIn()
+	}
+	if len(calls.idle) < maxIdleAnswerers {
+		calls.idle = append(calls.idle, a)
+	}
+	s.noteIdle()
+	s.unlockIn()
+}
+
+// answer runs the handler and sends its reply. It holds no lock to begin with.
+func (a *answerer) answer() {
+	s, m := a.session, a.request
+	scratch := buffers.Get(replySize)
+	defer scratch.Release()
+	s.counters.answered.add(m.size)
+	reply, err := s.config.Calls[uint16(m.key)](a.ctx, s.owner, m.data, scratch.Bytes[:0])
+	f := wire.Frame{Type: wire.Answer, ID: m.id}
+	if err != nil {
+		text := err.Error()
+		f.Code, reply = uint16(wire.Failed), []byte(text[:min(len(text), wire.MaxErrorText)])
+	}
+	defer pin(reply).unpin()
+	s.out.Lock()
+	defer s.out.Unlock()
+	// This stops early only if the caller has given up or the session has ended.
+	for a.ctx.Err() == nil {
+		room, err := s.reserve(a.ctx, min(len(reply), maxPiece))
+		if err != nil {
+			return
+		}
+		f.Flags = 0
+		if room < len(reply) {
+			f.Flags = wire.More
+		}
+		s.write(f, reply[:room])
+		reply = reply[room:]
+		if len(reply) == 0 {
+			if !s.settled(s.out.sent) {
+				s.flush()
 			}
+			return
 		}
-		if err = w.Err(); err == nil {
-			return nil
-		}
+		s.out.Yield()
 	}
-	return cmp.Or(c.closed, err)
 }
 
-// awaitOrLeave is await for an operation that has no buffer of the caller's, and
-// so can be left to end alone.
-func (c *Conn) awaitOrLeave(ctx context.Context, w *waiter, err error) error {
-	if err == nil && w.Pending() {
-		if c.shard.wait(ctx, w); w.Pending() {
-			w.Cancel()
-			return ctx.Err()
-		}
+// cancelCall follows the caller's giving up.
+func (s *session) cancelCall(id uint64) {
+	calls := &s.handlers.calls
+	switch m := calls.byID[id]; {
+	case m == nil:
+	case m.answerer != nil:
+		m.answerer.cancel()
+	default:
+		delete(calls.byID, id)
+		s.dispose(m)
 	}
-	return c.await(ctx, w, err)
 }
 
-// cancel gets the buffer of an operation back. If that finishes meanwhile, its
-// own outcome stands, so that no message is lost.
-func (c *Conn) cancel(ctx context.Context, w *waiter) error {
-	if w.Cancel(); w.Pending() {
-		timeout := c.node.config.CancelTimeout
-		if !c.shard.waitFor(timeout, w) {
-			c.ep.Abort(fmt.Errorf("%w: it held on to a canceled operation for %v", ucs.ErrPeerFailed, timeout))
-			c.shard.wait(context.Background(), w)
-			return ctx.Err()
-		}
+func (s *session) stopCalls() {
+	for id := range s.handlers.calls.byID {
+		s.cancelCall(id)
 	}
-	if errors.Is(w.Err(), ucs.ErrCanceled) {
-		return ctx.Err()
-	}
-	return w.Err()
 }

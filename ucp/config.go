@@ -2,6 +2,8 @@ package ucp
 
 import (
 	"cmp"
+	"crypto/tls"
+	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -9,113 +11,152 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gouct/gouct/ucp/core"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/tcp"
 )
 
-// Config holds the settings of a Listener, Dialer or Mesh. The zero value is
-// right, and the two ends of a connection need not agree.
+// Config holds the settings of a Listener, Dialer or Mesh. The zero value is right, and the
+// two ends of a connection need not agree, except on whether to use TLS.
 type Config struct {
-	// Transports are tried in the dialer's order, and TCP ends the search. Nil
-	// means shm, rc_mlx5, rc_verbs and tcp.
+	// Transports are tried in the dialer's order, and TCP ends the search. Nil means shm,
+	// rc_mlx5, rc_verbs and tcp.
 	Transports []uct.Transport
-	// Devices names the device of a transport, by the transport's name. The others
-	// take their best one.
+	// Devices names the device of a transport, by the transport's name. The others take the
+	// one that best reaches each peer.
 	Devices map[string]string
+
 	// Handlers receive active messages, by id. Others are dropped and counted.
 	Handlers map[uint16]Handler
-
-	// Window is the most that is held for a peer, in bytes, of each of tagged
-	// messages, active messages and the stream. Zero means 1 MiB.
-	Window int
-	// MaxActive is the longest active message that peers may send. Zero means
+	// Calls answer the peer's Conn.Call, by id.
+	Calls map[uint16]CallHandler
+	// MaxCalls is how many of one connection's calls are answered at a time. The others
+	// wait. Zero means 256.
+	MaxCalls int
+	// MaxActive is the longest active message or request that peers may send. Zero means
 	// 16 MiB.
 	MaxActive int
-	// NoEagerRings keeps busy RDMA peers from putting their short messages into
-	// memory that this side polls.
-	NoEagerRings bool
+	// Window is how much a peer may send ahead, in bytes, on each of the stream, tagged
+	// messages, active messages and calls. Zero means 1 MiB to begin with, and up to 64 MiB
+	// where the round trip is long enough to need that.
+	Window int
 
-	// Workers is how many cores at a time may move the data of a Listener's or
-	// Dialer's shm and tcp connections. Zero means GOMAXPROCS, up to 16.
+	// TLS, if set, authenticates peers before anything else is exchanged, and encrypts all
+	// that goes over TCP. Shared memory stays in use. A dialer's ServerName defaults to the
+	// host that it dials.
+	TLS *tls.Config
+	// Unencrypted names the RDMA transports that may be used in spite of TLS, although they
+	// carry everything in clear text.
+	Unencrypted []string
+
+	// NoSpin makes a call that must wait sleep at once, rather than poll for some
+	// microseconds while that has been paying.
+	NoSpin bool
+	// NoEagerRings keeps busy RDMA peers from putting their short messages into memory that
+	// this side polls.
+	NoEagerRings bool
+	// Workers is how many cores at a time may drive one RDMA device. Zero means GOMAXPROCS,
+	// up to 16.
 	Workers int
 
-	// Keepalive is how often quiet peers are checked on. Zero is the transport's
-	// default, and a negative value turns the checks off.
+	// Keepalive is how often a quiet peer's host is checked on. Zero means 5 seconds, and a
+	// negative value turns the checks off.
 	Keepalive time.Duration
-	// ConnectTimeout bounds setting up a connection. Zero means 20 seconds. A
-	// transport gets a fifth of it before the next is tried.
+	// ConnectTimeout bounds setting up a connection. Zero means 20 seconds. A transport gets
+	// a fifth of it before the next is tried.
 	ConnectTimeout time.Duration
-	// CloseTimeout is how long Close waits for the peer to hold everything that was
-	// sent. Zero means 10 seconds.
+	// CloseTimeout is how long a closed connection waits, in the background, for the peer to
+	// take what was sent. After that the kernel delivers the rest. Zero means 10 seconds.
 	CloseTimeout time.Duration
-	// CancelTimeout is how long a call whose context has ended waits for a peer
-	// or device that is using its buffer. After that it breaks the connection to
-	// get the buffer back. Zero means 2 seconds.
+	// CancelTimeout is how long a canceled transfer waits for writes that have left already.
+	// Zero means 2 seconds.
 	CancelTimeout time.Duration
 
-	// Logger, if set, is told of connections made, refused and closed.
+	// Logger, if set, is told of connections made, refused and closed, and of handlers that panic.
 	Logger *slog.Logger
 }
 
 const (
-	tcpName = "tcp"
-	// maxWorkers bounds the buffers that a node keeps by default, some MiB for each.
+	defaultKeepalive = 5 * time.Second
+	// maxWorkers bounds the locked memory that a device takes by default, some MiB for each.
 	maxWorkers = 16
+	// maxTransports bounds what a dialer can make a listener try.
+	maxTransports = 16
 )
 
-// spreads reports whether connections over a transport gain from workers of their
-// own. On RDMA the device does the copying, and each worker would lock megabytes.
-func spreads(transport string) bool { return transport == tcpName || transport == "shm" }
+func (c *Config) window() int { return cmp.Or(c.Window, defaultWindow) }
 
-func (c *Config) workers() int { return cmp.Or(c.Workers, min(runtime.GOMAXPROCS(0), maxWorkers)) }
+func (c *Config) keepalive() time.Duration { return cmp.Or(c.Keepalive, defaultKeepalive) }
+
+// checkInterval is how often a link that is in use is checked.
+func (c *Config) checkInterval() time.Duration {
+	if c.Keepalive > 0 {
+		return c.Keepalive
+	}
+	return defaultKeepalive
+}
+
+func (c *Config) transport(name string) uct.Transport {
+	if i := slices.IndexFunc(c.Transports, func(t uct.Transport) bool { return t.Name() == name }); i >= 0 {
+		return c.Transports[i]
+	}
+	return nil
+}
 
 func (c Config) withDefaults() (Config, error) {
-	if min(c.ConnectTimeout, c.CloseTimeout, c.CancelTimeout) < 0 {
-		return c, fmt.Errorf("%w: a timeout cannot be negative", ucs.ErrInvalid)
+	c.Transports = slices.Clone(c.Transports)
+	if c.Transports == nil {
+		c.Transports = defaultTransports()
 	}
-	if c.Workers < 0 {
-		return c, fmt.Errorf("%w: Workers is %d, but cannot be negative", ucs.ErrInvalid, c.Workers)
+	if err := c.check(); err != nil {
+		return c, err
 	}
-	c.Handlers = maps.Clone(c.Handlers)
+	c.Devices, c.Handlers, c.Calls, c.Unencrypted = maps.Clone(c.Devices), maps.Clone(c.Handlers), maps.Clone(c.Calls), slices.Clone(c.Unencrypted)
+	c.MaxCalls = cmp.Or(c.MaxCalls, 256)
+	c.MaxActive = cmp.Or(c.MaxActive, 16<<20)
+	c.Workers = cmp.Or(c.Workers, min(runtime.GOMAXPROCS(0), maxWorkers))
 	c.ConnectTimeout = cmp.Or(c.ConnectTimeout, 20*time.Second)
 	c.CloseTimeout = cmp.Or(c.CloseTimeout, 10*time.Second)
 	c.CancelTimeout = cmp.Or(c.CancelTimeout, 2*time.Second)
 	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
-	if c.Transports = slices.Clone(c.Transports); c.Transports == nil {
-		c.Transports = defaultTransports()
-	}
-	if len(c.Transports) == 0 || slices.Contains(c.Transports, nil) {
-		return c, fmt.Errorf("%w: Transports is empty or holds a nil: leave it nil for the defaults", ucs.ErrInvalid)
-	}
-	for name := range c.Devices {
-		if !slices.ContainsFunc(c.Transports, func(t uct.Transport) bool { return t.Name() == name }) {
-			return c, fmt.Errorf("%w: Devices names %q, which is not among the transports", ucs.ErrInvalid, name)
-		}
-	}
 	return c, nil
 }
 
-func (c *Config) core() core.Config {
-	config := core.Config{
-		Window: c.Window, MaxActive: c.MaxActive, NoEagerRings: c.NoEagerRings,
-		Interface: uct.InterfaceConfig{Keepalive: c.Keepalive},
+func (c *Config) check() error {
+	invalid := func(format string, args ...any) error {
+		return fmt.Errorf("%w: %s", ucs.ErrInvalid, fmt.Sprintf(format, args...))
 	}
-	for _, t := range c.Transports {
-		config.Transports = append(config.Transports, core.OnDevice(withoutListener(t), c.Devices[t.Name()]))
+	switch {
+	case runtime.GOOS != "linux":
+		return fmt.Errorf("%w: ucp runs only on Linux", errors.ErrUnsupported)
+	case min(c.ConnectTimeout, c.CloseTimeout, c.CancelTimeout) < 0:
+		return invalid("a timeout cannot be negative")
+	case c.Workers < 0:
+		return invalid("Workers is %d, but cannot be negative", c.Workers)
+	case c.MaxCalls < 0:
+		return invalid("MaxCalls is %d, but cannot be negative", c.MaxCalls)
+	case c.MaxActive < 0:
+		return invalid("MaxActive is %d, but cannot be negative", c.MaxActive)
+	case c.Window != 0 && (c.Window < minWindow || c.Window > maxFixedWindow):
+		return invalid("Window is %d, but must be between %d and %d", c.Window, minWindow, maxFixedWindow)
+	case len(c.Transports) == 0 || slices.Contains(c.Transports, nil):
+		return invalid("Transports is empty or holds a nil: leave it nil for the defaults")
+	case len(c.Transports) > maxTransports:
+		return invalid("there are more than %d Transports", maxTransports)
 	}
-	return config
-}
-
-// withoutListener keeps TCP to the socket that set the connection up.
-func withoutListener(t uct.Transport) uct.Transport {
-	if pointer, ok := t.(*tcp.Transport); ok {
-		t = *pointer
+	for i, t := range c.Transports {
+		if slices.ContainsFunc(c.Transports[:i], func(earlier uct.Transport) bool { return earlier.Name() == t.Name() }) {
+			return invalid("transport %q is listed twice", t.Name())
+		}
 	}
-	if settings, ok := t.(tcp.Transport); ok {
-		settings.NoListener = true
-		return settings
+	for name := range c.Devices {
+		if c.transport(name) == nil {
+			return invalid("Devices names %q, which is not among the transports", name)
+		}
 	}
-	return t
+	for _, name := range c.Unencrypted {
+		if c.transport(name) == nil {
+			return invalid("Unencrypted names %q, which is not among the transports", name)
+		}
+	}
+	return nil
 }

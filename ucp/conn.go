@@ -3,147 +3,327 @@ package ucp
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
+	"crypto/tls"
+	"io"
 	"net"
+	"runtime"
+	"sync/atomic"
+	"time"
 
-	"github.com/gouct/gouct/ucp/core"
-	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/tagmatch"
+	"github.com/gouct/gouct/ucp/internal/wire"
 )
 
-// A Conn is a connection to one peer. Its stream, its tagged messages and its
-// active messages each arrive in order, and none holds up another.
+// A Conn is a connection to one peer. It is a net.Conn, and also carries tagged messages,
+// active messages, calls and access to the peer's memory. None of these holds up another.
+//
+// A Conn that the program drops without closing it is closed by the garbage collector,
+// unless it has handlers or has shared memory: those last until the peer has gone.
 type Conn struct {
 	allocator
-	shard *shard
-	ep    *core.Endpoint
-	inbox *core.Inbox
+	line *line
+}
 
-	// The shard's lock guards the rest.
-	closed           error  // what calls return after Close
-	connect          func() // starts connecting, at the first use of a Mesh's Conn
+var _ net.Conn = (*Conn)(nil)
+
+// A line is all of a Conn that must be reachable when the Conn itself no longer is.
+type line struct {
+	session          atomic.Pointer[session] // nil only while a Mesh has not connected
+	member           *meshPeer               // if it is a Mesh's
 	reading, writing deadline
-	active           activeQueue
-	path             Path
-	local, remote    net.Addr
-	gone             chan struct{} // closed once Close has finished
+	closed           atomic.Bool
+	cleanup          runtime.Cleanup
 }
 
-// newConn returns an unconnected Conn, on the shard that seat gives it.
-func (n *node) newConn(spread bool) (*Conn, error) {
-	s, err := n.seat(spread)
-	if err != nil {
-		return nil, err
-	}
-	c := &Conn{allocator: allocator{n}, shard: s, gone: make(chan struct{})}
-	config := core.EndpointConfig{OwnInbox: true}
-	if len(n.config.Handlers) > 0 {
-		config.OnActive, c.active.serve = c.startServing, c.serveActive
-	}
-	s.lock()
-	defer s.mu.Unlock()
-	c.ep = s.worker.NewEndpoint(config)
-	c.inbox = c.ep.Inbox()
-	return c, nil
-}
-
-// brokenConn returns a Conn that holds nothing, and whose calls all fail with err.
-func (n *node) brokenConn(err error) *Conn {
-	s := n.home
-	s.lock()
-	defer s.mu.Unlock()
-	ep := s.worker.NewEndpoint(core.EndpointConfig{OwnInbox: true})
-	ep.Close()
-	c := &Conn{allocator: allocator{n}, shard: s, ep: ep, inbox: ep.Inbox(), closed: err, gone: make(chan struct{})}
-	close(c.gone)
+func newConn() *Conn {
+	l := new(line)
+	l.reading.nudge = func() { l.nudge(false) }
+	l.writing.nudge = func() { l.nudge(true) }
+	c := &Conn{line: l}
+	l.cleanup = runtime.AddCleanup(c, func(l *line) { _ = l.close(nil) }, l) //nolint:staticcheck // see close
 	return c
 }
 
-// Err returns why the connection has ended, or nil if it has not.
-func (c *Conn) Err() error {
-	c.shard.lock()
-	defer c.shard.mu.Unlock()
-	return cmp.Or(c.closed, c.ep.Err())
-}
-
-// Wait returns when the connection has ended and its handlers have run, with the
-// reason: ErrPeerClosed, ErrClosed or a failure. A handler must not call it.
-func (c *Conn) Wait(ctx context.Context) error {
-	w := c.begin()
-	err := c.await(ctx, w, c.ep.Watch(&w.Request))
-	idle := c.active.whenIdle()
-	c.end(w)
-	select {
-	case <-idle:
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
+func (l *line) nudge(writers bool) {
+	if l.member != nil {
+		l.member.nudge()
+	}
+	if s := l.session.Load(); s != nil && writers {
+		s.nudge()
+	} else if s != nil {
+		s.in.nudge()
 	}
 }
 
-// Close interrupts all calls, and waits up to Config.CloseTimeout until the peer
-// holds everything that was sent. It returns an error if the peer may not. Closing
-// twice does nothing.
-func (c *Conn) Close() error {
-	n, s := c.node, c.shard
-	s.lock()
-	if c.closed != nil {
-		s.mu.Unlock()
-		<-c.gone
+// current returns the session for a call. For a Mesh, it may have to connect first.
+func (l *line) current(lim limit) (*session, error) {
+	if l.member == nil {
+		return l.session.Load(), nil
+	}
+	return l.member.session(lim)
+}
+
+// report is how every call on a session returns. Being called last, it also keeps the Conn
+// from being collected during the call.
+func (c *Conn) report(s *session, err error) error {
+	if err != nil && c.line.member != nil {
+		c.line.member.reported(s, err)
+	}
+	runtime.KeepAlive(c)
+	return err
+}
+
+// close is Close or, with a context, Shutdown.
+func (l *line) close(shutdown context.Context) error {
+	if l.closed.Swap(true) {
+		if shutdown != nil {
+			return ErrClosed
+		}
 		return nil
 	}
-	defer close(c.gone)
-	c.closed = ErrClosed
-	c.active.closed.Store(true)
-	c.reading.stop()
-	c.writing.stop()
-	w, cause, path, remote := s.getWaiter(), c.ep.Err(), c.path, c.remote
-	err := c.ep.Shutdown(&w.Request)
-	if timeout := n.config.CloseTimeout; err == nil && !s.waitFor(timeout, w) {
-		// This becomes the outcome, unless only our answer to the peer's goodbye is late.
-		c.ep.Abort(fmt.Errorf("%w: it did not confirm within %v that it has everything", ucs.ErrPeerFailed, timeout))
+	l.cleanup.Stop()
+	l.reading.set(time.Time{})
+	l.writing.set(time.Time{})
+	if l.member != nil {
+		l.member.close()
 	}
-	if c.ep.Close(); err == nil {
-		err = w.Err()
+	if s := l.session.Load(); s != nil {
+		return s.close(shutdown)
 	}
-	c.end(w)
-	if path.Transport != "" {
-		n.config.Logger.Debug("ucp: closed", "peer", remote, "cause", cause, "error", err)
-	}
-	s.conns.Add(-1)
-	return errors.Join(err, n.release())
+	return nil
 }
 
-// Counters are what a connection has done.
-type Counters = core.Counters
+// Close interrupts all calls and returns at once, as a socket's does. What has been sent
+// is still delivered, even if the program exits next. Close returns an error if some of it
+// is already known to be lost. Closing twice does nothing.
+func (c *Conn) Close() error { return c.line.close(nil) } //nolint:staticcheck // see close
 
-// Counters returns a snapshot of the connection's counters.
-func (c *Conn) Counters() Counters {
-	c.shard.lock()
-	defer c.shard.mu.Unlock()
-	counters := c.ep.Counters()
-	counters.Dropped += c.active.dropped
-	return counters
+// Shutdown is Close, but waits until the peer confirms that it holds all that was sent, and
+// returns an error if it does not. If ctx ends first, delivery goes on as after Close.
+func (c *Conn) Shutdown(ctx context.Context) error { return c.line.close(ctx) }
+
+// Err returns why the connection has ended, or nil if it has not.
+func (c *Conn) Err() error {
+	s := c.line.session.Load()
+	if s == nil {
+		return c.line.member.failure()
+	}
+	if err := s.reason(); err != nil || s.mayAccess() == nil {
+		return err
+	}
+	return cmp.Or(s.reason(), ErrPeerClosed) // whose goodbye is on its way
 }
 
-// Path says what carries the connection. For a Mesh's it is empty until that is
-// connected.
+// Wait returns when the connection has ended and its handlers have run, with the reason:
+// ErrPeerClosed, ErrClosed or a failure. A handler must not call it.
+func (c *Conn) Wait(ctx context.Context) error {
+	s, err := c.line.current(ctx)
+	if err != nil {
+		return err
+	}
+	return c.report(s, s.awaitEnd(ctx))
+}
+
+// Read reads from the connection's byte stream. As on a socket, it returns io.EOF once the
+// peer has called CloseWrite or Close, or has exited. Err tells these apart.
+func (c *Conn) Read(buf []byte) (n int, err error) {
+	s, err := c.line.current(&c.line.reading)
+	if err == nil {
+		pinned := pin(buf)
+		n, err = s.readStream(&c.line.reading, buf)
+		pinned.unpin()
+	}
+	if err == nil || err == io.EOF { //nolint:errorlint // only the bare one ends a stream
+		return n, c.report(s, err)
+	}
+	return n, c.streamError("read", c.report(s, err))
+}
+
+// Write writes to the connection's byte stream. Concurrent Writes do not interleave.
+func (c *Conn) Write(buf []byte) (n int, err error) {
+	s, err := c.line.current(&c.line.writing)
+	if err == nil {
+		pinned := pin(buf)
+		n, err = s.writeStream(&c.line.writing, buf)
+		pinned.unpin()
+	}
+	return n, c.streamError("write", c.report(s, err))
+}
+
+// CloseWrite ends the stream in this direction, after the Writes that have returned.
+// Messages, calls and remote access go on.
+func (c *Conn) CloseWrite() error {
+	s, err := c.line.current(&c.line.writing)
+	if err == nil {
+		err = s.closeStream()
+	}
+	return c.streamError("close", c.report(s, err))
+}
+
+func (c *Conn) streamError(op string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &net.OpError{Op: op, Net: "ucp", Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}
+}
+
+// SetDeadline sets the deadline of Read and Write. Other calls take a context.
+func (c *Conn) SetDeadline(t time.Time) error {
+	if err := c.SetReadDeadline(t); err != nil {
+		return err
+	}
+	return c.SetWriteDeadline(t)
+}
+
+// SetReadDeadline sets the deadline of Read.
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadline(&c.line.reading, t) }
+
+// SetWriteDeadline sets the deadline of Write.
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadline(&c.line.writing, t) }
+
+func (c *Conn) setDeadline(d *deadline, t time.Time) error {
+	if c.line.closed.Load() {
+		return c.streamError("set", ErrClosed)
+	}
+	d.set(t)
+	return nil
+}
+
+// Masks for Recv: a message matches if its tag and the receive's agree in the bits of the mask.
+const (
+	ExactTag = tagmatch.Exact
+	AnyTag   = uint64(0)
+)
+
+// Received describes a tagged message.
+type Received struct {
+	Tag uint64
+	Len int
+}
+
+// Send sends buf under a tag. It returns when the message has left this process. That is at
+// once if it fits what is left of the peer's window, and otherwise when the peer has room or
+// has asked for it. If Send returns its context's error, the message is not delivered.
+func (c *Conn) Send(ctx context.Context, tag uint64, buf []byte) error {
+	return c.send(ctx, outgoing{channel: wire.TagChannel, key: tag, data: buf})
+}
+
+// SendSync is Send, but returns only after a receive has matched the message.
+func (c *Conn) SendSync(ctx context.Context, tag uint64, buf []byte) error {
+	return c.send(ctx, outgoing{channel: wire.TagChannel, key: tag, data: buf, sync: true})
+}
+
+// SendActive is Send to the handler of id in the peer's Config.Handlers.
+func (c *Conn) SendActive(ctx context.Context, id uint16, buf []byte) error {
+	return c.send(ctx, outgoing{channel: wire.ActiveChannel, key: uint64(id), data: buf})
+}
+
+func (c *Conn) send(ctx context.Context, m outgoing) error {
+	s, err := c.line.current(ctx)
+	if err != nil {
+		return err
+	}
+	defer pin(m.data).unpin()
+	return c.report(s, s.send(ctx, &m))
+}
+
+// Recv receives the oldest matching message into buf. Of one that is too long it keeps the
+// start, and returns an error that matches io.ErrShortBuffer. If it returns its context's
+// error it has taken no message, though it may have changed buf.
+func (c *Conn) Recv(ctx context.Context, tag, mask uint64, buf []byte) (Received, error) {
+	defer pin(buf).unpin()
+	tag, data, err := c.recv(ctx, tag, mask, buf, -1)
+	return Received{tag, len(data)}, err
+}
+
+// RecvNew is Recv into a new slice as long as the message, up to limit bytes. It returns
+// the message's tag too.
+func (c *Conn) RecvNew(ctx context.Context, tag, mask uint64, limit int) (uint64, []byte, error) {
+	return c.recv(ctx, tag, mask, nil, max(limit, 0))
+}
+
+func (c *Conn) recv(ctx context.Context, tag, mask uint64, buf []byte, sizeLimit int) (uint64, []byte, error) {
+	s, err := c.line.receiving(ctx, tag, mask)
+	if err != nil {
+		return 0, nil, err
+	}
+	tag, buf, err = s.recv(ctx, tag, mask, buf, sizeLimit)
+	return tag, buf, c.report(s, err)
+}
+
+// receiving is current, but does not connect for a message that has arrived already.
+func (l *line) receiving(lim limit, tag, mask uint64) (*session, error) {
+	if s := l.session.Load(); s != nil && (l.member == nil || l.member.spent.Load() && s.keeps(tag, mask)) {
+		return s, nil
+	}
+	return l.current(lim)
+}
+
+// Probe describes the message that Recv would match now, if there is one.
+func (c *Conn) Probe(tag, mask uint64) (Received, bool) {
+	if c.line.member != nil {
+		c.line.member.startConnecting()
+	}
+	if s := c.line.session.Load(); s != nil {
+		return s.probe(tag, mask)
+	}
+	return Received{}, false
+}
+
+// Abandon drops the next message with a tag that no Recv is waiting for, whether it has
+// arrived or not. Call it after giving up on a reply, which would otherwise take up the
+// window for ever. Each call drops one message.
+func (c *Conn) Abandon(tag uint64) {
+	if s := c.line.session.Load(); s != nil {
+		s.abandon(tag)
+	}
+}
+
+// Call sends a request to the handler of id in the peer's Config.Calls, and returns the
+// length of its answer, which it puts in reply. Any number of calls may be under way.
+//
+// If the handler returns an error, Call returns a *CallError. Of an answer that is too long
+// it keeps the start, and returns an error that matches io.ErrShortBuffer. If ctx ends,
+// so does the handler's context, and a late answer is dropped.
+func (c *Conn) Call(ctx context.Context, id uint16, request, reply []byte) (int, error) {
+	s, err := c.line.current(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer pin(request).unpin()
+	defer pin(reply).unpin()
+	n, err := s.call(ctx, id, request, reply)
+	return n, c.report(s, err)
+}
+
+// Path says what carries the connection. For a Mesh's it is empty until that is connected.
 func (c *Conn) Path() Path {
-	c.shard.lock()
-	defer c.shard.mu.Unlock()
-	return c.path
+	if s := c.line.session.Load(); s != nil {
+		return s.path
+	}
+	return Path{}
+}
+
+// TLS describes the peer's certificate and the encryption. It returns nil without Config.TLS.
+func (c *Conn) TLS() *tls.ConnectionState {
+	if s := c.line.session.Load(); s != nil {
+		return s.tls
+	}
+	return nil
 }
 
 // LocalAddr returns this end of the TCP connection that set the connection up.
 func (c *Conn) LocalAddr() net.Addr {
-	c.shard.lock()
-	defer c.shard.mu.Unlock()
-	return c.local
+	if s := c.line.session.Load(); s != nil {
+		return s.local
+	}
+	return c.line.member.mesh.socket.Addr()
 }
 
 // RemoteAddr returns the other end.
 func (c *Conn) RemoteAddr() net.Addr {
-	c.shard.lock()
-	defer c.shard.mu.Unlock()
-	return c.remote
+	if s := c.line.session.Load(); s != nil {
+		return s.remote
+	}
+	return rankAddr(c.line.member.rank)
 }

@@ -149,7 +149,7 @@ func TestRemoteMemoryIsServedWhileItsOwnerCallsNothing(t *testing.T) {
 func TestCancelingNeitherLosesNorRepeatsAMessage(t *testing.T) {
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
 		ctx := testbed.Context(t)
-		client, server := pair(t, on(bed, ucp.Config{CancelTimeout: time.Minute}))
+		client, server := pair(t, on(bed, ucp.Config{}))
 		impatiently := func(call func(context.Context) error) error {
 			for limit := time.Microsecond; ; limit += limit / 2 {
 				brief, cancel := context.WithTimeout(ctx, rand.N(limit))
@@ -160,7 +160,7 @@ func TestCancelingNeitherLosesNorRepeatsAMessage(t *testing.T) {
 			}
 		}
 		const count = 60
-		message := func(i int) []byte { return testbed.Bytes([]int{8, 40_000, 300_000}[i%3], uint64(i)) }
+		message := func(i int) []byte { return testbed.Bytes([]int{8, 40_000, 300_000, 3 << 20, 0}[i%5], uint64(i)) }
 		sent := start(func() (err error) {
 			for i := 0; i < count && err == nil; i++ {
 				send, data := []func(context.Context, uint64, []byte) error{client.Send, client.SendSync}[i%2], message(i)
@@ -168,7 +168,7 @@ func TestCancelingNeitherLosesNorRepeatsAMessage(t *testing.T) {
 			}
 			return errors.Join(err, client.Close())
 		})
-		buf := make([]byte, 300_000)
+		buf := make([]byte, 3<<20)
 		for i := range count {
 			var got ucp.Received
 			time.Sleep(rand.N(2 * time.Millisecond))
@@ -186,14 +186,14 @@ func TestCancelingNeitherLosesNorRepeatsAMessage(t *testing.T) {
 
 func TestACanceledGetNeverTouchesItsBufferAgain(t *testing.T) {
 	bed := testbed.Model(t, mlx5sim.Config{})
-	client, server := pair(t, on(bed, ucp.Config{CancelTimeout: 20 * time.Millisecond, CloseTimeout: 50 * time.Millisecond}))
+	client, server := pair(t, on(bed, ucp.Config{}))
 	remote, source := share(t, client, server, 1<<20)
 	testbed.Fill(source, 1)
 	local, err := client.Allocate(1<<20, 0)
 	require.NoError(t, err)
 	defer func() { require.NoError(t, local.Close()) }()
 
-	bed.Adapter.SetFaults(mlx5sim.Faults{HoldResponses: true})
+	bed.Adapter.SetFaults(mlx5sim.Faults{Stall: true})
 	ctx, cancel := context.WithCancel(t.Context())
 	got := start(func() error { return remote.Get(ctx, local.Bytes(), 0) })
 	require.Eventually(t, func() bool { return client.Counters().Got.Count > 0 }, time.Minute, time.Millisecond)
@@ -203,7 +203,8 @@ func TestACanceledGetNeverTouchesItsBufferAgain(t *testing.T) {
 	bed.Adapter.SetFaults(mlx5sim.Faults{})
 	time.Sleep(50 * time.Millisecond)
 	testbed.SameBytes(t, pattern, local.Bytes())
-	require.ErrorIs(t, client.Send(t.Context(), 1, nil), ucs.ErrPeerFailed)
+	require.NoError(t, remote.Get(testbed.Context(t), local.Bytes(), 0), "only the canceled get has failed")
+	testbed.SameBytes(t, source, local.Bytes())
 }
 
 func TestCloseInterruptsEveryCall(t *testing.T) {
@@ -266,7 +267,7 @@ func TestNoActiveMessageIsOverlooked(t *testing.T) {
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
 		ctx := testbed.Context(t)
 		client, _ := pair(t, on(bed, ucp.Config{Keepalive: -1, Handlers: map[uint16]ucp.Handler{
-			1: func(c *ucp.Conn, data []byte) { assert.NoError(t, c.Send(ctx, 1, data)) },
+			1: func(c *ucp.Conn, data []byte) { _ = c.Send(ctx, 1, data) }, // the client checks
 		}}))
 		got := make([]byte, 8)
 		for i, end := uint64(0), time.Now().Add(testbed.Soak(150*time.Millisecond)); time.Now().Before(end); i++ {

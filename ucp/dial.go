@@ -2,20 +2,29 @@ package ucp
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 
 	"github.com/gouct/gouct/internal/netio/unpaced"
+	"github.com/gouct/gouct/ucp/internal/ring"
+	"github.com/gouct/gouct/ucp/internal/wire"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
 )
 
-// A Dialer makes connections that share their devices and Memory. The
-// zero value is ready. It holds nothing while it has no connection or memory open.
+// A Dialer makes connections that share their settings and RDMA devices. The zero value is
+// ready. It needs no closing: soon after its last connection has ended, it holds nothing.
 type Dialer struct {
 	// Config must not change after the first Dial.
 	Config Config
+	// DialSocket, if set, makes the TCP connection that sets a connection up, and carries it
+	// if nothing faster can. It is for proxies and for socket options.
+	DialSocket func(ctx context.Context, network, address string) (net.Conn, error)
 
 	mu   sync.Mutex
 	node *node
@@ -28,8 +37,8 @@ func Dial(ctx context.Context, address string) (*Conn, error) {
 	return defaultDialer.Dial(ctx, address)
 }
 
-// Dial connects to the Listener at a host and port, over the first transport that
-// really carries a message each way. ctx bounds only the connecting.
+// Dial connects to the Listener at a host and port, over the first transport that both can
+// use. ctx bounds only the connecting.
 func (d *Dialer) Dial(ctx context.Context, address string) (*Conn, error) {
 	c, err := d.dial(ctx, strings.TrimSpace(address))
 	if err != nil {
@@ -47,41 +56,188 @@ func (d *Dialer) DialContext(ctx context.Context, _, address string) (net.Conn, 
 	return c, nil
 }
 
-// open returns the Dialer's node, with the caller as a user.
-func (d *Dialer) open() (*node, error) {
+func (d *Dialer) open() (n *node, err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.node != nil && d.node.retain() {
-		return d.node, nil
+	if d.node == nil {
+		d.node, err = newNode(d.Config)
 	}
-	var err error
-	d.node, err = newNode(d.Config)
 	return d.node, err
 }
 
-func (d *Dialer) dial(ctx context.Context, address string) (c *Conn, err error) {
+func (d *Dialer) dial(ctx context.Context, address string) (*Conn, error) {
 	n, err := d.open()
 	if err != nil {
 		return nil, err
 	}
-	defer func() { err = errors.Join(err, n.release()) }()
 	ctx, cancel := n.connectContext(ctx)
 	defer cancel()
-	h, err := n.dialHandshake(ctx, address, note{})
+	var conn net.Conn
+	if d.DialSocket != nil {
+		conn, err = d.DialSocket(ctx, "tcp", address)
+	} else {
+		conn, err = unpaced.Dial(ctx, address)
+	}
 	if err != nil {
 		return nil, err
 	}
+	h := n.newDialing(ctx, conn, address)
 	defer h.close()
-	return h.propose(nil)
+	if err := h.introduce(wire.Introduction{}); err != nil {
+		return nil, err
+	}
+	transport, err := h.follow()
+	if err != nil {
+		return nil, err
+	}
+	c := newConn()
+	h.start(c, transport)
+	h.logConnected()
+	return c, nil
 }
 
-// dialHandshake opens a handshake, with intro queued.
-func (n *node) dialHandshake(ctx context.Context, address string, intro note) (*handshake, error) {
-	socket, err := unpaced.Dial(ctx, address)
-	if err != nil {
-		return nil, err
+// dialing is the dialer's side of a handshake.
+type dialing struct {
+	*handshake
+	address string
+	rings   map[string]*ring.Dial
+	trying  string // the transport of the chosen link
+}
+
+func (n *node) newDialing(ctx context.Context, conn net.Conn, address string) *dialing {
+	return &dialing{handshake: n.newHandshake(ctx, conn), address: address}
+}
+
+func (h *dialing) close() {
+	h.handshake.close()
+	for _, attempt := range h.rings {
+		attempt.Close()
 	}
-	h := n.newHandshake(ctx, socket.(*net.TCPConn))
-	h.unsent = intro.append([]byte(preamble))
-	return h, nil
+}
+
+// introduce says who the dialer is and what it has, and reads the listener's greeting.
+func (h *dialing) introduce(intro wire.Introduction) error {
+	config := h.node.config.TLS
+	h.unsent = wire.Greeting(config != nil)
+	if config == nil {
+		h.queueHello(intro)
+		return h.greet()
+	}
+	if err := h.greet(); err != nil {
+		return err
+	}
+	if config.ServerName == "" {
+		config = config.Clone()
+		config.ServerName, _, _ = net.SplitHostPort(h.address) // crypto/tls refuses an empty one
+	}
+	if err := h.encrypt(tls.Client, config); err != nil {
+		return err
+	}
+	h.queueHello(intro)
+	return nil
+}
+
+func (h *dialing) greet() error {
+	if err := h.flush(); err != nil {
+		return err
+	}
+	usesTLS, err := wire.ReadGreeting(h.io)
+	switch {
+	case err == nil:
+		return h.checkTLS(usesTLS)
+	case errors.Is(err, ucs.ErrProtocol) || h.io.Context.Err() != nil:
+		return err
+	}
+	// A listener of version 1 has no way to say so.
+	return fmt.Errorf("%w, as a listener does that speaks version 1 of ucp's protocol: this program speaks version %d", h.explain(err), wire.Version)
+}
+
+func (h *dialing) queueHello(intro wire.Introduction) {
+	transports := h.node.config.Transports
+	if i := slices.IndexFunc(transports, func(t uct.Transport) bool { return t.Capabilities().Medium == uct.Sockets }); i >= 0 {
+		transports = transports[:i+1]
+	}
+	intro.Transports = uint8(len(transports))
+	h.queue(wire.Note{Kind: wire.Hello, Body: intro.Append(h.node.settings().Append(nil))})
+	for _, t := range transports {
+		note := wire.Note{Kind: wire.Transport, Name: t.Name()}
+		if err := h.node.forbids(t); err != nil {
+			note.Failure = err.Error()
+		} else if rings := h.node.rings[t.Name()]; rings != nil {
+			if h.rings == nil {
+				h.rings = map[string]*ring.Dial{}
+			}
+			h.rings[t.Name()] = rings.Dial(h.address)
+			note.Body = h.rings[t.Name()].Hint()
+		}
+		h.queue(note)
+	}
+}
+
+// follow takes part in the listener's rounds, and returns the transport that it welcomes.
+func (h *dialing) follow() (string, error) {
+	for {
+		n, err := h.receive()
+		if err != nil && len(h.info.path.Rejected) > 0 && errors.As(err, new(peerError)) {
+			err = fmt.Errorf("%w (%s)", err, h.info.path.reasons())
+		}
+		if err != nil {
+			return "", err
+		}
+		t := h.node.config.transport(n.Name)
+		rejected := slices.ContainsFunc(h.info.path.Rejected, func(r Rejection) bool { return r.Transport == n.Name })
+		switch {
+		case t == nil || n.Kind != wire.Step && (n.Kind != wire.Welcome || rejected):
+			return "", wire.Violation("a note out of turn")
+		case rejected: // it crossed this side's saying so
+		case h.node.forbids(t) != nil:
+			h.reject(n.Name, h.node.forbids(t), false)
+		case n.Kind == wire.Welcome:
+			return n.Name, h.welcomed(t, n)
+		case n.Failure != "":
+			h.reject(n.Name, peerError(n.Failure), false)
+		default:
+			if err := h.try(t, n); err != nil {
+				return "", err
+			}
+		}
+	}
+}
+
+func (h *dialing) try(t uct.Transport, first wire.Note) error {
+	h.dropChosen()
+	h.trying = t.Name()
+	r := &round{handshake: h.handshake, transport: t.Name(), heard: &first}
+	if attempt := h.rings[t.Name()]; attempt != nil {
+		l, err := attempt.Connect(r)
+		conclude(r, l, err)
+	} else if medium := t.Capabilities().Medium; medium == uct.Fabric || medium == uct.InProcess {
+		r.tryFabric(t, false)
+	} else {
+		return wire.Violation("a note out of turn")
+	}
+	return r.fatal
+}
+
+func (h *dialing) welcomed(t uct.Transport, welcome wire.Note) error {
+	if _, err := h.readSettings(welcome.Body); err != nil {
+		return err
+	}
+	if h.trying != t.Name() {
+		h.dropChosen()
+	}
+	switch attempt := h.rings[t.Name()]; {
+	case h.chosen != nil:
+	case t.Capabilities().Medium == uct.Sockets:
+		h.chosen = h.socket
+	case attempt == nil:
+		return wire.Violation("a welcome on a transport that was not tried")
+	default:
+		l, err := attempt.Reuse()
+		if err != nil {
+			return err
+		}
+		h.chosen = l
+	}
+	return nil
 }

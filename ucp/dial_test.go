@@ -89,15 +89,16 @@ func TestStrangersDoNotHoldUpAccept(t *testing.T) {
 	testenv.CheckLeaks(t)
 	var log bytes.Buffer
 	l := listen(t, ucp.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	const greeting = "gouct ucp 2\n"
 	zeros := strings.Repeat("\x00", 11) // an empty note
 	for junk, refused := range map[string]bool{
-		"":                                       false,
-		"gouct u":                                false,
-		"GET / HTTP/1.1\r\n":                     true,
-		"gouct ucp 1\n\xff" + zeros[1:]:          true,  // no such kind of note
-		"gouct ucp 1\n" + zeros[2:] + "\xff\xff": true,  // too long a note
-		"gouct ucp 1\n" + zeros:                  false, // only an introduction
-		"gouct ucp 1\n" + strings.Repeat(zeros, 17): true, // proposals of nothing
+		"":                                false,
+		"gouct u":                         false,
+		"GET / HTTP/1.1\r\n":              true,
+		greeting:                          false,
+		greeting + "\xff" + zeros[1:]:     true, // no such kind of note
+		greeting + zeros[2:] + "\xff\xff": true, // too long a note
+		greeting + zeros:                  true, // no Hello
 	} {
 		stranger, err := net.Dial("tcp", l.Addr().String())
 		require.NoError(t, err)
@@ -112,7 +113,7 @@ func TestStrangersDoNotHoldUpAccept(t *testing.T) {
 	go echo(server)
 	requireEcho(t, client)
 	require.NoError(t, l.Close())
-	require.Contains(t, log.String(), "does not speak this version of ucp")
+	require.Contains(t, log.String(), "does not speak ucp")
 	require.Contains(t, log.String(), "ucp: connected")
 	requireEcho(t, client) // it outlives its listener
 	_, err := l.Accept()
@@ -178,6 +179,12 @@ func TestBadSettingsAreNamed(t *testing.T) {
 	}
 }
 
+func stackInUse() int {
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	return int(stats.StackInuse)
+}
+
 func TestAThousandQuietConnectionsAreCheap(t *testing.T) {
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
 		config, count := on(bed, ucp.Config{Workers: 2}), 1000
@@ -186,7 +193,7 @@ func TestAThousandQuietConnectionsAreCheap(t *testing.T) {
 		}
 		d, l := &ucp.Dialer{Config: config}, listen(t, config)
 		connect(t, d, l)
-		heap, goroutines := testenv.HeapInUse(), runtime.NumGoroutine()
+		before := testenv.HeapInUse() + stackInUse()
 		var conns []*ucp.Conn
 		for range count {
 			client, err := d.Dial(t.Context(), l.Addr().String())
@@ -199,10 +206,14 @@ func TestAThousandQuietConnectionsAreCheap(t *testing.T) {
 			require.NoError(t, err)
 			require.Equal(t, "hello", string(got))
 		}
-		each := (testenv.HeapInUse() - heap) / len(conns)
-		t.Log("heap bytes for each end:", each)
-		require.Less(t, each, 12<<10)
-		require.Less(t, runtime.NumGoroutine()-goroutines, 20)
+		time.Sleep(100 * time.Millisecond) // until each has a goroutine that listens to it
+		each := (testenv.HeapInUse() + stackInUse() - before) / len(conns)
+		t.Log("bytes of heap and stack for each end:", each)
+		if bed.Adapter == nil { // the model's own records are on the heap too
+			require.Less(t, each, 14<<10)
+		} else {
+			require.Less(t, each, 22<<10)
+		}
 		var closing sync.WaitGroup
 		for _, c := range conns {
 			closing.Go(func() { assert.NoError(t, c.Close()) })

@@ -1,17 +1,18 @@
-// Package ucp connects Go programs over the fastest transport that both reach:
-// shared memory, RDMA or TCP.
+// Package ucp connects Go programs over the fastest transport that both reach: shared
+// memory, RDMA or TCP.
 //
-// [Listen] and [Dial] take a host and port, as package net's do, and give a
-// [Conn]. It is a net.Conn, and also carries tagged messages, active messages and
-// access to the peer's [Memory]. A [Mesh] connects numbered peers on first use.
+// [Listen] and [Dial] take a host and port, as package net's do, and give a [Conn]. It is a
+// net.Conn that behaves as a TCP socket does. It also carries calls ([Conn.Call]), tagged
+// and active messages, and reads and writes of the peer's [Memory], singly or in a
+// [Transfer]. A [Mesh] connects numbered peers on first use.
 //
-// Everything here is safe for any number of goroutines. A call that must wait
-// polls the transport itself for some microseconds and then sleeps, so a busy
-// connection makes no system call and an idle one uses no CPU. When a call
-// returns, for whatever reason, nothing touches its buffer any more.
+// Everything here is safe for any number of goroutines. When a call returns, for whatever
+// reason, nothing touches its buffer any more, and what it has reported as sent is
+// delivered even if the program exits next. A call that times out or is refused fails
+// alone. An idle connection uses no CPU.
 //
-// Nothing is encrypted or authenticated: see docs/security.md.
+// Nothing is encrypted or authenticated unless [Config.TLS] is set: see docs/security.md.
 //
-// Package [github.com/gouct/gouct/ucp/core] has the same operations
-// without blocking, for one goroutine.
+// Package [github.com/gouct/gouct/ucp/core] has messages and remote access without
+// blocking, for a runtime that polls.
 package ucp

@@ -1,102 +1,115 @@
 package ucp
 
 import (
-	"container/list"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net"
-	"strings"
 	"sync"
 	"time"
 
-	"github.com/gouct/gouct/internal/netio/unpaced"
+	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
 )
 
-// A door is the TCP port of a Listener or Mesh. Each arrival has a goroutine, so
-// that one which is silent holds up no other.
+// A door is the port of a Listener or Mesh. Each arrival has a goroutine, so that one which
+// is silent holds up no other.
 type door struct {
 	allocator
+	node   *node
 	socket net.Listener
-	ctx    context.Context // ends with close
+	ctx    context.Context // ends with shut, or when the socket is closed by somebody else
 	cancel context.CancelCauseFunc
 	tasks  sync.WaitGroup
+	slots  chan struct{} // holds a value for each handshake
 
-	mu       sync.Mutex
-	arrivals list.List // the context.CancelCauseFunc of each handshake, oldest first
+	mu     sync.Mutex
+	silent list[arrival] // those that have not introduced themselves, oldest first
 }
 
 const (
-	// maxArrivals bounds the handshakes under way. A new one ends the oldest.
+	// maxArrivals bounds the handshakes under way. Further dialers wait in the kernel.
 	maxArrivals = 4096
+	// silenceAllowed is how long an arrival may say nothing while others wait for its place.
+	silenceAllowed = time.Second
 	// acceptPause follows a failed accept, as when descriptors have run out.
 	acceptPause = 10 * time.Millisecond
 )
 
-var errCrowdedOut = fmt.Errorf("handshake was %w to make room for a newer one", ucs.ErrCanceled)
+var errCrowdedOut = fmt.Errorf("a silent handshake was %w to make room for others", ucs.ErrCanceled)
 
-func (d *door) open(address string, config Config) error {
-	n, err := newNode(config)
-	if err != nil {
-		return err
-	}
-	socket, err := unpaced.Listen(strings.TrimSpace(address))
-	if err != nil {
-		return errors.Join(err, n.release())
-	}
-	d.node, d.socket = n, socket
+// An arrival is the listener's side of a handshake.
+type arrival struct {
+	*handshake
+	intro      wire.Introduction
+	transports []wire.Note // the dialer's
+
+	since  time.Time
+	cancel context.CancelCauseFunc
+	place  place[arrival]
+}
+
+// open takes over socket.
+func (d *door) open(n *node, socket net.Listener) {
+	d.node, d.socket, d.slots = n, socket, make(chan struct{}, maxArrivals)
 	d.ctx, d.cancel = context.WithCancelCause(context.Background())
-	return nil
 }
 
 // serve runs admit for each arrival that introduces itself.
-func (d *door) serve(admit func(*handshake, note) error) {
+func (d *door) serve(admit func(*arrival) error) {
 	d.tasks.Go(func() {
 		for d.ctx.Err() == nil {
-			socket, err := d.socket.Accept()
-			if err == nil {
-				d.greet(socket.(*net.TCPConn), admit)
-			} else if d.ctx.Err() == nil {
+			if len(d.slots) == maxArrivals {
+				d.pause()
+				continue
+			}
+			conn, err := d.socket.Accept()
+			switch {
+			case err == nil:
+				d.slots <- struct{}{}
+				d.tasks.Go(func() { d.greet(conn, admit) })
+			case errors.Is(err, net.ErrClosed):
+				d.cancel(ErrClosed)
+			case d.ctx.Err() == nil:
 				d.node.config.Logger.Warn("ucp: accept failed", "error", err)
-				d.makeRoom(1)
-				time.Sleep(acceptPause)
+				d.pause()
 			}
 		}
 	})
 }
 
-func (d *door) greet(socket *net.TCPConn, admit func(*handshake, note) error) {
-	d.makeRoom(maxArrivals)
-	ctx, crowdOut := context.WithCancelCause(d.ctx)
+// pause waits for room, and makes some at the cost of those who have long been silent.
+func (d *door) pause() {
 	d.mu.Lock()
-	arrival := d.arrivals.PushBack(crowdOut)
+	for a := d.silent.front(); a != nil && time.Since(a.since) > silenceAllowed; a = d.silent.front() {
+		d.silent.pop().cancel(errCrowdedOut)
+	}
 	d.mu.Unlock()
-	d.tasks.Go(func() {
-		ctx, cancel := d.node.connectContext(ctx)
-		h := d.node.newHandshake(ctx, socket)
-		intro, err := h.introduction()
-		if err == nil {
-			err = admit(h, intro)
-		}
-		h.close()
-		cancel()
-		crowdOut(nil)
-		d.mu.Lock()
-		d.arrivals.Remove(arrival)
-		d.mu.Unlock()
-		if err != nil {
-			d.node.config.Logger.Info("ucp: refused", "peer", socket.RemoteAddr(), "error", err)
-		}
-	})
+	time.Sleep(acceptPause)
 }
 
-// makeRoom ends the oldest handshake, if there are as many as limit.
-func (d *door) makeRoom(limit int) {
+func (d *door) greet(conn net.Conn, admit func(*arrival) error) {
+	defer func() { <-d.slots }()
+	ctx, stop := d.node.connectContext(d.ctx)
+	defer stop()
+	a := &arrival{since: time.Now()}
+	ctx, a.cancel = context.WithCancelCause(ctx)
+	a.handshake = d.node.newHandshake(ctx, conn)
+	defer a.close()
 	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.arrivals.Len() >= limit {
-		d.arrivals.Remove(d.arrivals.Front()).(context.CancelCauseFunc)(errCrowdedOut)
+	d.silent.push(&a.place, a)
+	d.mu.Unlock()
+	err := a.listen()
+	d.mu.Lock()
+	d.silent.remove(&a.place)
+	d.mu.Unlock()
+	if err == nil {
+		err = admit(a)
+	}
+	if err != nil {
+		d.node.config.Logger.Info("ucp: refused", "peer", a.info.remote, "error", err)
 	}
 }
 
@@ -104,24 +117,105 @@ func (d *door) makeRoom(limit int) {
 func (d *door) shut() error {
 	d.cancel(ErrClosed)
 	err := d.socket.Close()
+	if errors.Is(err, net.ErrClosed) {
+		err = nil
+	}
 	d.tasks.Wait()
-	return err
+	return errors.Join(err, d.node.close())
+}
+
+// listen reads all that a dialer says before it needs an answer.
+func (a *arrival) listen() error {
+	if err := a.greet(); err != nil {
+		return err
+	}
+	hello, err := wire.ReadNote(a.io)
+	if err != nil {
+		return a.explain(err)
+	}
+	rest, err := a.readSettings(hello.Body)
+	if err == nil {
+		a.intro, err = wire.ParseIntroduction(rest)
+	}
+	if err != nil || hello.Kind != wire.Hello || a.intro.Transports > maxTransports {
+		return wire.ErrNotUCP
+	}
+	a.transports = make([]wire.Note, a.intro.Transports)
+	for i := range a.transports {
+		a.transports[i], err = wire.ReadNote(a.io)
+		if err != nil {
+			return a.explain(err)
+		}
+	}
+	return nil
+}
+
+func (a *arrival) greet() error {
+	usesTLS, err := wire.ReadGreeting(a.io)
+	var version wire.VersionError
+	switch {
+	case errors.As(err, &version) && version.Peer == 1: // which expects no greeting
+		return a.refuse(fmt.Errorf("%w: the dialer speaks version 1 of ucp's protocol, and the listener version %d", ucs.ErrProtocol, wire.Version))
+	case err == nil:
+		err = a.checkTLS(usesTLS)
+	case !errors.As(err, &version):
+		return a.explain(err)
+	}
+	config := a.node.config.TLS
+	a.unsent = wire.Greeting(config != nil)
+	if err != nil {
+		_ = a.flush() // from which the dialer draws the same conclusion
+		return err
+	}
+	if config == nil {
+		return nil
+	}
+	if err := a.flush(); err != nil {
+		return err
+	}
+	return a.encrypt(tls.Server, config)
 }
 
 // refuse tells the dialer why it is turned away, and returns that.
-func (h *handshake) refuse(why error) error {
-	h.unsent = nil
-	_ = h.send(note{kind: noteRefusal}.failing(why)) // it is turned away either way
+func (a *arrival) refuse(why error) error {
+	a.queue(wire.Note{Kind: wire.Refusal, Failure: why.Error()})
+	_ = a.flush() // it is turned away either way
 	return why
 }
 
-// closeAll closes connections side by side, since each may wait for its peer.
-func closeAll(conns []*Conn) error {
-	errs := make([]error, len(conns))
-	var closing sync.WaitGroup
-	for i, c := range conns {
-		closing.Go(func() { errs[i] = c.Close() })
+var (
+	errNotConfigured = fmt.Errorf("%w: it is not configured", ucs.ErrUnreachable)
+	errNoTransport   = fmt.Errorf("%w: no transport works", ucs.ErrUnreachable)
+)
+
+// choose tries the dialer's transports in turn, and returns the first that works.
+func (a *arrival) choose() (string, error) {
+	for _, offer := range a.transports {
+		r := &round{handshake: a.handshake, transport: offer.Name}
+		switch t := a.node.config.transport(offer.Name); {
+		case offer.Failure != "":
+			a.reject(offer.Name, peerError(offer.Failure), true)
+		case t == nil:
+			a.reject(offer.Name, errNotConfigured, true)
+		case a.node.forbids(t) != nil:
+			a.reject(offer.Name, a.node.forbids(t), true)
+		case t.Capabilities().Medium == uct.Sockets:
+			a.chosen = a.socket
+		case a.node.rings[offer.Name] != nil:
+			l, err := a.node.rings[offer.Name].Accept(offer.Body, r)
+			conclude(r, l, err)
+		default:
+			r.tryFabric(t, true)
+		}
+		if r.fatal != nil || a.chosen != nil {
+			return offer.Name, r.fatal
+		}
 	}
-	closing.Wait()
-	return errors.Join(errs...)
+	return "", fmt.Errorf("%w: %s", a.refuse(errNoTransport), a.info.path.reasons())
+}
+
+// welcome says the last word.
+func (a *arrival) welcome(transport string) error {
+	a.queue(wire.Note{Kind: wire.Welcome, Name: transport, Body: a.node.settings().Append(nil)})
+	return a.flush()
 }

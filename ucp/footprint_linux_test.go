@@ -42,8 +42,7 @@ func TestAListenerWithoutConnectionsKeepsNoSpareBuffers(t *testing.T) {
 	exchange(1)
 	before := testenv.HeapInUse()
 	exchange(25)
-	// The test still refers to the closed client, and so to the 256 KiB that it read into.
-	require.Less(t, testenv.HeapInUse()-before, 400<<10)
+	require.Less(t, testenv.HeapInUse()-before, 100<<10)
 }
 
 func TestLocalUseUnderALowMemlockLimitPrintsNothing(t *testing.T) {

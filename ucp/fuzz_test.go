@@ -1,59 +1,125 @@
 package ucp
 
 import (
+	"bytes"
 	"context"
 	"io"
 	"net"
-	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/gouct/gouct/ucp/core"
+	"github.com/gouct/gouct/ucp/internal/link"
+	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/self"
+	"github.com/gouct/gouct/uct/tcp"
 )
 
-func framed(notes ...note) (b []byte) {
-	for _, n := range notes {
-		b = n.append(b)
+// A recording is a peer that says the same whatever it is told, and then exits.
+type recording struct {
+	net.Conn
+	said io.Reader
+}
+
+func (r recording) Read(p []byte) (int, error)    { return r.said.Read(p) }
+func (recording) Write(p []byte) (int, error)     { return len(p), nil }
+func (recording) Close() error                    { return nil }
+func (recording) SetReadDeadline(time.Time) error { return nil }
+func (recording) LocalAddr() net.Addr             { return rankAddr(0) }
+func (recording) RemoteAddr() net.Addr            { return rankAddr(1) }
+
+func notes(all ...wire.Note) (b []byte) {
+	for _, n := range all {
+		b = n.Append(b)
 	}
 	return b
 }
 
-// Whatever a dialer says, the listener hangs up once it has, and admits nobody.
-// The transport is self, so that no made-up address leads out of the process.
+// Whatever its peer says, each side of a handshake ends, and succeeds only on a transport
+// that it has. No made-up address leads out of the process on these.
 func FuzzHandshake(f *testing.F) {
-	transports := []uct.Transport{self.Transport{}}
-	l, err := Config{Transports: transports}.Listen("127.0.0.1:0")
+	n, err := newNode(Config{Transports: []uct.Transport{self.Transport{}, tcp.Transport{}}})
 	require.NoError(f, err)
-	f.Cleanup(func() { require.NoError(f, l.Close()) })
-
-	w, err := core.NewWorker(core.Config{Transports: transports})
-	require.NoError(f, err)
-	stale, err := w.NewEndpoint(core.EndpointConfig{}).Offer("self")
-	require.NoError(f, err)
-	require.NoError(f, w.Close())
-	f.Add(framed(note{}, note{name: "self", offer: stale}, note{}))
-	f.Add(framed(note{name: "s", rank: 1}, note{name: "shm", failure: "no"}, note{name: tcpName}))
-
+	f.Cleanup(func() { require.NoError(f, n.close()) })
+	settings := n.settings().Append(nil)
+	hello := wire.Note{Kind: wire.Hello, Body: wire.Introduction{Transports: 2}.Append(settings)}
+	f.Add(notes(hello, wire.Note{Kind: wire.Transport, Name: "shm"}, wire.Note{Kind: wire.Transport, Name: "tcp"}))
+	f.Add(notes(hello, wire.Note{Kind: wire.Transport, Name: "self"}, wire.Note{Kind: wire.Transport, Failure: "no"}, wire.Note{Name: "self"}))
+	f.Add(notes(wire.Note{Name: "self", Failure: "no"}, wire.Note{Kind: wire.Welcome, Name: "tcp", Body: settings}))
 	f.Fuzz(func(t *testing.T, said []byte) {
-		socket, err := net.DialTCP("tcp", nil, l.Addr().(*net.TCPAddr))
-		require.NoError(t, err)
-		defer func() { require.NoError(t, socket.Close()) }()
-		require.NoError(t, socket.SetLinger(0)) // or the ports run out
-		require.NoError(t, socket.SetDeadline(time.Now().Add(10*time.Second)))
-		// The listener may hang up at any point.
-		_, _ = socket.Write(append([]byte(preamble), said...))
-		_ = socket.CloseWrite()
-		_, err = io.Copy(io.Discard, socket)
-		require.NotErrorIs(t, err, os.ErrDeadlineExceeded, "the listener kept the socket")
-		ctx, cancel := context.WithTimeout(t.Context(), 50*time.Microsecond)
+		peer := func() net.Conn { return recording{said: bytes.NewReader(slices.Concat(wire.Greeting(false), said))} }
+		a := &arrival{handshake: n.newHandshake(t.Context(), peer())}
+		defer a.close()
+		if a.listen() == nil {
+			if transport, err := a.choose(); err == nil {
+				require.Equal(t, "tcp", transport)
+			}
+		}
+		d := n.newDialing(t.Context(), peer(), "")
+		defer d.close()
+		require.NoError(t, d.introduce(wire.Introduction{}))
+		if transport, err := d.follow(); err == nil {
+			require.Equal(t, "tcp", transport)
+		}
+	})
+}
+
+func frame(f wire.Frame, payload string) []byte {
+	f.Length = len(payload)
+	return append(f.Encode(new([wire.MaxHeader]byte)), payload...)
+}
+
+// Whatever frames a peer sends, every call returns, memory stays within its bounds, and all
+// that was held for the peer is given back.
+func FuzzFrames(f *testing.F) {
+	const key, guard = 77, "guard..."
+	tagged, active, call := uint16(wire.TagChannel), uint16(wire.ActiveChannel), uint16(wire.CallChannel)
+	f.Add(slices.Concat(frame(wire.Frame{Type: wire.Stream}, "stream"), frame(wire.Frame{Type: wire.AskCredit}, ""),
+		frame(wire.Frame{Type: wire.StreamEnd}, ""), frame(wire.Frame{Type: wire.Goodbye, Flags: wire.Confirm}, "")))
+	f.Add(slices.Concat(frame(wire.Frame{Type: wire.Message, Code: tagged, ID: 1, Size: 4}, "ab"),
+		frame(wire.Frame{Type: wire.Message, Code: tagged, Flags: wire.Announce, ID: 2, Size: 9000}, ""),
+		frame(wire.Frame{Type: wire.Fragment, ID: 1, Offset: 2}, "cd"), frame(wire.Frame{Type: wire.Fragment, ID: 2}, "ef"),
+		frame(wire.Frame{Type: wire.Withdraw, ID: 2}, ""), frame(wire.Frame{Type: wire.Commit, ID: 2}, "")))
+	f.Add(slices.Concat(frame(wire.Frame{Type: wire.Message, Code: active, Size: 2}, "hi"),
+		frame(wire.Frame{Type: wire.Message, Code: call, ID: 3, Size: 2}, "hi"), frame(wire.Frame{Type: wire.Withdraw, ID: 3}, ""),
+		frame(wire.Frame{Type: wire.Answer, ID: 1, Code: uint16(wire.Failed)}, "no"), frame(wire.Frame{Type: wire.Credit, Key: 9}, "")))
+	f.Add(slices.Concat(frame(wire.Frame{Type: wire.Open, Key: key}, ""), frame(wire.Frame{Type: wire.Get, Key: key, Size: 8, Offset: 8}, ""),
+		frame(wire.Frame{Type: wire.Put, Key: key, Offset: 12}, "four"), frame(wire.Frame{Type: wire.Atomic, Key: key, Code: 8 << 8, Size: 1}, ""),
+		frame(wire.Frame{Type: wire.Flush}, ""), frame(wire.Frame{Type: wire.Revoke}, "")))
+
+	all := []byte(guard + "sixteen bytes..." + guard + "and some more")
+	shared := &Memory{bytes: all[8:24:24], access: RemoteAll, key: key}
+	shared.enter()
+	f.Cleanup(func() { require.NoError(f, shared.Close()) })
+	n, err := newNode(Config{
+		Window: minWindow, MaxActive: 2 * minWindow, MaxCalls: 2,
+		Handlers: map[uint16]Handler{0: func(*Conn, []byte) {}},
+		Calls:    map[uint16]CallHandler{0: func(_ context.Context, _ *Conn, request, _ []byte) ([]byte, error) { return request, nil }},
+	})
+	require.NoError(f, err)
+	f.Fuzz(func(t *testing.T, said []byte) {
+		ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
 		defer cancel()
-		_, err = l.AcceptConn(ctx)
-		require.ErrorIs(t, err, context.DeadlineExceeded)
+		c := newConn()
+		s := c.start(link.Over(recording{said: bytes.NewReader(said)}), sessionInfo{config: &n.config, peer: n.settings()})
+		c.Abandon(1)
+		buf := make([]byte, 16)
+		for _, _, err := c.recv(ctx, 0, AnyTag, buf, -1); err == nil; _, _, err = c.recv(ctx, 0, AnyTag, buf, -1) {
+		}
+		_, _ = c.Call(ctx, 0, nil, buf) // it may or may not be answered
+		require.Error(t, c.Wait(ctx))
+		require.NoError(t, ctx.Err(), "a call hung")
+		require.LessOrEqual(t, c.Counters().Held, 3*int(wire.NumChannels)*n.config.MaxActive)
+		_ = c.Close() // which may report the call as lost
+		require.Equal(t, guard+guard, string(all[:8])+string(all[24:32]))
+		s.in.Lock()
+		defer s.in.Unlock()
+		require.Empty(t, s.messages.unfinished)
+		require.Empty(t, s.in.ops)
 	})
 }
 

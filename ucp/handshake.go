@@ -3,302 +3,238 @@ package ucp
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
 	"log/slog"
 	"net"
-	"sync"
-	"time"
+	"net/netip"
 
+	"github.com/gouct/gouct/ucp/internal/fabric"
+	"github.com/gouct/gouct/ucp/internal/link"
+	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/ucs"
-	"github.com/gouct/gouct/uct/tcp"
+	"github.com/gouct/gouct/uct"
 )
 
-// A handshake sets a connection up, over TCP. The dialer sends a preamble and an
-// introduction, which only a Mesh answers. Then for each of its transports:
+// A handshake sets a connection up, over a socket.
 //
-//	dialer:   the transport's name, and an offer; or a failure, which ends the round
-//	listener: an offer; or a failure, which ends the round
-//	both:     connect, wait for a message on the new link, and report how it went
+//	both:      a greeting, which names the version; then TLS, if they use it
+//	dialer:    Hello, and its transports in order
+//	listener:  for each in turn, why it cannot be used, or a round of Steps that tries it
+//	listener:  Welcome, on the first that works
 //
-// If the transport is TCP there is nothing to wait for or report: the socket itself
-// becomes the link. Notes that need no answer leave with the next that does. In a
-// round that succeeds the listener has the last word, so the dialer is never done first.
+// Notes leave together when an answer is needed. So where TCP is all that works, which
+// needs no round, the handshake takes one round trip and the socket becomes the link.
 type handshake struct {
-	ctx    context.Context
-	node   *node
-	socket *net.TCPConn
-	unsent []byte
-	path   Path
+	node    *node
+	conn    net.Conn
+	socket  link.Socket
+	io      link.Blocking
+	unwatch func() bool
+	unsent  []byte
+	info    sessionInfo
 
-	conn     *Conn // of this round
-	borrowed bool  // conn is a Mesh's, and serves for all rounds
-
-	mu    sync.Mutex
-	given bool // the socket is the transport's now
-	stop  func() bool
+	chosen link.Link // the link that is being tried, or has been agreed on
+	given  bool      // to a session, with the socket if it needs that
 }
 
-const maxRounds = 16
-
-// newHandshake takes over a socket, which is closed by close or when ctx ends.
-func (n *node) newHandshake(ctx context.Context, socket *net.TCPConn) *handshake {
-	h := &handshake{ctx: ctx, node: n, socket: socket}
-	h.stop = context.AfterFunc(ctx, h.closeSocket)
+// newHandshake takes over conn, which close or start disposes of.
+func (n *node) newHandshake(ctx context.Context, conn net.Conn) *handshake {
+	h := &handshake{node: n, conn: conn, socket: link.Over(conn)}
+	h.info = sessionInfo{config: &n.config, local: conn.LocalAddr(), remote: conn.RemoteAddr()}
+	h.io.Link = h.socket
+	h.bind(ctx)
 	return h
 }
 
-// rebind moves the handshake to another context, unless its own has ended.
-func (h *handshake) rebind(ctx context.Context) bool {
-	if !h.stop() {
-		return false
+// bind makes ctx the context that ends the handshake.
+func (h *handshake) bind(ctx context.Context) {
+	if h.unwatch != nil {
+		h.unwatch()
 	}
-	h.ctx, h.stop = ctx, context.AfterFunc(ctx, h.closeSocket)
-	return true
+	socket := h.socket
+	h.io.Context = ctx
+	h.unwatch = context.AfterFunc(ctx, func() {
+		socket.Wake(link.In)
+		socket.Wake(link.Out)
+	})
 }
 
 func (h *handshake) close() {
-	h.stop()
-	h.closeSocket()
-	h.dropConn()
-}
-
-func (h *handshake) closeSocket() {
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	h.unwatch()
 	if !h.given {
-		_ = h.socket.Close() // nothing of the user's is in it
+		h.dropChosen()
+		_ = h.socket.Close(false) // nothing of the user's is in it
 	}
 }
 
-func (h *handshake) queue(n note) { h.unsent = n.append(h.unsent) }
+func (h *handshake) dropChosen() {
+	if h.chosen != nil && h.chosen != link.Link(h.socket) {
+		_ = h.chosen.Close(false) // it has carried nothing
+	}
+	h.chosen = nil
+}
+
+// checkTLS compares what the peer's greeting says with this side's settings.
+func (h *handshake) checkTLS(peerUsesTLS bool) error {
+	switch usesTLS := h.node.config.TLS != nil; {
+	case peerUsesTLS && !usesTLS:
+		return fmt.Errorf("%w: the peer requires TLS, and Config.TLS is not set here", ucs.ErrUnreachable)
+	case !peerUsesTLS && usesTLS:
+		return fmt.Errorf("%w: Config.TLS is set here, and the peer does not use TLS", ucs.ErrUnreachable)
+	}
+	return nil
+}
+
+func (h *handshake) encrypt(side func(net.Conn, *tls.Config) *tls.Conn, config *tls.Config) error {
+	encrypted, err := link.Encrypt(h.io.Context, h.socket, h.conn, side, config)
+	if err != nil {
+		return h.explain(err)
+	}
+	state := encrypted.State()
+	h.socket, h.io.Link, h.info.tls = encrypted, encrypted, &state
+	return nil
+}
+
+func (h *handshake) queue(n wire.Note) { h.unsent = n.Append(h.unsent) }
 
 func (h *handshake) flush() error {
-	_, err := h.socket.Write(h.unsent)
+	if len(h.unsent) == 0 {
+		return nil
+	}
+	_, err := h.io.Write(h.unsent)
 	h.unsent = h.unsent[:0]
 	return h.explain(err)
 }
 
-func (h *handshake) send(n note) error {
-	h.queue(n)
-	return h.flush()
+// receive sends what is queued, and returns the peer's next note.
+func (h *handshake) receive() (wire.Note, error) {
+	unsent := h.flush() // the peer may have said why it stopped listening
+	n, err := wire.ReadNote(h.io)
+	switch {
+	case err != nil:
+		return n, h.explain(err)
+	case n.Kind == wire.Refusal:
+		return n, peerError(n.Failure)
+	case n.Kind == wire.Busy:
+		return n, errCrossed
+	}
+	return n, unsent
 }
 
-func (h *handshake) receive() (note, error) {
-	n, err := readNote(h.socket)
-	if err == nil && n.kind == noteRefusal {
-		return n, peerError(n.failure)
-	}
-	return n, h.explain(err)
-}
-
-// ask sends the queued notes, and returns the answer.
-func (h *handshake) ask() (note, error) {
-	if err := h.flush(); err != nil {
-		return note{}, err
-	}
-	return h.receive()
-}
+var errHungUp = fmt.Errorf("%w: it hung up during the handshake", ucs.ErrPeerFailed)
 
 func (h *handshake) explain(err error) error {
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		return errHungUp
+	}
+	return err
+}
+
+// A peerError is the peer's reason for refusing.
+type peerError string
+
+func (e peerError) Error() string { return "at the peer: " + string(e) }
+func (peerError) Unwrap() error   { return ucs.ErrUnreachable }
+
+func (h *handshake) readSettings(body []byte) (rest []byte, err error) {
+	h.info.peer, rest, err = wire.CutSettings(body)
+	if err == nil && (h.info.peer.Window < minWindow || h.info.peer.Window > maxFixedWindow) {
+		err = wire.Violation("a window of %d bytes", h.info.peer.Window)
+	}
+	return rest, err
+}
+
+// reject records why a transport is passed over, and tells the peer unless that was its word.
+func (h *handshake) reject(transport string, why error, tell bool) {
+	h.dropChosen()
+	h.info.path.Rejected = append(h.info.path.Rejected, Rejection{transport, why})
+	if tell {
+		h.queue(wire.Note{Name: transport, Failure: why.Error()})
+	}
+}
+
+// A round is the link.Conversation in which one transport is tried.
+type round struct {
+	*handshake
+	transport string
+	heard     *wire.Note // a turn that has been read already
+	refused   bool       // by the peer
+	fatal     error      // for the whole handshake
+}
+
+func (r *round) Say(message []byte) error {
+	r.queue(wire.Note{Name: r.transport, Body: message})
+	r.fatal = cmp.Or(r.fatal, r.flush())
+	return r.fatal
+}
+
+func (r *round) Hear() ([]byte, error) {
+	var n wire.Note
+	if r.heard != nil {
+		n, r.heard = *r.heard, nil
+	}
+	// A turn of a round that this side has given up may have crossed its saying so.
+	for r.fatal == nil && n.Name != r.transport {
+		n, r.fatal = r.receive()
+		if r.fatal == nil && n.Kind != wire.Step {
+			r.fatal = wire.Violation("a note out of turn")
+		}
+	}
 	switch {
-	case err == nil:
-		return nil
-	case h.ctx.Err() != nil:
-		return context.Cause(h.ctx)
-	case errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF):
-		return fmt.Errorf("%w: it hung up during the handshake", ucs.ErrPeerFailed)
+	case r.fatal != nil:
+		return nil, r.fatal
+	case n.Failure != "":
+		r.refused = true
+		return nil, peerError(n.Failure)
 	}
-	return err
+	return n.Body, nil
 }
 
-// introduction opens the listener's side.
-func (h *handshake) introduction() (note, error) {
-	if err := readPreamble(h.socket); err != nil {
-		return note{}, h.explain(err)
-	}
-	return h.receive()
-}
-
-// propose is the dialer's side of choosing a transport: for c, or if that is nil
-// for a new Conn.
-func (h *handshake) propose(c *Conn) (*Conn, error) {
-	h.conn, h.borrowed = c, c != nil
-	for _, t := range h.node.config.Transports {
-		name := t.Name()
-		offer, rejection := h.offer(name)
-		h.queue(note{name: name, offer: offer}.failing(rejection))
-		var answer note
-		var err error
-		if rejection == nil {
-			answer, err = h.ask()
-			rejection = answer.err()
-		}
-		if err == nil && rejection == nil && name != tcpName {
-			rejection, err = h.tryAndReport(answer.offer, false)
-		}
-		switch {
-		case err != nil:
-			return nil, err
-		case rejection == nil:
-			return h.commit(name, answer.offer)
-		}
-		h.path.Rejected = append(h.path.Rejected, Rejection{name, rejection})
-	}
-	_ = h.flush() // for the listener's log
-	return nil, fmt.Errorf("%w: no transport works: %s", ucs.ErrUnreachable, h.path.reasons())
-}
-
-// consider is the listener's side. It returns the proposal that works, for agree.
-func (h *handshake) consider(c *Conn) (note, error) {
-	h.conn, h.borrowed = c, c != nil
-	for range maxRounds {
-		proposal, rejection, err := h.considerOne()
-		if err != nil && len(h.path.Rejected) > 0 {
-			err = fmt.Errorf("%w (%s)", err, h.path.reasons())
-		}
-		if err != nil || rejection == nil {
-			return proposal, err
-		}
-		h.path.Rejected = append(h.path.Rejected, Rejection{proposal.name, rejection})
-	}
-	return note{}, errNotUCP
-}
-
-// agree says the last word, and puts the connection to use.
-func (h *handshake) agree(proposal note) (*Conn, error) {
-	if err := h.flush(); err != nil {
-		return nil, err
-	}
-	return h.commit(proposal.name, proposal.offer)
-}
-
-func (h *handshake) considerOne() (proposal note, rejection, err error) {
-	if proposal, err = h.receive(); err != nil || proposal.err() != nil {
-		return proposal, proposal.err(), err
-	}
-	offer, rejection := h.offer(proposal.name)
-	h.queue(note{offer: offer}.failing(rejection))
-	if rejection == nil && proposal.name == tcpName {
-		return proposal, nil, nil
-	}
-	if err = h.flush(); err == nil && rejection == nil {
-		rejection, err = h.tryAndReport(proposal.offer, true)
-	}
-	return proposal, rejection, err
-}
-
-func (h *handshake) dropConn() {
-	if h.conn != nil && !h.borrowed {
-		_ = h.conn.Close() // it carried nothing
-		h.conn = nil
+// conclude takes the link of a round that has succeeded, or else rejects its transport.
+func conclude[L link.Link](r *round, l L, err error) {
+	if err == nil {
+		r.chosen = l
+	} else if r.fatal == nil {
+		r.reject(r.transport, err, !r.refused)
 	}
 }
 
-// offer opens a round. Each has a new Conn, because the transport decides its shard.
-func (h *handshake) offer(transport string) (offer []byte, err error) {
-	if h.dropConn(); h.conn == nil {
-		if h.conn, err = h.node.newConn(spreads(transport)); err != nil {
-			return nil, err
-		}
+// tryFabric is either side of the round for an RDMA transport.
+func (r *round) tryFabric(t uct.Transport, listener bool) {
+	var peer netip.Addr
+	if address, ok := r.info.remote.(*net.TCPAddr); ok {
+		peer = address.AddrPort().Addr().Unmap()
 	}
-	s := h.conn.shard
-	s.lock()
-	defer s.unlock()
-	return h.conn.ep.Offer(transport)
+	l, err := r.node.fabric.Connect(r.io.Context, t, r, listener, r.socket, peer)
+	conclude(r, l, err)
 }
 
-// attach connects over the handshake's own socket.
-func (h *handshake) attach(peerOffer []byte) error {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if err := tcp.Attach(h.conn.ep.Link(), h.socket); err != nil {
-		return h.explain(err)
-	}
+// start gives the link that has been agreed on to a new session of c's.
+func (h *handshake) start(c *Conn, transport string) *session {
+	h.unwatch()
 	h.given = true
-	return h.explain(h.conn.ep.Connect(peerOffer))
+	config, path := &h.node.config, &h.info.path
+	path.Transport = transport
+	switch l := h.chosen.(type) {
+	case *fabric.Link:
+		path.Device = l.Device()
+		h.socket.KeepAlive(config.keepalive())
+		l.Start()
+	case link.Socket:
+		path.Device = uct.Device{Name: cmp.Or(config.Devices[transport], "any"), Description: "the TCP connection of the handshake"}
+		l.KeepAlive(config.keepalive())
+	default:
+		path.Device = uct.Device{Name: "memory", Description: "memory shared with the peer"}
+		_ = h.socket.Close(true) // the kernel delivers the last note
+	}
+	return c.start(h.chosen, h.info)
 }
 
-func (h *handshake) try(ctx context.Context, peerOffer []byte) error {
-	c, s := h.conn, h.conn.shard
-	s.lock() // not begin, which would have a Mesh dial
-	w := s.getWaiter()
-	defer c.end(w)
-	w.habit = sleepAtOnce // links are set up through the netpoller, which a busy thread never asks
-	err := c.await(ctx, w, c.ep.Try(peerOffer, &w.Request))
-	w.habit = spinThenSleep
-	if err != nil && ctx.Err() != nil {
-		return context.Cause(ctx)
+func (h *handshake) logConnected() {
+	if log := h.node.config.Logger; log.Enabled(h.io.Context, slog.LevelInfo) {
+		log.Info("ucp: connected", "peer", h.info.remote, "path", h.info.path.String())
 	}
-	return err
 }
-
-// tryAndReport tries a link while listening for the peer's report, since a peer
-// that could not connect will send nothing on it. With lastWord, a report that
-// completes the round's success is only queued.
-func (h *handshake) tryAndReport(peerOffer []byte, lastWord bool) (rejection, err error) {
-	timeout := h.node.config.ConnectTimeout / 5
-	ctx, cancel := context.WithCancelCause(h.ctx)
-	defer cancel(nil)
-	timer := time.AfterFunc(timeout, func() {
-		cancel(fmt.Errorf("%w: nothing came through within %v", ucs.ErrUnreachable, timeout))
-	})
-	defer timer.Stop()
-
-	var report note
-	var unheard error
-	var listening sync.WaitGroup
-	listening.Go(func() {
-		if report, unheard = h.receive(); unheard != nil || report.err() != nil {
-			cancel(cmp.Or(unheard, report.err()))
-		}
-	})
-	rejection = h.try(ctx, peerOffer)
-	if errors.As(rejection, new(peerError)) {
-		rejection = nil // the peer needs no echo of its own reason
-	}
-	h.queue(note{}.failing(rejection))
-	if lastWord && rejection == nil {
-		if listening.Wait(); unheard != nil || report.err() == nil {
-			return nil, unheard
-		}
-	}
-	unsent := h.flush()
-	listening.Wait()
-	if errors.Is(rejection, ucs.ErrPeerFailed) && report.err() != nil {
-		rejection = fmt.Errorf("%w; %w", rejection, report.err()) // which may be the cause
-	}
-	return cmp.Or(rejection, report.err()), cmp.Or(unheard, unsent)
-}
-
-// commit puts the round's link to use, and gives its Conn away.
-func (h *handshake) commit(transport string, peerOffer []byte) (*Conn, error) {
-	c := h.conn
-	err := c.shard.locked(func() (err error) {
-		link := c.ep.Link()
-		if link == nil {
-			return cmp.Or(c.closed, c.ep.Err(), errLinkLost)
-		}
-		h.path.Transport, h.path.Device = transport, link.Interface().Domain().Device()
-		if transport == tcpName {
-			err = h.attach(peerOffer)
-		} else {
-			err = c.ep.Commit()
-		}
-		if err == nil {
-			c.path, c.local, c.remote = h.path, h.socket.LocalAddr(), h.socket.RemoteAddr()
-		}
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	h.conn = nil
-	if log := h.node.config.Logger; log.Enabled(h.ctx, slog.LevelInfo) {
-		log.Info("ucp: connected", "peer", h.socket.RemoteAddr(), "path", h.path.String())
-	}
-	return c, nil
-}
-
-var errLinkLost = fmt.Errorf("%w: the link failed during the handshake", ucs.ErrPeerFailed)

@@ -62,7 +62,7 @@ func (j *Job) open(ctx context.Context, c JobConfig) (err error) {
 	if j.Mesh, err = j.openMesh(ctx, "ucp.mesh", host, c.Config); err != nil {
 		return err
 	}
-	control := Config{Transports: []uct.Transport{tcp.Transport{}}, Keepalive: c.Keepalive, ConnectTimeout: c.ConnectTimeout, CloseTimeout: c.CloseTimeout}
+	control := Config{TLS: c.TLS, Transports: []uct.Transport{tcp.Transport{}}, Keepalive: c.Keepalive, ConnectTimeout: c.ConnectTimeout, CloseTimeout: c.CloseTimeout}
 	j.control, err = j.openMesh(ctx, "ucp.control", host, control)
 	return err
 }

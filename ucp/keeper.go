@@ -1,87 +1,133 @@
 package ucp
 
-import "time"
-
-// The keeper is the goroutine that makes progress when no caller does. Waking it
-// costs far more than a message, so it is called at once only if somebody depends
-// on it and callers have not been coming back by themselves. Otherwise it looks
-// in after a tick.
-type keeper struct {
-	waiter      waiter
-	nudge, gone chan struct{}
-	tick        *time.Timer
-	ticking     bool
-	trusting    bool // it has been nudged, or callers come back often
-	waits       int  // since the last tick
-	doubts      int  // ticks for which callers are not trusted, since they left somebody stranded
-}
-
-const (
-	tickTime = time.Millisecond
-	// trustedWaits in a tick leave gaps no longer than the keeper takes to wake.
-	trustedWaits = 20
-	// doubtTicks makes stranded waiters too rare to matter.
-	doubtTicks = 1000
+import (
+	"sync"
+	"time"
 )
 
-// urgent reports whether anybody would notice a tick without progress.
-func (s *shard) urgent() bool { return s.parked > 0 || s.node.services.Load() > 0 }
+// A session's link must be read even while no call waits for it: to answer the peer, to
+// take messages off its hands, and to notice its end. The keeper is the goroutine that
+// leads the inbound pump then.
+//
+// Where the peer can ask for something at any time, because there are handlers or shared
+// memory, the keeper always leads. Elsewhere it would only stand between the link and a
+// caller that is about to come back. So it starts once the link has been left alone for a
+// while, and stops as soon as it has served a call.
 
-func (s *shard) callKeeper() {
-	k := &s.keeper
-	if !k.ticking && !s.stopped {
-		k.ticking = true
-		k.tick.Reset(tickTime)
-	}
-	if !k.trusting && s.urgent() {
-		k.trusting = true
-		signal(k.nudge)
+// sweepInterval is that while, give or take a factor of two.
+const sweepInterval = 25 * time.Millisecond
+
+// A keeper is a session's state for this. The inbound lock guards it.
+type keeper struct {
+	waiter
+	running   bool
+	permanent bool
+	swept     bool // the session is on the sweeper's list
+	visited   bool // a call has led the pump since the last sweep
+}
+
+// attend makes the keeper permanent.
+func (s *session) attend() {
+	s.keeper.permanent = true
+	if s.in.leader == nil {
+		s.startKeeper()
 	}
 }
 
-func (s *shard) keep() {
-	k := &s.keeper
-	defer close(k.gone)
-	for ticked := false; ; {
-		select {
-		case <-k.nudge:
-			ticked = false
-		case <-k.tick.C:
-			ticked = true
+func (s *session) startKeeper() {
+	if !s.keeper.running && !s.released {
+		s.keeper.running = true
+		go s.keep()
+	}
+}
+
+func (s *session) keep() {
+	s.in.Lock()
+	defer s.in.Unlock()
+	if !s.released && s.in.leader == nil {
+		s.keeper.done = false
+		_ = s.in.wait(noLimit, &s.keeper.waiter) // it has no limit to fail by
+	}
+	s.keeper.running = false
+	if s.in.leader == nil {
+		s.inVacated()
+	}
+}
+
+// finish ends a call's wait for the inbound pump.
+func (s *session) finish(w *waiter) {
+	s.in.finish(w)
+	if s.in.leader == &s.keeper.waiter && !s.keeper.permanent {
+		s.in.finish(&s.keeper.waiter)
+	}
+}
+
+func (s *session) inVacated() {
+	s.keeper.visited = true
+	switch {
+	case s.released:
+		s.retire(&s.in.pump)
+	case s.keeper.permanent:
+		s.startKeeper()
+	case !s.keeper.swept:
+		s.keeper.swept = true
+		sweeper.add(s)
+	}
+}
+
+// sweep starts the keeper if it is due, and reports whether to look again.
+func (s *session) sweep() bool {
+	s.in.Lock()
+	defer s.in.Unlock()
+	vacant := s.in.leader == nil && !s.released
+	s.keeper.swept = vacant && s.keeper.visited
+	if vacant && !s.keeper.visited {
+		s.startKeeper()
+	}
+	s.keeper.visited = false
+	return s.keeper.swept
+}
+
+// The sweeper looks after all sessions without a leader on one timer, since a timer for
+// each would wake the process once more for every request on a quiet connection.
+var sweeper sweepList
+
+type sweepList struct {
+	mu       sync.Mutex
+	sessions []*session
+	spare    []*session
+	timer    *time.Timer
+	running  bool
+}
+
+func (l *sweepList) add(s *session) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.sessions = append(l.sessions, s)
+	switch {
+	case l.timer == nil:
+		l.timer = time.AfterFunc(sweepInterval, l.sweep)
+	case !l.running:
+		l.timer.Reset(sweepInterval)
+	}
+	l.running = true
+}
+
+func (l *sweepList) sweep() {
+	l.mu.Lock()
+	due := l.sessions
+	l.sessions = l.spare
+	l.mu.Unlock()
+	for _, s := range due {
+		if s.sweep() {
+			l.add(s)
 		}
-		s.lock()
-		if s.stopped {
-			k.tick.Stop()
-			s.mu.Unlock()
-			return
-		}
-		s.lookIn(ticked)
-		s.unlock()
 	}
-}
-
-// foundStranded reports whether a parked waiter's answer or an idle handler's
-// message had come, with nobody there to see it.
-func (s *shard) foundStranded() bool {
-	s.spawned = false
-	return s.urgent() && !s.attended() && s.worker.Progress() > 0 && (s.readied > 0 || s.spawned)
-}
-
-func (s *shard) lookIn(ticked bool) {
-	k := &s.keeper
-	abandoned := ticked && k.waits == 0
-	if ticked && s.foundStranded() {
-		k.doubts = doubtTicks
+	clear(due)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.spare, l.running = due[:0], len(l.sessions) > 0
+	if l.running {
+		l.timer.Reset(sweepInterval)
 	}
-	k.trusting = k.waits >= trustedWaits && k.doubts == 0
-	if ticked {
-		k.ticking, k.waits, k.doubts = false, 0, max(0, k.doubts-1)
-	}
-	if s.attended() || !abandoned && !s.urgent() {
-		return
-	}
-	k.tick.Stop()
-	k.ticking = true // no tick is needed while it polls
-	s.stand(&k.waiter)
-	k.ticking = false
 }

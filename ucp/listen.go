@@ -2,25 +2,36 @@ package ucp
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
+	"strings"
 	"sync"
 
+	"github.com/gouct/gouct/internal/netio/unpaced"
 	"github.com/gouct/gouct/ucs"
 )
 
-// A Listener accepts connections, which share their devices and Memory.
+// A Listener accepts connections, which share their settings and RDMA devices.
 type Listener struct {
 	door
-	backlog chan *Conn
-	order   sync.Mutex
-	once    sync.Once
+	once sync.Once
+
+	// queue is held while a connection joins or leaves the backlog, and guards the rest.
+	queue   sync.Mutex
+	backlog list[unaccepted]
+	joined  chan struct{} // holds a value if the backlog may have a connection
+	left    chan struct{} // holds a value if it may have room
 }
 
 var _ net.Listener = (*Listener)(nil)
 
-// maxBacklog bounds the connections that wait for Accept.
+// An unaccepted is a connection that waits for Accept.
+type unaccepted struct {
+	conn  *Conn
+	place place[unaccepted]
+}
+
+// maxBacklog bounds the connections that wait for Accept. Further dialers wait for a place.
 const maxBacklog = 4096
 
 var (
@@ -28,56 +39,151 @@ var (
 	errNotAMesh    = fmt.Errorf("%w: this is a Listener, not a Mesh", ucs.ErrStale)
 )
 
-// Listen listens on a host and port, with the default settings. No other port is
-// opened.
+// Listen listens on a host and port, with the default settings. No other port is opened.
 func Listen(address string) (*Listener, error) { return Config{}.Listen(address) }
 
 // Listen listens on a host and port, with these settings.
 func (c Config) Listen(address string) (*Listener, error) {
-	l := &Listener{backlog: make(chan *Conn, maxBacklog)}
-	if err := l.open(address, c); err != nil {
-		return nil, fmt.Errorf("ucp: listen on %s: %w", address, err)
+	n, socket, err := c.bind(address)
+	if err != nil {
+		return nil, err
 	}
-	l.serve(l.admit)
-	return l, nil
+	return newListener(n, socket), nil
 }
 
-func (l *Listener) admit(h *handshake, intro note) error {
-	if intro.name != "" {
-		return h.refuse(errNotAMesh)
+func (c Config) bind(address string) (n *node, socket net.Listener, err error) {
+	n, err = newNode(c)
+	if err == nil {
+		socket, err = unpaced.Listen(strings.TrimSpace(address))
 	}
-	proposal, err := h.consider(nil)
+	if err != nil {
+		return nil, nil, fmt.Errorf("ucp: listen on %s: %w", address, err)
+	}
+	return n, socket, nil
+}
+
+// NewListener is Listen on a listener of the program's own, such as one that it has
+// inherited. Closing either closes both.
+func (c Config) NewListener(socket net.Listener) (*Listener, error) {
+	n, err := newNode(c)
+	if err != nil {
+		return nil, fmt.Errorf("ucp: listen on %v: %w", socket.Addr(), err)
+	}
+	return newListener(n, socket), nil
+}
+
+func newListener(n *node, socket net.Listener) *Listener {
+	l := &Listener{joined: make(chan struct{}, 1), left: make(chan struct{}, 1)}
+	l.open(n, socket)
+	l.serve(l.admit)
+	return l
+}
+
+func raise(signal chan struct{}) {
+	select {
+	case signal <- struct{}{}:
+	default:
+	}
+}
+
+func (l *Listener) admit(a *arrival) error {
+	if a.intro.Secret != "" {
+		return a.refuse(errNotAMesh)
+	}
+	transport, err := a.choose()
 	if err != nil {
 		return err
 	}
-	// A dialer that has heard the last word may dial again, and must not overtake
-	// itself. Nothing under this lock waits for the peer.
-	l.order.Lock()
-	defer l.order.Unlock()
-	if len(l.backlog) == maxBacklog {
-		return h.refuse(errBacklogFull)
+	for entered := false; !entered; {
+		entered, err = l.enter(a, transport)
+		if err != nil {
+			return err
+		}
+		if !entered && !l.awaitRoom(a.io.Context) {
+			a.bind(l.ctx)
+			return a.refuse(errBacklogFull)
+		}
 	}
-	c, err := h.agree(proposal)
-	if err == nil {
-		l.backlog <- c
-	}
-	return err
+	a.logConnected()
+	return nil
 }
 
-// AcceptConn returns the next connection. One whose Dial returned before another's
-// began comes first.
-func (l *Listener) AcceptConn(ctx context.Context) (*Conn, error) {
-	if l.ctx.Err() != nil {
-		return nil, ErrClosed
+// enter welcomes an arrival if the backlog has room. A dialer that has heard the welcome
+// may dial again, and must not overtake itself, so that is said under the lock.
+func (l *Listener) enter(a *arrival, transport string) (bool, error) {
+	l.queue.Lock()
+	defer l.queue.Unlock()
+	if l.backlog.length == maxBacklog && !l.dropEnded() {
+		return false, nil
 	}
+	if err := a.welcome(transport); err != nil {
+		return false, err
+	}
+	next := &unaccepted{conn: newConn()}
+	a.start(next.conn, transport)
+	l.backlog.push(&next.place, next)
+	raise(l.joined)
+	if l.backlog.length < maxBacklog {
+		raise(l.left)
+	}
+	return true, nil
+}
+
+// dropEnded takes out of the backlog the connections that have ended with nothing to read,
+// and reports whether there were any. A server that only has handlers never accepts.
+func (l *Listener) dropEnded() (dropped bool) {
+	for at := l.backlog.first; at != nil; {
+		waiting, s := at.member, at.member.conn.line.session.Load()
+		at = at.next
+		if s.reason() != nil && !s.hasUnread() {
+			l.backlog.remove(&waiting.place)
+			dropped = true
+		}
+	}
+	return dropped
+}
+
+// awaitRoom returns false if ctx has ended. Nothing tells of a connection that has ended in
+// the backlog, so it also returns after a while.
+func (l *Listener) awaitRoom(ctx context.Context) bool {
+	soon, cancel := context.WithTimeout(ctx, silenceAllowed)
+	defer cancel()
 	select {
-	case c := <-l.backlog:
-		return c, nil
-	case <-l.ctx.Done():
-		return nil, ErrClosed
-	case <-ctx.Done():
-		return nil, ctx.Err()
+	case <-l.left:
+	case <-soon.Done():
 	}
+	return ctx.Err() == nil
+}
+
+// AcceptConn returns the next connection. One whose Dial returned before another's began
+// comes first.
+func (l *Listener) AcceptConn(ctx context.Context) (*Conn, error) {
+	for l.ctx.Err() == nil {
+		if c := l.take(); c != nil {
+			return c, nil
+		}
+		select {
+		case <-l.joined:
+		case <-l.ctx.Done():
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+	return nil, ErrClosed
+}
+
+func (l *Listener) take() *Conn {
+	l.queue.Lock()
+	defer l.queue.Unlock()
+	next := l.backlog.pop()
+	if next == nil {
+		return nil
+	}
+	raise(l.left)
+	if l.backlog.length > 0 {
+		raise(l.joined)
+	}
+	return next.conn
 }
 
 // Accept is AcceptConn for net.Listener. The connection is a *Conn.
@@ -92,22 +198,14 @@ func (l *Listener) Accept() (net.Conn, error) {
 // Addr returns the host and port to dial.
 func (l *Listener) Addr() net.Addr { return l.socket.Addr() }
 
-// Close stops listening, and closes the connections that were not accepted. The
-// others go on. Closing twice does nothing.
+// Close stops listening, and closes the connections that were not accepted. The others go
+// on. Closing twice does nothing.
 func (l *Listener) Close() (err error) {
 	l.once.Do(func() {
 		err = l.shut()
-		var unaccepted []*Conn
-		for drained := false; !drained; {
-			select {
-			case c := <-l.backlog:
-				unaccepted = append(unaccepted, c)
-			default:
-				drained = true
-			}
+		for c := l.take(); c != nil; c = l.take() {
+			_ = c.Close() // the program has sent nothing on it that could be lost
 		}
-		_ = closeAll(unaccepted) // the user has sent nothing on them that could be lost
-		err = errors.Join(err, l.node.release())
 	})
 	return err
 }

@@ -1,13 +1,22 @@
 package ucp
 
 import (
+	"crypto/rand"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"sync"
 	"sync/atomic"
+	"syscall"
 
-	"github.com/gouct/gouct/ucp/core"
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucp/internal/wire"
+	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
 
-// Access is what peers that are given a Memory's key may do to it.
+// Access is what peers that are given a Memory's descriptor may do to it.
 type Access = uct.Access
 
 // The kinds of access.
@@ -21,86 +30,257 @@ const (
 	ReadOnly = uct.ReadOnly
 )
 
-// Memory is memory that moves without a copy, and that peers can be given access
-// to. It serves all connections of the Listener, Dialer or Mesh that it came
-// from: pass any slice of it to any call. It lasts until its own Close.
+// Memory is memory that peers can be given access to. It serves every connection of the
+// process, and lasts until its own Close.
 type Memory struct {
-	node   *node
-	memory *core.Memory
-	shared atomic.Bool
-	closed atomic.Bool
+	bytes  []byte
+	access Access
+	key    uint64     // the secret that names it to peers
+	block  *mem.Block // if it came from Allocate
+	entry  *mem.Entry[*Memory]
+	// mayFault says that it could be a file, which somebody could truncate.
+	mayFault bool
+	users    atomic.Int64 // calls that have a slice of it as their buffer
+
+	// mu is held for reading during each piece of a peer's access.
+	mu      sync.RWMutex
+	closed  bool
+	mappers map[*session]struct{} // whose peers have mapped it
 }
 
-// An allocator gives a node's memory calls to the types that embed it.
-type allocator struct{ node *node }
-
-// Allocate returns size zeroed bytes of the fastest kind of memory. It is outside
-// the Go heap: touching it after Close crashes the program.
-//
-// If RemoteRead is its only remote access, a peer that is sent a long message from the
-// memory fetches it itself, and so gets the key to read all of the memory.
-func (a *allocator) Allocate(size int, access Access) (*Memory, error) {
-	return a.adopt(func(w *core.Worker) (*core.Memory, error) { return w.Allocate(size, access) })
+// memories are all that are open in this process.
+var memories struct {
+	sync.RWMutex
+	byKey     map[uint64]*Memory
+	allocated mem.Index[*Memory]
+	// All that has ever been allocated lies between these, and the Go heap does not.
+	low, high atomic.Uint64
 }
 
-// Register is Allocate for memory that the caller has, such as a Go slice.
-func (a *allocator) Register(buf []byte, access Access) (*Memory, error) {
-	return a.adopt(func(w *core.Worker) (*core.Memory, error) { return w.Register(buf, access) })
-}
-
-func (a *allocator) adopt(create func(*core.Worker) (*core.Memory, error)) (*Memory, error) {
-	n := a.node
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if n.users == 0 {
-		return nil, ErrClosed
-	}
-	n.lockShards()
-	defer n.unlockShards()
-	memory, err := create(n.home.worker)
-	if err != nil {
+// Allocate returns size zeroed bytes of the fastest kind of memory: peers on this host map
+// it. It is outside the Go heap, and touching it after Close crashes the program.
+func Allocate(size int, access Access) (*Memory, error) {
+	if err := checkMemory(size, access); err != nil {
 		return nil, err
 	}
-	n.users++
-	return &Memory{node: n, memory: memory}, nil
+	block, err := allocateBlock(size, access)
+	if err != nil {
+		return nil, fmt.Errorf("ucp: allocate %d bytes: %w", size, err)
+	}
+	m := &Memory{bytes: block.Bytes()[:size:size], access: access, block: block}
+	if block.FD() >= 0 {
+		atomic.StoreUint64(openWord(block, size), 1)
+	}
+	m.enter()
+	return m, nil
 }
+
+func allocateBlock(size int, access Access) (*mem.Block, error) {
+	if access&RemoteAll == 0 {
+		return mem.Allocate(size)
+	}
+	block, err := mem.AllocateShared(mappedSize(size), peersWrite(access))
+	if errors.Is(err, syscall.EMFILE) {
+		return mem.Allocate(size) // which peers reach through the connection
+	}
+	return block, err
+}
+
+func peersWrite(access Access) bool { return access&(RemoteWrite|RemoteAtomic) != 0 }
+
+// Register is Allocate for memory that the caller has, such as a Go slice or a mapped
+// file. It may overlap other Memories.
+func Register(buf []byte, access Access) (*Memory, error) {
+	if err := checkMemory(len(buf), access); err != nil {
+		return nil, err
+	}
+	if err := mem.CheckAccess(buf, peersWrite(access)); err != nil {
+		return nil, fmt.Errorf("%w: register %d bytes: %w", ucs.ErrInvalid, len(buf), err)
+	}
+	m := &Memory{bytes: buf[:len(buf):len(buf)], access: access, mayFault: !mem.IsGo(buf)}
+	m.enter()
+	return m, nil
+}
+
+func checkMemory(size int, access Access) error {
+	switch {
+	case size <= 0 || size > 1<<62:
+		return fmt.Errorf("%w: a Memory cannot have %d bytes", ucs.ErrInvalid, size)
+	case access&^(RemoteAll|ReadOnly) != 0 || access&ReadOnly != 0 && peersWrite(access):
+		return fmt.Errorf("%w: access %#x has an unknown flag, or ReadOnly together with RemoteWrite or RemoteAtomic", ucs.ErrInvalid, uint8(access))
+	}
+	return nil
+}
+
+// An allocator gives Allocate and Register to the types that embed it.
+type allocator struct{}
+
+// Allocate is the package's Allocate.
+func (allocator) Allocate(size int, access Access) (*Memory, error) { return Allocate(size, access) }
+
+// Register is the package's Register.
+func (allocator) Register(buf []byte, access Access) (*Memory, error) { return Register(buf, access) }
+
+func randomID() uint64 {
+	var id [8]byte
+	_, _ = rand.Read(id[:]) // documented never to fail
+	return binary.LittleEndian.Uint64(id[:])
+}
+
+// thisProcess tells this process from all others, earlier lives of itself included.
+var thisProcess = sync.OnceValue(randomID)
+
+func (m *Memory) enter() {
+	memories.Lock()
+	defer memories.Unlock()
+	if memories.byKey == nil {
+		memories.byKey = map[uint64]*Memory{}
+	}
+	for m.key == 0 || memories.byKey[m.key] != nil {
+		m.key = randomID()
+	}
+	memories.byKey[m.key] = m
+	if m.block == nil {
+		return
+	}
+	m.entry = memories.allocated.Add(m.bytes, m)
+	start := mem.Addr(m.bytes)
+	if low := memories.low.Load(); low == 0 || start < low {
+		memories.low.Store(start)
+	}
+	memories.high.Store(max(memories.high.Load(), start+uint64(len(m.bytes))))
+}
+
+// findMemory returns the open Memory that a peer names, or nil.
+func findMemory(key uint64) *Memory {
+	memories.RLock()
+	defer memories.RUnlock()
+	return memories.byKey[key]
+}
+
+// pin keeps the allocated Memory that holds a caller's buffer from being closed until
+// unpin. It returns nil for any other buffer.
+func pin(buf []byte) *Memory {
+	if at := mem.Addr(buf); at >= memories.high.Load() || at < memories.low.Load() || len(buf) == 0 {
+		return nil
+	}
+	memories.RLock()
+	defer memories.RUnlock()
+	m := memories.allocated.Find(buf)
+	if m != nil {
+		m.users.Add(1)
+	}
+	return m
+}
+
+// pin is the function pin for a Memory that is named. It returns false if that is closed.
+func (m *Memory) pin() bool {
+	memories.RLock()
+	defer memories.RUnlock()
+	open := memories.byKey[m.key] == m
+	if open {
+		m.users.Add(1)
+	}
+	return open
+}
+
+func (m *Memory) unpin() {
+	if m != nil {
+		m.users.Add(-1)
+	}
+}
+
+// holds reports whether buf is a slice of the memory, which may be nil.
+func (m *Memory) holds(buf []byte) bool {
+	return m != nil && mem.Addr(buf) >= mem.Addr(m.bytes) && mem.Addr(buf)+uint64(len(buf)) <= mem.Addr(m.bytes)+uint64(len(m.bytes))
+}
+
+// acquire returns the bytes that a peer asks for, if it may have them. The memory, which
+// may be nil, then stays open until release.
+func (m *Memory) acquire(access Access, offset, n uint64) (b []byte, ok bool) {
+	if m == nil || m.access&access == 0 || offset > uint64(len(m.bytes)) || n > uint64(len(m.bytes))-offset {
+		return nil, false
+	}
+	m.mu.RLock()
+	if m.closed {
+		m.mu.RUnlock()
+		return nil, false
+	}
+	return m.bytes[offset:][:n], true
+}
+
+func (m *Memory) release() { m.mu.RUnlock() }
 
 // Bytes returns the memory, or nil after Close.
 func (m *Memory) Bytes() []byte {
-	if m.closed.Load() {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	if m.closed {
 		return nil
 	}
-	return m.memory.Bytes()
+	return m.bytes
 }
 
-// Close revokes the memory's keys, and frees it if it came from Allocate. It
-// returns ucs.ErrBusy while a call needs it. Closing twice does nothing.
-//
-// A peer that then uses a key breaks its connection, as on any RDMA device: have
-// peers finish with the memory first.
+// Len returns the size of the memory.
+func (m *Memory) Len() int { return len(m.bytes) }
+
+var (
+	errMemoryClosed = fmt.Errorf("memory: %w", ucs.ErrClosed)
+	errMemoryBusy   = fmt.Errorf("memory is %w: it holds the buffer of a call that has not returned", ucs.ErrBusy)
+)
+
+// Close ends peers' access to the memory for ever, and frees it if it came from Allocate.
+// A peer's operation on it then fails, alone. Close returns an error that matches
+// ucs.ErrBusy while the memory holds the buffer of one of this process's calls. Closing
+// twice does nothing.
 func (m *Memory) Close() error {
-	if freed, err := m.free(); !freed {
-		return err
+	memories.Lock()
+	open, busy := memories.byKey[m.key] == m, m.users.Load() > 0
+	if open && !busy {
+		delete(memories.byKey, m.key)
+		if m.entry != nil {
+			memories.allocated.Remove(m.entry)
+		}
 	}
-	if m.shared.Load() {
-		m.node.services.Add(-1)
+	memories.Unlock()
+	if busy {
+		return errMemoryBusy
 	}
-	return m.node.release()
+	m.mu.Lock()
+	first, mappers := !m.closed, m.mappers
+	if first && m.mappable() {
+		atomic.StoreUint64(openWord(m.block, len(m.bytes)), 0)
+	}
+	m.closed, m.mappers = true, nil
+	m.mu.Unlock()
+	if !first {
+		return nil
+	}
+	for s := range mappers {
+		s.revoke(m)
+	}
+	return m.block.Close()
 }
 
-// free reports whether this call was the one that closed the memory.
-func (m *Memory) free() (bool, error) {
-	n := m.node
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if m.closed.Load() {
-		return false, nil
+// A descriptor is the version, the process and the key, and a checksum of those.
+const descriptorSize = 1 + 8 + 8 + 4
+
+// Descriptor returns the bytes with which any peer that is connected to this process, on
+// any transport, gains the memory's access: see Conn.Open. They are a secret, and are
+// valid until Close.
+func (m *Memory) Descriptor() ([]byte, error) {
+	if findMemory(m.key) != m {
+		return nil, errMemoryClosed
 	}
-	n.lockShards()
-	for _, s := range n.shards {
-		defer s.unlock() // it may have a peer to tell
+	le := binary.LittleEndian
+	b := le.AppendUint64(le.AppendUint64(append(make([]byte, 0, descriptorSize), wire.Version), thisProcess()), m.key)
+	return le.AppendUint32(b, crc32.ChecksumIEEE(b)), nil
+}
+
+func parseDescriptor(b []byte) (process, key uint64, err error) {
+	le := binary.LittleEndian
+	if len(b) != descriptorSize || le.Uint32(b[17:]) != crc32.ChecksumIEEE(b[:17]) || b[0] != wire.Version {
+		return 0, 0, fmt.Errorf("%w: these %d bytes are not a Memory's descriptor, or have been damaged", ucs.ErrInvalid, len(b))
 	}
-	err := m.memory.Close()
-	m.closed.Store(err == nil)
-	return err == nil, err
+	return le.Uint64(b[1:]), le.Uint64(b[9:]), nil
 }

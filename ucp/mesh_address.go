@@ -10,6 +10,8 @@ import (
 	"sync"
 
 	"github.com/gouct/gouct/internal/netio/stagger"
+	"github.com/gouct/gouct/internal/netio/unpaced"
+	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct/tcp"
 )
@@ -50,7 +52,7 @@ func parseAddress(address string) (secret string, hosts []string, err error) {
 
 // knock returns the handshake that the member at an address has let in. Any of its
 // hosts may be unreachable, or somebody else.
-func (m *Mesh) knock(ctx context.Context, address string) (*handshake, error) {
+func (m *Mesh) knock(ctx context.Context, address string) (*dialing, error) {
 	secret, hosts, err := parseAddress(address)
 	if err != nil {
 		return nil, err
@@ -60,7 +62,7 @@ func (m *Mesh) knock(ctx context.Context, address string) (*handshake, error) {
 	var (
 		knocks sync.WaitGroup
 		mu     sync.Mutex
-		winner *handshake
+		winner *dialing
 		errs   []error
 	)
 	stagger.Start(race, hosts, func(host string, over func()) {
@@ -72,28 +74,31 @@ func (m *Mesh) knock(ctx context.Context, address string) (*handshake, error) {
 			switch {
 			case err != nil:
 				errs = append(errs, err)
-			case winner == nil && h.rebind(ctx):
+			case winner == nil:
 				winner = h
+				h.bind(ctx)
 				stop()
 			default:
 				h.close()
 			}
 		})
 	})
-	if knocks.Wait(); winner == nil {
+	knocks.Wait()
+	if winner == nil {
 		return nil, errors.Join(append(errs, context.Cause(ctx))...)
 	}
 	return winner, nil
 }
 
-func (m *Mesh) knockAt(ctx context.Context, host, secret string) (*handshake, error) {
-	h, err := m.node.dialHandshake(ctx, host, note{name: secret, rank: m.rank})
+func (m *Mesh) knockAt(ctx context.Context, host, secret string) (*dialing, error) {
+	conn, err := unpaced.Dial(ctx, host)
 	if err != nil {
 		return nil, err
 	}
-	answer, err := h.ask()
-	if err == nil && answer.kind == noteBusy {
-		err = errCrossed
+	h := m.node.newDialing(ctx, conn, host)
+	err = h.introduce(wire.Introduction{Rank: uint32(m.rank), Secret: secret})
+	if err == nil {
+		_, err = h.receive()
 	}
 	if err != nil {
 		h.close()

@@ -161,7 +161,6 @@ func TestLocalPeersShareMemoryAndLearnOfADeath(t *testing.T) {
 		requireEcho(t, c)
 		calls := []<-chan error{
 			start(func() error { _, err := c.Recv(ctx, 0, 0, nil); return err }),
-			start(func() error { _, err := c.Read(make([]byte, 1)); return err }),
 			start(func() error { _, err := c.Write(make([]byte, 4<<20)); return err }),
 			start(func() error { return c.Wait(ctx) }),
 		}
@@ -172,33 +171,27 @@ func TestLocalPeersShareMemoryAndLearnOfADeath(t *testing.T) {
 			require.ErrorIs(t, err, ucs.ErrPeerFailed)
 			require.NotErrorIs(t, err, io.EOF)
 		}
-		require.NoError(t, c.Close())
+		require.ErrorIs(t, c.Shutdown(ctx), ucs.ErrPeerFailed)
 	})
 }
 
 func TestAStoppedPeerHoldsUpNeitherCancelNorClose(t *testing.T) {
-	config := ucp.Config{CancelTimeout: 20 * time.Millisecond, CloseTimeout: 20 * time.Millisecond}
-	eachDialer(t, config, func(t *testing.T, d *ucp.Dialer) {
+	eachDialer(t, ucp.Config{CloseTimeout: 20 * time.Millisecond}, func(t *testing.T, d *ucp.Dialer) {
 		s := startServer(t, "ucp")
-		sender, closer, filler := s.dial(t, d, echoTags).(*ucp.Conn), s.dial(t, d, echoTags).(*ucp.Conn), s.dial(t, d, echoTags)
+		sender, waiter, filler := s.dial(t, d, echoTags).(*ucp.Conn), s.dial(t, d, echoTags).(*ucp.Conn), s.dial(t, d, echoTags)
 		require.NoError(t, s.Signal(syscall.SIGSTOP))
 		_, err := syscall.Wait4(s.Pid, nil, syscall.WUNTRACED, nil)
 		require.NoError(t, err)
 		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 		defer cancel()
-		require.ErrorIs(t, sender.Send(ctx, 1, make([]byte, 1<<20)), context.DeadlineExceeded)
-		if closer.Path().Transport == "tcp" {
-			require.ErrorContains(t, closer.Close(), "did not confirm")
-			return
-		}
-		require.NoError(t, closer.Close(), "all is in memory that the peer maps")
-		for timeouts := 0; timeouts < 10; timeouts++ { // one alone may be this process's own stall
-			require.NoError(t, filler.SetWriteDeadline(time.Now().Add(10*time.Millisecond)))
-			for _, err := filler.Write([]byte{1}); err == nil; _, err = filler.Write([]byte{1}) {
-				timeouts = 0
-			}
-		}
-		require.ErrorContains(t, filler.Close(), "did not confirm", "the goodbye finds no room")
+		require.ErrorIs(t, sender.Send(ctx, 1, make([]byte, 2<<20)), context.DeadlineExceeded)
+		require.ErrorIs(t, waiter.Shutdown(ctx), context.DeadlineExceeded)
+		require.NoError(t, filler.SetWriteDeadline(time.Now().Add(50*time.Millisecond)))
+		_, err = filler.Write(make([]byte, 2<<20))
+		require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+		require.NoError(t, filler.Close())
+		require.NoError(t, s.Signal(syscall.SIGCONT))
+		requireEcho(t, sender)
 	})
 }
 
@@ -228,7 +221,7 @@ func TestIdleConnectionsUseNoCPU(t *testing.T) {
 			leavers = append(leavers, s.dial(t, d, echoStream))
 		}
 		requireIdle := func() {
-			time.Sleep(50 * time.Millisecond)
+			time.Sleep(200 * time.Millisecond)
 			idle, before := testbed.Soak(300*time.Millisecond), []time.Duration{}
 			for _, s := range servers {
 				before = append(before, cpuTime(t, s.Pid))

@@ -1,22 +1,27 @@
 package ucp
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
+	"math"
+	"sync/atomic"
 
-	"github.com/gouct/gouct/ucp/core"
+	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
 
-// Remote is memory of a connection's peer. Writes to it are ordered, among
-// themselves and with messages, only by Flush.
+// Remote is memory of a connection's peer. Accesses to it are not ordered with each other
+// or with messages: wait for one to end before starting what depends on it.
 type Remote struct {
-	conn   *Conn
-	memory *core.Remote
+	conn    *Conn
+	session *session
+	key     uint64
+	size    int
+	access  Access
+	mapping *mapping // nil if the peer's CPU serves it
+	closed  atomic.Bool
 }
 
 var (
@@ -24,147 +29,190 @@ var (
 	_ io.WriterAt = (*Remote)(nil)
 )
 
-// Share returns the key with which the peer's Open gains m's access. It stays
-// valid until m is closed.
-func (c *Conn) Share(ctx context.Context, m *Memory) ([]byte, error) {
-	if m == nil || m.node != c.node {
-		return nil, fmt.Errorf("%w: the memory is not from this connection's Listener, Dialer or Mesh", ucs.ErrInvalid)
+var (
+	errRefused      = fmt.Errorf("%w: the peer has closed that memory", ucs.ErrRemoteAccess)
+	errFaulted      = fmt.Errorf("%w: the peer cannot touch that memory, as when its file has been truncated", ucs.ErrRemoteAccess)
+	errMisaligned   = fmt.Errorf("%w: an atomic's word must be aligned to its size", ucs.ErrInvalid)
+	errRemoteClosed = fmt.Errorf("remote memory: %w", ucs.ErrClosed)
+	errOtherProcess = fmt.Errorf("%w: the descriptor is from another process than this connection's peer, or from an earlier life of it", ucs.ErrStale)
+)
+
+// accessError returns the error for the answer to a remote access.
+func accessError(status wire.Status) error {
+	switch status {
+	case wire.OK:
+		return nil
+	case wire.Faulted:
+		return errFaulted
+	case wire.Misaligned:
+		return errMisaligned
 	}
-	if m.closed.Load() {
-		return nil, fmt.Errorf("memory: %w", ucs.ErrClosed)
-	}
-	w := c.begin()
-	defer c.end(w)
-	if err := c.awaitConnected(ctx, w); err != nil {
-		return nil, err
-	}
-	key, err := c.ep.Share(m.memory.In(c.shard.worker))
-	if err == nil && !m.shared.Swap(true) {
-		c.node.services.Add(1)
-	}
-	return key, err
+	return errRefused
 }
 
-// Open parses what the peer's Share returned.
-func (c *Conn) Open(ctx context.Context, key []byte) (*Remote, error) {
-	w := c.begin()
-	defer c.end(w)
-	if err := c.awaitConnected(ctx, w); err != nil {
-		return nil, err
+// Share returns m's Descriptor, for the peer's Open. It also keeps the connection open for
+// the peer, should the program drop it without closing it.
+func (c *Conn) Share(ctx context.Context, m *Memory) ([]byte, error) {
+	if m == nil {
+		return nil, fmt.Errorf("%w: there is no memory to share", ucs.ErrInvalid)
 	}
-	memory, err := c.ep.Open(key)
+	s, err := c.line.current(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return &Remote{c, memory}, nil
-}
-
-func (c *Conn) awaitConnected(ctx context.Context, w *waiter) error {
-	if c.path.Transport != "" && c.closed == nil {
-		return nil
+	s.in.Lock()
+	err = s.sendError()
+	if err == nil && s.owner == nil {
+		s.owner = c
+		s.attend()
 	}
-	return c.awaitOrLeave(ctx, w, c.ep.Flush(&w.Request))
+	s.in.Unlock()
+	if err != nil {
+		return nil, c.report(s, err)
+	}
+	return m.Descriptor()
 }
 
-// Flush returns when all earlier puts are visible at the peer.
+// Open returns the peer's memory that a descriptor names. It asks the peer, and so takes a
+// round trip.
+func (c *Conn) Open(ctx context.Context, descriptor []byte) (*Remote, error) {
+	process, key, err := parseDescriptor(descriptor)
+	if err != nil {
+		return nil, err
+	}
+	s, err := c.line.current(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if process != s.peer.Process {
+		return nil, errOtherProcess
+	}
+	f := wire.Frame{Type: wire.Open, Key: key}
+	if s.shared != nil {
+		f.Code = 1
+	}
+	o := newOp(make([]byte, 1))
+	defer o.free()
+	if err := s.ask(ctx, f, o); err != nil {
+		return nil, c.report(s, err)
+	}
+	if o.status != wire.OK && o.status != wire.Mapped || o.value > 1<<62 {
+		return nil, accessError(wire.Refused)
+	}
+	m := &Remote{conn: c, session: s, key: key, size: int(o.value), access: Access(o.buf[0])}
+	if o.status == wire.Mapped {
+		m.mapping = s.mapPeer(o.id, key, m.size, m.access)
+	}
+	return m, nil
+}
+
+// Flush returns when all earlier puts are visible at the peer. It returns an error if the
+// peer has refused one of them since the last Flush.
 func (c *Conn) Flush(ctx context.Context) error {
-	if err := ctx.Err(); err != nil {
+	s, err := c.line.current(ctx)
+	if err != nil {
 		return err
 	}
-	w := c.begin()
-	err := c.awaitOrLeave(ctx, w, c.ep.Flush(&w.Request))
-	c.end(w)
-	return err
+	return c.report(s, s.flushPuts(ctx))
+}
+
+func (s *session) flushPuts(ctx context.Context) error {
+	s.out.Lock()
+	puts, due := s.remotes.puts, s.remotes.puts != s.remotes.flushed
+	s.out.Unlock()
+	if !due {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		return s.mayAccess()
+	}
+	o := newOp(nil)
+	defer o.free()
+	if err := s.ask(ctx, wire.Frame{Type: wire.Flush}, o); err != nil {
+		return err
+	}
+	s.out.Lock()
+	defer s.out.Unlock()
+	s.remotes.flushed = max(s.remotes.flushed, puts)
+	return accessError(o.status)
 }
 
 // Len returns the size of the memory.
-func (m *Remote) Len() int { return m.memory.Len() }
+func (m *Remote) Len() int { return m.size }
 
-// Close releases the key; closing the connection does too.
+// Close releases what this side holds for the memory; closing the connection does too.
+// Operations that have not ended may fail.
 func (m *Remote) Close() error {
-	return m.conn.shard.locked(func() error {
-		m.memory.Close()
-		return nil
-	})
+	if !m.closed.Swap(true) && m.mapping != nil {
+		m.session.releaseMapping(m.key, m.mapping)
+	}
+	return nil
 }
 
-// A Span is a local buffer, and the offset of its bytes in remote memory.
-type Span struct {
-	Buf    []byte
-	Offset int64
+// check returns why an access is not allowed, or nil.
+func (m *Remote) check(access Access, offset int64, n int) error {
+	switch {
+	case m.closed.Load():
+		return errRemoteClosed
+	case offset < 0:
+		return fmt.Errorf("%w: offset %d is negative", ucs.ErrInvalid, offset)
+	case m.access&access == 0:
+		return fmt.Errorf("%w: the peer's memory does not have that access", ucs.ErrRemoteAccess)
+	case offset > int64(m.size) || n > m.size-int(offset):
+		return fmt.Errorf("%w: %d bytes at offset %d do not fit a memory of %d", ucs.ErrRemoteAccess, n, offset, m.size)
+	}
+	return nil
 }
 
 // Get fills buf from offset.
 func (m *Remote) Get(ctx context.Context, buf []byte, offset int64) error {
-	return m.transferOne(ctx, Span{buf, offset}, (*core.Remote).Get)
+	return m.move(ctx, Get, []Span{{Buf: buf, Offset: offset}})
 }
 
-// Put writes buf at offset. It returns when buf may be reused; only Conn.Flush
-// tells that the data is visible at the peer.
+// Put writes buf at offset. It returns when buf may be reused; only Conn.Flush tells that
+// the data is visible at the peer.
 func (m *Remote) Put(ctx context.Context, buf []byte, offset int64) error {
-	return m.transferOne(ctx, Span{buf, offset}, (*core.Remote).Put)
-}
-
-// GetAll is Get for many spans, which are in flight together. It returns the
-// first error.
-func (m *Remote) GetAll(ctx context.Context, spans []Span) error {
-	return m.transfer(ctx, spans, (*core.Remote).Get)
-}
-
-// PutAll is to Put what GetAll is to Get.
-func (m *Remote) PutAll(ctx context.Context, spans []Span) error {
-	return m.transfer(ctx, spans, (*core.Remote).Put)
-}
-
-// A poster starts a put or a get.
-type poster func(*core.Remote, []byte, uint64, *core.Request) error
-
-func (m *Remote) transferOne(ctx context.Context, span Span, post poster) error {
-	if ctx.Err() != nil || span.Offset < 0 {
-		return checkAccess(ctx, span.Offset)
+	if m.mapping != nil {
+		return m.move(ctx, Put, []Span{{Buf: buf, Offset: offset}})
 	}
-	c := m.conn
-	w := c.begin()
-	return c.finish(ctx, w, post(m.memory, span.Buf, uint64(span.Offset), &w.Request))
-}
-
-// maxInFlight is how many spans of one call are posted at a time.
-const maxInFlight = 64
-
-func (m *Remote) transfer(ctx context.Context, spans []Span, post poster) error {
-	c, s := m.conn, m.conn.shard
-	s.lock()
-	defer s.unlock()
-	var flight [maxInFlight]*waiter
-	var first error
-	for posted, ended := 0, 0; ended < posted || posted < len(spans) && first == nil; {
-		if first == nil && posted < len(spans) && posted-ended < maxInFlight {
-			w, span := s.getWaiter(), spans[posted]
-			if first = checkAccess(ctx, span.Offset); first == nil {
-				if err := post(m.memory, span.Buf, uint64(span.Offset), &w.Request); err != nil {
-					first = c.await(ctx, w, err)
-				}
-			}
-			flight[posted%maxInFlight] = w
-			posted++
-			continue
-		}
-		w := flight[ended%maxInFlight]
-		first = cmp.Or(first, c.await(ctx, w, nil))
-		s.putWaiter(w)
-		ended++
-	}
-	return first
-}
-
-func checkAccess(ctx context.Context, offset int64) error {
-	if err := ctx.Err(); err != nil {
+	if err := m.check(RemoteWrite, offset, len(buf)); err != nil {
 		return err
 	}
-	if offset < 0 {
-		return fmt.Errorf("%w: offset %d is negative", ucs.ErrInvalid, offset)
+	defer pin(buf).unpin()
+	return m.conn.report(m.session, m.session.put(ctx, m.key, buf, uint64(offset)))
+}
+
+// put sends puts that the peer does not answer.
+func (s *session) put(lim limit, key uint64, buf []byte, offset uint64) error {
+	s.out.Lock()
+	defer s.out.Unlock()
+	for rest := buf; len(rest) > 0; s.out.Yield() {
+		if err := lim.Err(); err != nil {
+			return err
+		}
+		room, err := s.reserve(lim, min(len(rest), maxPiece))
+		if err != nil {
+			return err
+		}
+		s.remotes.puts++
+		s.writeData(wire.Frame{Type: wire.Put, Key: key, Offset: offset}, rest[:room])
+		rest, offset = rest[room:], offset+uint64(room)
 	}
-	return nil
+	s.counters.put.add(len(buf))
+	return s.settle(lim)
+}
+
+// GetAll is Get for many spans, which are in flight together. It returns the error of the
+// first that fails. A Transfer does the same in the background, and reports on each span.
+func (m *Remote) GetAll(ctx context.Context, spans []Span) error { return m.move(ctx, Get, spans) }
+
+// PutAll is GetAll for writing. It returns when the data is visible at the peer.
+func (m *Remote) PutAll(ctx context.Context, spans []Span) error { return m.move(ctx, Put, spans) }
+
+func (m *Remote) move(ctx context.Context, direction Direction, spans []Span) error {
+	b := newBatch(m.session, ctx, direction)
+	defer b.free()
+	return m.conn.report(m.session, b.run(spans, m))
 }
 
 // ReadAt is Get for io.ReaderAt: it stops at the end of the memory, with io.EOF.
@@ -174,7 +222,7 @@ func (m *Remote) ReadAt(buf []byte, offset int64) (int, error) {
 	}
 	n := min(len(buf), m.Len()-int(max(offset, 0)))
 	if err := m.Get(context.Background(), buf[:n], offset); err != nil {
-		return 0, notEOF(err)
+		return 0, err
 	}
 	if n < len(buf) {
 		return n, io.EOF
@@ -182,43 +230,68 @@ func (m *Remote) ReadAt(buf []byte, offset int64) (int, error) {
 	return n, nil
 }
 
-// notEOF keeps a peer that has closed from passing for the end of its memory.
-func notEOF(err error) error {
-	if errors.Is(err, io.EOF) {
-		return fmt.Errorf("%w: it closed the connection", ucs.ErrPeerFailed)
-	}
-	return err
-}
-
-// WriteAt is Put and Flush, for io.WriterAt.
+// WriteAt is Put for io.WriterAt. It returns when the data is visible at the peer.
 func (m *Remote) WriteAt(buf []byte, offset int64) (int, error) {
-	ctx := context.Background()
-	if err := m.Put(ctx, buf, offset); err != nil {
-		return 0, err
-	}
-	if err := m.conn.Flush(ctx); err != nil {
+	if err := m.move(context.Background(), Put, []Span{{Buf: buf, Offset: offset}}); err != nil {
 		return 0, err
 	}
 	return len(buf), nil
 }
 
-// Atomic applies any atomic operation to the aligned 32- or 64-bit word at offset,
-// and returns what the word held before. If it returns its context's error, the
-// operation may still take effect.
+func checkAtomic(a uct.Atomic) error {
+	switch {
+	case a.Op >= uct.NumAtomicOps || a.Size != 4 && a.Size != 8:
+		return fmt.Errorf("%w: there is no atomic %v of %d bytes", ucs.ErrInvalid, a.Op, a.Size)
+	case a.Size == 4 && max(a.Value, a.Compare) > math.MaxUint32:
+		return fmt.Errorf("%w: the operands of an atomic of 4 bytes must fit them", ucs.ErrInvalid)
+	}
+	return nil
+}
+
+// Atomic applies any atomic operation to the aligned 32- or 64-bit word at offset, and
+// returns what the word held before. If it returns its context's error, the operation may
+// still take effect.
 func (m *Remote) Atomic(ctx context.Context, a uct.Atomic, offset int64) (old uint64, err error) {
-	if ctx.Err() != nil || offset < 0 {
-		return 0, checkAccess(ctx, offset)
+	if err := checkAtomic(a); err != nil {
+		return 0, err
 	}
-	c := m.conn
-	w := c.begin()
-	if err = m.memory.Atomic(a, uint64(offset), &w.Request); !w.succeeded(err) {
-		err = c.awaitOrLeave(ctx, w, err)
+	if err := m.check(RemoteAtomic, offset, int(a.Size)); err != nil {
+		return 0, err
 	}
-	if err == nil {
-		old = w.Value()
+	s := m.session
+	if m.mapping != nil {
+		old, err = m.mappedAtomic(ctx, a, offset)
+	} else {
+		old, err = m.servedAtomic(ctx, a, offset)
 	}
-	c.end(w)
-	return old, err
+	if err != nil {
+		return 0, m.conn.report(s, err)
+	}
+	s.counters.atomics.Add(1)
+	return old, nil
+}
+
+func (m *Remote) mappedAtomic(ctx context.Context, a uct.Atomic, offset int64) (uint64, error) {
+	if offset%int64(a.Size) != 0 {
+		return 0, errMisaligned
+	}
+	if err := ctx.Err(); err != nil {
+		return 0, err
+	}
+	if err := m.session.mayAccess(); err != nil {
+		return 0, err
+	}
+	return m.mapping.atomic(a, offset)
+}
+
+func (m *Remote) servedAtomic(ctx context.Context, a uct.Atomic, offset int64) (uint64, error) {
+	o := newOp(nil)
+	defer o.free()
+	f := wire.Frame{Type: wire.Atomic, Code: uint16(a.Op) | uint16(a.Size)<<8, Key: m.key, Offset: uint64(offset), Size: a.Value, Compare: a.Compare}
+	if err := m.session.ask(ctx, f, o); err != nil {
+		return 0, err
+	}
+	return o.value, accessError(o.status)
 }
 
 // FetchAdd is Atomic for adding to a 64-bit word.

@@ -1,157 +1,211 @@
 package ucp
 
 import (
-	"cmp"
-	"context"
 	"io"
-	"net"
-	"os"
-	"slices"
-	"time"
+	"sync"
+
+	"github.com/gouct/gouct/internal/buffers"
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucp/internal/wire"
 )
 
-var _ net.Conn = (*Conn)(nil)
+// streamState is a session's byte stream.
+type streamState struct {
+	// The inbound lock guards these.
+	unread buffers.Queue
+	reads  list[op] // which wait only while nothing is unread
+	ended  bool     // by the peer's CloseWrite
+	writer waiter   // of the Write that waits for credit
 
-// Read reads from the connection's byte stream. It returns io.EOF after the
-// peer's CloseWrite or Close, and an error that matches ucs.ErrPeerFailed if the
-// peer died.
-func (c *Conn) Read(buf []byte) (int, error) {
-	w := c.begin()
-	if c.reading.expired {
-		return c.finishStream(&c.reading, w, os.ErrDeadlineExceeded)
-	}
-	return c.finishStream(&c.reading, w, c.ep.Read(buf, &w.Request))
+	writing sync.Mutex // held for all of a Write, so that Writes do not interleave
+	// The outbound lock guards these.
+	shut        bool // by CloseWrite
+	wroteInVain bool
 }
 
-// Write writes to the connection's byte stream. Concurrent Writes do not
-// interleave.
-func (c *Conn) Write(buf []byte) (int, error) {
-	w := c.begin()
-	if c.writing.expired {
-		return c.finishStream(&c.writing, w, os.ErrDeadlineExceeded)
+func (s *session) readStream(lim limit, buf []byte) (n int, err error) {
+	st := &s.stream
+	s.in.Lock()
+	defer s.unlockIn()
+	for n == 0 && err == nil {
+		err = lim.Err()
+		switch {
+		case s.closed:
+			return 0, ErrClosed
+		case len(buf) == 0:
+			return 0, nil
+		case err != nil:
+		case st.unread.Len() > 0:
+			held := st.unread.Len()
+			err = mem.Guard(func() { st.unread.Read(buf) })
+			n = held - st.unread.Len()
+			s.refund(wire.StreamChannel, n)
+		case st.ended || s.err == ErrPeerClosed || s.err == errPeerExited: //nolint:errorlint // these are never wrapped
+			return 0, io.EOF
+		case s.err != nil:
+			return 0, s.err
+		default:
+			o := newOp(buf)
+			st.reads.push(&o.read, o)
+			err = s.in.wait(lim, &o.waiter)
+			st.reads.remove(&o.read)
+			n = o.n
+			o.free()
+		}
 	}
-	return c.finishStream(&c.writing, w, c.ep.Write(buf, &w.Request))
+	s.counters.read.Add(uint64(n))
+	if n > 0 {
+		return n, nil
+	}
+	return 0, err
 }
 
-// CloseWrite ends the stream in this direction, after the Writes before it. It
-// does not wait. Messages and remote access go on.
-func (c *Conn) CloseWrite() error {
-	w := c.begin()
-	defer c.end(w)
-	if err := c.ep.CloseWrite(&w.Request); err != nil {
-		return c.streamError("close", err)
+func (s *session) onStream(f *wire.Frame) error {
+	if s.stream.ended {
+		return wire.Violation("bytes after the end of its stream")
 	}
-	return nil
+	s.in.sink = &s.stream
+	return s.in.windows[wire.StreamChannel].charge(f.Length)
 }
 
-// finishStream is finish for a call that obeys a deadline.
-func (c *Conn) finishStream(d *deadline, w *waiter, err error) (n int, _ error) {
-	if err == nil {
-		if w.expired = false; w.Pending() {
-			d.waiters = append(d.waiters, w)
-			c.shard.wait(context.Background(), w)
-			d.forget(w)
-		}
-		if n, err = w.Len(), w.Err(); err != nil && w.expired {
-			err = os.ErrDeadlineExceeded
-		}
+func (st *streamState) land(s *session, n int) int {
+	o := st.reads.front()
+	if o == nil {
+		n = s.read(st.unread.Space(n))
+		st.unread.Grow(n)
+		return n
 	}
-	if err != nil {
-		op := "write"
-		if d == &c.reading {
-			op = "read"
-		}
-		err = c.streamError(op, err)
+	n = o.land(s, min(n, len(o.buf)-o.n))
+	s.refund(wire.StreamChannel, n)
+	if o.n == len(o.buf) {
+		s.finishPartialRead()
 	}
-	c.end(w)
+	return n
+}
+
+func (*streamState) landed(*session) {}
+
+// finishPartialRead ends the oldest Read if it has any bytes.
+func (s *session) finishPartialRead() {
+	if o := s.stream.reads.front(); o != nil && o.n > 0 {
+		s.stream.reads.pop()
+		s.finish(&o.waiter)
+	}
+}
+
+func (s *session) onStreamEnd() {
+	s.stream.ended = true
+	for o := s.stream.reads.pop(); o != nil; o = s.stream.reads.pop() {
+		s.finish(&o.waiter)
+	}
+}
+
+func (s *session) writeStream(lim limit, buf []byte) (n int, err error) {
+	st, o := &s.stream, &s.out
+	st.writing.Lock()
+	defer st.writing.Unlock()
+	o.Lock()
+	defer o.Unlock()
+	if s.closed {
+		return 0, ErrClosed
+	}
+	credit := &o.credits[wire.StreamChannel]
+	for err = s.mayWrite(lim); err == nil && n < len(buf); err = s.mayWrite(lim) {
+		if credit.left() == 0 {
+			o.Unlock()
+			err = s.awaitStreamCredit(lim)
+			o.Lock()
+		}
+		var room int
+		if err == nil {
+			room, err = s.reserve(lim, min(len(buf)-n, credit.left()))
+		}
+		if err != nil || st.shut {
+			break
+		}
+		credit.charged += uint64(room)
+		s.writeData(wire.Frame{Type: wire.Stream}, buf[n:][:room])
+		n += room
+		if n == len(buf) {
+			err = s.settle(lim)
+			break
+		}
+		o.Yield()
+	}
+	s.counters.written.Add(uint64(n))
+	if err == nil && n < len(buf) {
+		err = errStreamEnded
+	}
+	if err != nil && s.forgivesWrite(err, len(buf)) {
+		return len(buf), nil
+	}
 	return n, err
 }
 
-func (c *Conn) streamError(op string, err error) error {
-	if err = cmp.Or(c.closed, err); err == io.EOF { //nolint:errorlint // only the bare one ends a stream
+func (s *session) mayWrite(lim limit) error {
+	if err := lim.Err(); err != nil || !s.stream.shut {
 		return err
 	}
-	return &net.OpError{Op: op, Net: "ucp", Source: c.local, Addr: c.remote, Err: err}
+	return errStreamEnded
 }
 
-// SetDeadline sets the deadline of Read and Write. Other calls take a context.
-func (c *Conn) SetDeadline(t time.Time) error { return c.setDeadlines(t, &c.reading, &c.writing) }
-
-// SetReadDeadline sets the deadline of Read.
-func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadlines(t, &c.reading) }
-
-// SetWriteDeadline sets the deadline of Write.
-func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadlines(t, &c.writing) }
-
-func (c *Conn) setDeadlines(t time.Time, deadlines ...*deadline) error {
-	s := c.shard
-	s.lock()
-	defer s.mu.Unlock()
-	if c.closed != nil {
-		return c.streamError("set", ErrClosed)
+// forgivesWrite reports whether a Write that has found the peer gone succeeds all the same.
+// The first short one does, as on TCP, and programs rely on that: crypto/tls writes a last
+// alert in Close, and a client may read a server's refusal only after it has written.
+// Shutdown reports the loss.
+func (s *session) forgivesWrite(err error, size int) bool {
+	if err != errSendToClosed && err != errPeerExited { //nolint:errorlint // these are never wrapped
+		return false
 	}
-	for _, d := range deadlines {
-		d.set(s, t)
-	}
-	return nil
+	first := !s.stream.wroteInVain
+	s.stream.wroteInVain, s.out.lastData = true, s.out.sent+1
+	return first && size <= maxBatch*2
 }
 
-// A deadline cancels the calls in one direction of the stream. It does not move
-// the worker on, so it wakes them itself.
-type deadline struct {
-	at      time.Time
-	expired bool
-	timer   *time.Timer
-	waiters []*waiter
-}
-
-func (d *deadline) forget(w *waiter) {
-	last := len(d.waiters) - 1
-	if d.waiters[last] != w {
-		i := slices.Index(d.waiters, w)
-		copy(d.waiters[i:], d.waiters[i+1:])
-	}
-	d.waiters = d.waiters[:last]
-}
-
-func (d *deadline) set(s *shard, t time.Time) {
-	d.stop()
-	d.at, d.expired = t, false
-	d.check(s)
-}
-
-func (d *deadline) stop() {
-	if d.at = (time.Time{}); d.timer != nil {
-		d.timer.Stop()
-	}
-}
-
-func (d *deadline) check(s *shard) {
-	if d.at.IsZero() {
-		return
-	}
-	switch left := time.Until(d.at); {
-	case left <= 0:
-		d.expire()
-	case d.timer != nil:
-		d.timer.Reset(left)
-	default:
-		d.timer = time.AfterFunc(left, func() {
-			s.lock()
-			defer s.mu.Unlock()
-			d.check(s)
-		})
-	}
-}
-
-func (d *deadline) expire() {
-	d.expired = true
-	// Newest first, or canceling one Write would start the next.
-	for _, w := range slices.Backward(d.waiters) {
-		if w.Pending() {
-			w.expired, w.Done = true, nil
-			w.Cancel()
-			w.wake(nil)
+// awaitStreamCredit takes the locks itself.
+func (s *session) awaitStreamCredit(lim limit) error {
+	s.in.Lock()
+	defer s.in.Unlock()
+	s.counters.creditWaits.Add(1)
+	for s.poll(); ; {
+		s.out.Lock()
+		credit := &s.out.credits[wire.StreamChannel]
+		left, err := credit.left(), s.sendError()
+		if err == nil && s.stream.shut {
+			err = errStreamEnded
+		}
+		if left == 0 && err == nil && !credit.asked {
+			credit.asked = true
+			s.enqueue(wire.Frame{Type: wire.AskCredit}, nil)
+			s.flush()
+		}
+		s.out.Unlock()
+		if left > 0 || err != nil {
+			return err
+		}
+		s.stream.writer.done = false
+		if err := s.in.wait(lim, &s.stream.writer); err != nil {
+			return err
 		}
 	}
+}
+
+func (s *session) closeStream() error {
+	s.in.Lock()
+	defer s.in.Unlock()
+	s.out.Lock()
+	defer s.out.Unlock()
+	switch {
+	case s.err == ErrPeerClosed || s.err == errPeerExited: //nolint:errorlint // a socket does not mind that either
+	case s.err != nil:
+		return s.err
+	case !s.stream.shut:
+		s.enqueue(wire.Frame{Type: wire.StreamEnd}, nil)
+		s.flush()
+	}
+	s.stream.shut = true
+	if s.stream.writer.limit != nil {
+		s.finish(&s.stream.writer)
+	}
+	return nil
 }

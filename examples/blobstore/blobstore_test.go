@@ -4,6 +4,7 @@ import (
 	"context"
 	"io/fs"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -17,12 +18,12 @@ import (
 )
 
 func startServer(t *testing.T, config ucp.Config, address string) (bound string, stop func()) {
-	listener, err := config.Listen(address)
+	s, err := listen(config, address)
 	require.NoError(t, err)
 	ctx, cancel := context.WithCancel(t.Context())
 	var serving sync.WaitGroup
-	serving.Go(func() { assert.NoError(t, serve(ctx, listener)) })
-	return listener.Addr().String(), func() { cancel(); serving.Wait() }
+	serving.Go(func() { assert.NoError(t, s.serve(ctx)) })
+	return s.Addr().String(), func() { cancel(); serving.Wait() }
 }
 
 func TestReadersOutliveRestartsOfTheServer(t *testing.T) {
@@ -33,8 +34,9 @@ func TestReadersOutliveRestartsOfTheServer(t *testing.T) {
 			c := &client{address: address}
 			restarted := make(chan struct{})
 			var reading sync.WaitGroup
+			var rounds atomic.Int64
 			reading.Go(func() {
-				for last := false; !last && assert.NoError(t, c.checkBlobs(t.Context(), 64)); {
+				for last := false; !last && assert.NoError(t, c.checkBlobs(t.Context(), 64)); rounds.Add(1) {
 					select {
 					case <-restarted:
 						last = true
@@ -43,8 +45,8 @@ func TestReadersOutliveRestartsOfTheServer(t *testing.T) {
 				}
 			})
 			for range 3 {
-				asked := c.lastTag.Load()
-				require.Eventually(t, func() bool { return c.lastTag.Load() > asked+40 }, time.Minute, time.Millisecond)
+				before := rounds.Load()
+				require.Eventually(t, func() bool { return rounds.Load() > before }, time.Minute, time.Millisecond)
 				stop()
 				_, stop = startServer(t, config, address)
 			}
@@ -53,7 +55,7 @@ func TestReadersOutliveRestartsOfTheServer(t *testing.T) {
 			require.Equal(t, name, c.path.Transport)
 
 			_, err := c.read(t.Context(), "nonesuch", nil)
-			require.ErrorIs(t, err, fs.ErrNotExist)
+			require.ErrorContains(t, err, fs.ErrNotExist.Error())
 			require.NoError(t, c.close())
 			require.NoError(t, run(t.Context(), []string{"read", address, "5"}))
 			require.ErrorContains(t, run(t.Context(), []string{"read", address, "many"}), "usage")

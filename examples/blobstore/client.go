@@ -7,9 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"io/fs"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/gouct/gouct/ucp"
@@ -22,14 +20,13 @@ const patience = 30 * time.Second
 // again when it breaks.
 type client struct {
 	address string
-	lastTag atomic.Uint64
 
 	mu      sync.Mutex
 	current *session
 	path    ucp.Path
 }
 
-// A session lasts as long as one life of the server, as its key does.
+// A session lasts as long as one life of the server, as its memory does.
 type session struct {
 	*ucp.Conn
 	memory *ucp.Remote
@@ -60,7 +57,7 @@ func (c *client) read(ctx context.Context, name string, buf []byte) ([]byte, err
 		s, err := c.connect(ctx, broken)
 		if err == nil {
 			var blob []byte
-			blob, err = s.read(ctx, c.lastTag.Add(1), name, buf)
+			blob, err = s.read(ctx, name, buf)
 			if err == nil || s.Err() == nil {
 				return blob, err
 			}
@@ -74,17 +71,15 @@ func (c *client) read(ctx context.Context, name string, buf []byte) ([]byte, err
 	}
 }
 
-func (s *session) read(ctx context.Context, tag uint64, name string, buf []byte) ([]byte, error) {
-	if err := s.Send(ctx, tag, []byte(name)); err != nil {
-		return nil, err
-	}
-	_, answer, err := s.RecvNew(ctx, tag, ucp.ExactTag, 64)
-	if err != nil {
-		return nil, err
-	}
+func (s *session) read(ctx context.Context, name string, buf []byte) ([]byte, error) {
 	var where location
-	if _, err := binary.Decode(answer, binary.LittleEndian, &where); err != nil {
-		return nil, fmt.Errorf("%s: %w", name, fs.ErrNotExist)
+	answer := make([]byte, binary.Size(where))
+	n, err := s.Call(ctx, locateCall, []byte(name), answer)
+	if err == nil {
+		_, err = binary.Decode(answer[:n], binary.LittleEndian, &where)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
 	}
 	if where.Size < 0 || where.Size > int64(len(buf)) {
 		return nil, fmt.Errorf("%s has %d bytes, and the buffer %d", name, where.Size, len(buf))
@@ -112,9 +107,10 @@ func (c *client) connect(ctx context.Context, broken *session) (*session, error)
 		return nil, err
 	}
 	s := &session{Conn: conn}
-	_, key, err := conn.RecvNew(ctx, keyTag, ucp.ExactTag, 1024)
+	descriptor := make([]byte, 1024)
+	n, err := conn.Call(ctx, describeCall, nil, descriptor)
 	if err == nil {
-		s.memory, err = conn.Open(ctx, key)
+		s.memory, err = conn.Open(ctx, descriptor[:n])
 	}
 	if err != nil {
 		return nil, errors.Join(err, conn.Close())
@@ -125,7 +121,8 @@ func (c *client) connect(ctx context.Context, broken *session) (*session, error)
 
 func (c *client) close() error {
 	s := c.current
-	if c.current = nil; s == nil {
+	c.current = nil
+	if s == nil {
 		return nil
 	}
 	return s.Close()

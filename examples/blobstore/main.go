@@ -1,5 +1,5 @@
 // Blobstore is a small storage service on ucp. A client asks where a blob is with
-// a short tagged message, and then reads it straight from the server's memory.
+// a call, and then reads it straight from the server's memory.
 //
 //	blobstore serve HOST:PORT
 //	blobstore read HOST:PORT [READS]
@@ -36,12 +36,12 @@ func main() {
 func run(ctx context.Context, args []string) (err error) {
 	switch {
 	case len(args) == 2 && args[0] == "serve":
-		listener, err := ucp.Listen(args[1])
+		s, err := listen(ucp.Config{}, args[1])
 		if err != nil {
 			return err
 		}
-		fmt.Println("serving on", listener.Addr())
-		return serve(ctx, listener)
+		fmt.Println("serving on", s.Addr())
+		return s.serve(ctx)
 	case len(args) == 2 && args[0] == "read":
 		return report(ctx, args[1], 1000)
 	case len(args) == 3 && args[0] == "read":

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"hash/crc32"
+	"io/fs"
 	"math/rand/v2"
 	"slices"
 	"strconv"
@@ -13,12 +14,12 @@ import (
 	"github.com/gouct/gouct/ucp"
 )
 
-// The server first sends the key of its memory, under keyTag. Each request is a
-// blob's name, under a tag of the client's choice, and its answer has that tag: a
-// location, or nothing if there is no such blob.
+// The server answers two calls.
 const (
-	keyTag  = 0
-	maxName = 256
+	// describeCall returns the descriptor of the memory that holds the blobs.
+	describeCall = iota
+	// locateCall takes a blob's name, and returns its location.
+	locateCall
 )
 
 type location struct {
@@ -28,51 +29,63 @@ type location struct {
 
 func blobName(i int) string { return "blob-" + strconv.Itoa(i) }
 
-// serve serves until ctx ends, and then closes the listener and all connections.
-func serve(ctx context.Context, listener *ucp.Listener) error {
-	memory, err := listener.Allocate(numBlobs*blobSize, ucp.RemoteRead)
+// A server holds the blobs, which its clients read for themselves.
+type server struct {
+	*ucp.Listener
+	memory *ucp.Memory
+}
+
+// listen makes up the blobs, and begins to answer calls.
+func listen(config ucp.Config, address string) (*server, error) {
+	memory, err := ucp.Allocate(numBlobs*blobSize, ucp.RemoteRead)
 	if err != nil {
-		return errors.Join(err, listener.Close())
+		return nil, err
 	}
 	index := fill(memory.Bytes())
+	config.Calls = map[uint16]ucp.CallHandler{
+		describeCall: func(context.Context, *ucp.Conn, []byte, []byte) ([]byte, error) {
+			return memory.Descriptor()
+		},
+		locateCall: func(_ context.Context, _ *ucp.Conn, name, reply []byte) ([]byte, error) {
+			where, ok := index[string(name)]
+			if !ok {
+				return nil, fs.ErrNotExist
+			}
+			return binary.Append(reply, binary.LittleEndian, where)
+		},
+	}
+	listener, err := config.Listen(address)
+	if err != nil {
+		return nil, errors.Join(err, memory.Close())
+	}
+	return &server{listener, memory}, nil
+}
+
+// serve returns when ctx has ended, and the listener and all connections are closed.
+func (s *server) serve(ctx context.Context) error {
 	var clients sync.WaitGroup
 	for {
-		conn, err := listener.AcceptConn(ctx)
+		conn, err := s.AcceptConn(ctx)
 		if err != nil {
 			break
 		}
 		clients.Go(func() {
-			_ = answer(ctx, conn, memory, index) // the client has gone, or the server is stopping
+			_ = conn.Wait(ctx) // until the client has gone, or the server is stopping
 			_ = conn.Close()
 		})
 	}
 	clients.Wait()
-	return errors.Join(listener.Close(), memory.Close())
+	return errors.Join(s.Close(), s.memory.Close())
 }
 
-// fill makes up the blobs, and returns the answer to each name.
-func fill(memory []byte) map[string][]byte {
-	index := map[string][]byte{}
+// fill makes up the blobs, and returns the location of each.
+func fill(memory []byte) map[string]location {
+	index := map[string]location{}
 	for i, blob := range slices.Collect(slices.Chunk(memory, blobSize)) {
 		for word := range slices.Chunk(blob, 8) {
 			binary.LittleEndian.PutUint64(word, rand.Uint64())
 		}
-		where := location{int64(i * blobSize), blobSize, crc32.ChecksumIEEE(blob)}
-		index[blobName(i)], _ = binary.Append(nil, binary.LittleEndian, where) // it has a fixed size
+		index[blobName(i)] = location{int64(i * blobSize), blobSize, crc32.ChecksumIEEE(blob)}
 	}
 	return index
-}
-
-func answer(ctx context.Context, conn *ucp.Conn, memory *ucp.Memory, index map[string][]byte) error {
-	key, err := conn.Share(ctx, memory)
-	if err == nil {
-		err = conn.Send(ctx, keyTag, key)
-	}
-	for name := make([]byte, maxName); err == nil; {
-		var request ucp.Received
-		if request, err = conn.Recv(ctx, 0, ucp.AnyTag, name); err == nil {
-			err = conn.Send(ctx, request.Tag, index[string(name[:request.Len])])
-		}
-	}
-	return err
 }

@@ -2,6 +2,8 @@
 // bytes in each direction. It also has the links that run over a net.Conn.
 package link
 
+import "os"
+
 // A Direction is one of the two ways in which a link moves bytes.
 type Direction int
 
@@ -17,6 +19,9 @@ const (
 // and Out through Room, Write, Pending, Undelivered and Check. Each also has at most
 // one goroutine in Sleep, which runs beside those calls. Any goroutine may call Wake
 // and Traits. Close comes last, when no other call but those two is under way.
+//
+// Read and Write run under mem.Guard, since their buffers may be mapped files. After a
+// fault the link is only closed, so they must release their locks by defer.
 type Link interface {
 	// Read moves bytes that have arrived into p, which is not empty, and returns 0 if
 	// there are none. After the last byte it returns io.EOF if the peer has closed the
@@ -51,6 +56,18 @@ type Link interface {
 	// Close releases the link. Bytes that are not pending still reach the peer. Orderly
 	// says that the peer has been told, and needs no sign from the link itself.
 	Close(orderly bool) error
+}
+
+// A Shared link joins two processes that can map each other's memory.
+type Shared interface {
+	Link
+	// SendFile passes a descriptor under a number, for the peer's TakeFile.
+	SendFile(number uint64, fd int) error
+	TakeFile(number uint64) (*os.File, error)
+	// Bar tells the peer to begin no more access to this side's memory, and Barred
+	// reports whether the peer has said so.
+	Bar()
+	Barred() bool
 }
 
 // Traits are what a connection must know about its link.

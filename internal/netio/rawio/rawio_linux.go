@@ -1,0 +1,87 @@
+// Package rawio makes the system calls of a non-blocking socket without telling Go's
+// scheduler. They cannot block, and telling it would wake its monitor thread, which on
+// a lightly loaded server costs more than the call.
+package rawio
+
+import (
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+func result(n uintptr, errno syscall.Errno) (int, syscall.Errno) {
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(n), 0
+}
+
+// move sends or receives two buffers, either of which may be empty. single is the
+// cheaper call that takes only one.
+func move(single, vectored uintptr, fd int, first, second []byte, flags uintptr) (int, syscall.Errno) {
+	if len(first) == 0 {
+		first, second = second, nil
+	}
+	if len(second) == 0 {
+		n, _, errno := unix.RawSyscall6(single, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(first))), uintptr(len(first)), flags, 0, 0)
+		return result(n, errno)
+	}
+	iov := [2]unix.Iovec{{Base: &first[0]}, {Base: &second[0]}}
+	iov[0].SetLen(len(first))
+	iov[1].SetLen(len(second))
+	header := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
+	n, _, errno := unix.RawSyscall(vectored, uintptr(fd), uintptr(unsafe.Pointer(&header)), flags)
+	return result(n, errno)
+}
+
+// Send writes first and then second, and returns how many bytes the socket took.
+func Send(fd int, first, second []byte) (int, syscall.Errno) {
+	return move(unix.SYS_SENDTO, unix.SYS_SENDMSG, fd, first, second, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
+}
+
+// Receive fills first and then second, and returns how many bytes it read.
+func Receive(fd int, first, second []byte) (int, syscall.Errno) {
+	return move(unix.SYS_RECVFROM, unix.SYS_RECVMSG, fd, first, second, unix.MSG_DONTWAIT)
+}
+
+// Poll returns those of the events that the socket has now, with errors and hang-ups.
+func Poll(fd int, events int16) int16 {
+	request := unix.PollFd{Fd: int32(fd), Events: events}
+	var now unix.Timespec
+	// A signal interrupts the call only after it has found nothing.
+	_, _, _ = unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&request)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
+	return request.Revents
+}
+
+// SendBufferFree returns how much of the socket's send buffer is unused, as the
+// kernel counts: with its own records of each packet.
+func SendBufferFree(fd int) (int, syscall.Errno) {
+	var info [unix.SK_MEMINFO_VARS]uint32
+	size := uint32(unsafe.Sizeof(info))
+	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO,
+		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	used := max(info[unix.SK_MEMINFO_WMEM_QUEUED], info[unix.SK_MEMINFO_WMEM_ALLOC]) // TCP's count; a unix socket's
+	return int(info[unix.SK_MEMINFO_SNDBUF]) - int(used), errno
+}
+
+// ReceiveFile reads one message of a unix socket into p, which is not empty. file is the
+// descriptor that came with it, or -1. The kernel closes any others.
+func ReceiveFile(fd int, p []byte) (n, file int, errno syscall.Errno) {
+	var control struct {
+		unix.Cmsghdr
+		file int32
+	}
+	iov := unix.Iovec{Base: &p[0]}
+	iov.SetLen(len(p))
+	header := unix.Msghdr{Iov: &iov, Iovlen: 1, Control: (*byte)(unsafe.Pointer(&control))}
+	header.SetControllen(unix.CmsgLen(4))
+	size, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), unix.MSG_DONTWAIT|unix.MSG_CMSG_CLOEXEC)
+	if errno != 0 {
+		return 0, -1, errno
+	}
+	if control.Level != unix.SOL_SOCKET || control.Type != unix.SCM_RIGHTS {
+		control.file = -1
+	}
+	return int(size), int(control.file), 0
+}

@@ -1,0 +1,82 @@
+package ucp
+
+import (
+	"sync/atomic"
+
+	"github.com/gouct/gouct/ucp/core"
+	"github.com/gouct/gouct/ucp/internal/wire"
+)
+
+// A Tally counts operations and their bytes.
+type Tally = core.Tally
+
+// Counters are what a connection has done.
+type Counters struct {
+	// Sent and Received tally tagged and active messages.
+	Sent, Received Tally
+	// Unexpected counts the tagged messages that came before their receive. Dropped counts
+	// the messages and calls that had no handler, or whose tag was abandoned.
+	Unexpected, Dropped uint64
+	// Pushed counts the tagged messages that waited at the peer until they were asked for.
+	Pushed uint64
+	// Written and Read count the stream's bytes.
+	Written, Read uint64
+	// Calls tallies this side's calls that were answered, and Answered the peer's, by their requests.
+	Calls, Answered Tally
+
+	// Put, Got and Atomics count this side's access to the peer's memory.
+	Put, Got Tally
+	Atomics  uint64
+	// ServedPuts, ServedGets and ServedAtomics count the requests with which the peer has
+	// reached this side's memory through its CPU.
+	ServedPuts, ServedGets Tally
+	ServedAtomics          uint64
+
+	// CreditWaits counts the times that a send found the peer's window full.
+	CreditWaits uint64
+	// Held is how much of this side's windows is taken, now, by what has not been received.
+	Held int
+
+	// On RDMA, Pulled counts the long messages that were fetched without a copy, ByRing the
+	// packets that came through an eager ring, and Lanes the queue pairs in use.
+	Pulled, ByRing uint64
+	Lanes          int
+}
+
+type tally struct{ Count, Bytes atomic.Uint64 }
+
+func (t *tally) add(bytes int) { t.addMany(1, bytes) }
+
+func (t *tally) addMany(count, bytes int) {
+	t.Count.Add(uint64(count))
+	t.Bytes.Add(uint64(bytes))
+}
+
+func (t *tally) load() Tally { return Tally{Count: t.Count.Load(), Bytes: t.Bytes.Load()} }
+
+// counters are a session's Counters, which can be read without its locks.
+type counters struct {
+	sent, received, calls, answered, put, got, servedPuts, servedGets               tally
+	unexpected, dropped, pushed, written, read, atomics, servedAtomics, creditWaits atomic.Uint64
+}
+
+// Counters returns a snapshot of the connection's counters.
+func (c *Conn) Counters() Counters {
+	s := c.line.session.Load()
+	if s == nil {
+		return Counters{}
+	}
+	n := &s.counters
+	snapshot := Counters{
+		Sent: n.sent.load(), Received: n.received.load(), Unexpected: n.unexpected.Load(), Dropped: n.dropped.Load(),
+		Pushed: n.pushed.Load(), Written: n.written.Load(), Read: n.read.Load(), Calls: n.calls.load(), Answered: n.answered.load(),
+		Put: n.put.load(), Got: n.got.load(), Atomics: n.atomics.Load(), CreditWaits: n.creditWaits.Load(),
+		ServedPuts: n.servedPuts.load(), ServedGets: n.servedGets.load(), ServedAtomics: n.servedAtomics.Load(),
+	}
+	s.in.Lock()
+	defer s.in.Unlock()
+	for channel := range wire.NumChannels {
+		snapshot.Held += s.in.windows[channel].held
+	}
+	return snapshot
+}

@@ -1,0 +1,130 @@
+package ucp
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/gouct/gouct/ucp/internal/wire"
+)
+
+// All channels share one link, so a receiver may have to buffer one's data to reach
+// another's. Credit bounds that. The sender is charged for what it sends, and may go on
+// until its charges reach the limit that the receiver has granted.
+//
+// On TCP, a frame that reaches a process after its exit makes its kernel drop what it has
+// written and not yet delivered. So there credit is never sent on its own unless the
+// sender has asked, and is waiting. Each asking stalls the sender for a round trip, and
+// the window grows until that is a small part of the time.
+
+const (
+	defaultWindow = 1 << 20
+	minWindow     = 4 << 10
+	maxWindow     = 64 << 20
+	// maxFixedWindow is the most that Config.Window may be.
+	maxFixedWindow = 1 << 30
+	// messageCharge is added to the length of each message, for its records.
+	messageCharge = 256
+	// A window grows while its sender is stalled for more than 1/stallShare of the time.
+	stallShare = 32
+)
+
+// A credit is the sender's side of a channel. The outbound lock guards it.
+type credit struct {
+	charged, limit uint64
+	asked          bool
+	offered        uint64 // the last limit that was sent for the other direction
+}
+
+func (c *credit) left() int { return int(min(c.limit-c.charged, maxFixedWindow)) }
+
+// A window is the receiver's side of a channel. The inbound lock guards it.
+type window struct {
+	size             int
+	held             int // the charges for what is buffered, or on its way
+	charged, granted uint64
+	offer            atomic.Uint64 // granted, for the outbound side to send
+	asked            bool
+
+	grantedAt time.Time     // in answer to the last asking
+	stall     time.Duration // from then until data came again; negative until it has
+}
+
+func (w *window) init(size int) { w.size, w.granted = size, uint64(size) }
+
+// charge accounts for data that the peer has sent on its credit.
+func (w *window) charge(n int) error {
+	w.charged += uint64(n)
+	w.held += n
+	if w.charged > w.granted {
+		return wire.Violation("more than its credit")
+	}
+	w.noteData()
+	return nil
+}
+
+func (w *window) noteData() {
+	if w.stall < 0 {
+		w.stall = max(time.Since(w.grantedAt), 0)
+	}
+}
+
+// refund accounts for data that is no longer held, and grants credit if enough is due.
+func (s *session) refund(channel wire.Channel, n int) {
+	w := &s.in.windows[channel]
+	w.held -= n
+	limit := w.charged + uint64(max(w.size-w.held, 0))
+	switch {
+	case w.asked && w.held <= w.size/2:
+		w.asked, w.grantedAt, w.stall = false, time.Now(), -1
+		s.in.flushDue = true
+	case limit >= w.granted+uint64(w.size/4):
+		s.in.flushDue = s.in.flushDue || !s.traits.ResetLosesData
+	default:
+		return
+	}
+	w.granted = max(w.granted, limit)
+	w.offer.Store(w.granted)
+	s.out.creditDue.Store(true)
+}
+
+// onAsk notes that the peer has run out of credit, and fits the window to the round trip.
+func (s *session) onAsk(channel wire.Channel) {
+	w := &s.in.windows[channel]
+	switch {
+	case s.config.Window != 0 || s.traits.SameHost:
+	case w.held > w.size/2:
+		w.size = max(w.size/2, defaultWindow) // the receiver is what holds it up
+	case w.stall*stallShare > time.Since(w.grantedAt):
+		w.size = min(4*w.size, maxWindow)
+	}
+	w.asked, w.stall = true, 0
+	s.refund(channel, 0)
+}
+
+// appendCredits appends a Credit for each window that has moved on. It needs the outbound lock.
+func (s *session) appendCredits(b []byte) []byte {
+	s.out.creditDue.Store(false)
+	for channel := range wire.NumChannels {
+		c := &s.out.credits[channel]
+		if offer := s.in.windows[channel].offer.Load(); offer != c.offered {
+			var header [wire.MaxHeader]byte
+			f := wire.Frame{Type: wire.Credit, Code: uint16(channel), Key: offer}
+			b, c.offered = append(b, f.Encode(&header)...), offer
+		}
+	}
+	return b
+}
+
+func (s *session) onCredit(f *wire.Frame) error {
+	if wire.Channel(f.Code) >= wire.NumChannels {
+		return wire.Violation("credit for channel %d", f.Code)
+	}
+	s.out.Lock()
+	c := &s.out.credits[f.Code]
+	c.limit, c.asked = max(c.limit, f.Key), false
+	s.out.Unlock()
+	if writer := &s.stream.writer; wire.Channel(f.Code) == wire.StreamChannel && writer.limit != nil {
+		s.finish(writer)
+	}
+	return nil
+}

@@ -1,0 +1,206 @@
+package link
+
+import (
+	"io"
+	"net"
+	"os"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gouct/gouct/internal/buffers"
+	"github.com/gouct/gouct/internal/netio/rawio"
+)
+
+const (
+	// stagingSize is how much one system call reads ahead for short frames. Longer
+	// reads go straight to their destination.
+	stagingSize = 32 << 10
+	// lookAhead is how much such a read takes beyond its end: the next frame's header.
+	lookAhead = 64
+	// maxWrite bounds the time that one system call takes.
+	maxWrite = 1 << 20
+	// packetOverhead is more than the kernel charges a send buffer for one packet's records.
+	packetOverhead = 2 << 10
+)
+
+// A socket is a link that makes its own system calls on a TCP or unix socket.
+//
+// It asks the kernel how much room the send buffer has, and writes no more than that.
+// So a frame is written whole or not at all, and a write that times out leaves nothing
+// behind in the process.
+type socket struct {
+	conn net.Conn
+	raw  syscall.RawConn
+	fd   int
+
+	staging *buffers.Buffer
+	staged  []byte
+	more    bool // the last system call filled its buffers
+
+	room int
+	// unsent is what the kernel refused after all, as it may when memory is short.
+	unsent buffers.Queue
+
+	silence silenceCheck
+	try     [2]func() bool
+	onReady [2]func(uintptr) bool // bound once, so that Sleep allocates nothing
+}
+
+// Over returns the link that runs over conn, and owns it.
+func Over(conn net.Conn) Socket {
+	var raw syscall.RawConn
+	// A type that embeds one of these may have a Read of its own, and so is left alone.
+	switch conn := conn.(type) {
+	case *net.TCPConn:
+		raw, _ = conn.SyscallConn() // a closed one fails below as well
+	case *net.UnixConn:
+		raw, _ = conn.SyscallConn()
+	}
+	s := &socket{conn: conn, raw: raw}
+	if raw == nil || raw.Control(func(fd uintptr) { s.fd = int(fd) }) != nil || s.measureRoom() != nil {
+		return newPortable(conn)
+	}
+	s.onReady[In] = func(uintptr) bool { return s.try[In]() }
+	s.onReady[Out] = func(uintptr) bool { return s.try[Out]() }
+	return s
+}
+
+func (s *socket) Traits() Traits { return Traits{ResetLosesData: true} }
+
+func (s *socket) Readable() bool { return s.more || len(s.staged) > 0 }
+
+func (s *socket) Read(p []byte) (int, error) {
+	if len(s.staged) > 0 {
+		return s.unstage(p), nil
+	}
+	direct, ahead := p[:0], stagingSize
+	if len(p) >= stagingSize/2 {
+		direct, ahead = p, lookAhead
+	}
+	s.staging = buffers.Get(ahead)
+	n, errno := rawio.Receive(s.fd, direct, s.staging.Bytes)
+	s.more = n == len(direct)+ahead
+	s.staged = s.staging.Bytes[:max(n-len(direct), 0)]
+	n = min(n, len(direct))
+	n += s.unstage(p[n:])
+	switch {
+	case n > 0 || errno == unix.EAGAIN:
+		return n, nil
+	case errno == 0:
+		return 0, io.EOF
+	}
+	return 0, os.NewSyscallError("read", errno)
+}
+
+func (s *socket) unstage(p []byte) int {
+	n := copy(p, s.staged)
+	s.staged = s.staged[n:]
+	if len(s.staged) == 0 {
+		s.staging.Release()
+		s.staging, s.staged = nil, nil
+	}
+	return n
+}
+
+func (s *socket) measureRoom() error {
+	free, errno := rawio.SendBufferFree(s.fd)
+	if errno != 0 {
+		return os.NewSyscallError("getsockopt", errno)
+	}
+	s.room = free - free/8 - packetOverhead
+	return nil
+}
+
+func (s *socket) Room(want int) (int, error) {
+	if pending, err := s.Pending(); pending > 0 || err != nil {
+		return 0, err
+	}
+	want = min(want, maxWrite)
+	if s.room >= want {
+		return min(s.room, maxWrite), nil
+	}
+	if err := s.measureRoom(); err != nil {
+		return 0, err
+	}
+	if s.room < min(want, stagingSize) {
+		// Only a socket that has been found full tells when it has room again, or has
+		// its buffer grown by the kernel.
+		if rawio.Poll(s.fd, unix.POLLOUT) == 0 {
+			return 0, nil
+		}
+		if err := s.measureRoom(); err != nil {
+			return 0, err
+		}
+		s.room = max(s.room, packetOverhead)
+	}
+	return min(s.room, maxWrite), nil
+}
+
+func (s *socket) Write(head, body []byte) error {
+	s.room -= len(head) + len(body) + packetOverhead
+	n := 0
+	if s.unsent.Len() == 0 {
+		var errno syscall.Errno
+		n, errno = rawio.Send(s.fd, head, body)
+		if errno != 0 && errno != unix.EAGAIN {
+			return os.NewSyscallError("write", errno)
+		}
+	}
+	if n < len(head)+len(body) {
+		s.unsent.Append(head[min(n, len(head)):])
+		s.unsent.Append(body[max(n-len(head), 0):])
+	}
+	return nil
+}
+
+func (s *socket) Pending() (int, error) {
+	for s.unsent.Len() > 0 {
+		n, errno := rawio.Send(s.fd, s.unsent.Front(), nil)
+		if errno == unix.EAGAIN {
+			break
+		}
+		if errno != 0 {
+			return 0, os.NewSyscallError("write", errno)
+		}
+		s.unsent.Discard(n)
+	}
+	return s.unsent.Len(), nil
+}
+
+func (s *socket) Undelivered() int {
+	queued, _ := unix.IoctlGetInt(s.fd, unix.SIOCOUTQ) // both kinds of socket have it
+	return queued + s.unsent.Len()
+}
+
+func (s *socket) KeepAlive(interval time.Duration) {
+	if conn, ok := s.conn.(*net.TCPConn); ok {
+		s.silence.start(conn, interval)
+	}
+}
+
+func (s *socket) Check() (bool, error) { return s.silence.check(s.fd) }
+
+func (s *socket) Sleep(d Direction, try func() bool) {
+	s.try[d] = try
+	// The only error is Wake's deadline, since the socket is open.
+	if d == In {
+		if s.raw.Read(s.onReady[In]) != nil {
+			_ = s.conn.SetReadDeadline(time.Time{})
+		}
+	} else if s.raw.Write(s.onReady[Out]) != nil {
+		_ = s.conn.SetWriteDeadline(time.Time{})
+	}
+}
+
+func (s *socket) Wake(d Direction) {
+	// These fail only once the socket is closed, when nobody sleeps.
+	if d == In {
+		_ = s.conn.SetReadDeadline(LongAgo)
+	} else {
+		_ = s.conn.SetWriteDeadline(LongAgo)
+	}
+}
+
+func (s *socket) Close(bool) error { return s.conn.Close() }

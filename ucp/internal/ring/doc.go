@@ -1,0 +1,16 @@
+// Package ring is the link between two processes of one host: a ring of shared memory
+// in each direction, and a unix socket beside them.
+//
+// Bytes go through the rings alone. The socket wakes a side that has gone to sleep,
+// passes descriptors, and tells each side when the other's process has ended.
+package ring
+
+// Config says which peers may share memory with this process.
+type Config struct {
+	// Directory, if set, holds sockets that reach peers in other network namespaces.
+	Directory string
+	// AnyUser lets in the processes of other users that have set it too.
+	AnyUser bool
+	// NoReuse gives each connection a new link.
+	NoReuse bool
+}

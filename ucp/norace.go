@@ -1,0 +1,6 @@
+//go:build !race
+
+package ucp
+
+func raceRelease() {}
+func raceAcquire() {}

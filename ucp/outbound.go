@@ -1,0 +1,313 @@
+package ucp
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucp/internal/wire"
+	"github.com/gouct/gouct/ucs"
+)
+
+// outbound is the sending half of a session.
+//
+// A caller waits until the link has room, and then writes one whole frame from its own
+// buffer. Frames that no caller waits to send, such as credit and answers, go through a
+// queue, which a goroutine empties if the link is full. The functions in this file need
+// the outbound lock, unless they say otherwise.
+type outbound struct {
+	pump
+	head    [maxHead]byte
+	queue   []byte // whole frames, which leave before any other
+	credits [wire.NumChannels]credit
+	// creditDue says that a window has more credit for the peer than has been sent.
+	creditDue atomic.Bool
+
+	sent     uint64 // bytes written to the link
+	lastData uint64 // how many that were after the program's last data
+	broken   bool   // the link has failed, and the session is about to end
+
+	crowd      int                // how many wait for room
+	gets       ucs.Queue[request] // the peer's, to be served
+	responding bool               // a goroutine empties the queue and serves the gets
+	respond    func()             // bound once
+
+	checkup  *time.Timer
+	checking bool
+}
+
+const (
+	// maxHead holds a header, and a Credit for each channel in front of it.
+	maxHead = wire.MaxHeader * (1 + int(wire.NumChannels))
+	// spareRoom is what a caller's frame leaves of the link, so that a Goodbye fits.
+	spareRoom = 256
+	// minFragment keeps a nearly full link from cutting a message into crumbs.
+	minFragment = 512
+	// maxQueue is more than a correct peer can ask for without reading the answers.
+	maxQueue = 16 << 20
+)
+
+// A need is what a goroutine waits for in the outbound pump.
+type need struct {
+	waiter
+	room    int    // for this payload; or, if that is negative,
+	settled uint64 // for this many bytes to have left the process
+}
+
+var needs = sync.Pool{New: func() any { return new(need) }}
+
+// checkRoom is the outbound pump's step. Only the leader's turn can come.
+func (s *session) checkRoom() bool {
+	n := s.out.leader.need
+	met := n.room >= 0 && s.room(n.room) >= 0 || n.room < 0 && s.settled(n.settled)
+	if met {
+		s.out.finish(&n.waiter)
+	}
+	return met
+}
+
+func (s *session) await(lim limit, room int, settled uint64) error {
+	n := needs.Get().(*need)
+	n.done, n.need, n.room, n.settled = false, n, room, settled
+	err := s.out.wait(lim, &n.waiter)
+	needs.Put(n)
+	return err
+}
+
+func (s *session) outVacated() {
+	if s.released {
+		s.retire(&s.out.pump)
+	}
+}
+
+// relievePeer is called, with no lock, by a writer that is about to sleep. The peer may
+// be writing too, and not read until it has finished.
+func (s *session) relievePeer() {
+	s.in.Lock()
+	defer s.in.Unlock()
+	s.poll()
+}
+
+func (s *session) breakLink(err error) {
+	if !s.out.broken {
+		s.out.broken = true
+		go s.writeFailed(err)
+	}
+}
+
+// room returns how much of a payload the next frame can carry, or -1 if none can leave now.
+func (s *session) room(want int) int {
+	if s.out.broken || len(s.out.queue) > 0 && !s.writeQueue() {
+		return -1
+	}
+	want = min(want, wire.MaxPayload)
+	room, err := s.link.Room(want + spareRoom)
+	if err != nil {
+		s.breakLink(err)
+	}
+	if room-spareRoom < min(want, minFragment) {
+		return -1
+	}
+	return min(room-spareRoom, want)
+}
+
+// reserve waits for its turn and for room, and returns how much of a payload may be
+// passed to write before the lock is next released.
+func (s *session) reserve(lim limit, want int) (int, error) {
+	for waited := false; s.err == nil; waited = true {
+		if s.out.crowd == 0 || waited {
+			if room := s.room(want); room >= 0 {
+				return room, nil
+			}
+		}
+		s.out.crowd++
+		err := s.await(lim, want, 0)
+		s.out.crowd--
+		if err != nil {
+			return 0, err
+		}
+	}
+	return 0, s.sendError()
+}
+
+// write sends a frame for which there is room, with any credit that is due.
+func (s *session) write(f wire.Frame, payload []byte) {
+	head := s.out.head[:0]
+	if s.out.creditDue.Load() {
+		head = s.appendCredits(head)
+	}
+	f.Length = len(payload)
+	header := f.Encode((*[wire.MaxHeader]byte)(head[len(head):maxHead]))
+	s.transmit(head[:len(head)+len(header)], payload)
+}
+
+// writeData is write for a frame that Close and Shutdown must account for.
+func (s *session) writeData(f wire.Frame, payload []byte) {
+	s.write(f, payload)
+	s.out.lastData = s.out.sent
+}
+
+func (s *session) transmit(head, body []byte) {
+	raceRelease()
+	var err error
+	if fault := mem.Guard(func() { err = s.link.Write(head, body) }); fault != nil {
+		err = fault
+	}
+	if err != nil {
+		s.breakLink(err)
+	}
+	s.out.sent += uint64(len(head) + len(body))
+	if !s.out.checking {
+		s.scheduleCheckup()
+	}
+}
+
+// settled reports whether the link's first n bytes would survive this process.
+func (s *session) settled(n uint64) bool {
+	if s.out.broken {
+		return false
+	}
+	pending, err := s.link.Pending()
+	if err != nil {
+		s.breakLink(err)
+	}
+	return err == nil && s.out.sent-min(s.out.sent, uint64(pending)) >= n
+}
+
+// settle waits until all that has been written would survive this process. If it returns
+// the limit's error, that is still sent.
+func (s *session) settle(lim limit) error {
+	written := s.out.sent
+	for s.err == nil {
+		if s.settled(written) {
+			return nil
+		}
+		if err := s.await(lim, -1, written); err != nil {
+			s.flush()
+			return err
+		}
+	}
+	if s.ending.confirmed >= written {
+		return nil
+	}
+	return s.sendError()
+}
+
+// enqueue adds a frame that leaves at the next flush, or before.
+func (s *session) enqueue(f wire.Frame, payload []byte) {
+	if !s.released {
+		var header [wire.MaxHeader]byte
+		f.Length = len(payload)
+		s.out.queue = append(append(s.out.queue, f.Encode(&header)...), payload...)
+	}
+}
+
+// writeQueue writes as much of the queue as fits, and reports whether that was all.
+func (s *session) writeQueue() bool {
+	o := &s.out
+	rest := o.queue
+	for len(rest) > 0 && !o.broken {
+		room, err := s.link.Room(len(rest))
+		if err != nil {
+			s.breakLink(err)
+		}
+		if room <= 0 {
+			break
+		}
+		room = min(room, len(rest))
+		s.transmit(rest[:room], nil)
+		rest = rest[room:]
+	}
+	if len(rest) == 0 && cap(rest)+len(o.queue) <= maxBatch*2 {
+		rest = o.queue[:0]
+	} else if len(rest) == 0 {
+		rest = nil
+	}
+	o.queue = rest
+	return len(rest) == 0
+}
+
+// flush sends the queue and any credit that is due, and reports whether all has left the
+// process. If not, a goroutine sees to the rest.
+func (s *session) flush() bool {
+	o := &s.out
+	if s.released {
+		return true
+	}
+	if o.creditDue.Load() && s.err == nil {
+		o.queue = s.appendCredits(o.queue)
+	}
+	left := s.writeQueue() && s.settled(o.sent)
+	if (!left || o.gets.Len() > 0) && !o.responding && !o.broken {
+		if o.respond == nil {
+			o.respond = s.respond
+		}
+		o.responding = true
+		go o.respond()
+	}
+	return left
+}
+
+// respond runs on a goroutine while there is something to send that no caller waits for.
+// It takes the lock itself.
+func (s *session) respond() {
+	o := &s.out
+	o.Lock()
+	for !s.released && !o.broken {
+		// These fail only when the session ends, which the loop finds out.
+		if o.gets.Len() > 0 {
+			s.serveGet()
+			o.Yield()
+		} else if !s.writeQueue() {
+			_ = s.await(noLimit, 0, 0)
+		} else if !s.settled(o.sent) {
+			_ = s.await(noLimit, -1, o.sent)
+		} else {
+			break
+		}
+	}
+	o.responding = false
+	saidGoodbye := s.err != nil && !s.ending.awaitsGoodbye && s.ending.orderly
+	o.Unlock()
+	if saidGoodbye {
+		s.in.Lock()
+		defer s.in.Unlock()
+		s.release()
+	}
+}
+
+// tell sends a frame without waiting. It takes the lock itself.
+func (s *session) tell(f wire.Frame) {
+	s.out.Lock()
+	defer s.out.Unlock()
+	if s.err == nil {
+		s.enqueue(f, nil)
+		s.flush()
+	}
+}
+
+func (s *session) scheduleCheckup() {
+	s.out.checking = true
+	if s.out.checkup == nil {
+		s.out.checkup = time.AfterFunc(s.config.checkInterval(), s.checkLink)
+	} else {
+		s.out.checkup.Reset(s.config.checkInterval())
+	}
+}
+
+// checkLink runs on its timer, with no lock.
+func (s *session) checkLink() {
+	s.out.Lock()
+	defer s.out.Unlock()
+	if s.released {
+		return
+	}
+	again, err := s.link.Check()
+	s.out.checking = false
+	if err != nil {
+		s.breakLink(err)
+	} else if again {
+		s.scheduleCheckup()
+	}
+}

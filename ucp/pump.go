@@ -1,0 +1,230 @@
+package ucp
+
+import (
+	"context"
+	"runtime"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gouct/gouct/internal/wait"
+	"github.com/gouct/gouct/ucp/internal/link"
+)
+
+// A pump is how goroutines wait for one direction of a link.
+//
+// The first to wait is the leader. It moves the link on for everybody, polling for a
+// moment and then sleeping in Go's netpoller, just as it would on a socket. The others
+// are followers, and sleep on channels. A leader that has what it came for makes the
+// oldest follower the next. So a lone caller is never handed anything by another goroutine.
+//
+// The link is only touched under the lock, and never blocks there. A call that gives up
+// therefore has its buffer back as soon as it has the lock.
+type pump struct {
+	fairMutex
+	link      link.Link
+	direction link.Direction
+	spinner   wait.Spinner
+
+	// step does a bounded amount of work, and reports whether there was any.
+	step func() bool
+	// likely reports cheaply whether a step would find work.
+	likely func() bool
+	// vacated is called when the leader leaves and nobody follows.
+	vacated func()
+	// beforeSleep, if set, is called without the lock.
+	beforeSleep func()
+
+	leader    *waiter
+	followers list[waiter]
+	asleep    bool        // the leader is in the link's Sleep, and not in try
+	retired   bool        // it has finished with the link
+	try       func() bool // tryStep, bound once
+
+	// A sleeping leader cannot select on its context, so that calls nudge when it ends.
+	// The registration is kept, since the next call often has the same context.
+	watched <-chan struct{}
+	unwatch func() bool
+}
+
+// A limit ends a wait early. A context is one. A limit whose Done is nil calls the pump's
+// nudge instead, if it ever ends.
+type limit interface {
+	Err() error
+	Done() <-chan struct{}
+}
+
+var noLimit limit = context.Background()
+
+// A waiter is one goroutine's place in a pump, whose lock guards it.
+type waiter struct {
+	done  bool
+	limit limit
+	place place[waiter]
+	wake  chan struct{}
+	need  *need // in the outbound pump
+}
+
+func (w *waiter) signal() {
+	select {
+	case w.wake <- struct{}{}:
+	default:
+	}
+}
+
+func (w *waiter) over() bool { return w.done || w.limit.Err() != nil }
+
+// wait returns nil once finish has been called for w, or else the limit's error. The
+// caller holds the lock, which is released meanwhile.
+func (p *pump) wait(lim limit, w *waiter) error {
+	for !w.done {
+		if err := lim.Err(); err != nil {
+			return err
+		}
+		w.limit = lim
+		if p.leader == nil {
+			p.leader = w
+		} else {
+			p.follow(w)
+		}
+		if p.leader == w {
+			p.lead(w)
+		}
+		w.limit = nil
+	}
+	return nil
+}
+
+func (p *pump) follow(w *waiter) {
+	if w.wake == nil {
+		w.wake = make(chan struct{}, 1)
+	}
+	ended := w.limit.Done()
+	p.followers.push(&w.place, w)
+	for p.leader != w && !w.over() {
+		p.Unlock()
+		if ended == nil {
+			<-w.wake
+		} else {
+			select {
+			case <-w.wake:
+			case <-ended:
+			}
+		}
+		p.Lock()
+	}
+	p.followers.remove(&w.place)
+}
+
+func (p *pump) lead(w *waiter) {
+	for !w.over() {
+		if p.likely() && p.step() {
+			p.Yield()
+			continue
+		}
+		p.Unlock()
+		if !p.spinner.Spin(p.try) {
+			p.sleep(w)
+		}
+		p.Lock()
+		p.asleep = false
+	}
+	p.leader = p.followers.pop()
+	if p.leader != nil {
+		p.leader.signal()
+	} else {
+		p.vacated()
+	}
+}
+
+func (p *pump) sleep(w *waiter) {
+	if p.beforeSleep != nil {
+		p.beforeSleep()
+	}
+	p.Lock()
+	p.asleep = true
+	if ended := w.limit.Done(); ended != nil && ended != p.watched {
+		p.stopWatching()
+		p.watched, p.unwatch = ended, context.AfterFunc(w.limit.(context.Context), p.nudge)
+	}
+	p.Unlock()
+	p.link.Sleep(p.direction, p.try)
+}
+
+func (p *pump) stopWatching() {
+	if p.unwatch != nil {
+		p.unwatch()
+		p.watched, p.unwatch = nil, nil
+	}
+}
+
+// tryStep reports whether the leader has a reason to stop polling or sleeping.
+func (p *pump) tryStep() bool {
+	p.Lock()
+	asleep := p.asleep
+	p.asleep = false
+	moved := p.leader.over() || p.step()
+	p.asleep = asleep && !moved
+	p.Unlock()
+	return moved
+}
+
+// finish ends a waiter's wait. The caller holds the lock.
+func (p *pump) finish(w *waiter) {
+	w.done = true
+	switch {
+	case p.followers.remove(&w.place):
+		w.signal()
+	case w == p.leader && p.asleep:
+		p.link.Wake(p.direction)
+	}
+}
+
+// finishAll ends every wait.
+func (p *pump) finishAll() {
+	for w := p.followers.front(); w != nil; w = p.followers.front() {
+		p.finish(w)
+	}
+	if p.leader != nil {
+		p.finish(p.leader)
+	}
+}
+
+// nudge wakes the waiters whose limits have ended.
+func (p *pump) nudge() {
+	p.Lock()
+	defer p.Unlock()
+	for at := p.followers.first; at != nil; at = at.next {
+		if at.member.over() {
+			at.member.signal()
+		}
+	}
+	if p.asleep && p.leader.over() {
+		p.link.Wake(p.direction)
+	}
+}
+
+// A fairMutex is a mutex whose holder can let others in between the steps of a long job.
+// Merely unlocking and locking a sync.Mutex keeps them out for a millisecond.
+type fairMutex struct {
+	mu     sync.Mutex
+	wanted atomic.Bool
+}
+
+func (m *fairMutex) Lock() {
+	if !m.mu.TryLock() {
+		m.wanted.Store(true)
+		m.mu.Lock()
+	}
+}
+
+func (m *fairMutex) Unlock() { m.mu.Unlock() }
+
+// Yield releases the lock for a moment if somebody has asked for it.
+func (m *fairMutex) Yield() {
+	if m.wanted.Load() {
+		m.wanted.Store(false)
+		m.mu.Unlock()
+		runtime.Gosched()
+		m.mu.Lock()
+	}
+}

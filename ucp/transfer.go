@@ -1,0 +1,161 @@
+package ucp
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/gouct/gouct/internal/transfer"
+	"github.com/gouct/gouct/ucp/internal/wire"
+	"github.com/gouct/gouct/ucs"
+)
+
+// A Span is some local bytes, and the place of as many in the peer's memory.
+type Span struct {
+	// Buf is the local bytes.
+	Buf []byte
+	// Offset is where they are in the remote memory.
+	Offset int64
+	// Remote, if set, is that memory, in place of the one that the call or transfer names.
+	Remote *Remote
+
+	// Memory, if set, names the local bytes in place of Buf: Len of them, from MemoryOffset.
+	Memory       *Memory
+	MemoryOffset int64
+	Len          int
+}
+
+// A Direction is which way a transfer moves its spans.
+type Direction uint8
+
+// The directions.
+const (
+	// Get reads from the peer's memory.
+	Get Direction = iota
+	// Put writes to it.
+	Put
+)
+
+func (d Direction) access() Access {
+	if d == Get {
+		return RemoteRead
+	}
+	return RemoteWrite
+}
+
+func (d Direction) tally(c *counters) *tally {
+	if d == Get {
+		return &c.got
+	}
+	return &c.put
+}
+
+// MaxSpans is the most spans that one transfer or call may have.
+const MaxSpans = transfer.MaxSpans
+
+// TransferConfig describes a transfer.
+type TransferConfig struct {
+	Direction Direction
+	// Spans are what it moves. They may be in any of the peer's memories.
+	Spans []Span
+	// Remote is the memory of the spans that name none.
+	Remote *Remote
+	// Notification, if set, is sent once every span has succeeded, so the peer receives it
+	// only when all that was put is visible there, or all that was got has been read.
+	Notification *Notification
+}
+
+// A Notification is a tagged message, which the peer receives with Recv.
+type Notification struct {
+	Tag  uint64
+	Data []byte
+}
+
+// A Transfer moves many spans in the background. Each succeeds or fails by itself. It owns
+// their buffers, and the notification's, from Start until it has ended. It can then be
+// started again, which allocates nothing.
+type Transfer struct {
+	conn    *Conn
+	session *session
+	config  TransferConfig
+	handle  *transfer.Handle
+	results []error
+	run     func() // bound once
+}
+
+// NewTransfer prepares a transfer without starting it. It copies the list of spans.
+func (c *Conn) NewTransfer(config TransferConfig) (*Transfer, error) {
+	if config.Direction != Get && config.Direction != Put {
+		return nil, fmt.Errorf("%w: direction %d is neither Get nor Put", ucs.ErrInvalid, config.Direction)
+	}
+	s := c.line.session.Load()
+	if s == nil {
+		return nil, fmt.Errorf("%w: open the peer's memory first", ucs.ErrNotConnected)
+	}
+	handle, err := transfer.New(len(config.Spans), s.nudge)
+	if err != nil {
+		return nil, err
+	}
+	config.Spans = slices.Clone(config.Spans)
+	t := &Transfer{conn: c, session: s, config: config, handle: handle}
+	t.run = t.move
+	return t, nil
+}
+
+// StartTransfer is NewTransfer and Start.
+func (c *Conn) StartTransfer(config TransferConfig) (*Transfer, error) {
+	t, err := c.NewTransfer(config)
+	if err != nil {
+		return nil, err
+	}
+	return t, t.Start()
+}
+
+// Start starts the transfer and returns at once. It returns an error that matches
+// ucs.ErrBusy if the transfer is running.
+func (t *Transfer) Start() error {
+	results, err := t.handle.Begin()
+	if err != nil {
+		return err
+	}
+	t.results = results
+	go t.run()
+	return nil
+}
+
+// transferLimit is a Transfer as a limit, which ends with Cancel.
+type transferLimit Transfer
+
+func (t *transferLimit) Err() error          { return t.handle.Canceled() }
+func (*transferLimit) Done() <-chan struct{} { return nil }
+
+func (t *Transfer) move() {
+	s, lim := t.session, (*transferLimit)(t)
+	b := newBatch(s, lim, t.config.Direction)
+	b.results, b.patience = t.results, s.config.CancelTimeout
+	err := b.run(t.config.Spans, t.config.Remote)
+	b.free()
+	if n := t.config.Notification; n != nil && err == nil {
+		err = s.send(lim, &outgoing{channel: wire.TagChannel, key: n.Tag, data: n.Data})
+	}
+	t.handle.End(t.conn.report(s, err))
+}
+
+// Poll reports, without waiting, whether the transfer has ended. If so, err is what Wait returns.
+func (t *Transfer) Poll() (ended bool, err error) { return t.handle.Poll() }
+
+// Done returns a channel that receives one value each time that the transfer ends. Start
+// discards a value that nobody has received.
+func (t *Transfer) Done() <-chan struct{} { return t.handle.Done() }
+
+// Wait returns when the transfer has ended, with the error of the first span that failed,
+// or of the notification. If ctx ends first, Wait cancels the transfer and returns ctx's
+// error once it has stopped.
+func (t *Transfer) Wait(ctx context.Context) error { return t.handle.Wait(ctx) }
+
+// Cancel makes the transfer end soon, and does not wait for that. The spans that it has not
+// finished fail with an error that matches ucs.ErrCanceled, and may have moved in part.
+func (t *Transfer) Cancel() { t.handle.Cancel() }
+
+// Result returns the error of one span, by its index, once the transfer has ended.
+func (t *Transfer) Result(span int) error { return t.handle.Result(span) }
