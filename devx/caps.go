@@ -83,13 +83,15 @@ func (d *Device) loadCaps() error {
 	general := mlx5ifc.CmdHCACap(raw)
 	d.caps = generalCaps(general)
 	if general.Atomic().Get() {
-		if raw, err = d.queryCaps(mlx5ifc.CapAtomic); err != nil {
+		raw, err = d.queryCaps(mlx5ifc.CapAtomic)
+		if err != nil {
 			return err
 		}
 		d.caps.Atomics = atomicCaps(raw)
 	}
 	if general.DeviceMemory().Get() {
-		if raw, err = d.queryCaps(mlx5ifc.CapDevMem); err != nil {
+		raw, err = d.queryCaps(mlx5ifc.CapDevMem)
+		if err != nil {
 			return err
 		}
 		if c := mlx5ifc.DeviceMemCap(raw); c.Memic().Get() {

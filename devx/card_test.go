@@ -99,6 +99,19 @@ func TestChangesOfLinkAndAddressRaiseEvents(t *testing.T) {
 	require.ErrorContains(t, errOf(r.Local(1, devx.PathOptions{})), "port 1 is down")
 }
 
+func TestOnlyTheFirstResolutionOfAnAddressWaits(t *testing.T) {
+	const delay = 20 * time.Millisecond
+	a := newAdapter(t, mlx5sim.Config{RoCE: true})
+	r := devxtest.NewRig(t, open(a))
+	route := must(r.Config.Local.PathTo(r.Config.Local.Address)).Route
+	a.SetFaults(mlx5sim.Faults{ResolveDelay: delay})
+	start := time.Now()
+	mac := must(r.PD.ResolveMAC(route))
+	require.GreaterOrEqual(t, time.Since(start), delay)
+	a.SetFaults(mlx5sim.Faults{ResolveDelay: time.Hour})
+	require.Equal(t, mac, must(r.PD.ResolveMAC(route)))
+}
+
 func TestOrderIsClaimedOnlyWhereItIsSure(t *testing.T) {
 	for _, c := range []struct {
 		model   mlx5sim.Config

@@ -28,7 +28,8 @@ func (d *Device) OpenEvents() (*Events, error) {
 	e := new(Events)
 	e.poll = func(fd uintptr) { e.pollErr = readNow(fd, e.cookie[:]) }
 	return orNil(e, d.build(&e.object, "event channel", nil, func() (err error) {
-		if e.file, err = d.driver.OpenEvents(); err == nil {
+		e.file, err = d.driver.OpenEvents()
+		if err == nil {
 			e.conn, err = e.file.SyscallConn()
 		}
 		return stepError("open event channel", err)

@@ -187,7 +187,8 @@ func (k *kernel) AllocDeviceMemory(pd Handle, size int) (Handle, uint32, []byte,
 		return free()
 	}}
 	var err error
-	if o.mapping, err = k.mapDeviceMemory(pageIndex, size); err != nil {
+	o.mapping, err = k.mapDeviceMemory(pageIndex, size)
+	if err != nil {
 		return NoHandle, 0, nil, errors.Join(err, o.destroy())
 	}
 	end := int(start) + size

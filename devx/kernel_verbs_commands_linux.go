@@ -66,7 +66,8 @@ func (d *verbsDriver) createQP(o *kernelObject, in mlx5ifc.CreateQPIn) (numbered
 		UserHandle: o.token, QPType: verbsRC, PDHandle: d.lookUp(uverbs.PD, c.PD()),
 		SendCQHandle: d.lookUp(uverbs.CQ, c.CQNSnd()), RecvCQHandle: d.lookUp(uverbs.CQ, c.CQNRcv()),
 	}
-	if o.datagram = c.ST().Get() == mlx5ifc.QPTypeUD; o.datagram {
+	o.datagram = c.ST().Get() == mlx5ifc.QPTypeUD
+	if o.datagram {
 		req.QPType = verbsUD
 	}
 	var entries, stride int

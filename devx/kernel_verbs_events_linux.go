@@ -43,10 +43,12 @@ var asyncEvents = map[uint32]EventType{
 func newEventRelay(ctx *uverbs.Context) (*eventRelay, error) {
 	r := &eventRelay{subscriptions: map[uint64][]subscription{}, pipes: map[*os.File]*os.File{}}
 	var err error
-	if r.async, err = ctx.OpenAsyncEvents(); err != nil {
+	r.async, err = ctx.OpenAsyncEvents()
+	if err != nil {
 		return nil, err
 	}
-	if r.completions, err = ctx.CreateCompChannel(); err != nil {
+	r.completions, err = ctx.CreateCompChannel()
+	if err != nil {
 		return nil, errors.Join(err, r.async.Close())
 	}
 	var comp abi.CompEventDesc

@@ -40,12 +40,14 @@ func (open opener) inMode(mode Mode) (*Device, error) {
 	case Auto, ForceDEVX:
 		d, err := open.device(true)
 		if err == nil {
-			if err = d.rehearse(); err == nil {
+			err = d.rehearse()
+			if err == nil {
 				return d, nil
 			}
 			_ = d.Close() // the context is gone whatever this says, and err is the cause
 		}
-		if reason = err; mode == ForceDEVX {
+		reason = err
+		if mode == ForceDEVX {
 			return nil, err
 		}
 	case ForceVerbs:

@@ -143,15 +143,18 @@ func (qp *QP) allocRings(cfg *QPConfig, in mlx5ifc.CreateQPIn) (err error) {
 	caps := &qp.dev.caps
 	var blocks, entries, stride int
 	if deviceSends := cfg.SendBlocks == 0 && cfg.SRQ != nil && cfg.SRQ.Tags > 0; !deviceSends {
-		if blocks, err = ringEntries("send blocks", cfg.SendBlocks, caps.MaxQPEntries); err != nil {
+		blocks, err = ringEntries("send blocks", cfg.SendBlocks, caps.MaxQPEntries)
+		if err != nil {
 			return err
 		}
 	}
 	if cfg.RecvEntries != 0 {
-		if entries, err = ringEntries("receive entries", cfg.RecvEntries, caps.MaxQPEntries); err != nil {
+		entries, err = ringEntries("receive entries", cfg.RecvEntries, caps.MaxQPEntries)
+		if err != nil {
 			return err
 		}
-		if stride, err = caps.recvStride(0, cfg.RecvBuffers); err != nil {
+		stride, err = caps.recvStride(0, cfg.RecvBuffers)
+		if err != nil {
 			return err
 		}
 		entries = mlx5mem.RecvEntries(entries, stride)

@@ -62,7 +62,8 @@ func (cq *CQ) build(cfg *CQConfig) (err error) {
 	if cfg.Channel != nil {
 		req.CompChannel = int32(cfg.Channel.Fd())
 	} else {
-		if cq.events, err = c.kernel.CreateCompChannel(); err != nil {
+		cq.events, err = c.kernel.CreateCompChannel()
+		if err != nil {
 			return err
 		}
 		req.CompChannel = int32(cq.events.Fd())

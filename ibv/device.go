@@ -64,7 +64,8 @@ type Context struct {
 // Open opens the device of that name, or with "" the first that has a usable
 // port.
 func Open(name string) (*Context, error) {
-	if name = strings.TrimSpace(name); name == "" {
+	name = strings.TrimSpace(name)
+	if name == "" {
 		return openFirst()
 	}
 	d, err := uverbs.Find(name)

@@ -73,7 +73,8 @@ type eventQueue struct {
 
 func (c *Context) startEvents() (err error) {
 	e := &c.events
-	if e.file, err = c.kernel.OpenAsyncEvents(); err != nil {
+	e.file, err = c.kernel.OpenAsyncEvents()
+	if err != nil {
 		return err
 	}
 	e.queue, e.stopped = make(chan Event, eventBacklog), make(chan struct{})

@@ -24,7 +24,8 @@ type mlx5CQ struct {
 
 func (m *mlx5Device) createCQ(req *abi.CreateCQ) (resp abi.CreateCQResp, _ cqDriver, err error) {
 	cq := &mlx5CQ{device: m, entries: mlx5mem.CeilPow2(int(req.CQE) + 1)}
-	if cq.memory, err = m.memory.Alloc(cq.entries * mlx5hw.CQESize); err != nil {
+	cq.memory, err = m.memory.Alloc(cq.entries * mlx5hw.CQESize)
+	if err != nil {
 		return resp, nil, err
 	}
 	q := mlx5ib.Queue{Buf: cq.memory.Buf.Bytes, Record: cq.memory.CQRecord(), Entries: cq.entries, Stride: mlx5hw.CQESize}
@@ -62,7 +63,8 @@ func (cq *mlx5CQ) notified() { cq.ring.EventRead() }
 func (cq *mlx5CQ) poll(wcs []WC) (int, error) {
 	if len(cq.backlog) > 0 {
 		n := copy(wcs, cq.backlog)
-		if cq.backlog = cq.backlog[n:]; len(cq.backlog) > 0 {
+		cq.backlog = cq.backlog[n:]
+		if len(cq.backlog) > 0 {
 			return n, nil
 		}
 		cq.backlog = nil

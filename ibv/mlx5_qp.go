@@ -97,7 +97,8 @@ func (pd mlx5PD) createQP(req *abi.CreateQP, cfg *QPConfig) (resp abi.CreateQPRe
 }
 
 func (qp *mlx5QP) allocate(cfg *QPConfig) (granted QPCap, err error) {
-	if granted, err = qp.sizeSendQueue(cfg.Cap); err != nil {
+	granted, err = qp.sizeSendQueue(cfg.Cap)
+	if err != nil {
 		return granted, err
 	}
 	l := &qp.layout
@@ -113,10 +114,12 @@ func (qp *mlx5QP) allocate(cfg *QPConfig) (granted QPCap, err error) {
 		l.Entries = mlx5mem.RecvEntries(cfg.Cap.RecvWR, l.Stride)
 		qp.recvIDs, qp.scratch = make([]uint64, l.Entries), make([]mlx5hw.Data, l.Stride/mlx5hw.SegmentSize)
 	}
-	if qp.memory, err = qp.device.memory.Alloc(l.Entries*l.Stride + l.SendBlocks*mlx5hw.BlockSize); err != nil {
+	qp.memory, err = qp.device.memory.Alloc(l.Entries*l.Stride + l.SendBlocks*mlx5hw.BlockSize)
+	if err != nil {
 		return granted, err
 	}
-	if qp.doorbell, err = qp.device.doorbell(); err != nil {
+	qp.doorbell, err = qp.device.doorbell()
+	if err != nil {
 		return granted, err
 	}
 	l.Buf, l.Record, l.UARID = qp.memory.Buf.Bytes, qp.memory.RecvRecord(), qp.doorbell.uar.ID

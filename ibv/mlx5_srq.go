@@ -27,13 +27,15 @@ type mlx5SRQ struct {
 func (pd mlx5PD) createSRQ(req *abi.CreateXSRQ, cfg *SRQConfig) (resp abi.CreateSRQResp, _ srqDriver, err error) {
 	q := mlx5ib.Queue{Entries: mlx5mem.CeilPow2(cfg.MaxWR + 1), Stride: mlx5mem.RecvStride(mlx5mem.LinkSize, cfg.MaxSGE)}
 	srq := &mlx5SRQ{device: pd.mlx5Device, ids: make([]uint64, q.Entries), scratch: make([]mlx5hw.Data, q.Stride/mlx5hw.SegmentSize)}
-	if srq.memory, err = pd.memory.Alloc(q.Entries * q.Stride); err != nil {
+	srq.memory, err = pd.memory.Alloc(q.Entries * q.Stride)
+	if err != nil {
 		return resp, nil, err
 	}
 	q.Buf, q.Record = srq.memory.Buf.Bytes, srq.memory.RecvRecord()
 	srq.ring = mlx5hw.NewSharedQueue(mlx5Ring(q))
 	srq.userIndex = pd.owners.add(&mlx5Owner{srq: srq})
-	if resp, _, err = pd.kernel.CreateSRQ(req, q, srq.userIndex); err != nil {
+	resp, _, err = pd.kernel.CreateSRQ(req, q, srq.userIndex)
+	if err != nil {
 		return resp, nil, errors.Join(err, srq.release())
 	}
 	srq.cq = mlx5CQOf(cfg.CQ)

@@ -24,7 +24,8 @@ type rxeRing struct {
 }
 
 func (r *rxeRing) mmap(kernel *uverbs.Context, info abi.RxeMMInfo) (err error) {
-	if r.mapping, err = kernel.Mmap(info.Offset, int(info.Size), unix.PROT_READ|unix.PROT_WRITE); err != nil {
+	r.mapping, err = kernel.Mmap(info.Offset, int(info.Size), unix.PROT_READ|unix.PROT_WRITE)
+	if err != nil {
 		return err
 	}
 	r.header, r.slots = abi.View[abi.RxeQueueBuf](r.mapping), r.mapping[abi.Size[abi.RxeQueueBuf]():]

@@ -172,7 +172,8 @@ func (c *Conn) readyQP(responder, requester uint8) error {
 func (c *Conn) finishSetup(what string, err error) error {
 	c.mu.Lock()
 	if err == nil {
-		if err = c.expect(connecting); err == nil {
+		err = c.expect(connecting)
+		if err == nil {
 			c.state = established
 			go c.watch()
 		}

@@ -50,7 +50,8 @@ func Resolve(ctx context.Context, address string, opts Options) (*Conn, error) {
 		i, err := resolve(ctx, remote, opts)
 		if err == nil {
 			var c *Conn
-			if c, err = newConn(i, resolved); err == nil {
+			c, err = newConn(i, resolved)
+			if err == nil {
 				c.opts = opts
 				return c, nil
 			}
@@ -114,11 +115,13 @@ func (i *id) resolveAddr(ctx context.Context, remote netip.AddrPort, opts Option
 		}
 	}
 	req := abi.CMResolveAddr{ID: i.handle, TimeoutMs: resolveTimeoutMs}
-	if req.DstSize, err = putSockaddr(&req.DstAddr, remote); err != nil {
+	req.DstSize, err = putSockaddr(&req.DstAddr, remote)
+	if err != nil {
 		return err
 	}
 	if opts.Source.IsValid() {
-		if req.SrcSize, err = putSockaddr(&req.SrcAddr, netip.AddrPortFrom(opts.Source, 0)); err != nil {
+		req.SrcSize, err = putSockaddr(&req.SrcAddr, netip.AddrPortFrom(opts.Source, 0))
+		if err != nil {
 			return err
 		}
 	}
@@ -139,7 +142,8 @@ func (c *Conn) Connect(ctx context.Context, data []byte) (answer []byte, err err
 	}
 	answer, err = c.connect(ctx, data)
 	if mtu := offeredMTU(err); mtu != 0 {
-		if err = c.reroute(ctx, mtu); err == nil {
+		err = c.reroute(ctx, mtu)
+		if err == nil {
 			answer, err = c.connect(ctx, data)
 		}
 	}

@@ -49,7 +49,8 @@ func (l *Listener) listen(ips []netip.Addr, port uint16) (err error) {
 		}
 	}
 	bind := abi.CMBind{ID: l.id.handle}
-	if bind.AddrSize, err = putSockaddr(&bind.Addr, netip.AddrPortFrom(ips[0], port)); err != nil {
+	bind.AddrSize, err = putSockaddr(&bind.Addr, netip.AddrPortFrom(ips[0], port))
+	if err != nil {
 		return err
 	}
 	if err := send(l.id, cmdBind, &bind); errors.Is(err, unix.ENODEV) {

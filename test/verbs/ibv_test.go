@@ -216,7 +216,8 @@ func testFullQueueTakesWhatFits(t *testing.T) {
 	for i := range sends {
 		must(b.qp.PostRecv(ibv.RecvWR{}))(t)
 		require.Equal(t, uint32(i), b.success().Imm)
-		if a.success(); n < len(sends) {
+		a.success()
+		if n < len(sends) {
 			n += must(a.qp.PostSend(sends[n]))(t)
 		}
 	}

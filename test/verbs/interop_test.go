@@ -114,7 +114,8 @@ func (p pingpong) play(t *testing.T, conn net.Conn, client bool) {
 	for range p.pairs {
 		g.qps = append(g.qps, g.createQP(cfg))
 	}
-	if g.postRecv = g.qp.PostRecv; cfg.SRQ != nil {
+	g.postRecv = g.qp.PostRecv
+	if cfg.SRQ != nil {
 		g.postRecv = cfg.SRQ.PostRecv
 	}
 	inbox := make([]buffer, rounds+p.pairs)

@@ -169,7 +169,8 @@ func testXSRQPingpong(t *testing.T) {
 			}
 			require.True(t, bytes.Equal(want, inbox.b), "message %d", received)
 			must(n.srq.PostRecv(ibv.RecvWR{SGL: inbox.sgl()}))(t)
-			if received++; client || received < rounds {
+			received++
+			if client || received < rounds {
 				send(received)
 			}
 		}

@@ -15,7 +15,8 @@ type Aged struct {
 }
 
 func (a *Aged) Open(device string) (_ *uct.Domain, err error) {
-	if a.RC, err = rcproto.Complete(a.RC); err != nil {
+	a.RC, err = rcproto.Complete(a.RC)
+	if err != nil {
 		return nil, err
 	}
 	return a.openDomain(a.Name(), device, func(d *domain, host *driver.InterfaceHost, config uct.InterfaceConfig) (driver.Interface, error) {

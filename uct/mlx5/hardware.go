@@ -142,13 +142,15 @@ func (h Hardware) open(name string) (_ port, err error) {
 	if h.CQESize != 0 && h.CQESize != 64 && h.CQESize != 128 {
 		return port{}, fmt.Errorf("%w: CQESize is %d, not 64 or 128", ucs.ErrInvalid, h.CQESize)
 	}
-	if name, err = h.cutMode(strings.TrimSpace(name)); err != nil {
+	name, err = h.cutMode(strings.TrimSpace(name))
+	if err != nil {
 		return port{}, err
 	}
 	name, suffix := rdmaport.CutAddress(name, &h.Path)
 	cards, listErr := h.kernelCards()
 	if name == "" {
-		if name, err = rdmaport.Best(h.describe(cards)); name == "" {
+		name, err = rdmaport.Best(h.describe(cards))
+		if name == "" {
 			return port{}, cmp.Or(err, listErr, fmt.Errorf("%w: this machine has no mlx5 device", ucs.ErrUnreachable))
 		}
 	}

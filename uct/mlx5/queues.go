@@ -52,13 +52,15 @@ func (q *queues) open(d *domain, host watcher, sendEntries, recvEntries int) (er
 	if d.hardware.NoBlueFlame {
 		kind = devx.NonCached
 	}
-	if q.uar, err = d.device.AllocUAR(kind); err != nil {
+	q.uar, err = d.device.AllocUAR(kind)
+	if err != nil {
 		return err
 	}
 	q.own(q.uar)
 	q.register = mlx5hw.NewRegister(q.uar.Page[mlx5hw.RegisterOffset:], q.uar.BlueFlameSize)
 
-	if q.events, err = d.device.OpenEvents(); err != nil {
+	q.events, err = d.device.OpenEvents()
+	if err != nil {
 		return err
 	}
 	q.own(q.events)

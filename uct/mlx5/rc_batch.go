@@ -23,7 +23,8 @@ func (q *queuePair) PostBatch(ops []uct.BatchOp) (n int, err error) {
 			posted = q.encodePuts(run)
 		}
 		if posted == 0 {
-			if err = q.postOne(&ops[n]); err == nil {
+			err = q.postOne(&ops[n])
+			if err == nil {
 				n++
 			}
 			continue

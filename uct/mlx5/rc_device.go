@@ -75,7 +75,8 @@ func (dev *rcDevice) open(t Transport, d *domain, host *driver.InterfaceHost) (e
 	dev.srq = *mlx5hw.NewSharedQueue(mlx5hw.Ring(dev.srqObject.Ring))
 	dev.buffers = make([]int, dev.srqObject.Entries)
 
-	if dev.drained, err = d.device.OpenEvents(); err != nil {
+	dev.drained, err = d.device.OpenEvents()
+	if err != nil {
 		return err
 	}
 	dev.own(dev.drained)
@@ -92,7 +93,8 @@ func (dev *rcDevice) open(t Transport, d *domain, host *driver.InterfaceHost) (e
 }
 
 func (dev *rcDevice) openPlainQueue(config devx.SRQConfig) (err error) {
-	if dev.srqObject, err = dev.pd.CreateRMP(config); err == nil {
+	dev.srqObject, err = dev.pd.CreateRMP(config)
+	if err == nil {
 		dev.own(dev.srqObject)
 	}
 	return err

@@ -27,14 +27,16 @@ const (
 
 // openTagQueue makes the XRQ, and the queue pair that changes its list.
 func (dev *rcDevice) openTagQueue(config devx.SRQConfig) (err error) {
-	if dev.tags = min(dev.caps.MaxTags, maxTags); dev.tags == 0 || !dev.caps.Rendezvous {
+	dev.tags = min(dev.caps.MaxTags, maxTags)
+	if dev.tags == 0 || !dev.caps.Rendezvous {
 		why := errors.ErrUnsupported
 		if fallback := dev.device.Fallback(); fallback != nil {
 			why = fmt.Errorf("%w without DEVX: %w", why, fallback)
 		}
 		return fmt.Errorf("tag offload on %s: %w", dev.info.Name, why)
 	}
-	if dev.srqObject, err = dev.pd.CreateXRQ(config, dev.tags, dev.recvCQ.object); err != nil {
+	dev.srqObject, err = dev.pd.CreateXRQ(config, dev.tags, dev.recvCQ.object)
+	if err != nil {
 		return err
 	}
 	dev.own(dev.srqObject)
@@ -100,11 +102,13 @@ func (dev *rcDevice) listEvent(iface *rcproto.Interface, from *rcproto.Endpoint,
 		if !what.Delivers() {
 			return true
 		}
-		if event.Kind = rcproto.TagStored; what == mlx5hw.TagExpectedSoftware {
+		event.Kind = rcproto.TagStored
+		if what == mlx5hw.TagExpectedSoftware {
 			event.Kind = rcproto.TagLeftToSoftware
 		}
 		payload, ok := dev.recvCQ.Scattered(cqe)
-		if copy(iface.TagBuffer(event.Entry), payload); !ok {
+		copy(iface.TagBuffer(event.Entry), payload)
+		if !ok {
 			receiveFailed(from, cqe)
 			event.Kind = rcproto.TagAbandoned
 		}

@@ -291,7 +291,8 @@ func TestTaggedOperationsCheckTheirInputAndAllocateNothing(t *testing.T) {
 			default:
 				_, err = r.ep.TagRendezvous(7, data[:], r.source.Bytes()[:8], r.source, nil)
 			}
-			if r.settle(); err != nil {
+			r.settle()
+			if err != nil {
 				failure = err
 			}
 		}

@@ -30,7 +30,8 @@ func (Transport) Capabilities() uct.Capabilities {
 
 // Open implements uct.Transport. An empty name never chooses the model.
 func (t Transport) Open(device string) (_ *uct.Domain, err error) {
-	if t.RC, err = rcproto.Complete(t.RC); err != nil {
+	t.RC, err = rcproto.Complete(t.RC)
+	if err != nil {
 		return nil, err
 	}
 	return t.openDomain(t.Name(), device, t.newInterface)

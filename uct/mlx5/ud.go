@@ -65,7 +65,8 @@ func (l *udLink) Route(to ibpath.Address) (udproto.Route, error) {
 func (r *udRoute) follow(path ibpath.Path) (err error) {
 	var mac [6]byte
 	if r.to.Type != ibpath.GIDInfiniBand {
-		if mac, err = r.link.pd.ResolveMAC(path.Route); err != nil {
+		mac, err = r.link.pd.ResolveMAC(path.Route)
+		if err != nil {
 			return err
 		}
 	}

@@ -51,7 +51,8 @@ func (l *udLink) open(d *domain, waiter udproto.Waiter, sizes udproto.Sizes) (er
 	if err := l.queues.open(d, waiter, sizes.Sends, sizes.Receives); err != nil {
 		return err
 	}
-	if l.buffers, err = udproto.MapBuffers(sizes); err != nil {
+	l.buffers, err = udproto.MapBuffers(sizes)
+	if err != nil {
 		return err
 	}
 	l.own(&l.buffers)
@@ -90,7 +91,8 @@ func (l *udLink) post(vector *mlx5hw.AddressVector, packet []byte) bool {
 		return false
 	}
 	var flags mlx5hw.Flags
-	if l.posted++; l.posted%udSignal == 0 {
+	l.posted++
+	if l.posted%udSignal == 0 {
 		flags = mlx5hw.Signaled
 	}
 	l.unrung++

@@ -36,7 +36,8 @@ func (h Hardware) newDomain(name string) (*domain, error) {
 	if err != nil {
 		return nil, err
 	}
-	if d.pd, err = d.device.AllocPD(); err != nil {
+	d.pd, err = d.device.AllocPD()
+	if err != nil {
 		return nil, errors.Join(err, d.device.Close())
 	}
 	d.port.Query = func() (ibv.PortAttr, error) { return d.device.QueryPort(d.port.Opened.Port) }

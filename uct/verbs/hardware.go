@@ -71,7 +71,8 @@ func (h Hardware) open(name string) (*domain, error) {
 		if err != nil {
 			return nil, err
 		}
-		if name, err = rdmaport.Best(devices); name == "" {
+		name, err = rdmaport.Best(devices)
+		if name == "" {
 			return nil, cmp.Or(err, fmt.Errorf("%w: %w on this machine", ucs.ErrUnreachable, ibv.ErrNoDevice))
 		}
 	}
@@ -80,10 +81,12 @@ func (h Hardware) open(name string) (*domain, error) {
 		return nil, err
 	}
 	d := new(domain)
-	if d.device, err = ibv.Open(card); err != nil {
+	d.device, err = ibv.Open(card)
+	if err != nil {
 		return nil, err
 	}
-	if d.info, d.port.Opened, err = h.choosePort(d.device, num, suffix); err != nil {
+	d.info, d.port.Opened, err = h.choosePort(d.device, num, suffix)
+	if err != nil {
 		return nil, errors.Join(err, d.device.Close())
 	}
 	return d, nil

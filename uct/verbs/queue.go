@@ -35,7 +35,8 @@ type queue struct {
 // open leaves what it has made to Close, even if it fails.
 func (q *queue) open(d *domain, host watcher, entries int) (err error) {
 	q.domain = d
-	if q.channel, err = d.device.CreateCompChannel(); err != nil {
+	q.channel, err = d.device.CreateCompChannel()
+	if err != nil {
 		return err
 	}
 	q.own(q.channel)
@@ -110,7 +111,8 @@ func (q *queue) arm() (err error) {
 
 func (q *queue) unwatch() error {
 	host := q.host
-	if q.host = nil; host == nil {
+	q.host = nil
+	if host == nil {
 		return nil
 	}
 	return host.Unwatch(q.channel.Fd())

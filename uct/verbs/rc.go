@@ -30,7 +30,8 @@ func (Transport) Capabilities() uct.Capabilities {
 
 // Open implements uct.Transport.
 func (t Transport) Open(device string) (_ *uct.Domain, err error) {
-	if t.RC, err = rcproto.Complete(t.RC); err != nil {
+	t.RC, err = rcproto.Complete(t.RC)
+	if err != nil {
 		return nil, err
 	}
 	return t.openDomain(t.Name(), device, t.newInterface)
@@ -65,7 +66,8 @@ func (t Transport) newInterface(d *domain, host *driver.InterfaceHost, config uc
 	if err != nil {
 		return nil, errors.Join(err, dev.Close())
 	}
-	if dev.iface, err = rcproto.NewInterface(host, config, t.RC, dev); err != nil {
+	dev.iface, err = rcproto.NewInterface(host, config, t.RC, dev)
+	if err != nil {
 		return nil, err
 	}
 	return dev.iface, nil

@@ -78,11 +78,13 @@ func (l *udLink) open(d *domain, waiter udproto.Waiter) (err error) {
 	if err := l.queue.open(d, waiter, 2*(l.sizes.Sends+l.sizes.Receives)); err != nil {
 		return err
 	}
-	if l.buffers, err = udproto.MapBuffers(l.sizes); err != nil {
+	l.buffers, err = udproto.MapBuffers(l.sizes)
+	if err != nil {
 		return err
 	}
 	l.own(&l.buffers)
-	if l.mr, err = l.register(l.buffers.All(), ibv.LocalWrite); err != nil {
+	l.mr, err = l.register(l.buffers.All(), ibv.LocalWrite)
+	if err != nil {
 		return err
 	}
 	local, err := d.port.Current()

@@ -99,14 +99,16 @@ func (d *Device) describe(root, node string) error {
 	if err != nil {
 		return err
 	}
-	if d.GUID, err = strconv.ParseUint(strings.ReplaceAll(guid, ":", ""), 16, 64); err != nil {
+	d.GUID, err = strconv.ParseUint(strings.ReplaceAll(guid, ":", ""), 16, 64)
+	if err != nil {
 		return fmt.Errorf("read node_guid: %w", err)
 	}
 	version, err := readAttr(node, "abi_version")
 	if err != nil {
 		return err
 	}
-	if d.ABI, err = strconv.Atoi(version); err != nil {
+	d.ABI, err = strconv.Atoi(version)
+	if err != nil {
 		return fmt.Errorf("read abi_version: %w", err)
 	}
 	return nil

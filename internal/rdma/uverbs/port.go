@@ -43,7 +43,8 @@ func (c *Context) QueryPort(num uint8) (ibpath.PortAttr, error) {
 	c.ports.Lock()
 	defer c.ports.Unlock()
 	var err error
-	if port.GIDs, err = c.queryGIDs(num); err != nil {
+	port.GIDs, err = c.queryGIDs(num)
+	if err != nil {
 		return ibpath.PortAttr{}, fmt.Errorf("query GIDs of port %d: %w", num, err)
 	}
 	if port.Link == ibpath.InfiniBand {
@@ -74,13 +75,15 @@ type portCache struct {
 func (c *Context) queryInfiniBand(port *ibpath.PortAttr, pkeys int) (err error) {
 	cache := &c.ports
 	if cache.events == nil {
-		if cache.events, err = c.OpenAsyncEvents(); err != nil {
+		cache.events, err = c.OpenAsyncEvents()
+		if err != nil {
 			return err
 		}
 		cache.infiniBand = map[uint8]ibpath.PortAttr{}
 	}
 	for n := 1; n > 0; {
-		if n, err = cache.events.TryRead(abi.Bytes(new(abi.AsyncEventDesc))); err != nil {
+		n, err = cache.events.TryRead(abi.Bytes(new(abi.AsyncEventDesc)))
+		if err != nil {
 			return err
 		} else if n > 0 {
 			clear(cache.infiniBand)
@@ -88,7 +91,8 @@ func (c *Context) queryInfiniBand(port *ibpath.PortAttr, pkeys int) (err error) 
 	}
 	known, ok := cache.infiniBand[port.Num]
 	if !ok {
-		if known.Pkeys, err = c.Device.readPkeys(port.Num, pkeys); err != nil {
+		known.Pkeys, err = c.Device.readPkeys(port.Num, pkeys)
+		if err != nil {
 			return err
 		}
 		known.IPoIB = c.Device.ipoibAddresses(port.Num)

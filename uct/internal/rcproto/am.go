@@ -42,7 +42,8 @@ func (ep *Endpoint) setAside(head, payload []byte) (gather []Segment, staged boo
 	iface, n := ep.iface, len(head)+len(payload)
 	gather = iface.gather[:1]
 	if n <= iface.limits.MaxStaged {
-		if gather[0], staged = iface.device.(Stager).Stage(head, payload); staged {
+		gather[0], staged = iface.device.(Stager).Stage(head, payload)
+		if staged {
 			return gather, true
 		}
 	}

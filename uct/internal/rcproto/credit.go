@@ -37,7 +37,8 @@ func (ep *Endpoint) SignalDue() bool { return ep.run <= 0 }
 // Signaled notes that the last post is signaled, and ends comp, if not nil, when
 // that completes.
 func (ep *Endpoint) Signaled(comp *ucs.Completion) {
-	if ep.SignaledEarly(); ep.SignalDue() {
+	ep.SignaledEarly()
+	if ep.SignalDue() {
 		ep.renew()
 	}
 	if comp != nil {

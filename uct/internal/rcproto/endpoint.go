@@ -67,10 +67,12 @@ func (iface *Interface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint,
 		ep.fence = Ordered
 	}
 	var err error
-	if ep.local, err = iface.device.Port().Current(); err != nil {
+	ep.local, err = iface.device.Port().Current()
+	if err != nil {
 		return nil, err
 	}
-	if ep.qp, err = iface.device.NewQueuePair(ep); err != nil {
+	ep.qp, err = iface.device.NewQueuePair(ep)
+	if err != nil {
 		return nil, err
 	}
 	if iface.tags != nil {

@@ -99,7 +99,8 @@ func (iface *Interface) allocate() error {
 	iface.inline = make([]byte, iface.limits.MaxInlineSend)
 	iface.gather = make([]Segment, max(iface.limits.MaxGather, iface.limits.MaxSendGather))
 
-	if iface.probe, err = iface.device.Expose(mem.BytesOf(new(uint64))); err != nil {
+	iface.probe, err = iface.device.Expose(mem.BytesOf(new(uint64)))
+	if err != nil {
 		return err
 	}
 

@@ -112,7 +112,8 @@ func (ep *Endpoint) control(buffer []byte, length int) {
 
 // grant takes the credits in a header.
 func (ep *Endpoint) grant(header uint32) {
-	if ep.credits += int(header >> 16); ep.credits > ep.window {
+	ep.credits += int(header >> 16)
+	if ep.credits > ep.window {
 		ep.violation("more credits than it had taken")
 	}
 }
@@ -125,7 +126,8 @@ func (ep *Endpoint) violation(what string) {
 
 // owe counts a handled message, whose credit goes back with the next header.
 func (ep *Endpoint) owe() {
-	if ep.owed++; ep.owed >= ep.grantAt {
+	ep.owed++
+	if ep.owed >= ep.grantAt {
 		ep.listChores()
 	}
 }

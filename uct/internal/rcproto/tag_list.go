@@ -119,7 +119,8 @@ func (e *tagEntry) detach() *uct.TagReceive {
 
 func (l *tagList) release(index uint16) {
 	e := &l.entries[index]
-	if e.holds--; e.holds == 0 {
+	e.holds--
+	if e.holds == 0 {
 		l.free.Push(index)
 	}
 }

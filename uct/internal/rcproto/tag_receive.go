@@ -127,7 +127,8 @@ func (l *tagList) stored(e *tagEntry, event *TagEvent) error {
 	result.TagEnvelope = event.envelope(e.header)
 	switch {
 	case event.Kind == TagLeftToSoftware:
-		if result.Rendezvous = l.offered(e.from, data[min(len(data), tmh.HeaderSize):]); result.Rendezvous == nil {
+		result.Rendezvous = l.offered(e.from, data[min(len(data), tmh.HeaderSize):])
+		if result.Rendezvous == nil {
 			return ucs.ErrProtocol
 		}
 		result.Length = result.Rendezvous.Length

@@ -66,7 +66,8 @@ func (i *iface) serveBusy() (sent int) {
 	runnable := false
 	for n := i.busy.Len(); n > 0; n-- {
 		st := i.busy.Pop()
-		if st.listed = st.access.Busy(); st.listed {
+		st.listed = st.access.Busy()
+		if st.listed {
 			i.busy.Push(st) // before any callback, which may panic
 			sent += st.access.Progress()
 			runnable = runnable || st.access.Runnable()

@@ -74,7 +74,8 @@ func (a *alarms) request(at time.Duration) {
 
 // poll reports whether to call expire.
 func (a *alarms) poll() bool {
-	if a.polls++; a.polls == 0 {
+	a.polls++
+	if a.polls == 0 {
 		a.look()
 	}
 	return a.due
@@ -91,11 +92,13 @@ func (a *alarms) sleep() {
 
 func (a *alarms) expire() int {
 	rung := a.wheel.Expire(a.clock.now(), maxAlarms)
-	if a.due = rung == maxAlarms; a.due {
+	a.due = rung == maxAlarms
+	if a.due {
 		return rung
 	}
 	var set bool
-	if a.next, set = a.wheel.Next(); set {
+	a.next, set = a.wheel.Next()
+	if set {
 		a.request(a.next + wakeSlack)
 	} else {
 		a.next = never

@@ -44,7 +44,8 @@ func (c *congestion) delivered(n, flying int, ack uint32) {
 	case c.limit < c.threshold:
 		c.limit = min(c.limit+n, c.threshold)
 	default:
-		if c.credit += n; c.credit >= c.limit {
+		c.credit += n
+		if c.credit >= c.limit {
 			c.limit, c.credit = min(c.limit+1, window), 0
 		}
 	}

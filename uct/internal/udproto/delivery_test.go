@@ -168,7 +168,8 @@ func TestOnlyLostPacketsAreResent(t *testing.T) {
 		if l != a.link || headerOf(packet).kind&kindMask != kindData {
 			return true
 		}
-		if sent++; sent%50 == 0 {
+		sent++
+		if sent%50 == 0 {
 			dropped++
 		}
 		return sent%50 != 0
@@ -287,7 +288,8 @@ func TestPanickingHandlerLosesNothing(t *testing.T) {
 	ep := a.connect(b)
 	var got []string
 	require.NoError(t, b.SetHandler(0, func(m uct.Message) {
-		if got = append(got, string(m.Data)); len(got) == 2 {
+		got = append(got, string(m.Data))
+		if len(got) == 2 {
 			panic("handler")
 		}
 	}))

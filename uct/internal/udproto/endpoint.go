@@ -70,7 +70,8 @@ func (e *endpoint) AmShort(id uct.AmID, header uint64, payload []byte) error {
 	switch p := s.iface.pool.spare; {
 	case s.sentSubject != e.subject:
 	case s.unhindered() && p != nil && size <= s.maxRecord():
-		if putShort(p.buf[bodyAt:], header, payload); s.sendAlone(p, recordKind(id), size) {
+		putShort(p.buf[bodyAt:], header, payload)
+		if s.sendAlone(p, recordKind(id), size) {
 			return nil
 		}
 	case s.iface.holds > 0 && s.ready && s.fits(size): // the end of the hold sends it
@@ -87,7 +88,8 @@ func (e *endpoint) AmShort(id uct.AmID, header uint64, payload []byte) error {
 }
 
 func putShort(body []byte, header uint64, payload []byte) {
-	if le.PutUint64(body, header); len(payload) > 0 {
+	le.PutUint64(body, header)
+	if len(payload) > 0 {
 		copy(body[uct.AmHeaderSize:], payload)
 	}
 }

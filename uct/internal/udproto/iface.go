@@ -119,7 +119,8 @@ func (i *iface) interrupted() bool { return len(i.arrived) > 0 || i.reading != n
 func (i *iface) Progress() int {
 	if !i.interrupted() && i.broken == nil {
 		var err error
-		if i.arrived, err = i.link.Receive(); err != nil {
+		i.arrived, err = i.link.Receive()
+		if err != nil {
 			i.breakDown(matching(ucs.ErrDevice, err))
 			return 1
 		}
@@ -154,7 +155,8 @@ func (i *iface) work() (events int) {
 
 // release ends a hold. The last sends what has gathered, under one doorbell.
 func (i *iface) release() {
-	if i.holds--; i.holds > 0 {
+	i.holds--
+	if i.holds > 0 {
 		return
 	}
 	i.stalled = false
@@ -180,7 +182,8 @@ func (i *iface) send(route Route, qpn uint32, packet []byte) bool {
 
 // took notes whether the link has taken a packet.
 func (i *iface) took(taken bool) bool {
-	if i.unrung = true; !taken {
+	i.unrung = true
+	if !taken {
 		i.stalled = true
 	}
 	return taken

@@ -64,7 +64,8 @@ func (p *pool) take() *packet {
 func (p *pool) give(used *packet) {
 	used.size, used.state, used.resent, used.urgent = headerSize, stateUnsent, false, false
 	used.next, p.spare = p.spare, used
-	if p.spares++; p.spares > keptSpares && !p.trim.IsSet() {
+	p.spares++
+	if p.spares > keptSpares && !p.trim.IsSet() {
 		p.watch()
 	}
 }
@@ -91,7 +92,8 @@ type queue struct {
 }
 
 func (q *queue) push(p *packet) {
-	if q.length++; q.length == 1 {
+	q.length++
+	if q.length == 1 {
 		q.first = p
 	} else {
 		q.last.next = p
@@ -101,7 +103,8 @@ func (q *queue) push(p *packet) {
 
 func (q *queue) pop() *packet {
 	p := q.first
-	if q.first = p.next; q.first == nil {
+	q.first = p.next
+	if q.first == nil {
 		q.last = nil
 	}
 	q.length--

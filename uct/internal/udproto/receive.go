@@ -132,7 +132,8 @@ func (s *session) deliver() {
 		if s.held != nil {
 			i.pool.give(s.held)
 		}
-		if s.held = s.takeEarly(s.expected.Load()); s.held == nil {
+		s.held = s.takeEarly(s.expected.Load())
+		if s.held == nil {
 			break
 		}
 		s.accept(s.held.buf[:s.held.size])
@@ -158,7 +159,8 @@ func (s *session) deliverRecord() {
 			s.violated("a message of more than %d bytes", maxMessage)
 			return
 		}
-		if s.partial = append(s.partial, body...); kind == recordPart {
+		s.partial = append(s.partial, body...)
+		if kind == recordPart {
 			return
 		}
 		body, s.partial = s.partial, s.partial[:0]

@@ -117,9 +117,11 @@ func (p *packet) append(kind recordKind, size int) []byte {
 
 // add takes a draft's record into the queue.
 func (s *session) add(p *packet, kind recordKind, size int) {
-	if p.append(kind, size); p != s.open {
+	p.append(kind, size)
+	if p != s.open {
 		s.open, s.extensible = p, nil
-		if s.enqueue(s.iface.pool.take()); s.unsent == nil {
+		s.enqueue(s.iface.pool.take())
+		if s.unsent == nil {
 			s.unsent = p
 		}
 	}

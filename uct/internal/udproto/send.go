@@ -140,7 +140,8 @@ func (s *session) sendNew(hold bool) bool {
 		} else if !s.iface.send(s.route, s.peer.qpn, data) {
 			return false
 		}
-		if s.launched(p, ask); p == s.open {
+		s.launched(p, ask)
+		if p == s.open {
 			s.open = nil
 		}
 		s.unsent = p.next
@@ -151,7 +152,8 @@ func (s *session) sendNew(hold bool) bool {
 
 // advance counts a packet's first transmission.
 func (s *session) advance() {
-	if s.sent++; s.sent%timeEvery == 0 || s.roundTrip.smoothed == 0 {
+	s.sent++
+	if s.sent%timeEvery == 0 || s.roundTrip.smoothed == 0 {
 		s.timeLast()
 	}
 }
@@ -181,7 +183,8 @@ func (s *session) launched(p *packet, asked bool) {
 	s.stamp++
 	p.stamp, p.state = s.stamp, stateFlying
 	s.congestion.flying++
-	if s.unasked++; asked {
+	s.unasked++
+	if asked {
 		s.unasked = 0
 	}
 	s.unacknowledged = false
@@ -225,7 +228,8 @@ func (s *sender) settle(p *packet, state packetState) {
 	case stateLost:
 		s.lost--
 	}
-	if p.state = state; state == stateLost {
+	p.state = state
+	if state == stateLost {
 		s.lost++
 	}
 }
@@ -317,7 +321,8 @@ func (s *session) onRetry() {
 }
 
 func (s *session) timeOut() {
-	if s.timeouts++; s.timeouts > 1 {
+	s.timeouts++
+	if s.timeouts > 1 {
 		s.sendHello(s.peer.sentry, s.remote, flagAnswer)
 		s.startCheck()
 	}

@@ -148,7 +148,8 @@ func (s *sentry) routeTo(port ibpath.Address) Route {
 	route := s.routes[port]
 	if route == nil {
 		var err error
-		if route, err = s.link.Route(port); err != nil {
+		route, err = s.link.Route(port)
+		if err != nil {
 			return nil
 		}
 		s.routes[port] = route
