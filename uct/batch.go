@@ -12,8 +12,10 @@ import (
 //
 //	OpAmShort               ID, Header, Data
 //	OpPutShort              Data, Key, Offset
+//	OpPutBcopy, OpGetBcopy  Data, Key, Offset
 //	OpPutZcopy, OpGetZcopy  Data, Region, Key, Offset
 //	OpAtomicPost            Atomic, Key, Offset
+//	OpFlush                 none: it starts a FlushRemote, which a later one shares
 type BatchOp struct {
 	Op     Op
 	ID     AmID
@@ -27,7 +29,7 @@ type BatchOp struct {
 
 // PostBatch posts ops in order under one doorbell, and returns how many were
 // accepted. If that is not all, the error is that of the next one. A later
-// flush tells when the zcopy operations have ended.
+// flush tells when the gets and zcopy operations have ended.
 func (ep *Endpoint) PostBatch(ops []BatchOp) (int, error) {
 	return ep.fast.PostBatch(mem.Borrow(ops))
 }
@@ -59,6 +61,13 @@ func (ep *Endpoint) postOne(op *BatchOp) error {
 		return g.PutZcopy(op.Data, op.Region, op.Key, op.Offset, nil)
 	case OpGetZcopy:
 		return g.GetZcopy(op.Data, op.Region, op.Key, op.Offset, nil)
+	case OpPutBcopy:
+		_, err := ep.PutBcopy(len(op.Data), func(dst []byte) int { return copy(dst, op.Data) }, op.Key, op.Offset)
+		return err
+	case OpGetBcopy:
+		return g.GetBcopy(op.Data, op.Key, op.Offset, nil)
+	case OpFlush:
+		return ep.tryFlush(FlushRemote, nil)
 	case OpAtomicPost:
 		return ep.atomicPost(op.Atomic, op.Key, op.Offset)
 	}

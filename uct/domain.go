@@ -25,6 +25,9 @@ type Domain struct {
 	mu         sync.Mutex
 	closed     bool
 	interfaces int
+	commands   int       // that run without the lock
+	quiet      sync.Cond // when none does
+	closing    bool
 	regions    map[*Region]struct{}
 	keys       map[*RemoteKey]struct{} // those that hold something of the driver's
 }
@@ -43,6 +46,7 @@ func newDomain(transport string, device Device, driver domainDriver, open interf
 		regions:       map[*Region]struct{}{},
 		keys:          map[*RemoteKey]struct{}{},
 	}
+	d.quiet.L = &d.mu
 	if shared, ok := driver.(seam.SharedProtocol); ok {
 		d.protocol = shared.Protocol()
 	}
@@ -72,12 +76,17 @@ func (d *Domain) String() string { return d.transport + "/" + d.device.Name }
 func (d *Domain) Close() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	for d.commands > 0 {
+		d.quiet.Wait()
+	}
 	if d.closed {
 		return nil
 	}
 	if d.interfaces > 0 {
 		return fmt.Errorf("%v is %w: close its interfaces first (%d open)", d, ucs.ErrBusy, d.interfaces)
 	}
+	d.closing = true
+	defer func() { d.closing = false }()
 	var errs []error
 	for key := range d.keys {
 		errs = append(errs, key.release())
@@ -101,4 +110,20 @@ func (d *Domain) lock() error {
 		return fmt.Errorf("domain %v: %w", d, ucs.ErrClosed)
 	}
 	return nil
+}
+
+// runCommand registers or deregisters memory. The caller holds the lock, which an RDMA
+// device does without meanwhile: pinning a large region takes it hundreds of milliseconds.
+func (d *Domain) runCommand(command func() error) error {
+	if _, rdma := d.driver.(seam.Port); !rdma || d.closing {
+		return command()
+	}
+	d.commands++
+	d.mu.Unlock()
+	defer func() {
+		d.mu.Lock()
+		d.commands--
+		d.quiet.Broadcast()
+	}()
+	return command()
 }

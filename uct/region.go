@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"runtime"
+	"sync"
 
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
@@ -30,11 +31,12 @@ const (
 
 // A Region is registered memory: exactly the bytes that were asked for.
 type Region struct {
-	state  seam.RegionState
-	bytes  []byte
-	domain *Domain
-	access Access
-	pinner runtime.Pinner
+	state   seam.RegionState
+	bytes   []byte
+	domain  *Domain
+	access  Access
+	pinner  runtime.Pinner
+	closing sync.Mutex // taken before the domain's lock
 }
 
 // regionClosed is added to the count of users of a closed region.
@@ -122,8 +124,11 @@ func (d *Domain) register(buf []byte, access Access, allocation io.Closer) (*Reg
 	r.state.Domain, r.state.ReadOnly, r.state.Allocation = d.id, access&ReadOnly != 0, allocation
 	r.pinner.Pin(&buf[0])
 	r.state.Start, r.state.End = mem.Addr(buf), mem.Addr(buf)+uint64(len(buf))
-	var err error
-	if r.state.Registration, err = d.driver.Register(r); err != nil {
+	err := d.runCommand(func() (err error) {
+		r.state.Registration, err = d.driver.Register(r)
+		return err
+	})
+	if err != nil {
 		r.pinner.Unpin()
 		return nil, fmt.Errorf("register %d bytes on %v: %w", len(buf), d, err)
 	}
@@ -160,6 +165,8 @@ var errRegionClosed = fmt.Errorf("region: %w", ucs.ErrClosed)
 // region unfinished it either returns ucs.ErrBusy or makes them fail. Closing
 // twice does nothing.
 func (r *Region) Close() error {
+	r.closing.Lock()
+	defer r.closing.Unlock()
 	r.domain.mu.Lock()
 	if r.state.Domain == 0 {
 		r.domain.mu.Unlock()
@@ -186,7 +193,7 @@ func (r *Region) deregister() error {
 		return fmt.Errorf("region is %w: wait for its operations to complete", ucs.ErrBusy)
 	}
 	if h := r.state.Registration.Handle; h != nil {
-		if err := h.Close(); err != nil {
+		if err := r.domain.runCommand(h.Close); err != nil {
 			// The device may still reach the memory, so it must stay.
 			r.state.Users.Add(-regionClosed)
 			return fmt.Errorf("deregister %d bytes on %v: %w", len(r.bytes), r.domain, err)

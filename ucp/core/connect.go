@@ -52,26 +52,53 @@ var errNoOffer = fmt.Errorf("%w: an endpoint connects once after each Offer", uc
 // the bytes for the peer's Connect or Try. They are a secret of the two. It
 // drops an earlier attempt that was not committed.
 func (ep *Endpoint) Offer(transport string) ([]byte, error) {
+	if err := ep.prepare(transport); err != nil {
+		return nil, err
+	}
+	return ep.encodeOffer()
+}
+
+// Answer is Offer and Connect, for the side that has the peer's offer first. The peer
+// learns from the answer that this side is ready, so no packet has to be sent twice.
+func (ep *Endpoint) Answer(transport string, peerOffer []byte) ([]byte, error) {
+	if err := ep.prepare(transport); err != nil {
+		return nil, err
+	}
+	if err := ep.Connect(peerOffer); err != nil {
+		return nil, err
+	}
+	return ep.encodeOffer()
+}
+
+// AddressOf returns the uct address in an offer, for uct.Domain.Resolve.
+func AddressOf(peerOffer []byte) []byte { return peerOffer[min(binary.Size(offer{}), len(peerOffer)):] }
+
+func (ep *Endpoint) prepare(transport string) error {
 	if ep.fate.err != nil {
-		return nil, ep.fate.err
+		return ep.fate.err
 	}
 	if ep.committed() {
-		return nil, fmt.Errorf("%w: the endpoint is connected already", ucs.ErrInvalid)
+		return fmt.Errorf("%w: the endpoint is connected already", ucs.ErrInvalid)
 	}
 	ep.dropAttempt(errCanceled)
 	w := ep.w
 	t, err := w.transport(transport)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if err := w.openInterface(t); err != nil {
-		return nil, err
+		return err
 	}
 	if err := ep.main.open(t); err != nil {
-		return nil, err
+		return err
 	}
 	ep.transport, ep.setup.token, ep.phase = t, w.tokens.add(ep), linking
 	ep.offerOffload()
+	return nil
+}
+
+func (ep *Endpoint) encodeOffer() ([]byte, error) {
+	w, t := ep.w, ep.transport
 	b, err := binary.Append(nil, binary.LittleEndian, offer{
 		Version: wireVersion, Token: ep.setup.token, MaxPacket: uint32(min(t.Am.MaxBcopy, maxPacket)),
 		Window: uint32(w.config.Window), MaxActive: uint32(w.config.MaxActive),

@@ -1,26 +1,29 @@
 package mlx5
 
 import (
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/rcproto"
 )
 
-// PostBatch encodes each run of short operations in a loop that makes no call,
+// PostBatch encodes each run of like operations in a loop that makes no call,
 // and accounts for the run at once. The loops repeat the encoding lines of
-// AmShort and PutShort because together those are too long to inline.
+// the single operations because together those are too long to inline.
 func (q *queuePair) PostBatch(ops []uct.BatchOp) (n int, err error) {
 	direct := q.direct
 	q.batching, q.direct = true, false
 	q.ep.DeferRings()
 	for n < len(ops) && err == nil {
-		run, posted := ops[n:min(len(ops), n+max(q.ep.Run(), 0))], 0
+		run, posted, bytes := ops[n:min(len(ops), n+max(q.ep.Run(), 0))], 0, 0
 		switch ops[n].Op {
 		case uct.OpAmShort:
 			posted = q.encodeAms(run)
 		case uct.OpPutShort:
 			posted = q.encodePuts(run)
+		case uct.OpPutZcopy, uct.OpGetZcopy:
+			posted, bytes = q.encodeTransfers(run)
 		}
 		if posted == 0 {
 			err = q.postOne(&ops[n])
@@ -29,11 +32,15 @@ func (q *queuePair) PostBatch(ops []uct.BatchOp) (n int, err error) {
 			}
 			continue
 		}
+		gets := ops[n].Op == uct.OpGetZcopy
 		n += posted
 		q.ep.Posted(posted)
-		if q.ep.SignalDue() {
+		if q.ep.SignalDue() || gets {
 			q.sq.Newest().Signal()
 			q.ep.Signaled(nil)
+		}
+		if gets {
+			q.ep.Reading(bytes, nil)
 		}
 	}
 	q.batching, q.direct = false, direct
@@ -94,4 +101,34 @@ func (q *queuePair) encodePuts(ops []uct.BatchOp) (n int) {
 	}
 	q.host.CountAll(uct.OpPutShort, n, bytes)
 	return n
+}
+
+// encodeTransfers is encodeAms for PutZcopy or GetZcopy, whichever comes first. It also
+// returns their bytes.
+func (q *queuePair) encodeTransfers(ops []uct.BatchOp) (n, bytes int) {
+	if len(ops) == 0 || ops[0].Op == uct.OpGetZcopy && !q.ep.CanRead() {
+		return 0, 0
+	}
+	kind, opcode := ops[0].Op, mlx5hw.OpWrite
+	if kind == uct.OpGetZcopy {
+		opcode = mlx5hw.OpRead
+	}
+	for ; n < len(ops); n++ {
+		op := &ops[n]
+		buf, region, key, offset := op.Data, op.Region, op.Key, op.Offset
+		if op.Op != kind || uint(len(buf)-1) >= q.maxTransfer {
+			break
+		}
+		if kind == uct.OpGetZcopy && (!q.host.CanReceive(buf, region) || !q.host.CanGet(key, offset, len(buf))) ||
+			kind == uct.OpPutZcopy && (!q.host.CanSend(buf, region) || !q.host.CanPut(key, offset, len(buf))) {
+			break
+		}
+		bytes += len(buf)
+		b := q.sq.Claim(opcode, 3*mlx5hw.SegmentSize, 0)
+		b[1].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
+		local := &driver.RegionOf(region).Registration
+		b[2].SetSwappedData(mem.Addr(buf)+local.Shift, uint32(len(buf)), local.SwappedKey)
+	}
+	q.host.CountAll(kind, n, bytes)
+	return n, bytes
 }

@@ -63,11 +63,16 @@ func (dev *rcDevice) NewQueuePair(ep *rcproto.Endpoint) (rcproto.QueuePair, erro
 
 func (q *queuePair) create(sendBlocks int) error {
 	dev := q.dev
-	object, err := dev.pd.CreateRC(devx.QPConfig{
+	config := devx.QPConfig{
 		Local: q.ep.Local(), UAR: dev.uar, SendCQ: dev.sendCQ.object, RecvCQ: dev.recvCQ.object,
 		SendBlocks: sendBlocks, SRQ: dev.srqObject,
 		// Not ScatterSend: the byte order of an atomic's reply would be in doubt.
 		ScatterRecv: dev.caps.ScatterToCQE,
+	}
+	var object *devx.QP
+	err := q.host.Command(func() (err error) {
+		object, err = dev.pd.CreateRC(config)
+		return err
 	})
 	if err == nil {
 		q.objects = append(q.objects, object)
@@ -87,7 +92,7 @@ func (q *queuePair) connect(object *devx.QP, peer rcproto.Peer) error {
 	if err := dev.drained.SubscribeQP(object, devx.EventLastWQE, dev.serial); err != nil {
 		return err
 	}
-	if err := object.Connect(devx.Peer(peer)); err != nil {
+	if err := q.ep.Connecting(func() error { return object.Connect(devx.Peer(peer)) }); err != nil {
 		return err
 	}
 	q.draining, dev.serials[dev.serial] = append(q.draining, dev.serial), q
@@ -177,7 +182,7 @@ const drainTimeout = time.Second
 
 func (q *queuePair) Stop() error {
 	for _, object := range q.objects {
-		if err := object.Fail(); err != nil {
+		if err := q.host.Command(object.Fail); err != nil {
 			return err
 		}
 	}
@@ -205,7 +210,7 @@ func (q *queuePair) Close() error {
 	var errs []error
 	for _, object := range q.objects {
 		q.dev.pairs.Set(object.Number(), nil)
-		errs = append(errs, object.Close())
+		errs = append(errs, q.host.Command(object.Close))
 	}
 	return errors.Join(errs...)
 }

@@ -26,7 +26,7 @@ func testBadInput(t *testing.T, s Subject) {
 			closed.Check()
 		}
 		require.ErrorIs(p.t, p.Endpoint.Flush(uct.FlushCancel+1, nil), ucs.ErrInvalid)
-		require.ErrorIs(p.t, errorOf(p.Endpoint.PostBatch([]uct.BatchOp{{Op: uct.OpFlush}})), ucs.ErrInvalid)
+		require.ErrorIs(p.t, errorOf(p.Endpoint.PostBatch([]uct.BatchOp{{Op: uct.OpFence}})), ucs.ErrInvalid)
 		p.postedNothing(w)
 	})
 }

@@ -28,9 +28,14 @@ type queuePair struct {
 }
 
 func (dev *rcDevice) NewQueuePair(ep *rcproto.Endpoint) (rcproto.QueuePair, error) {
-	qp, err := dev.pd.CreateQP(ibv.QPConfig{
+	config := ibv.QPConfig{
 		Port: ep.Local(), SendCQ: dev.cq, SRQ: dev.srq,
 		Cap: ibv.QPCap{SendWR: dev.config.SendQueue, SendSGE: dev.Limits().MaxGather, Inline: maxInline},
+	}
+	var qp *ibv.QP
+	err := ep.Host().Command(func() (err error) {
+		qp, err = dev.pd.CreateQP(config)
+		return err
 	})
 	if err != nil {
 		return nil, err
@@ -47,11 +52,11 @@ func (dev *rcDevice) NewQueuePair(ep *rcproto.Endpoint) (rcproto.QueuePair, erro
 func (q *queuePair) Number() uint32 { return q.qp.Num() }
 
 func (q *queuePair) Connect(peer rcproto.Peer) error {
-	if err := q.qp.ReadyToReceive(peer.Path, peer.QPN, peer.RecvPSN); err != nil {
+	if err := q.ep.Connecting(func() error { return q.qp.ReadyToReceive(peer.Path, peer.QPN, peer.RecvPSN) }); err != nil {
 		return err
 	}
 	q.connected = true
-	return q.qp.ReadyToSend(peer.Path, peer.SendPSN)
+	return q.ep.Connecting(func() error { return q.qp.ReadyToSend(peer.Path, peer.SendPSN) })
 }
 
 func (q *queuePair) fail(err error) {
@@ -177,7 +182,7 @@ func (q *queuePair) Stop() error {
 func (q *queuePair) Close() error {
 	dev := q.dev
 	dev.pairs.Set(q.Number(), nil)
-	if err := q.qp.Close(); err != nil {
+	if err := q.ep.Host().Command(q.qp.Close); err != nil {
 		return err
 	}
 	if dev.ledger == nil {

@@ -19,6 +19,7 @@ var host = seam.Host.(interface {
 	DeliverRendezvous(iface *uct.Interface, envelope uct.TagEnvelope, r *uct.Rendezvous)
 	EndTagReceive(r *uct.TagReceive)
 
+	Command(ep *uct.Endpoint, command func())
 	Driver(ep *uct.Endpoint) Endpoint
 	Fail(ep *uct.Endpoint, err error)
 	EndSoon(ep *uct.Endpoint, comp *ucs.Completion)
@@ -90,6 +91,13 @@ func (h *EndpointHost) public() *uct.Endpoint { return (*uct.Endpoint)(h) }
 
 // Driver returns what the transport's NewEndpoint returned.
 func (h *EndpointHost) Driver() Endpoint { return host.Driver(h.public()) }
+
+// Command runs a device command for the endpoint, and returns its error. Meanwhile another
+// goroutine may use the worker, so the command must touch nothing that it shares with that.
+func (h *EndpointHost) Command(command func() error) (err error) {
+	host.Command(h.public(), func() { err = command() })
+	return err
+}
 
 // Fail marks the endpoint failed. It runs no callback, so it may be called from
 // anywhere. Soon after, uct calls the driver's Close with err, and then the

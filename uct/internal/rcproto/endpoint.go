@@ -53,6 +53,7 @@ type Endpoint struct {
 	connected, peerRelaxed          bool
 	mayHaveLost                     bool // it has sent before the peer was known to be ready
 	owesHello, owesGrant, owesFence bool
+	mayBeGreeted                    bool // while it connects, by a peer that is doing the same
 	ripe, listed                    bool // in the interface's queues
 }
 
@@ -112,6 +113,7 @@ func (ep *Endpoint) Connect(peer driver.Peer) error {
 	if err != nil {
 		return err
 	}
+	ep.mayBeGreeted = peer.Announced && address.flags&flagConnected == 0
 	other := Peer{QPN: address.qpn, SendPSN: ep.psn, RecvPSN: address.psn, Path: path}
 	if ep.tagPair != nil && address.tagQPN != 0 {
 		err = ep.tagPair.ConnectTags(other, address.tagQPN)
@@ -130,6 +132,16 @@ func (ep *Endpoint) Connect(peer driver.Peer) error {
 	ep.renew()
 	ep.meet(peer.Announced, address.flags&flagConnected != 0, path.AckTimeout.Duration())
 	return nil
+}
+
+// Connecting runs a back end's command that connects the queue pair. Other goroutines may
+// use the worker meanwhile, unless they could find a message that comes too early.
+func (ep *Endpoint) Connecting(command func() error) error {
+	if ep.mayBeGreeted {
+		return command()
+	}
+	err := ep.host.Command(command)
+	return cmp.Or(ep.reason, err)
 }
 
 // Fail reports an error completion, or any other end of the queue pair.

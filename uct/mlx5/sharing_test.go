@@ -1,0 +1,75 @@
+package mlx5_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/mlx5sim"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/mlx5"
+)
+
+// An interloper is a lock whose next holder runs as soon as it is released.
+type interloper func()
+
+func (interloper) Lock()     {}
+func (i interloper) Unlock() { i() }
+
+func TestOtherEndpointsWorkWhileFirmwareDoes(t *testing.T) {
+	r := newRig(t)
+	a, b, ep := r.pair(mlx5sim.Config{}, mlx5.Transport{})
+	memory, key := b.expose(8, a)
+	turns := 0
+	lock := interloper(func() {
+		turns++
+		require.NoError(t, ep.PutShort([]byte{byte(turns)}, key, 0))
+		r.flush(ep, uct.FlushRemote)
+		require.EqualValues(t, turns, memory[0])
+	})
+	unlocks := func(call func() error) {
+		before := turns
+		a.worker.Unlocking(lock, func() { require.NoError(t, call()) })
+		require.Greater(t, turns, before)
+	}
+	var fresh *uct.Endpoint
+	theirs := b.newEndpoint()
+	unlocks(func() (err error) {
+		fresh, err = a.iface.NewEndpoint(uct.EndpointConfig{})
+		return err
+	})
+	unlocks(func() error { return fresh.Connect(theirs.Address()) })
+	require.NoError(t, theirs.Connect(fresh.Address()))
+	r.post(func() error { return fresh.AmShort(0, 7, nil) })
+	r.until(func() bool { return len(b.inbox) == 1 })
+	unlocks(fresh.Close)
+}
+
+func TestABatchOfTransfersEndsInOneCompletion(t *testing.T) {
+	const count, size = 24, 1000
+	r := newRig(t)
+	a, b, ep := r.pair(mlx5sim.Config{}, mlx5.Transport{})
+	memory, key := b.expose(count*size, a)
+	local := a.allocate(count * size)
+	for seed, op := range []uct.Op{uct.OpGetZcopy, uct.OpPutZcopy, uct.OpGetBcopy, uct.OpPutBcopy} {
+		copy(memory, random(uint64(seed), len(memory)))
+		copy(local.Bytes(), random(uint64(seed)+10, len(memory)))
+		var ops []uct.BatchOp
+		for i := range count {
+			ops = append(ops, uct.BatchOp{Op: op, Data: local.Bytes()[i*size:][:size], Region: local, Key: key, Offset: uint64(i * size)})
+		}
+		scope, want := uct.FlushLocal, string(memory)
+		if op == uct.OpPutZcopy || op == uct.OpPutBcopy {
+			ops, scope, want = append(ops, uct.BatchOp{Op: uct.OpFlush}), uct.FlushRemote, string(local.Bytes())
+		}
+		before := a.adapter.Stats().Completions
+		n, err := ep.PostBatch(ops)
+		require.NoError(t, err)
+		require.Len(t, ops, n)
+		r.flush(ep, scope)
+		require.True(t, want == string(memory) && want == string(local.Bytes()), op)
+		if op == uct.OpGetZcopy || op == uct.OpPutZcopy {
+			require.EqualValues(t, 1, a.adapter.Stats().Completions-before, op)
+		}
+	}
+}
