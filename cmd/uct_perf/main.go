@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"runtime/pprof"
 
 	"github.com/spf13/pflag"
@@ -25,7 +26,16 @@ const (
 	exitUsage  = 2
 )
 
-func main() { os.Exit(run(os.Args[1:], os.Stdout, os.Stderr)) }
+func main() { os.Exit(run(arguments(os.Args), os.Stdout, os.Stderr)) }
+
+// arguments returns the command line without the program's name. Under the name
+// ucx_perftest an empty one means a server, as scripts written for that program expect.
+func arguments(argv []string) []string {
+	if len(argv) == 1 && filepath.Base(argv[0]) == "ucx_perftest" {
+		return []string{"--server"}
+	}
+	return argv[1:]
+}
 
 // A command is one run of the program.
 type command struct {

@@ -58,7 +58,7 @@ func (j *job) flags() *pflag.FlagSet {
 	f.Uint8Var(&j.Path.TrafficClass, "tclass", j.Path.TrafficClass,
 		"the traffic `class` of RDMA packets, or 2 for DSCP 0 (default on RoCE v2: the administrator's, or 106)")
 	f.StringSliceVar(&j.ModelTraits, "model", j.ModelTraits, "the `traits` of -d sim: "+strings.Join(catalog.ModelTraits(), ", "))
-	f.FuncP("layout", "D", "the data `layout`: short, shortiov, bcopy or zcopy (default: the first that fits)",
+	f.FuncP("layout", "D", "the data `layout`: short, shortiov, bcopy or zcopy; in a UCP test contig or iov, as SEND,RECEIVE (default: the first that fits)",
 		into(&j.Layout, parseLayout))
 	f.FuncP("size", "s", "the message's size in `bytes`, or its pieces: 16,48,8k or 1024:16 (default 8)", into(&j.Sizes, parseSizes))
 	f.FuncP("stride", "i", "the `bytes` from one piece's start to the next's", into(&j.Stride, parseBytes))
@@ -69,6 +69,7 @@ func (j *job) flags() *pflag.FlagSet {
 	f.DurationVar(&j.Duration, "duration", j.Duration, "run for about this `time`, such as 2s, if -n does not end the test first")
 	f.FuncP("warmup", "w", "the `count` of warm-up iterations, cut short after 100 ms (default 10000)", into(&j.Warmup, parseCount))
 	f.FuncP("outstanding", "O", "the greatest `count` of unfinished operations (default 1 or 32, by test)", into(&j.Outstanding, parseInt))
+	f.FuncP("threads", "T", "the `count` of threads, each with a worker of its own (default 1)", into(&j.Threads, parseInt))
 	f.FuncP("am-window", "W", "the greatest `count` of unacknowledged active messages (default 127)", into(&j.AmWindow, parseInt))
 	f.FuncP("am-header", "H", "the `bytes` of a zcopy active message that go as its header (default 8)", into(&j.AmHeader, parseBytes))
 	f.BoolVarP(&j.OneSided, "one-sided", "o", j.OneSided, "the target of puts and atomics does not make progress")

@@ -77,6 +77,14 @@ func TestOnlyNoFlagsMeanTheTour(t *testing.T) {
 	}
 }
 
+func TestUnderUCXsNameNoFlagsMeanAServer(t *testing.T) {
+	for argv, serves := range map[string]bool{"/opt/bin/ucx_perftest": true, "uct_perf": false, "ucx_perftest host": false} {
+		o, err := parseOptions(arguments(strings.Fields(argv)))
+		require.NoError(t, err)
+		require.Equal(t, serves, o.serves, argv)
+	}
+}
+
 func TestBadCommandLinesNameTheirFault(t *testing.T) {
 	for line, want := range map[string]string{
 		"-t nope":                              `there is no test "nope": choose from am_lat`,
@@ -89,7 +97,8 @@ func TestBadCommandLinesNameTheirFault(t *testing.T) {
 		"-p 70000":                             "a port is from",
 		"-m cuda":                              "no GPU memory",
 		"-K mlx5_0:1":                          "no MAD set-up",
-		"-D contig,iov":                        "only the layout contig",
+		"-l -x self -t ucp_get -D iov":         "no layout iov",
+		"-l -x self -t tag_bw -T 999":          "-T must be",
 		"-c 3-1":                               "nor a range",
 		"--sweep 8:8G":                         "at most",
 		"--listen 127.0.0.1:0 -x nope":         `there is no transport "nope"`,
@@ -167,10 +176,10 @@ func TestBadBatchFilesNameTheLine(t *testing.T) {
 }
 
 func TestBatchLinesThatOnlyUCXCanRunFailAlone(t *testing.T) {
-	tests := writeFile(t, "tests", "gpu -t tag_lat -m cuda,host\nlist -t tag_lat -D iov,contig\nplain -t tag_lat -D contig,contig")
+	tests := writeFile(t, "tests", "gpu -t tag_lat -m cuda,host\nlist -t tag_lat -g 127.0.0.1\nplain -t tag_lat -D contig,contig")
 	o := perf("-l -x self -n 1 -w 0 --json -b " + tests + " -b " + writeFile(t, "sizes", "small -s 8"))
 	require.Equal(t, exitFailed, o.status)
-	require.Regexp(t, "gpu/small: there is no GPU memory\n.*list/small: .*only the layout contig\n$", o.stderr)
+	require.Regexp(t, "gpu/small: there is no GPU memory\n.*list/small: there is no daemon\n$", o.stderr)
 	results := records(t, o.stdout)
 	require.Len(t, results, 1)
 	require.Equal(t, []string{"plain", "small"}, results[0].Names)

@@ -28,8 +28,11 @@ func everyTest(t *testing.T, transport string) (path string, count int) {
 				bench.ShortIOV: {"8", "3,17,9 -i 40"},
 				bench.Bcopy:    {"1", "900"},
 				bench.Zcopy:    {"8", "900 -O 4 -H 0", "300,211 -i 1024"},
+				bench.SendIOV:  {"3,17,9 -i 40"},
+				bench.RecvIOV:  {"3,17,9 -i 40"},
+				bench.BothIOV:  {"300,211 -i 1024"},
 			}[layout]
-			if test.Layer == bench.UCP {
+			if layout == bench.Auto {
 				sizes, layout = []string{"8 -C", "9000 -U -E sleep"}, "contig"
 			}
 			if strings.Contains(test.Description, "atomic") {
@@ -110,6 +113,19 @@ func TestUncheckedLoopsBetweenProcesses(t *testing.T) {
 	server, address := startServer(t, "")
 	out := succeed(t, "-x shm -n 20 -w 3 --json -b "+writeFile(t, "tests", lines)+" "+address)
 	require.Len(t, records(t, out), len(bench.Tests)+3)
+	require.Zero(t, server.finish().status)
+}
+
+func TestThreadsAreEachCheckedAndAddUp(t *testing.T) {
+	batch := writeFile(t, "tests", "tag -t tag_lat -D iov,iov -s 8,100\nput -t put_bw\nget -t ucp_get\nam -t am_bw")
+	server, address := startServer(t, "")
+	for _, where := range []string{"-l -x tcp", "-x shm " + address} {
+		out := succeed(t, "-T 3 --verify --json -n 20 -w 0 -b "+batch+" "+where)
+		requireVerified(t, out, 4, 20, false)
+		for _, r := range records(t, out) {
+			require.InEpsilon(t, 3e6, r.MessagesPerSecond*r.Latency, 1e-6)
+		}
+	}
 	require.Zero(t, server.finish().status)
 }
 

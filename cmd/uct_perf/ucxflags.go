@@ -13,7 +13,6 @@ func addUCXFlags(f *pflag.FlagSet) {
 	const noGPU, noDaemon = "there is no GPU memory", "there is no daemon"
 	u := newFlagSet()
 	u.FuncP("memory", "m", "", only(noGPU, "host", "host,host"))
-	u.FuncP("threads", "T", "", only("a test has one thread", "1"))
 	u.FuncP("mpi", "P", "", only("a launcher's job always plays both parts", "1"))
 	u.FuncP("receive-mode", "r", "", checking(oneOf("recv", "recv_data")))
 	u.FuncP("async", "A", "", checking(oneOf("thread", "thread_spinlock", "thread_mutex", "signal")))

@@ -142,14 +142,14 @@ func parseSweep(text string) (sizes []int, err error) {
 }
 
 func parseLayout(text string) (bench.Layout, error) {
-	// The one kind of buffer that UCP tests have here.
-	if _, err := oneOf("contig", "contig,contig")(text); err == nil {
+	text = strings.ToLower(strings.ReplaceAll(text, " ", ""))
+	switch text {
+	case "contig", "contig,contig":
 		return bench.Auto, nil
+	case "iov":
+		return bench.SendIOV, nil
 	}
-	if strings.Contains(","+text, ",iov") {
-		return bench.Auto, absentError("a UCP test has only the layout contig")
-	}
-	return oneOf(bench.Short, bench.ShortIOV, bench.Bcopy, bench.Zcopy)(text)
+	return oneOf(bench.Short, bench.ShortIOV, bench.Bcopy, bench.Zcopy, bench.SendIOV, bench.RecvIOV, bench.BothIOV)(text)
 }
 
 func parsePort(text string) (int, error) {

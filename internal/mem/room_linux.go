@@ -46,6 +46,16 @@ func claimRoom(size int) (*claim, error) {
 	return c, nil
 }
 
+// CheckRoom returns Allocate's error for size bytes, if there would be one. It is for
+// memory that must come from the Go heap, whose exhaustion no program survives.
+func CheckRoom(size int) error {
+	c, err := claimRoom(size)
+	if err == nil {
+		c.release()
+	}
+	return err
+}
+
 // spend calls take, which takes n bytes, if there is still room for the rest of the claim.
 func (c *claim) spend(n int, take func() error) error {
 	room.mu.Lock()

@@ -2,9 +2,12 @@ package bench
 
 import (
 	"encoding/binary"
+	"fmt"
 	"math"
 	"math/bits"
+	"os"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/uct"
 )
 
@@ -42,6 +45,10 @@ type slot struct {
 	// peer's slot is at the same offset.
 	exposed []byte
 	offset  uint64
+	// With a list of buffers, a UCP test gathers pieces into local, and scatters landing
+	// to targets. Otherwise landing is exposed, and there are no targets.
+	landing []byte
+	targets [][]byte
 	// word is an atomic's operand, or a short message's header less its number.
 	word    uint64
 	compare uint64
@@ -51,6 +58,19 @@ type slot struct {
 
 // header returns that of the short message with the given number.
 func (s *slot) header(number uint64) uint64 { return s.word | number&0xff }
+
+func (s *slot) gather() {
+	rest := s.local
+	for _, piece := range s.pieces {
+		rest = rest[copy(rest, piece):]
+	}
+}
+
+func (s *slot) scatter(message []byte) {
+	for _, piece := range s.targets {
+		message = message[copy(piece, message):]
+	}
+}
 
 // A slotRing is a power of two long.
 type slotRing []slot
@@ -67,7 +87,8 @@ type buffers struct {
 	local, exposed []byte
 	pitch          int    // from one slot to the next
 	round          uint64 // counts prepare
-	scratch        []byte
+	scratch        []byte // for checks
+	staging        []byte // for gathering and scattering
 }
 
 const (
@@ -79,10 +100,10 @@ const (
 )
 
 // newBuffers plans the slots. They have no memory until attach.
-func newBuffers(p *Params, r role) *buffers {
+func newBuffers(p *Params, r role) (*buffers, error) {
 	b := &buffers{params: p, role: r}
 	last := len(p.Sizes) - 1
-	extent := max(1, p.Size(), b.stride()*last+p.Sizes[last])
+	extent := max(1, p.Size(), max(b.stride(), b.targetStride())*last+p.Sizes[last])
 	b.pitch = (extent + cacheLine - 1) &^ (cacheLine - 1)
 	slots := 1
 	if p.Verify {
@@ -90,7 +111,34 @@ func newBuffers(p *Params, r role) *buffers {
 		slots = 1 << (bits.Len(uint(fit)) - 1)
 	}
 	b.slots = make([]slot, slots)
-	return b
+	var err error
+	if p.Verify {
+		b.scratch, err = fromHeap(2 * b.pitch)
+	}
+	if err == nil && (p.Layout.gathers() || p.Layout.scatters()) {
+		b.staging, err = fromHeap(2 * b.areaSize())
+	}
+	return b, err
+}
+
+// fromHeap is make, but a shortage is an error. It takes the pages at once, so that the
+// next call sees them gone.
+func fromHeap(size int) ([]byte, error) {
+	if err := mem.CheckRoom(size); err != nil {
+		return nil, fmt.Errorf("allocate %d bytes: %w", size, err)
+	}
+	b := make([]byte, size)
+	for at := 0; at < size; at += os.Getpagesize() {
+		b[at] = 0
+	}
+	return b, nil
+}
+
+func (b *buffers) targetStride() int {
+	if b.params.Layout.scatters() {
+		return b.params.Stride
+	}
+	return 0
 }
 
 func (b *buffers) stride() int {
@@ -115,6 +163,13 @@ func (b *buffers) attach(local, exposed []byte) {
 			local: local[at : at+size], pieces: b.cut(local[at:]),
 			exposed: exposed[at : at+size], offset: uint64(at),
 		}
+		b.slots[i].landing = b.slots[i].exposed
+		if b.params.Layout.gathers() {
+			b.slots[i].local = b.staging[2*at:][:size]
+		}
+		if b.params.Layout.scatters() {
+			b.slots[i].landing, b.slots[i].targets = b.staging[2*at+b.pitch:][:size], b.cutBy(exposed[at:], b.targetStride())
+		}
 		if b.params.Test.op == opPut {
 			b.slots[i].last = lastByte(b.slots[i].pieces)
 		}
@@ -122,12 +177,14 @@ func (b *buffers) attach(local, exposed []byte) {
 }
 
 // cut returns the pieces of the message that starts memory.
-func (b *buffers) cut(memory []byte) [][]byte {
+func (b *buffers) cut(memory []byte) [][]byte { return b.cutBy(memory, b.stride()) }
+
+func (b *buffers) cutBy(memory []byte, stride int) [][]byte {
 	pieces := make([][]byte, len(b.params.Sizes))
 	at := 0
 	for i, size := range b.params.Sizes {
 		pieces[i] = memory[at : at+size]
-		at += max(size, b.stride())
+		at += max(size, stride)
 	}
 	return pieces
 }

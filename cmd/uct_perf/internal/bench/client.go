@@ -22,13 +22,16 @@ type side interface {
 	connect(peer []byte) (key []byte, err error)
 	// aim readies the operations, for the memory that the peer's key opens.
 	aim(key []byte) error
-	memory() *buffers
+	// longestRound returns the most operations that a round may have.
+	longestRound() uint64
 	// model reports whether the device is a software model.
 	model() bool
 	// prepare readies a round of n operations, which the peer may then start.
 	prepare(n uint64)
 	// run does this side's part of the round, and flushes it.
 	run(m *meter, n uint64) error
+	// check follows a round that both sides have flushed.
+	check(n uint64) error
 	// await serves the peer until ctx ends.
 	await(ctx context.Context)
 	close() error
@@ -42,6 +45,13 @@ func openSide(ctx context.Context, p *Params, r role) (side, error) {
 	if err := p.Check(); err != nil {
 		return nil, err
 	}
+	if p.threads() > 1 {
+		return openThreads(ctx, p, r)
+	}
+	return openThread(ctx, p, r)
+}
+
+func openThread(ctx context.Context, p *Params, r role) (side, error) {
 	transport, err := catalog.Find(p.Transport)
 	if err != nil {
 		return nil, err
@@ -229,6 +239,9 @@ func (t *trial) measure(peer []byte, report func(Result)) (Result, error) {
 	if err := t.ramp(t.newMeter(nil), t.params.Warmup, warmupTime, 2); err != nil {
 		return Result{}, err
 	}
+	if t.params.threads() > 1 {
+		report = nil // the threads agree on a count only when a round ends
+	}
 	m, n := t.newMeter(report), cmp.Or(t.params.Iterations, math.MaxInt64)
 	var err error
 	if t.params.Duration > 0 {
@@ -276,7 +289,7 @@ func (t *trial) ramp(m *meter, total uint64, limit time.Duration, factor uint64)
 // iterate runs n iterations, in as few rounds as the slots allow.
 func (t *trial) iterate(m *meter, n uint64) error {
 	for n > 0 {
-		count := min(n, t.side.memory().longestRound())
+		count := min(n, t.side.longestRound())
 		t.side.prepare(count)
 		if _, err := t.ask(message{Round: count}); err != nil {
 			return err
@@ -287,7 +300,7 @@ func (t *trial) iterate(m *meter, n uint64) error {
 		if _, err := t.ask(message{}); err != nil {
 			return err
 		}
-		if err := t.side.memory().check(count); err != nil {
+		if err := t.side.check(count); err != nil {
 			return err
 		}
 		m.reportIfDue()

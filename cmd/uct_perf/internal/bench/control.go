@@ -50,8 +50,9 @@ var (
 
 // control is the connection between the two processes of a test.
 type control struct {
-	conn net.Conn
-	peer string
+	conn     net.Conn
+	peer     string
+	patience time.Duration // for the last words
 	// ctx ends with the conversation, and its cause says why.
 	ctx  context.Context
 	end  context.CancelCauseFunc
@@ -63,7 +64,7 @@ type control struct {
 }
 
 func newControl(conn net.Conn, peer string) *control {
-	c := &control{conn: conn, peer: peer, done: make(chan struct{}), inbox: make(chan message, 4), wake: func() {}}
+	c := &control{conn: conn, peer: peer, patience: lastWords, done: make(chan struct{}), inbox: make(chan message, 4), wake: func() {}}
 	c.ctx, c.end = context.WithCancelCause(context.Background())
 	go func() {
 		defer close(c.done)
@@ -147,7 +148,7 @@ func (c *control) explain(err error) error {
 	select {
 	case <-c.ctx.Done():
 		return context.Cause(c.ctx)
-	case <-time.After(lastWords):
+	case <-time.After(c.patience):
 		return err
 	}
 }

@@ -18,7 +18,7 @@ func openSmall(ctx context.Context, p *Params, r role) (side, error) {
 	if err := p.Check(); err != nil {
 		return nil, err
 	}
-	if max(p.Size(), p.Stride*len(p.Sizes)) > 64<<10 || p.Window() > 64 {
+	if max(p.Size(), p.Stride*len(p.Sizes)) > 64<<10 || p.Window() > 64 || p.Threads > 2 {
 		return nil, errors.New("too large")
 	}
 	p.Transport, p.Timeout = "self", time.Millisecond
@@ -29,7 +29,7 @@ func openSmall(ctx context.Context, p *Params, r role) (side, error) {
 // turn: each once it has had a line, or the turn has been passed up.
 func against(lines []string, end func(net.Conn)) {
 	ours, theirs := net.Pipe()
-	heard := make(chan struct{}, 1)
+	heard := make(chan struct{}, len(lines)) // some lines have two answers, and some none
 	var peer sync.WaitGroup
 	peer.Go(func() {
 		defer close(heard)
@@ -47,7 +47,7 @@ func against(lines []string, end func(net.Conn)) {
 			}
 			select {
 			case <-heard:
-			case <-time.After(5 * time.Millisecond):
+			case <-time.After(time.Millisecond):
 			}
 		}
 		_ = theirs.Close()
@@ -90,7 +90,11 @@ func FuzzServerControl(f *testing.F) {
 		if connects {
 			sv.open = openOwnPeer
 		}
-		against([]string{a, b, c, d, e, g}, func(conn net.Conn) { _ = sv.serve(newControl(conn, "client")) })
+		against([]string{a, b, c, d, e, g}, func(conn net.Conn) {
+			control := newControl(conn, "client")
+			control.patience = 0
+			_ = sv.serve(control)
+		})
 	})
 }
 
@@ -105,7 +109,7 @@ func FuzzClientControl(f *testing.F) {
 			if err != nil {
 				return
 			}
-			client.open = openOwnPeer
+			client.open, client.control.patience = openOwnPeer, 0
 			p := params(t, Tests[int(test)%len(Tests)].Name)
 			if result, err := client.Run(p, nil); err == nil {
 				require.Equal(t, p.Iterations, result.Iterations)

@@ -29,7 +29,8 @@ type Result struct {
 	Recent, Overall Rates
 }
 
-// Rates are averages over some iterations.
+// Rates are averages over some iterations. The latency is one thread's, and the others
+// are those of all threads together.
 type Rates struct {
 	Latency           float64
 	BytesPerSecond    float64
@@ -149,7 +150,8 @@ func (m *meter) result() Result {
 
 func (s span) rates(p *Params) Rates {
 	rate := float64(s.iterations) * p.Test.messages() / max(s.elapsed, 1).Seconds()
-	return Rates{Latency: 1 / rate, BytesPerSecond: rate * float64(p.Size()), MessagesPerSecond: rate}
+	total := rate * float64(p.threads())
+	return Rates{Latency: 1 / rate, BytesPerSecond: total * float64(p.Size()), MessagesPerSecond: total}
 }
 
 // rank returns the index of a percentile among n sorted samples.

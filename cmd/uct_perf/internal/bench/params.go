@@ -19,10 +19,19 @@ const (
 	ShortIOV Layout = "shortiov"
 	Bcopy    Layout = "bcopy"
 	Zcopy    Layout = "zcopy"
+
+	// In a UCP test of messages, the sender, the receiver or both may have a list of
+	// buffers. Since core takes one slice, the test copies between that and the pieces.
+	SendIOV Layout = "iov,contig"
+	RecvIOV Layout = "contig,iov"
+	BothIOV Layout = "iov,iov"
 )
 
 // scattered reports whether the layout takes a list of buffers.
-func (l Layout) scattered() bool { return l == ShortIOV || l == Zcopy }
+func (l Layout) scattered() bool { return l == ShortIOV || l == Zcopy || l.gathers() }
+
+func (l Layout) gathers() bool  { return l == SendIOV || l == BothIOV }
+func (l Layout) scatters() bool { return l == RecvIOV || l == BothIOV }
 
 // The limits of Params.
 const (
@@ -34,6 +43,8 @@ const (
 	maxAmWindow = 127
 	// maxOutstanding bounds Params.Outstanding.
 	maxOutstanding = 1 << 16
+	// maxThreads bounds Params.Threads.
+	maxThreads = 256
 )
 
 // A Path overrides how an RDMA port is used. Its fields are devx.PathOptions'.
@@ -63,6 +74,8 @@ type Params struct {
 	Warmup   uint64
 	// Outstanding limits unfinished operations. Zero is the test's default.
 	Outstanding int
+	// Threads is how many copies of the test run at once. Zero means one.
+	Threads int
 	// AmWindow limits active messages that the peer has not acknowledged.
 	AmWindow int
 	// AmHeader is how much of a zcopy active message goes as its header.
@@ -92,7 +105,7 @@ type Params struct {
 func Defaults() Params {
 	return Params{
 		Sizes: []int{8}, Iterations: 1_000_000, Warmup: 10_000,
-		AmWindow: maxAmWindow, AmHeader: 8, Percentile: 50, Timeout: 30 * time.Second,
+		Threads: 1, AmWindow: maxAmWindow, AmHeader: 8, Percentile: 50, Timeout: 30 * time.Second,
 	}
 }
 
@@ -107,6 +120,8 @@ func (p *Params) Size() (n int) {
 // Window returns the limit on unfinished operations.
 func (p *Params) Window() int { return cmp.Or(p.Outstanding, p.Test.window) }
 
+func (p *Params) threads() int { return max(1, p.Threads) }
+
 // Check says what is wrong with the parameters on any transport.
 func (p *Params) Check() error {
 	switch {
@@ -116,6 +131,8 @@ func (p *Params) Check() error {
 		return errors.New("no transport is named: choose one with -x (uct_info lists them)")
 	case p.Outstanding < 0 || p.Outstanding > maxOutstanding:
 		return fmt.Errorf("-O must be from 1 to %d", maxOutstanding)
+	case p.Threads < 0 || p.Threads > maxThreads:
+		return fmt.Errorf("-T must be from 1 to %d", maxThreads)
 	case p.AmWindow < 1 || p.AmWindow > maxAmWindow:
 		return fmt.Errorf("-W must be from 1 to %d", maxAmWindow)
 	case p.AmHeader < 0:
@@ -128,6 +145,8 @@ func (p *Params) Check() error {
 		return errors.New("--timeout must be above zero")
 	case p.Layout != Auto && p.Test.Layer == UCT && !p.Test.op.isAtomic() && !slices.Contains(p.Test.Layouts(), p.Layout):
 		return fmt.Errorf("%s has no layout %s: choose from %s", p.Test.Name, p.Layout, p.Test.Layouts())
+	case (p.Layout.gathers() || p.Layout.scatters()) && !slices.Contains(p.Test.Layouts(), p.Layout):
+		return unsupportedf("%s has no layout iov, which is for the UCP tests of messages", p.Test.Name)
 	}
 	return p.checkSizes()
 }

@@ -143,7 +143,7 @@ func serveRounds(c *control, s side, key []byte) error {
 	}
 	unread := &meter{ctx: c.ctx}
 	for m, err = c.ask(message{Key: key}, s, 0); err == nil && !m.End; m, err = c.receive(s, 0) {
-		if m.Round == 0 || m.Round > s.memory().longestRound() {
+		if m.Round == 0 || m.Round > s.longestRound() {
 			return errOutOfOrder
 		}
 		s.prepare(m.Round)
@@ -156,7 +156,7 @@ func serveRounds(c *control, s side, key []byte) error {
 		if _, err := c.ask(message{}, s, 0); err != nil {
 			return err
 		}
-		if err := s.memory().check(m.Round); err != nil {
+		if err := s.check(m.Round); err != nil {
 			return err
 		}
 	}

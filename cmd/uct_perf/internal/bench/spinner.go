@@ -48,8 +48,7 @@ type spinner struct {
 	since, yielded, offered time.Time
 }
 
-func (s *spinner) memory() *buffers { return s.buffers }
-func (s *spinner) model() bool      { return s.onModel }
+func (s *spinner) model() bool { return s.onModel }
 
 func (s *spinner) prepare(n uint64) {
 	s.buffers.prepare(n)
@@ -131,6 +130,9 @@ func (s *spinner) land(data []byte) {
 		s.fail(fmt.Errorf("%w: a message has %d bytes, not %d", ErrCorrupt, len(data), s.params.Size()))
 	}
 	slot := s.slots.of(s.arrived)
-	copy(slot.exposed, data)
+	if slot.targets == nil {
+		copy(slot.exposed, data)
+	}
+	slot.scatter(data)
 	slot.arrived = true
 }

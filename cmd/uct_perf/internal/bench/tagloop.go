@@ -13,7 +13,7 @@ import (
 // plainTags reports whether a test can use them.
 func (s *ucpSide) plainTags() bool {
 	p := s.params
-	return p.Test.op == opTag && s.role != loopback && !p.Verify && !p.Unexpected && !p.Sleep
+	return p.Test.op == opTag && s.role != loopback && !p.Verify && !p.Unexpected && !p.Sleep && p.Layout == Auto
 }
 
 func (s *ucpSide) pingPongTags(m *meter, n uint64) error {

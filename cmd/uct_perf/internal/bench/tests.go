@@ -134,6 +134,9 @@ func (t Test) MeasuresLatency() bool { return t.shape != stream }
 
 // Layouts returns the layouts that the test has.
 func (t Test) Layouts() []Layout {
+	if t.Layer == UCP && t.op.access() == 0 {
+		return []Layout{Auto, SendIOV, RecvIOV, BothIOV}
+	}
 	if t.Layer == UCP {
 		return []Layout{Auto}
 	}

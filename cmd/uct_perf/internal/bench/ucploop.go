@@ -165,7 +165,7 @@ func (s *ucpSide) receive(number uint64) error {
 		return nil
 	}
 	e := s.receives.next
-	if s.needsReaping(e) {
+	if s.needsReaping(e) || s.params.Layout.scatters() {
 		if err := s.reapReceive(e); err != nil {
 			return err
 		}
@@ -177,7 +177,7 @@ func (s *ucpSide) receive(number uint64) error {
 	}
 	m := s.slots.of(number)
 	e.slot, s.receives.next, s.arrived = m, e.following, number
-	return s.worker.Recv(tag, s.mask, m.exposed, &e.Request)
+	return s.worker.Recv(tag, s.mask, m.landing, &e.Request)
 }
 
 // receiveNow is receive, and waits for the message.
@@ -226,7 +226,8 @@ func (s *ucpSide) awaitProbe() error {
 }
 
 func (s *ucpSide) read(number uint64) error {
-	for rest := s.slots.of(number).exposed; len(rest) > 0; rest = rest[s.lone.Len():] {
+	m := s.slots.of(number)
+	for rest := m.landing; len(rest) > 0; rest = rest[s.lone.Len():] {
 		if err := s.incoming.Read(rest, &s.lone); err != nil {
 			return err
 		}
@@ -235,6 +236,7 @@ func (s *ucpSide) read(number uint64) error {
 		}
 		s.arrived++
 	}
+	m.scatter(m.landing)
 	return nil
 }
 
@@ -282,6 +284,7 @@ func (s *ucpSide) reapReceive(e *windowEntry) error {
 	if e.Len() != len(m.exposed) || e.Tag() != tag {
 		return fmt.Errorf("%w: a message has %d bytes and tag %#x, not %d and %#x", ErrCorrupt, e.Len(), e.Tag(), len(m.exposed), tag)
 	}
+	m.scatter(m.landing)
 	return nil
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucp/core"
 	"github.com/gouct/gouct/uct"
 )
@@ -45,7 +46,13 @@ func newWindow(size int) window {
 
 // openUCP opens the transport, and settles p's device.
 func openUCP(ctx context.Context, transport uct.Transport, p *Params, r role) (_ side, err error) {
-	p.Layout = Auto
+	if !p.Layout.gathers() && !p.Layout.scatters() {
+		p.Layout = Auto
+	}
+	planned, err := newBuffers(p, r)
+	if err != nil {
+		return nil, err
+	}
 	s := &ucpSide{mask: ^uint64(0), sends: newWindow(p.Window()), receives: newWindow(p.Window())}
 	if p.Wildcard {
 		s.mask = 0
@@ -58,7 +65,7 @@ func openUCP(ctx context.Context, transport uct.Transport, p *Params, r role) (_
 		return nil, err
 	}
 	s.ctx, s.fail = context.WithCancelCause(ctx)
-	s.buffers, s.progress = newBuffers(p, r), s.worker.Progress
+	s.buffers, s.progress = planned, s.worker.Progress
 	if err := s.open(); err != nil {
 		return nil, errors.Join(err, s.close())
 	}
@@ -84,13 +91,20 @@ func (s *ucpSide) open() (err error) {
 		s.progress = s.progressOrSleep
 	}
 	s.watch.Done = func(r *core.Request) { s.fail(r.Err()) }
-	return errors.Join(s.ep.Watch(&s.watch), s.allocate())
+	if err := errors.Join(s.ep.Watch(&s.watch), s.allocate()); err != nil || p.Test.op != opAm {
+		return err
+	}
+	return mem.CheckRoom(max(1, 4*p.Size())) // two messages on the heap, each rounded up
 }
 
-func (s *ucpSide) allocate() (err error) {
+func (s *ucpSide) allocate() error {
 	size, access := s.areaSize(), s.params.Test.op.access()
 	if s.params.GoMemory {
-		s.attach(make([]byte, size), make([]byte, size))
+		areas, err := fromHeap(2 * size)
+		if err != nil {
+			return err
+		}
+		s.attach(areas[:size], areas[size:])
 		if access != 0 {
 			s.target, err = s.worker.Register(s.exposed, access)
 		}
@@ -113,7 +127,7 @@ func (s *ucpSide) allocate() (err error) {
 }
 
 func (s *ucpSide) handler() core.Handler {
-	keep := s.params.Verify || s.params.CopyActive
+	keep := s.params.Verify || s.params.CopyActive || s.params.Layout.scatters()
 	return func(_ *core.Endpoint, data []byte) bool {
 		s.arrived++
 		if keep {
@@ -168,7 +182,14 @@ func (s *ucpSide) aim(key []byte) (err error) {
 			return err
 		}
 	}
-	s.post = s.poster(remote)
+	post := s.poster(remote)
+	s.post = post
+	if s.params.Layout.gathers() {
+		s.post = func(m *slot, number uint64, r *core.Request) error {
+			m.gather()
+			return post(m, number, r)
+		}
+	}
 	return nil
 }
 

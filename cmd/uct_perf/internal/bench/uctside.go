@@ -50,7 +50,11 @@ func openUCT(ctx context.Context, transport uct.Transport, p *Params, r role) (_
 	if err != nil {
 		return nil, fmt.Errorf("%v: %w", s.domain, err)
 	}
-	s.buffers, s.progress, s.onModel = newBuffers(p, r), s.worker.Progress, s.domain.Device().Model
+	s.buffers, err = newBuffers(p, r)
+	if err != nil {
+		return nil, err
+	}
+	s.progress, s.onModel = s.worker.Progress, s.domain.Device().Model
 	if err := s.allocate(); err != nil {
 		return nil, err
 	}
@@ -96,7 +100,11 @@ func (s *uctSide) allocate() (err error) {
 
 func (s *uctSide) newRegion(access uct.Access) (*uct.Region, error) {
 	if s.params.GoMemory {
-		return s.domain.Register(make([]byte, s.areaSize()), access)
+		area, err := fromHeap(s.areaSize())
+		if err != nil {
+			return nil, err
+		}
+		return s.domain.Register(area, access)
 	}
 	return s.domain.Allocate(s.areaSize(), access)
 }

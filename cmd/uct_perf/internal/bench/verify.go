@@ -64,9 +64,6 @@ func (b *buffers) presetExposed(dst []byte, owner role, i int) {
 func (b *buffers) matches(i int) bool { return (b.round+uint64(i))%4 != 0 }
 
 func (b *buffers) prepareChecked(n int) {
-	if b.scratch == nil {
-		b.scratch = make([]byte, 2*b.pitch)
-	}
 	size := b.params.Size()
 	for i := range n {
 		s := &b.slots[i]
@@ -126,14 +123,15 @@ func (b *buffers) expectExposed(want, theirs []byte, i int) {
 		return
 	}
 	b.presetLocal(theirs, b.role.peer(), i)
+	targets := b.cutBy(want, b.targetStride())
 	want = want[:b.params.Size()]
 	switch op := b.params.Test.op; {
 	case op == opAdd || op == opFetchAdd:
 		storeWord(want, loadWord(want)+loadWord(theirs))
 	case op == opGet || op == opCompareSwap && !b.matches(i):
 	default:
-		for _, piece := range b.cut(theirs) {
-			want = want[copy(want, piece):]
+		for n, piece := range b.cut(theirs) {
+			copy(targets[n], piece)
 		}
 	}
 }
