@@ -32,37 +32,6 @@ func (ep *Endpoint) ResumeActive() {
 	ep.active.deliver()
 }
 
-// An Active is an active message that TakeActive has taken.
-type Active struct {
-	ID uint16
-	// Data is valid until Release.
-	Data    []byte
-	message *message
-}
-
-// TakeActive moves the oldest active messages that have arrived whole into batch,
-// and returns how many. It stops once they have maxBytes. It is for an endpoint
-// with EndpointConfig.OnActive.
-func (ep *Endpoint) TakeActive(batch []Active, maxBytes int) (n int) {
-	a := &ep.active
-	// The last call of first starts to fetch a message that is only announced.
-	for m := a.first(); m != nil && n < len(batch) && maxBytes > 0; m = a.first() {
-		a.take(m)
-		taken := &batch[n]
-		taken.ID, taken.Data, taken.message = uint16(m.tag), m.data, m
-		n, maxBytes = n+1, maxBytes-len(m.data)
-	}
-	return n
-}
-
-// Release gives the message's buffer and credit back.
-func (m *Active) Release() {
-	if m.message != nil {
-		m.message.discard()
-		*m = Active{}
-	}
-}
-
 // Active messages are tagged messages in an inbox of their own, which is emptied
 // in order into the handlers.
 type activeChannel struct {
@@ -89,9 +58,6 @@ func (a *activeChannel) arriveWhole(id uint64, data []byte) {
 	switch ep := a.ep; {
 	case id > math.MaxUint16:
 		ep.violate("an active message with an impossible id")
-	case ep.config.OnActive != nil && ep.phase == open:
-		a.keepWhole(id, data)
-		ep.config.OnActive()
 	case a.held == 0 && !a.blocked() && a.runHandler(id, data):
 		ep.counters.Received.add(len(data))
 		a.consume(len(data) + messageCost)
@@ -119,10 +85,6 @@ func (a *activeChannel) deliver() {
 	for !a.blocked() {
 		m := a.first()
 		if m == nil {
-			return
-		}
-		if notify := a.ep.config.OnActive; notify != nil {
-			notify()
 			return
 		}
 		if a.runHandler(m.tag, m.data) && a.arrived.err == nil { // the handler may have closed the endpoint

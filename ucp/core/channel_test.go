@@ -44,31 +44,6 @@ func TestActiveMessagesOfEverySizeRunInOrder(t *testing.T) {
 	})
 }
 
-func TestTakenActiveMessagesStayUntilReleased(t *testing.T) {
-	p := newPair(t, testbed.Named(t, "shm"), core.Config{})
-	notices := 0
-	from, to := p.wa.NewEndpoint(core.EndpointConfig{}), p.wb.NewEndpoint(core.EndpointConfig{OnActive: func() { notices++ }})
-	p.connect(from, to)
-	for i, size := range sizes {
-		p.post(func(r *core.Request) error { return from.SendActive(uint16(i), testbed.Bytes(size, uint64(i)), r) })
-	}
-	taken, n := make([]core.Active, len(sizes)), 0
-	for n < len(sizes) {
-		p.until(func() bool { return notices > 0 })
-		notices = 0
-		for more := 1; more > 0; n += more {
-			more = to.TakeActive(taken[n:min(n+3, len(taken))], 1000)
-			require.True(t, more < 2 || len(taken[n+more-2].Data) < 1000)
-		}
-	}
-	for i := range taken {
-		require.EqualValues(t, i, taken[i].ID)
-		testbed.SameBytes(t, testbed.Bytes(sizes[i], uint64(i)), taken[i].Data)
-		taken[i].Release()
-	}
-	require.Zero(t, to.Counters().Held)
-}
-
 func TestLongActiveMessagesReuseTheirBuffers(t *testing.T) {
 	if testbed.Race {
 		t.Skip("under the race detector, a sync.Pool drops what it is given at random")

@@ -12,9 +12,6 @@ import (
 type EndpointConfig struct {
 	// OwnInbox keeps the endpoint's tagged messages apart from other peers'.
 	OwnInbox bool
-	// OnActive, if set, leaves the endpoint's active messages for TakeActive, and
-	// is called when that may have one. It must not call into the worker.
-	OnActive func()
 	// OnStream, if set, is called when bytes of the stream arrive that no Read waits
 	// for. It must not call into the worker.
 	OnStream func()

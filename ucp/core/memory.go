@@ -107,9 +107,6 @@ func (m *Memory) index() *mem.Index[*Memory] {
 	return &m.family.registered
 }
 
-// In returns m, which a worker and its forks can all use.
-func (m *Memory) In(*Worker) *Memory { return m }
-
 // Bytes returns the memory.
 func (m *Memory) Bytes() []byte { return m.bytes }
 
