@@ -1,0 +1,276 @@
+package ucx
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/gouct/gouct/ibv"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/ucx/internal/wire"
+)
+
+// A rail is a queue pair that is connected to one of a peer's RC lanes. It carries
+// only RDMA reads and writes.
+type rail struct {
+	conn       *Conn
+	card       *card
+	transport  wire.Transport
+	lane       uint8
+	peerDomain uint8
+	mtu        ibv.MTU
+	qp         *ibv.QP
+	cq         *ibv.CQ
+	slots      chan struct{} // one for each piece in flight
+	ctx        context.Context
+	stop       context.CancelFunc
+	reaping    sync.WaitGroup
+
+	mu       sync.Mutex
+	inFlight ucs.Queue[piece]
+	closed   bool
+}
+
+// A piece is one work request.
+type piece struct {
+	batch    *rdmaBatch
+	borrowed *Memory // that holds its buffer, or else
+	mr       *ibv.MR // a registration for the piece alone
+}
+
+const (
+	railDepth, railReceives = 64, 8
+	pieceSize               = 1 << 20
+	// registerFrom is the shortest buffer that is worth registering for one use.
+	registerFrom = 16 << 10
+	// readDepth is what every release of UCX can answer at a time. The two sides do
+	// not tell each other, and asking for more breaks the queue pair.
+	readDepth = 4
+
+	sendID, receiveID = 0, 1
+)
+
+func (c *Conn) newRail(card *card, t wire.Transport) (r *rail, err error) {
+	r = &rail{conn: c, card: card, transport: t, slots: make(chan struct{}, railDepth)}
+	if r.cq, err = card.context.CreateCQ(ibv.CQConfig{Entries: railDepth + railReceives}); err != nil {
+		return nil, err
+	}
+	r.qp, err = card.pd.CreateQP(ibv.QPConfig{
+		Type: ibv.RC, Port: card.port, SendCQ: r.cq, SignalAll: true, Cap: ibv.QPCap{SendWR: railDepth, RecvWR: railReceives},
+	})
+	if err != nil {
+		return nil, errors.Join(err, r.cq.Close())
+	}
+	r.ctx, r.stop = context.WithCancel(context.Background())
+	c.own(r.close)
+	return r, nil
+}
+
+func (r *rail) String() string {
+	if r.transport == wire.RCMlx5 {
+		return "rc_mlx5/" + r.card.name
+	}
+	return "rc_verbs/" + r.card.name
+}
+
+func (r *rail) endpoint() wire.Endpoint {
+	return wire.Endpoint{Lane: r.lane, Address: wire.RCEndpoint(r.transport, r.qp.Num())}
+}
+
+// connect adds the rail to its connection.
+func (r *rail) connect(d wire.Device, e wire.Endpoint) error {
+	qpn, err := wire.ParseRCEndpoint(r.transport, e.Address)
+	if err != nil {
+		return err
+	}
+	path, err := r.card.pathTo(d)
+	if err != nil {
+		return fmt.Errorf("%v: %w", r, err)
+	}
+	r.peerDomain, r.mtu = d.Domain, path.MTU
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed {
+		return r.conn.Err()
+	}
+	for range railReceives {
+		err = cmp.Or(err, r.postReceive())
+	}
+	const firstPSN = 0
+	err = cmp.Or(err, r.qp.ReadyToReceive(path, qpn, firstPSN))
+	path.ReadDepth = min(path.ReadDepth, readDepth)
+	if err = cmp.Or(err, r.qp.ReadyToSend(path, firstPSN)); err != nil {
+		return fmt.Errorf("connecting %v: %w", r, err)
+	}
+	r.reaping.Go(r.reap)
+	r.conn.rails = append(r.conn.rails, r)
+	return nil
+}
+
+func (r *rail) postReceive() error {
+	_, err := r.qp.PostRecv(ibv.RecvWR{ID: receiveID, SGL: []ibv.SGE{r.card.sink}})
+	return err
+}
+
+// reap ends pieces as they complete. Any failure is the connection's.
+func (r *rail) reap() {
+	var completions [16]ibv.WC
+	var err error
+	for err == nil {
+		var n int
+		n, err = r.cq.Wait(r.ctx, completions[:])
+		for i := 0; i < n && err == nil; i++ {
+			if err = completions[i].Err(); err != nil {
+				break
+			}
+			if completions[i].ID == receiveID {
+				err = r.postReceive()
+				continue
+			}
+			r.mu.Lock()
+			p := r.inFlight.Pop()
+			r.mu.Unlock()
+			r.finish(p, nil)
+		}
+	}
+	if r.ctx.Err() == nil {
+		go r.conn.abort(fmt.Errorf("%v: %w", r, err)) // which waits for this goroutine
+	}
+}
+
+func (r *rail) finish(p piece, err error) {
+	if p.borrowed != nil {
+		r.conn.worker.regions.giveBack(p.borrowed)
+	} else {
+		err = cmp.Or(err, p.mr.Close())
+	}
+	<-r.slots
+	p.batch.finish(err)
+}
+
+func (r *rail) close() {
+	r.mu.Lock()
+	again := r.closed
+	r.closed = true
+	r.mu.Unlock()
+	if again {
+		return
+	}
+	r.stop()
+	r.reaping.Wait()
+	_, _ = r.qp.Close(), r.cq.Close() // they fail only with the device, which then touches nothing
+	for r.inFlight.Len() > 0 {
+		r.finish(r.inFlight.Pop(), r.conn.Err())
+	}
+}
+
+func closeRails(rails []*rail) {
+	for _, r := range rails {
+		r.close()
+	}
+}
+
+// An rdmaBatch counts the pieces of one call.
+type rdmaBatch struct {
+	pieces sync.WaitGroup
+	mu     sync.Mutex
+	err    error
+}
+
+func (b *rdmaBatch) finish(err error) {
+	b.mu.Lock()
+	b.err = cmp.Or(b.err, err)
+	b.mu.Unlock()
+	b.pieces.Done()
+}
+
+// wait returns once the cards have let go of the buffers, which the queue pairs'
+// timeouts bound. The batch can then be used again.
+func (b *rdmaBatch) wait() error {
+	b.pieces.Wait()
+	err := b.err
+	b.err = nil
+	return err
+}
+
+// reaches reports whether any rail can use a key.
+func (c *Conn) reaches(key wire.Key) bool {
+	return slices.ContainsFunc(c.rails, func(r *rail) bool {
+		_, ok := key.For(r.peerDomain)
+		return ok
+	})
+}
+
+// errUnregistered means that a buffer must go by TCP: it is in no Memory, and is too
+// short to be worth registering, or the locked-memory limit does not allow that.
+var errUnregistered = errors.New("the buffer is not registered")
+
+// startRDMA posts buf in pieces, on each rail in turn. Some rail must reach the key.
+func (c *Conn) startRDMA(ctx context.Context, b *rdmaBatch, d Direction, buf []byte, address uint64, key wire.Key) error {
+	if err := c.awaitConnected(ctx); err != nil {
+		return err
+	}
+	for part := range slices.Chunk(buf, pieceSize) {
+		var r *rail
+		remote := ibv.Remote{Addr: address}
+		for ok := false; !ok; {
+			r = c.rails[c.nextRail.Add(1)%uint64(len(c.rails))]
+			remote.Key, ok = key.For(r.peerDomain)
+		}
+		if err := c.usable(ctx); err != nil {
+			return err
+		}
+		if err := r.post(ctx, b, d, part, remote, len(buf) >= registerFrom); err != nil {
+			return err
+		}
+		address += uint64(len(part))
+	}
+	return nil
+}
+
+func (r *rail) post(ctx context.Context, b *rdmaBatch, d Direction, buf []byte, remote ibv.Remote, mayRegister bool) error {
+	c := r.conn
+	op, rights, moved := ibv.OpWrite, ibv.Access(0), &c.counters.written
+	if d == Read {
+		op, rights, moved = ibv.OpRead, ibv.LocalWrite, &c.counters.read
+	}
+	select {
+	case r.slots <- struct{}{}:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	p := piece{batch: b, borrowed: c.worker.regions.borrow(buf, d == Read)}
+	if p.borrowed == nil && mayRegister {
+		var err error
+		if p.mr, err = r.card.pd.Register(buf, rights); err != nil {
+			b.pieces.Wait() // earlier pieces may hold the locked memory
+			p.mr, _ = r.card.pd.Register(buf, rights)
+		}
+	}
+	mr := p.mr
+	if p.borrowed != nil {
+		mr = p.borrowed.registrations[r.card]
+	} else if mr == nil {
+		<-r.slots
+		return errUnregistered
+	}
+	b.pieces.Add(1)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	var err error
+	if r.closed {
+		err = c.Err()
+	} else {
+		_, err = r.qp.PostSend(ibv.SendWR{ID: sendID, Op: op, SGL: []ibv.SGE{mr.SGE(buf)}, Remote: remote})
+	}
+	if err != nil {
+		r.finish(p, err)
+		return err
+	}
+	r.inFlight.Push(p)
+	moved.Add(uint64(len(buf)))
+	return nil
+}
