@@ -21,8 +21,8 @@ import (
 type Handler func(c *Conn, header, data []byte)
 
 // SendActive sends a message to the peer's handler of id, and returns as Send does.
-// A header of up to 980 bytes is always accepted, and a longer one if it fits a frame
-// that the peer is known to take.
+// The header must fit one frame, which is at least 980 bytes unless the peer's
+// address says otherwise.
 func (c *Conn) SendActive(ctx context.Context, id uint16, header, data []byte) error {
 	if limit := c.link.maxData(wire.ReadyToSend) - 1; len(header) > limit {
 		return &ucs.LimitError{What: "the header of an active message (UCX_ADDRESS_VERSION=v2 at the peer allows more)", Need: len(header), Limit: limit}

@@ -175,7 +175,7 @@ func (c *Conn) Close() error {
 	if c.control != nil {
 		c.hangUp()
 	} else {
-		c.link.postBytes(wire.Finished.Append(nil))
+		c.link.finish()
 		c.linger(timeout)
 	}
 	return nil

@@ -28,6 +28,7 @@ type inbox struct {
 	start, end int
 	frame      wire.Frame
 	peek       bool
+	flushed    bool // by the last frame
 
 	target
 	stalled      atomic.Uint32 // a stall
@@ -142,7 +143,7 @@ func (l *link) parse() (took bool, err error) {
 		switch err := l.handle(&in.frame).(type) { //nolint:errorlint // a stall is never wrapped
 		case nil:
 			in.start += wire.HeaderLen + length
-			took = true
+			took, in.flushed = true, id == wire.TCPPut && in.frame.Size == 0
 			l.setStall(flowing)
 		case stall:
 			// A new stall is tried once more, in case its end came before it was known.
@@ -189,10 +190,19 @@ func (l *link) handle(f *wire.Frame) error {
 		return l.onWireup(f.Data)
 	case wire.TCPEvent:
 		if r := (wire.Reader{Rest: f.Data}); wire.Event(r.Uint32()) == wire.Finished {
-			return ErrPeerClosed
+			return l.in.farewell()
 		}
 	}
 	return nil // a keepalive, a greeting on an open socket, or a Done, for which a flush stands in
+}
+
+// farewell returns the error for a peer that will send no more. Unless it has just
+// flushed, it may have dropped data that it had yet to send.
+func (in *inbox) farewell() error {
+	if in.flushed {
+		return ErrPeerClosed
+	}
+	return fmt.Errorf("%w: it closed its endpoint by force", ucs.ErrPeerFailed)
 }
 
 // connNamed returns the connection that a frame names.

@@ -202,6 +202,9 @@ func (l *link) await(ctx context.Context, c *Conn, wake signal, ready func() boo
 			err = c.Err()
 		case <-l.gone:
 			err = l.err()
+			if c != nil {
+				err = c.Err() // which may have ended first, and for a better reason
+			}
 		}
 		if ready() {
 			return nil

@@ -388,6 +388,8 @@ func (c *Conn) watchControl() {
 	// so answers a flush. Otherwise the lane's own end is the connection's.
 	if c.link.flush(c.worker.ctx, c) == nil {
 		c.end(ErrPeerClosed)
+	}
+	if errors.Is(c.Err(), ErrPeerClosed) { // if Close came first, it hangs up after its own flush
 		c.hangUp()
 	}
 	<-released

@@ -17,15 +17,15 @@ type Direction uint8
 
 // The directions.
 const (
-	Read  Direction = iota // from the peer
-	Write                  // to the peer
+	Get Direction = iota // reads from the peer's memory
+	Put                  // writes to it
 )
 
 // A Span is a local buffer, and the place of its bytes in a peer's memory.
 type Span struct {
 	Buf    []byte
-	Remote *Remote
 	Offset int64
+	Remote *Remote
 }
 
 // A mover keeps the spans of one call in flight, each on RDMA or on TCP.
@@ -92,7 +92,7 @@ func (m *mover) start(ctx context.Context, d Direction, buf []byte, address uint
 	}
 	for part := range slices.Chunk(buf, turn) {
 		var err error
-		if d == Read {
+		if d == Get {
 			err = m.get(ctx, part, address, key.Type)
 		} else {
 			err = m.put(ctx, part, address, key.Type)

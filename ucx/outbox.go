@@ -250,6 +250,14 @@ func (l *link) flush(ctx context.Context, c *Conn) error {
 	return l.reach(ctx, c, &o.acked, o.puts)
 }
 
+// finish tells the peer that we will send no more, and have dropped nothing.
+func (l *link) finish() {
+	l.out.mu.Lock()
+	l.out.stage(&wire.Frame{ID: wire.TCPPut}, false)
+	l.out.stage(&wire.Frame{ID: wire.TCPEvent, Data: wire.Finished.Append(nil)[wire.HeaderLen:]}, false)
+	l.sendPosted()
+}
+
 func (l *link) onPutAck(f *wire.Frame) error {
 	o := &l.out
 	o.mu.Lock()
@@ -324,5 +332,6 @@ func (l *link) maxData(id wire.ID) int {
 	if id == wire.TCPPut {
 		return turn // it goes to its address, not to a buffer
 	}
-	return int(l.maxFrame.Load()) - wire.FieldsLen(id)
+	// A frame of exactly 1 KiB crashes a UCX whose limit that is, so stay below the limit.
+	return int(l.maxFrame.Load()) - 1 - wire.FieldsLen(id)
 }

@@ -10,13 +10,13 @@ import (
 	"os"
 	"slices"
 	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/internal/netio/stagger"
 	"github.com/gouct/gouct/internal/netio/unpaced"
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/ucx/internal/accept"
 	"github.com/gouct/gouct/ucx/internal/wire"
 )
 
@@ -103,35 +103,15 @@ func addrPort(a net.Addr) netip.AddrPort {
 	return netip.AddrPortFrom(ip, address.Port())
 }
 
-// acceptAll serves each socket on its own goroutine, until ctx ends. A socket counts
-// against Config.MaxSockets, and stays open, until serve returns.
+// acceptAll serves a listener's sockets until ctx ends. Each counts against
+// Config.MaxSockets until serve returns.
 func (w *Worker) acceptAll(ctx context.Context, listener net.Listener, serve func(net.Conn) error) {
-	const pauseAfterError = 50 * time.Millisecond // such as a shortage of descriptors
-	context.AfterFunc(ctx, func() { _ = listener.Close() })
-	for {
-		socket, err := listener.Accept()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		} else if err != nil {
-			time.Sleep(pauseAfterError)
-			continue
-		}
-		admitted := w.sockets.Add(1) <= int64(w.config.MaxSockets)
-		w.running.Go(func() {
-			defer w.sockets.Add(-1)
-			err := errTooManySockets
-			if admitted {
-				err = serve(socket)
-			}
-			if err != nil && ctx.Err() == nil {
-				w.config.Logger.Warn("ucx: refused a peer", "peer", socket.RemoteAddr(), "error", err)
-			}
-			_ = socket.Close()
-		})
-	}
+	accept.All(ctx, listener, &w.running, &w.sockets, serve, w.logRefusal)
 }
 
-var errTooManySockets = errors.New("Config.MaxSockets are open already")
+func (w *Worker) logRefusal(peer net.Addr, err error) {
+	w.config.Logger.Warn("ucx: refused a peer", "peer", peer, "error", err)
+}
 
 // serve reads a socket's greeting, and then runs it as a link.
 func (p *port) serve(socket net.Conn) error {

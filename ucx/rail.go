@@ -234,7 +234,7 @@ func (c *Conn) startRDMA(ctx context.Context, b *rdmaBatch, d Direction, buf []b
 func (r *rail) post(ctx context.Context, b *rdmaBatch, d Direction, buf []byte, remote ibv.Remote, mayRegister bool) error {
 	c := r.conn
 	op, rights, moved := ibv.OpWrite, ibv.Access(0), &c.counters.written
-	if d == Read {
+	if d == Get {
 		op, rights, moved = ibv.OpRead, ibv.LocalWrite, &c.counters.read
 	}
 	select {
@@ -242,7 +242,7 @@ func (r *rail) post(ctx context.Context, b *rdmaBatch, d Direction, buf []byte, 
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	p := piece{batch: b, borrowed: c.worker.regions.borrow(buf, d == Read)}
+	p := piece{batch: b, borrowed: c.worker.regions.borrow(buf, d == Get)}
 	if p.borrowed == nil && mayRegister {
 		var err error
 		if p.mr, err = r.card.pd.Register(buf, rights); err != nil {

@@ -46,13 +46,13 @@ func (m *Remote) at(offset int64, n int) (uint64, error) {
 
 // Get reads into buf from an offset.
 func (m *Remote) Get(ctx context.Context, buf []byte, offset int64) error {
-	return m.conn.move(ctx, Read, []Span{{buf, m, offset}}, nil)
+	return m.conn.move(ctx, Get, []Span{{Buf: buf, Offset: offset, Remote: m}}, nil)
 }
 
 // Put writes buf at an offset, and returns when buf may be reused. The peer sees the
 // data before any message that is sent afterwards, and at the latest by Conn.Flush.
 func (m *Remote) Put(ctx context.Context, buf []byte, offset int64) error {
-	return m.conn.move(ctx, Write, []Span{{buf, m, offset}}, nil)
+	return m.conn.move(ctx, Put, []Span{{Buf: buf, Offset: offset, Remote: m}}, nil)
 }
 
 // Atomic applies an operation to the aligned 32- or 64-bit word at an offset, and

@@ -69,7 +69,7 @@ func (r *request) supply(ctx context.Context, data []byte) error {
 func (c *Conn) sendPart(ctx context.Context, part *wire.Frame, data []byte) (int, error) {
 	if key, err := wire.ParseKey(part.Data); err == nil && part.Address != 0 && (key.Type == wire.HostMemory || c.reaches(key)) {
 		remote := Remote{conn: c, address: part.Address, size: len(data), key: key}
-		if err := c.move(ctx, Write, []Span{{Buf: data, Remote: &remote}}, nil); err != nil {
+		if err := c.move(ctx, Put, []Span{{Buf: data, Remote: &remote}}, nil); err != nil {
 			return 0, err
 		}
 		return len(data), c.finishWith(ctx, &wire.Frame{ID: wire.AckToPut, Request: part.Answer, Size: part.Size})
@@ -142,7 +142,7 @@ func (o *offer) take(ctx context.Context, buf []byte) error {
 	}
 	if c.reaches(o.key) {
 		batch := new(rdmaBatch)
-		err := c.startRDMA(ctx, batch, Read, buf, o.address, o.key)
+		err := c.startRDMA(ctx, batch, Get, buf, o.address, o.key)
 		err = cmp.Or(batch.wait(), err)
 		switch {
 		case err == nil:

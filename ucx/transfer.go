@@ -1,6 +1,7 @@
 package ucx
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -17,39 +18,60 @@ type Notification struct {
 	Header, Data []byte
 }
 
-// A Transfer reads or writes any number of spans in the background. Once it has
-// ended, it can be started again.
-type Transfer struct {
-	conn      *Conn
-	direction Direction
-	spans     []Span
-	handle    *transfer.Handle
-	runner    func() // run, bound once
-
-	mu           sync.Mutex
-	notification *Notification
-	results      []error
-	ctx          context.Context // of the run, and of later ones until it is canceled
-	cancel       context.CancelFunc
+// TransferConfig describes a transfer.
+type TransferConfig struct {
+	Direction Direction
+	// Spans are what it moves. They may be in any of the peer's memories.
+	Spans []Span
+	// Remote is the memory of the spans that name none.
+	Remote *Remote
+	// Notification may be nil.
+	Notification *Notification
 }
 
-// NewTransfer prepares a transfer. Each span's Remote must be of this connection.
-func (c *Conn) NewTransfer(d Direction, spans []Span) (*Transfer, error) {
-	if d != Read && d != Write {
-		return nil, fmt.Errorf("%w: direction %d", ucs.ErrInvalid, d)
+// A Transfer moves many spans in the background. It owns their buffers, and the
+// notification's, from Start until it has ended. It can then be started again.
+type Transfer struct {
+	conn   *Conn
+	config TransferConfig
+	handle *transfer.Handle
+	runner func() // run, bound once
+
+	mu      sync.Mutex
+	results []error
+	ctx     context.Context // of the run, and of later ones until it is canceled
+	cancel  context.CancelFunc
+}
+
+// NewTransfer prepares a transfer without starting it. It copies the list of spans.
+func (c *Conn) NewTransfer(config TransferConfig) (*Transfer, error) {
+	if config.Direction != Get && config.Direction != Put {
+		return nil, fmt.Errorf("%w: direction %d is neither Get nor Put", ucs.ErrInvalid, config.Direction)
 	}
-	t := &Transfer{conn: c, direction: d}
+	t := &Transfer{conn: c, config: config}
 	var err error
-	if t.handle, err = transfer.New(len(spans), t.interrupt); err != nil {
+	if t.handle, err = transfer.New(len(config.Spans), t.interrupt); err != nil {
 		return nil, err
 	}
-	t.spans, t.runner = slices.Clone(spans), t.run
+	t.config.Spans, t.runner = slices.Clone(config.Spans), t.run
+	for i, s := range config.Spans {
+		t.config.Spans[i].Remote = cmp.Or(s.Remote, config.Remote)
+	}
 	return t, nil
 }
 
-// Start starts the transfer and returns at once. The buffers, and the notification
-// if it is not nil, belong to the transfer until it ends.
-func (t *Transfer) Start(n *Notification) error {
+// StartTransfer is NewTransfer and Start.
+func (c *Conn) StartTransfer(config TransferConfig) (*Transfer, error) {
+	t, err := c.NewTransfer(config)
+	if err != nil {
+		return nil, err
+	}
+	return t, t.Start()
+}
+
+// Start starts the transfer and returns at once. It returns an error that matches
+// ucs.ErrBusy if the transfer is running.
+func (t *Transfer) Start() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	results, err := t.handle.Begin()
@@ -59,25 +81,23 @@ func (t *Transfer) Start(n *Notification) error {
 	if t.ctx == nil || t.ctx.Err() != nil {
 		t.ctx, t.cancel = context.WithCancel(context.Background())
 	}
-	t.results, t.notification = results, n
+	t.results = results
 	go t.runner()
 	return nil
 }
 
 func (t *Transfer) run() {
 	c, ctx := t.conn, t.ctx
-	err := c.move(ctx, t.direction, t.spans, t.results)
+	err := c.move(ctx, t.config.Direction, t.config.Spans, t.results)
 	var late error
-	if n := t.notification; n != nil && err == nil {
+	if n := t.config.Notification; n != nil && err == nil {
 		late = c.SendActive(ctx, n.ID, n.Header, n.Data)
 	}
-	if t.direction == Write && late == nil {
+	if t.config.Direction == Put && late == nil {
 		late = c.Flush(ctx)
 		failAll(t.results, late)
 	}
-	if err == nil {
-		err = late
-	}
+	err = cmp.Or(err, late)
 	if canceled := t.handle.Canceled(); canceled != nil && err != nil {
 		err = canceled
 		for i, result := range t.results {

@@ -150,7 +150,7 @@ func (w *Worker) acceptPair(key pairing, m wireup) error {
 	w.running.Go(func() {
 		c.ownLink(m.link)
 		if err := c.connect(w.ctx, func(ctx context.Context) error { return c.respond(ctx, m) }); err != nil && w.ctx.Err() == nil {
-			w.config.Logger.Warn("ucx: refused a peer", "peer", m.link.remote, "error", err)
+			w.logRefusal(m.link.remote, err)
 		}
 	})
 	return nil

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gouct/gouct/tagmatch"
+	"github.com/gouct/gouct/ucx/internal/accept"
 	"github.com/gouct/gouct/ucx/internal/wire"
 )
 
@@ -32,7 +33,7 @@ type Worker struct {
 	running sync.WaitGroup
 	closing sync.Once
 
-	sockets    atomic.Int64         // accepted and open
+	sockets    accept.Limit
 	messages   atomic.Uint64        // numbers the fragmented messages that we send
 	unexpected atomic.Int64         // bytes of tagged messages that wait for a receive
 	latest     atomic.Pointer[link] // brought the last tagged message
@@ -63,6 +64,7 @@ func NewWorker(config Config) (*Worker, error) {
 		conns: map[uint64]*Conn{}, laneKeys: map[uint64]*Conn{}, pairs: map[pairing]*Conn{},
 		sequences: map[uint64]uint16{}, requests: map[uint64]*request{}, arriving: map[uint64]*message{},
 	}
+	w.sockets.Max = config.MaxSockets
 	w.messages.Store(secret()) // a receiver keeps all senders' numbers in one table
 	if w.host, err = thisHost(); err != nil {
 		return nil, err

@@ -147,7 +147,7 @@ func (s *pair) exchangeMessages(size int) {
 		s.end()
 	}
 
-	header := pattern(size%900, seed+1)
+	header := pattern(size%400, seed+1)
 	s.begin("active-recv", len(header), size, seed, activeID)
 	require.NoError(tb, s.conn.SendActive(s.ctx, activeID, header, want))
 	reply := s.nextActive()

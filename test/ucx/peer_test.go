@@ -128,6 +128,9 @@ func (r release) startPeer(tb testing.TB, env ...string) *peer {
 	return startPeer(tb, command(tb, env, r.build(tb, "testdata/peer.c")))
 }
 
+// complaint matches a warning or an error of UCX's, or an error of NIXL's.
+const complaint = `UCX +(WARN|ERROR|FATAL)|(?m)^E\d{4} `
+
 // startPeer fails the test if the process logs a warning or an error.
 func startPeer(tb testing.TB, cmd *exec.Cmd) *peer {
 	p := &peer{tb: tb, cmd: cmd}
@@ -149,7 +152,7 @@ func startPeer(tb testing.TB, cmd *exec.Cmd) *peer {
 			tb.Logf("the peer's log:\n%s", &p.log)
 		} else if !p.mayLog {
 			assert.NoError(tb, err)
-			assert.NotRegexp(tb, `UCX +(WARN|ERROR|FATAL)|(?m)^E\d{4} `, p.log.String())
+			assert.NotRegexp(tb, complaint, p.log.String())
 		}
 	})
 	return p

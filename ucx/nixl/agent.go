@@ -1,0 +1,162 @@
+// Package nixl is an agent of NIXL, the transfer library under vLLM and Dynamo. It
+// works with unmodified NIXL agents that use the UCX back end, and needs no cgo.
+//
+// An [Agent] registers memory and publishes its metadata. An agent that has loaded
+// another's metadata can read and write that agent's memory, and send it
+// notifications. Everything is safe for any number of goroutines.
+package nixl
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/ucx"
+)
+
+// Config holds an Agent's settings. The zero value suits NIXL's defaults.
+type Config struct {
+	// UCX configures the agent's worker. The agent sets its PeerErrorMode, EagerLimit
+	// and Handlers.
+	UCX ucx.Config
+	// NoErrorHandling is for peers whose ucx_error_handling_mode is "none".
+	NoErrorHandling bool
+}
+
+// An Agent is one party to NIXL's transfers.
+type Agent struct {
+	name          string
+	config        Config
+	worker        *ucx.Worker
+	notifications chan Notification
+	ctx           context.Context
+	stop          context.CancelFunc
+	running       sync.WaitGroup
+
+	mu       sync.Mutex
+	memories []*ucx.Memory
+	peers    map[string]*Peer
+	known    int           // bytes of peers' metadata
+	loaded   chan struct{} // closed, and replaced, when metadata is loaded
+}
+
+// A Notification is a message from another agent.
+type Notification struct {
+	From    string // the name that the sender gives
+	Message []byte
+}
+
+const (
+	notificationID = 0
+	// MaxNotification is the longest message of a notification.
+	MaxNotification = 1 << 20
+	maxName         = 4 << 10
+)
+
+// NewAgent makes an agent. Its name must be unique among the agents that it meets.
+func NewAgent(name string, config Config) (*Agent, error) {
+	if name == "" || len(name) > maxName {
+		return nil, fmt.Errorf("%w: an agent's name has 1 to %d bytes", ucs.ErrInvalid, maxName)
+	}
+	a := &Agent{name: name, config: config, notifications: make(chan Notification), peers: map[string]*Peer{}, loaded: make(chan struct{})}
+	config.UCX.PeerErrorMode = !config.NoErrorHandling
+	config.UCX.EagerLimit = 2 * MaxNotification // NIXL takes no rendezvous
+	config.UCX.Handlers = map[uint16]ucx.Handler{notificationID: a.onNotification}
+	var err error
+	if a.worker, err = ucx.NewWorker(config.UCX); err != nil {
+		return nil, err
+	}
+	a.ctx, a.stop = context.WithCancel(context.Background())
+	return a, nil
+}
+
+// Name returns the agent's name.
+func (a *Agent) Name() string { return a.name }
+
+// Register adds buf to the agent's metadata, with some access for those who load
+// that. Peers name its bytes from Memory.Address on, not by their true addresses.
+func (a *Agent) Register(buf []byte, access ucx.Access) (*ucx.Memory, error) {
+	return a.publish(a.worker.Register(buf, access))
+}
+
+// Allocate is Register for new memory, as in ucx.Worker.Allocate.
+func (a *Agent) Allocate(size int, access ucx.Access) (*ucx.Memory, error) {
+	return a.publish(a.worker.Allocate(size, access))
+}
+
+func (a *Agent) publish(m *ucx.Memory, err error) (*ucx.Memory, error) {
+	if err != nil {
+		return nil, err
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if len(a.memories) == cap(a.memories) {
+		a.forgetClosed()
+		a.memories = slices.Grow(a.memories, len(a.memories))
+	}
+	a.memories = append(a.memories, m)
+	return m, nil
+}
+
+func (a *Agent) forgetClosed() {
+	a.memories = slices.DeleteFunc(a.memories, func(m *ucx.Memory) bool { return m.Bytes() == nil })
+}
+
+// Metadata returns what a NIXL agent passes to add_remote_agent or loadRemoteMD. It
+// opens all the memory that is registered now to whoever has it.
+func (a *Agent) Metadata() ([]byte, error) {
+	address, err := a.worker.Address()
+	if err != nil {
+		return nil, err
+	}
+	md := metadata{name: a.name, address: address}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.forgetClosed()
+	for _, m := range a.memories {
+		md.regions = append(md.regions, region{Region{Address: m.Address(), Len: m.Len()}, m.Key()})
+	}
+	return md.bytes(), nil
+}
+
+func (a *Agent) onNotification(_ *ucx.Conn, _, data []byte) {
+	n, err := parseNotification(data)
+	if err != nil {
+		a.warn("nixl: dropped a notification", "error", err)
+		return
+	}
+	select {
+	case a.notifications <- n:
+	case <-a.ctx.Done():
+	}
+}
+
+func (a *Agent) warn(message string, args ...any) {
+	if logger := a.config.UCX.Logger; logger != nil {
+		logger.Warn(message, args...)
+	}
+}
+
+// NextNotification waits for a notification. Those of one peer come in order. A
+// program must take them all: once they fill ucx.Config.Window, that peer is held up.
+func (a *Agent) NextNotification(ctx context.Context) (Notification, error) {
+	select {
+	case n := <-a.notifications:
+		return n, nil
+	case <-ctx.Done():
+		return Notification{}, ctx.Err()
+	case <-a.ctx.Done():
+		return Notification{}, ucx.ErrClosed
+	}
+}
+
+// Close closes the agent's connections, listeners and memory.
+func (a *Agent) Close() error {
+	a.mu.Lock()
+	a.stop()
+	a.mu.Unlock()
+	a.running.Wait()
+	return a.worker.Close()
+}
