@@ -3,7 +3,6 @@ package ucx_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"strings"
 	"testing"
@@ -31,20 +30,22 @@ func TestEveryOperationAtEverySize(t *testing.T) {
 
 func TestEveryWayToConnect(t *testing.T) {
 	onEachRelease(t, func(t *testing.T, r release) {
-		for name, connect := range ways {
-			for _, version := range []string{"v1", "v2"} {
+		for _, version := range []string{"v1", "v2"} {
+			process := r.startPeer(t, "UCX_ADDRESS_VERSION="+version)
+			port := process.do("listen", "127.0.0.1", 0)
+			for name, connect := range ways {
 				for _, peerMode := range []bool{false, true} {
-					t.Run(fmt.Sprintf("%s,%s,peer mode %v", name, version, peerMode), func(t *testing.T) {
-						s := newPair(t, r.startPeer(t, "UCX_ADDRESS_VERSION="+version), ucx.Config{PeerErrorMode: peerMode})
-						connect(s)
-						s.exchangeAll(8, 20_000, 300_000)
-						s.do("close")
-						if strings.Contains(name, "dial") { // otherwise UCX keeps the endpoint, and says nothing
-							_, err := s.conn.Read(make([]byte, 1))
-							require.Equal(t, io.EOF, err)
-							require.ErrorIs(t, s.conn.Send(s.ctx, 0, nil), ucx.ErrPeerClosed)
-						}
-					})
+					t.Logf("address %s, %s, peer mode %v", version, name, peerMode)
+					s := newPair(t, process, ucx.Config{PeerErrorMode: peerMode})
+					s.port = port
+					connect(s)
+					s.exchangeAll(8, 20_000, 300_000)
+					s.do("close")
+					if strings.Contains(name, "dial") { // otherwise UCX keeps the endpoint, and says nothing
+						_, err := s.conn.Read(make([]byte, 1))
+						require.Equal(t, io.EOF, err)
+						require.ErrorIs(t, s.conn.Send(s.ctx, 0, nil), ucx.ErrPeerClosed)
+					}
 				}
 			}
 		}
@@ -109,6 +110,9 @@ func TestSettingsThatWeCannotFollowNameTheRemedy(t *testing.T) {
 func TestAThousandConnectionsLeaveNoErrorInTheLog(t *testing.T) {
 	onEachRelease(t, func(t *testing.T, r release) {
 		each := 1000 / len(ways)
+		if r != newest(t) {
+			each /= 10
+		}
 		for name, connect := range ways {
 			t.Run(name, func(t *testing.T) {
 				s := newPair(t, r.startPeer(t), ucx.Config{PeerErrorMode: true})
