@@ -46,13 +46,13 @@ type activeChannel struct {
 
 // refusal says why a message of n bytes cannot be sent, if it cannot.
 func (ch *channel) refusal(n int) error {
-	if limit := int(ch.ep.setup.peer.MaxActive); ch.number == channelActive && n > limit && ch.ep.phase == open {
+	if limit := int(ch.ep.peer.MaxActive); ch.number == channelActive && n > limit && ch.ep.phase == open {
 		return &ucs.LimitError{What: "the length of an active message", Need: n, Limit: limit}
 	}
 	return nil
 }
 
-func (a *activeChannel) blocked() bool { return a.paused || a.running || !a.ep.committed() }
+func (a *activeChannel) blocked() bool { return a.paused || a.running || !a.ep.connected() }
 
 func (a *activeChannel) arriveWhole(id uint64, data []byte) {
 	switch ep := a.ep; {

@@ -19,15 +19,7 @@ type offer struct {
 	Offload, Gated bool
 }
 
-// setup is what an endpoint knows from its attempt to connect.
-type setup struct {
-	token   uint64 // its own
-	peer    offer
-	greeted bool     // a message has come from the peer's Try
-	trial   *Request // of its own
-}
-
-// limits are the sizes that the two sides have agreed on. They are zero until Commit.
+// limits are the sizes that the two sides have agreed on. They are zero until Connect.
 type limits struct {
 	whole  int // the longest message that is sent without choosing a protocol
 	packet int // the most that one uct message carries after the token
@@ -49,8 +41,8 @@ const (
 var errNoOffer = fmt.Errorf("%w: an endpoint connects once after each Offer", ucs.ErrInvalid)
 
 // Offer readies the endpoint to connect over the named transport, and returns
-// the bytes for the peer's Connect or Try. They are a secret of the two. It
-// drops an earlier attempt that was not committed.
+// the bytes for the peer's Connect. They are a secret of the two. It drops an
+// earlier offer that was not connected.
 func (ep *Endpoint) Offer(transport string) ([]byte, error) {
 	if err := ep.prepare(transport); err != nil {
 		return nil, err
@@ -77,10 +69,10 @@ func (ep *Endpoint) prepare(transport string) error {
 	if ep.fate.err != nil {
 		return ep.fate.err
 	}
-	if ep.committed() {
+	if ep.connected() {
 		return fmt.Errorf("%w: the endpoint is connected already", ucs.ErrInvalid)
 	}
-	ep.dropAttempt(errCanceled)
+	ep.dropAttempt()
 	w := ep.w
 	t, err := w.transport(transport)
 	if err != nil {
@@ -92,7 +84,7 @@ func (ep *Endpoint) prepare(transport string) error {
 	if err := ep.main.open(t); err != nil {
 		return err
 	}
-	ep.transport, ep.setup.token, ep.phase = t, w.tokens.add(ep), linking
+	ep.transport, ep.token, ep.phase = t, w.tokens.add(ep), linking
 	ep.offerOffload()
 	return nil
 }
@@ -100,7 +92,7 @@ func (ep *Endpoint) prepare(transport string) error {
 func (ep *Endpoint) encodeOffer() ([]byte, error) {
 	w, t := ep.w, ep.transport
 	b, err := binary.Append(nil, binary.LittleEndian, offer{
-		Version: wireVersion, Token: ep.setup.token, MaxPacket: uint32(min(t.Am.MaxBcopy, maxPacket)),
+		Version: wireVersion, Token: ep.token, MaxPacket: uint32(min(t.Am.MaxBcopy, maxPacket)),
 		Window: uint32(w.config.Window), MaxActive: uint32(w.config.MaxActive),
 		Offload: ep.offload.offered, Gated: ep.offload.gated,
 	})
@@ -114,44 +106,15 @@ func (ep *Endpoint) Link() *uct.Endpoint { return ep.main.link }
 // Connect connects to the endpoint that made peerOffer, and starts the queued
 // operations. It does not wait for the peer.
 func (ep *Endpoint) Connect(peerOffer []byte) error {
-	if err := ep.connect(peerOffer); err != nil {
+	if err := ep.connectLink(peerOffer); err != nil {
 		return err
 	}
-	return ep.Commit()
-}
-
-// Try connects but starts nothing, and ends r once a message has come from the
-// peer's Try. If it fails or is canceled, the endpoint may Offer another transport.
-func (ep *Endpoint) Try(peerOffer []byte, r *Request) error {
-	if err := ep.check(r); err != nil {
-		return err
-	}
-	if err := ep.connect(peerOffer); err != nil {
-		return err
-	}
-	ep.tell(control{kind: ctlHello}) // and any replies to what arrived early
-	r.start(ep, kindEvent, nil)
-	r.state, ep.setup.trial = waiting, r
-	if ep.setup.greeted {
-		ep.endTrial(nil)
-	}
-	return nil
-}
-
-// Commit keeps the connection that Try made, and starts the queued operations.
-func (ep *Endpoint) Commit() error {
-	if ep.fate.err != nil {
-		return ep.fate.err
-	}
-	if ep.phase != trying {
-		return fmt.Errorf("%w: there is no link to commit to", ucs.ErrNotConnected)
-	}
-	ep.phase, ep.limits.packet = open, min(int(ep.setup.peer.MaxPacket), ep.transport.Am.MaxBcopy, maxPacket)-wordSize
-	ep.limits.eager = min(maxEager, int(ep.setup.peer.Window)/4)
+	ep.phase, ep.limits.packet = open, min(int(ep.peer.MaxPacket), ep.transport.Am.MaxBcopy, maxPacket)-wordSize
+	ep.limits.eager = min(maxEager, int(ep.peer.Window)/4)
 	ep.limits.whole = min(maxWhole, ep.limits.eager, ep.limits.packet-wordSize)
 	for _, ch := range ep.channels() {
-		if ch != &ep.tags || !ep.setup.peer.Gated || ep.offload.sends {
-			ch.credit += int(ep.setup.peer.Window)
+		if ch != &ep.tags || !ep.peer.Gated || ep.offload.sends {
+			ch.credit += int(ep.peer.Window)
 		}
 	}
 	ep.reroute()
@@ -163,17 +126,17 @@ func (ep *Endpoint) Commit() error {
 	return nil
 }
 
-func (ep *Endpoint) committed() bool { return ep.limits.packet != 0 }
+func (ep *Endpoint) connected() bool { return ep.limits.packet != 0 }
 
-func (ep *Endpoint) connect(peerOffer []byte) error {
+func (ep *Endpoint) connectLink(peerOffer []byte) error {
 	if ep.fate.err != nil {
 		return ep.fate.err
 	}
 	if ep.phase != linking {
 		return errNoOffer
 	}
-	n, err := binary.Decode(peerOffer, binary.LittleEndian, &ep.setup.peer)
-	switch p := ep.setup.peer; {
+	n, err := binary.Decode(peerOffer, binary.LittleEndian, &ep.peer)
+	switch p := ep.peer; {
 	case err != nil:
 		return fmt.Errorf("%w: the offer of %d bytes is too short", ucs.ErrInvalid, len(peerOffer))
 	case p.Version != wireVersion:
@@ -184,30 +147,22 @@ func (ep *Endpoint) connect(peerOffer []byte) error {
 	if err := ep.main.link.Connect(peerOffer[n:]); err != nil {
 		return err
 	}
-	ep.phase, ep.peerToken, ep.main.ready = trying, ep.setup.peer.Token, true
+	ep.peerToken, ep.main.ready = ep.peer.Token, true
 	ep.joinOffload()
 	return nil
 }
 
-func (ep *Endpoint) endTrial(err error) {
-	if r := ep.setup.trial; r != nil {
-		ep.setup.trial, r.err = nil, err
-		r.finish()
-	}
+func (ep *Endpoint) dropAttempt() {
+	ep.dropLinks()
+	ep.phase, ep.fate.lost = unlinked, nil
 }
 
-func (ep *Endpoint) dropAttempt(err error) {
-	ep.dropLinks(err)
-	ep.phase, ep.setup.greeted, ep.fate.lost = unlinked, false, nil
-}
-
-func (ep *Endpoint) dropLinks(err error) {
+func (ep *Endpoint) dropLinks() {
 	if ep.main.link != nil {
-		ep.w.tokens.remove(ep.setup.token)
+		ep.w.tokens.remove(ep.token)
 	}
 	ep.leaveOffload()
 	ep.controls = ucs.Queue[control]{}
 	ep.main.close()
 	ep.closeBulk()
-	ep.endTrial(err)
 }

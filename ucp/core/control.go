@@ -15,22 +15,21 @@ type controlKind uint64
 
 // The kinds of control message, with their arguments.
 const (
-	ctlHello      controlKind = iota
-	ctlGoodbye                // whether it answers one
-	ctlCredit                 // channel, bytes
-	ctlOverflow               // how many more messages may be announced without credit
-	ctlCloseWrite             // the stream ends here
-	ctlLend                   // loan; the packed key, or nothing to end the loan
-	ctlPush                   // the sender's ticket, the receiver's, bytes wanted
-	ctlTaken                  // the sender's ticket; the receiver's, if it wants ctlIntact
-	ctlIntact                 // the receiver's ticket
-	ctlWithdraw               // the sender's ticket
-	ctlWithdrawn              // the sender's ticket
-	ctlLane                   // the address of a bulk lane
-	ctlLaneReady              // whether it could be connected
-	ctlRingOffer              // the key of an eager ring
-	ctlRingStart              // the count of active messages starts after this
-	ctlRingRoom               // half the ring is free again
+	ctlGoodbye    controlKind = iota // whether it answers one
+	ctlCredit                        // channel, bytes
+	ctlOverflow                      // how many more messages may be announced without credit
+	ctlCloseWrite                    // the stream ends here
+	ctlLend                          // loan; the packed key, or nothing to end the loan
+	ctlPush                          // the sender's ticket, the receiver's, bytes wanted
+	ctlTaken                         // the sender's ticket; the receiver's, if it wants ctlIntact
+	ctlIntact                        // the receiver's ticket
+	ctlWithdraw                      // the sender's ticket
+	ctlWithdrawn                     // the sender's ticket
+	ctlLane                          // the address of a bulk lane
+	ctlLaneReady                     // whether it could be connected
+	ctlRingOffer                     // the key of an eager ring
+	ctlRingStart                     // the count of active messages starts after this
+	ctlRingRoom                      // half the ring is free again
 	ctlRingStop
 	ctlRingStopped
 
@@ -85,9 +84,6 @@ func (ep *Endpoint) obey(c control) {
 		return
 	}
 	switch c.kind {
-	case ctlHello:
-		ep.setup.greeted = true
-		ep.endTrial(nil)
 	case ctlCredit:
 		ep.gainCredit(c.a, c.b)
 	case ctlOverflow:

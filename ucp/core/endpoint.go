@@ -33,7 +33,8 @@ type Endpoint struct {
 
 	config     EndpointConfig
 	transport  *transport
-	setup      setup
+	token      uint64 // that starts each message to it
+	peer       offer
 	bulk       bulkLane
 	controls   ucs.Queue[control]
 	rendezvous rendezvousTable
@@ -56,7 +57,6 @@ type phase uint8
 const (
 	unlinked phase = iota
 	linking        // Offer has made a link
-	trying         // it is connected, but carries nothing of the user's yet
 	open
 	closing // only the goodbyes are left
 	ended
@@ -138,10 +138,10 @@ func (ep *Endpoint) lose(err error) {
 func (ep *Endpoint) applyLoss() {
 	switch {
 	case ep.fate.lost == nil: // of an attempt that has been dropped since
-	case ep.phase < open && ep.parting.early: // Commit ends it, and keeps its data
+	case ep.phase < open && ep.parting.early: // Connect ends it, and keeps its data
 		ep.fate.lost = nil
 	case ep.phase < open:
-		ep.dropAttempt(ep.fate.lost)
+		ep.dropAttempt()
 	default:
 		ep.end(ep.fate.lost)
 	}
@@ -225,7 +225,7 @@ func (ep *Endpoint) end(err error) {
 	ep.phase, ep.fate.cause = ended, err
 	ep.stop(err)
 	ep.abortTransfers(err)
-	ep.dropLinks(err)
+	ep.dropLinks()
 	ep.abortTickets(err)
 	ep.endLoans()
 	ep.closeRingIn()

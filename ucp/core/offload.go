@@ -74,7 +74,7 @@ func (ep *Endpoint) offerOffload() {
 // joinOffload follows the connecting of the link.
 func (ep *Endpoint) joinOffload() {
 	o, s, link := ep.w.offload, &ep.offload, ep.main.link
-	s.sends = ep.setup.peer.Offload && link.OffloadsTags()
+	s.sends = ep.peer.Offload && link.OffloadsTags()
 	if s.offered && link.OffloadsTags() {
 		o.senders[link] = ep
 		return

@@ -16,7 +16,7 @@ func (ep *Endpoint) reroute() {
 	ep.tags.quick, ep.active.quick, ep.stream.quick = 0, 0, 0
 	if ep.phase == open && ep.main.ring == nil {
 		ep.tags.quick = min(ep.transport.Am.MaxShort-2*wordSize, ep.limits.whole) + 1
-		ep.active.quick = min(ep.tags.quick, int(ep.setup.peer.MaxActive)+1)
+		ep.active.quick = min(ep.tags.quick, int(ep.peer.MaxActive)+1)
 		ep.stream.quick = min(ep.transport.Am.MaxShort-wordSize, ep.limits.packet) + 1
 	}
 	if ep.offload.sends {

@@ -59,7 +59,7 @@ const (
 	kindGet
 	kindAtomic
 	kindFlush
-	kindEvent // a Try, Watch or Shutdown, which moves nothing
+	kindEvent // a Watch or Shutdown, which moves nothing
 )
 
 var (
@@ -119,8 +119,6 @@ func (r *Request) cancelWaiting() {
 	switch ep := r.ep; {
 	case r.awaitsMatch():
 		ep.tell(control{kind: ctlWithdraw, a: r.rendezvous.ticket})
-	case r == ep.setup.trial:
-		ep.dropAttempt(errCanceled)
 	case r == ep.parting.request:
 		ep.Abort(errCanceled)
 	}

@@ -212,7 +212,7 @@ func (r *ringReader) deliver() bool {
 		return false
 	}
 	body := r.slot[:copy(r.slot[:], slot[len(slot)-length:])]
-	if checksum(ep.setup.token, fields, body) != trailer>>32 {
+	if checksum(ep.token, fields, body) != trailer>>32 {
 		return false
 	}
 	r.quiet = 0

@@ -15,7 +15,7 @@ type parting struct {
 	request     *Request
 	said, heard bool
 	delivered   bool  // the peer has everything
-	early       bool  // the peer's came before Commit
+	early       bool  // the peer's came before Connect
 	cause       error // of whichever side began
 	flush       Request
 	sent        ucs.Completion
@@ -120,7 +120,7 @@ func (p *parting) end(err error) {
 	}
 	if r := p.request; r != nil {
 		p.request = nil
-		if !p.delivered && r.ep.committed() {
+		if !p.delivered && r.ep.connected() {
 			r.err = err
 		}
 		r.finish()

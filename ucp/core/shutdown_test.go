@@ -11,18 +11,17 @@ import (
 	"github.com/gouct/gouct/ucp/internal/testbed"
 )
 
-func TestShutdownOnShmNeedsNothingOfAPeerThatHasYetToCommit(t *testing.T) {
+func TestShutdownOnShmNeedsNothingOfAPeerThatHasYetToLook(t *testing.T) {
 	p := newPair(t, testbed.Named(t, "shm"), core.Config{})
 	a, b := p.wa.NewEndpoint(core.EndpointConfig{}), p.wb.NewEndpoint(core.EndpointConfig{})
 	fromA, fromB := p.offer(a), p.offer(b)
-	var tryA, tryB, write, shutdown, read core.Request
-	require.NoError(t, a.Try(fromB, &tryA))
-	require.NoError(t, b.Try(fromA, &tryB))
-	p.succeed(&tryA, &tryB)
+	var write, shutdown, read core.Request
+	require.NoError(t, a.Connect(fromB))
+	require.NoError(t, b.Connect(fromA))
+	p.succeed(p.post(func(r *core.Request) error { return a.SendSync(1, nil, r) }), p.recv(1, exact, nil))
 
 	want := testbed.Bytes(5000, 1)
 	p.workers = []*core.Worker{p.wa}
-	require.NoError(t, a.Commit())
 	require.NoError(t, a.Write(want, &write))
 	p.succeed(&write)
 	require.NoError(t, a.Shutdown(&shutdown))
@@ -31,10 +30,6 @@ func TestShutdownOnShmNeedsNothingOfAPeerThatHasYetToCommit(t *testing.T) {
 
 	p.workers = []*core.Worker{p.wb}
 	p.until(func() bool { return b.Link() == nil || b.Link().Err() != nil })
-	for start := time.Now(); time.Since(start) < time.Millisecond; {
-		p.progress()
-	}
-	require.NoError(t, b.Commit())
 	require.NoError(t, b.Read(make([]byte, 2*len(want)), &read))
 	p.succeed(&read)
 	testbed.SameBytes(t, want, read.Bytes())
@@ -54,4 +49,20 @@ func TestASlowPeerStillGetsTheAnswerToItsGoodbye(t *testing.T) {
 	require.NotNil(t, p.b.Link(), "it left before its answer was acknowledged")
 	p.workers = []*core.Worker{p.wa, p.wb}
 	p.succeed(shutdown)
+}
+
+func TestWhatAPeerSentBeforeItClosedOutlastsALateConnect(t *testing.T) {
+	p := newPair(t, testbed.Named(t, "shm"), core.Config{})
+	a, b := p.wa.NewEndpoint(core.EndpointConfig{}), p.wb.NewEndpoint(core.EndpointConfig{})
+	fromA, want := p.offer(a), testbed.Bytes(5000, 1)
+	require.NoError(t, a.Connect(p.offer(b)))
+	p.succeed(p.post(func(r *core.Request) error { return a.Write(want, r) }))
+	shutdown := p.post(a.Shutdown)
+	for range 1000 {
+		p.progress()
+	}
+	require.NoError(t, b.Connect(fromA))
+	read := p.post(func(r *core.Request) error { return b.Read(make([]byte, len(want)), r) })
+	p.succeed(shutdown, read)
+	testbed.SameBytes(t, want, read.Bytes())
 }

@@ -33,7 +33,7 @@ func (t *tokenTable) find(token uint64) *Endpoint {
 }
 
 func (t *tokenTable) setDirect(ep *Endpoint, direct bool) {
-	if s := t.slot(ep.setup.token); s.ep == ep {
+	if s := t.slot(ep.token); s.ep == ep {
 		s.direct = nil
 		if direct {
 			s.direct = ep.tags.inbox
