@@ -48,7 +48,11 @@ type Config struct {
 
 	// Each of these takes a feature out of the capabilities, and refuses its use.
 	NoDEVX, NoBlueFlame, NoMaskedAtomics, NoDeviceMemory, NoTagMatching bool
-	NoDC                                                                bool
+	NoDC, NoODP, NoWindows, NoECE, NoMultiPacket                        bool
+
+	// ECE is the word that the adapter offers in enhanced connection establishment:
+	// a version in the top four bits, and a bit for each option. 0 means 0x30000002.
+	ECE uint32
 
 	// CQCounter and WQCounter are where the counters of new completion queues
 	// and of new send and receive queues start, to bring their wrap near. A
@@ -77,6 +81,9 @@ type Adapter struct {
 	tables
 	watchedCQs []*cq
 	memic      memic
+	pageFaults pageFaults
+	groups     map[ibpath.GID][]*qp // multicast members
+	uncounted  responderCounts
 	gsi        *qp // the management queue pair, if Linux made one
 
 	ethernetObjects uint32 // made so far
@@ -90,9 +97,10 @@ type host interface {
 	// registers, rather than having to poll the doorbell records.
 	trapsDoorbells() bool
 	raise(event)
-	// retryEvents delivers events for which there was no room, and reports
-	// whether there were any.
-	retryEvents() bool
+	// requestPages reports whether the host will answer a fault.
+	requestPages(pageFault) bool
+	// serve does the host's part of a pass, and reports whether there was any.
+	serve() bool
 }
 
 const (
@@ -126,13 +134,20 @@ func (f *Fabric) attach(cfg Config, h host) (*Adapter, error) {
 	if len(f.ports)+ports > maxLID {
 		return nil, fmt.Errorf("mlx5sim: a fabric has at most %d ports", maxLID)
 	}
-	a := &Adapter{fabric: f, cfg: cfg, host: h, tables: newTables()}
+	a := &Adapter{fabric: f, cfg: cfg, host: h}
+	a.forgetAll()
 	for range ports {
 		a.addPort(ibpath.MTU(bits.Len(uint(mtu / minMTU))))
 	}
 	a.port = a.ports[0]
 	f.adapters = append(f.adapters, a)
 	return a, nil
+}
+
+// forgetAll leaves the firmware as it is at power-on.
+func (a *Adapter) forgetAll() {
+	a.tables, a.watchedCQs, a.memic, a.gsi = newTables(), nil, memic{}, nil
+	a.pageFaults, a.groups = newPageFaults(), map[ibpath.GID][]*qp{}
 }
 
 func (a *Adapter) logf(format string, args ...any) {
@@ -148,6 +163,7 @@ type Stats struct {
 	Sends, Writes, Reads, Atomics, NOPs uint64
 	Fenced                              uint64 // requests that carried a fence
 	FromDeviceMemory                    uint64 // uses of a key to device memory
+	PageFaults                          uint64 // requests to the host for on-demand pages
 	Retired                             uint64 // entries skipped under [Faults.RetireOnly]
 	// Timeouts counts the requests that were sent again after an acknowledgement
 	// timeout, because the peer's queue pair had not been ready and dropped them.

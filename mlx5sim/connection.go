@@ -14,6 +14,7 @@ type attributes struct {
 	remoteQPN       uint32
 	qkey            uint32
 	counterSet      uint32
+	ece             uint32
 	mtu             ibpath.MTU
 	maxMessage      int
 

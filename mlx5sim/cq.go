@@ -38,6 +38,9 @@ func (c *cq) release() { c.adapter.watchedCQs = remove(c.adapter.watchedCQs, c) 
 
 // post delivers an entry, now or after a delay, and always in order.
 func (c *cq) post(e *cqe) {
+	if !e.isError() && !c.adapter.faults.RetireOnly { // an error has its syndrome there
+		e.setTimestamp(uint64(c.adapter.fabric.now()))
+	}
 	if due := c.adapter.due(); due > 0 || c.backlog.len() > 0 {
 		*c.backlog.push() = delayedCQE{*e, due}
 		return
@@ -87,6 +90,15 @@ func (c *cq) write(e *cqe) {
 	if c.armed && (solicited || !c.solicitedOnly) {
 		c.notify()
 	}
+}
+
+// resize ends the old ring with an entry that says so, and goes on in the new one.
+// Software moves the entries that it has yet to read.
+func (c *cq) resize(ring region, logSize uint8) {
+	var e cqe
+	e.setHeader(cqeResized, 0, 0, 0)
+	c.write(&e)
+	c.ring, c.logSize = ring, logSize
 }
 
 func (c *cq) count(e *cqe) {

@@ -13,6 +13,7 @@ const (
 	cqeSend         = 2
 	cqeSendImm      = 3
 	cqeSendInv      = 4
+	cqeResized      = 5
 	cqeNoPacket     = 6
 	cqeRequestError = 13
 	cqeReceiveError = 14
@@ -55,6 +56,7 @@ func (e *cqe) setHeader(kind byte, qpn, userIndex uint32, counter uint16) {
 
 func (e *cqe) setImmediate(imm uint32) { be.PutUint32(e.body()[36:], imm) }
 func (e *cqe) setByteCount(n int)      { be.PutUint32(e.body()[44:], uint32(n)) }
+func (e *cqe) setTimestamp(ns uint64)  { be.PutUint64(e.body()[48:], ns) }
 func (e *cqe) setSyndrome(s syndrome)  { e.body()[55] = byte(s) }
 func (e *cqe) setOpcode(op opcode)     { e.body()[56] = byte(op) }
 func (e *cqe) setFlag(flag byte)       { e.body()[63] |= flag }
@@ -69,6 +71,12 @@ func (e *cqe) setSource(lid uint16, qpn uint32, network uint8, hasGRH bool) {
 	}
 	be.PutUint16(e.body()[22:], lid)
 	be.PutUint32(e.body()[24:], uint32(network)<<24|qpn)
+}
+
+// setStride says where a packet of a multi-packet queue lies.
+func (e *cqe) setStride(index uint16, flagsAndLength int) {
+	be.PutUint16(e.body()[20:], index)
+	e.setByteCount(flagsAndLength)
 }
 
 // setTagEvent marks an entry of a tag-matching queue.

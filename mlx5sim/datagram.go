@@ -61,25 +61,34 @@ func (q *qp) sendDatagram(r *request) syndrome {
 		r.datagram.qkey = q.qkey
 	}
 	lost := a.faults.DatagramLoss > 0 && a.fabric.random.Float64() < a.faults.DatagramLoss
-	if peer := q.addressee(&r.datagram, r.data.size); lost || peer == nil || !peer.receiveDatagram(q, r) {
+	send, counter := q.unicast, &q.port.sent.unicast
+	if r.datagram.qpn == multicastQPN {
+		send, counter = q.multicast, &q.port.sent.multicast
+	}
+	counter.add(1, r.data.size)
+	if lost || !send(r) {
 		a.stats.DroppedDatagrams++
 	}
 	return success
 }
 
-func (q *qp) addressee(d *datagramAddress, length int) *qp {
+// unicast reports whether a datagram was received.
+func (q *qp) unicast(r *request) bool {
+	d := &r.datagram
 	to := q.port.route(&d.destination)
-	if to == nil || length > to.mtu.Bytes() {
-		return nil
+	if to == nil {
+		return false
 	}
+	to.received.unicast.add(1, r.data.size)
 	peer := to.owner.qps.get(d.qpn)
 	if d.qpn == gsiQPN {
 		peer = to.owner.gsi
 	}
-	if peer == nil || peer.port != to || !peer.isDatagram() || !peer.isReceiving() || peer.qkey != d.qkey {
-		return nil
-	}
-	return peer
+	return peer != nil && peer.port == to && peer.takesDatagram(d, r.data.size) && peer.receiveDatagram(q, r)
+}
+
+func (q *qp) takesDatagram(d *datagramAddress, length int) bool {
+	return q.isDatagram() && q.isReceiving() && q.qkey == d.qkey && length <= q.port.mtu.Bytes()
 }
 
 func (q *qp) receiveDatagram(from *qp, r *request) bool {
@@ -89,7 +98,10 @@ func (q *qp) receiveDatagram(from *qp, r *request) bool {
 		return false
 	}
 	buffer, s := to.buffer(slot.list, grhSize+r.data.size)
-	if s != success {
+	if s == awaitsPages {
+		to.putBack(slot)
+		return false
+	} else if s != success {
 		to.failMessage(s, slot.counter)
 		return false
 	}

@@ -52,6 +52,9 @@ func (q *qp) reachTarget(d *datagramAddress) (*qp, syndrome) {
 		}
 		return nil, peerGone
 	}
+	if target != q.peer {
+		target.counts().dcConnections++
+	}
 	return target, success
 }
 

@@ -18,6 +18,7 @@ type process struct {
 	eq         *eq // that every CQ names
 	keyVariant uint8
 	channels   []*channel
+	faults     []pageFault
 
 	subscriptions map[*object][]subscription
 }

@@ -71,7 +71,9 @@ func (p *process) raise(e event) {
 	}
 }
 
-func (p *process) retryEvents() (worked bool) {
+// serve resolves page faults, and delivers events for which there was no room.
+func (p *process) serve() (worked bool) {
+	worked = p.serveFaults()
 	for _, c := range p.channels {
 		worked = c.flush() || worked
 	}

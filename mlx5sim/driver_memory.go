@@ -113,6 +113,7 @@ func (d *driver) createKey(pd devx.Handle, mode uint32, addr uint64, n int, acce
 	mkc.AccessMode10().Set(mode & 3)
 	mkc.AccessMode42().Set(mode >> 2)
 	mkc.PD().Set(domain.num)
+	mkc.QPN().Set(anyQP)
 	mkc.Mkey70().Set(uint32(d.host.keyVariant))
 	mkc.StartAddr().Set(addr)
 	mkc.Len().Set(uint64(n))
@@ -133,13 +134,18 @@ func (d *driver) RegisterMemory(pd devx.Handle, b []byte, addr uint64, access de
 	if (addr^mem.Addr(b))%pageSize != 0 {
 		return h, 0, invalid("the address %#x has another offset in its page than the memory", addr)
 	}
-	if len(b) == 0 || access&(devx.RemoteWrite|devx.RemoteAtomic) != 0 && access&devx.LocalWrite == 0 {
+	implicit := b == nil && addr == 0 && access&accessOnDemand != 0
+	if len(b) == 0 && !implicit || access&(devx.RemoteWrite|devx.RemoteAtomic) != 0 && access&devx.LocalWrite == 0 {
 		return h, 0, invalid("cannot register %d bytes with access %#x", len(b), access)
 	}
 	err = d.call(func() (err error) {
-		if h, key, err = d.createKey(pd, mlx5ifc.KeyModePa, addr, len(b), access); err == nil {
-			d.adapter.validKey(key).shift = mem.Addr(b) - addr
+		if access&accessOnDemand != 0 {
+			h, key, err = d.registerOnDemand(pd, addr, len(b), access)
+		} else if h, key, err = d.createKey(pd, mlx5ifc.KeyModePa, addr, len(b), access); err == nil {
 			d.handles[h].memory = b
+		}
+		if err == nil {
+			d.adapter.validKey(key).shift = mem.Addr(b) - addr
 		}
 		return err
 	})

@@ -10,6 +10,7 @@ const (
 	eventQPFatal        eventType = 0x05
 	eventPortChange     eventType = 0x09
 	eventCommand        eventType = 0x0a
+	eventPageFault      eventType = 0x0c
 	eventInvalidRequest eventType = 0x10
 	eventAccessError    eventType = 0x11
 	eventLastWQE        eventType = 0x13

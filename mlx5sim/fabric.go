@@ -48,6 +48,8 @@ type Fabric struct {
 	// Scratch space, since one request is carried out at a time.
 	request       request
 	local, remote iovec
+	packet        request // of a message to a multi-packet queue
+	packetData    iovec
 	recvEntry     [maxRecvEntry]byte
 	reply         [8]byte
 }
@@ -158,7 +160,7 @@ func (f *Fabric) runPass(sweep int) (worked bool) {
 		for _, c := range a.watchedCQs {
 			worked = c.serve() || worked
 		}
-		worked = a.host.retryEvents() || worked
+		worked = a.host.serve() || worked
 	}
 	return worked || f.delayed
 }

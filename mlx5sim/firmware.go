@@ -88,7 +88,9 @@ var accept = handler{run: func(*Adapter, *command) {}}
 var handlers = map[uint32]handler{
 	mlx5ifc.OpEnableHCA: accept, mlx5ifc.OpDisableHCA: accept, mlx5ifc.OpInitHCA: accept, mlx5ifc.OpTeardownHCA: accept,
 	mlx5ifc.OpSetISSI: accept, mlx5ifc.OpQueryPages: accept, mlx5ifc.OpSetHCACap: accept, mlx5ifc.OpNop: accept,
-	mlx5ifc.OpQueryQCounter: accept, mlx5ifc.OpQueryVportCounter: accept,
+
+	mlx5ifc.OpQueryQCounter:     {(*Adapter).queryCounterSet, mlx5ifc.QueryQCounterInSize, mlx5ifc.QueryQCounterOutSize},
+	mlx5ifc.OpQueryVportCounter: {(*Adapter).queryPortCounters, mlx5ifc.QueryVportCounterInSize, mlx5ifc.QueryVportCounterOutSize},
 
 	mlx5ifc.OpQueryISSI:    {run: (*Adapter).queryISSI, out: mlx5ifc.QueryISSIOutSize},
 	mlx5ifc.OpQueryAdapter: {run: (*Adapter).queryAdapter, out: mlx5ifc.QueryAdapterOutSize},
@@ -109,7 +111,7 @@ var handlers = map[uint32]handler{
 	mlx5ifc.OpCreateUctx:    {run: (*Adapter).createContext},
 	mlx5ifc.OpAllocPD:       {run: func(a *Adapter, c *command) { a.pds.add(c, &object{}) }},
 	mlx5ifc.OpAllocXRCD:     {run: func(a *Adapter, c *command) { a.xrcds.add(c, &object{}) }},
-	mlx5ifc.OpAllocQCounter: {run: func(a *Adapter, c *command) { a.counters.add(c, &object{}) }},
+	mlx5ifc.OpAllocQCounter: {run: func(a *Adapter, c *command) { a.counters.add(c, &counterSet{}) }},
 	mlx5ifc.OpAllocUAR:      {run: func(a *Adapter, c *command) { a.uars.add(c, &object{}) }},
 	mlx5ifc.OpCreateUMEM:    {run: (*Adapter).createUMEM, in: mlx5ifc.CreateUMEMInSize},
 	mlx5ifc.OpCreateMkey:    {run: (*Adapter).createKey, in: mlx5ifc.CreateMkeyInSize},
@@ -118,7 +120,7 @@ var handlers = map[uint32]handler{
 
 	mlx5ifc.OpCreateCQ:     {run: (*Adapter).createCQ, in: mlx5ifc.CreateCQInSize},
 	mlx5ifc.OpQueryCQ:      {run: (*Adapter).queryCQ, out: mlx5ifc.QueryCQOutSize},
-	mlx5ifc.OpModifyCQ:     {run: (*Adapter).moderateCQ},
+	mlx5ifc.OpModifyCQ:     {run: (*Adapter).modifyCQ},
 	mlx5ifc.OpCreateRMP:    {run: (*Adapter).createRMP, in: mlx5ifc.CreateRMPInSize},
 	mlx5ifc.OpQueryRMP:     {run: (*Adapter).queryRMP, out: mlx5ifc.QueryRMPOutSize},
 	mlx5ifc.OpModifyRMP:    {run: (*Adapter).armRMP, in: mlx5ifc.ModifyRMPInSize},
@@ -145,6 +147,10 @@ var handlers = map[uint32]handler{
 	mlx5ifc.OpCreateDCT:           {run: (*Adapter).createDCT, in: mlx5ifc.CreateDCTInSize},
 	mlx5ifc.OpQueryDCT:            {run: (*Adapter).queryDCT, out: mlx5ifc.QueryDCTOutSize},
 	mlx5ifc.OpSetXRQDCParamsEntry: {run: (*Adapter).setXRQDCParams, in: mlx5ifc.SetXRQDCParamsEntryInSize},
+
+	mlx5ifc.OpAttachToMcg:          {run: (*Adapter).attachToGroup, in: mlx5ifc.AttachToMcgInSize},
+	mlx5ifc.OpPageFaultResume:      {run: (*Adapter).resumeCommand},
+	mlx5ifc.OpQuerySpecialContexts: {run: (*Adapter).querySpecialKeys, out: mlx5ifc.QuerySpecialContextsOutSize},
 }
 
 // destroyers are the commands that free something, or must come before that.
@@ -162,6 +168,7 @@ var destroyers = map[uint32]func(*Adapter, *command){
 	mlx5ifc.OpDestroyXRQ:      (*Adapter).destroyXRQ,
 	mlx5ifc.OpDestroyXRCSRQ:   func(a *Adapter, c *command) { a.srqs.destroy(c) },
 	mlx5ifc.OpDestroyQP:       (*Adapter).destroyQP,
+	mlx5ifc.OpDetachFromMcg:   (*Adapter).detachFromGroup,
 	mlx5ifc.OpDrainDCT:        (*Adapter).drainDCT,
 	mlx5ifc.OpDestroyDCT:      (*Adapter).destroyDCT,
 	mlx5ifc.OpDestroySQ:       func(a *Adapter, c *command) { a.qps.destroy(c) },
@@ -204,6 +211,10 @@ func (a *Adapter) dispatch(c *command) {
 	h, known := handlers[c.op]
 	if !known && a.cfg.RoCE {
 		h, known = ethernetHandlers[c.op]
+	}
+	if !c.fromKernel() && carriesFrames(c.op) {
+		c.refuse(mlx5ifc.StatusBadOpErr, "the model has no raw packet queues and no flow steering")
+		return
 	}
 	switch {
 	case destroys:

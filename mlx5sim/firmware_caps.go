@@ -13,6 +13,7 @@ const (
 	logMaxReadDepth = 4
 	logMaxTagList   = 15
 	logMaxKeyList   = 16
+	maxFixedKeyList = 1 << 20 // which Linux fills with one entry for each GiB of addresses
 	maxIndirection  = 4
 	logBlueFlame    = 9 // of a register's two halves together
 )
@@ -31,6 +32,8 @@ func (a *Adapter) queryCaps(c *command) {
 		mlx5ifc.CmdHCACap2(caps).DpOrderingForce().Set(true)
 	case kind == mlx5ifc.CapAtomic:
 		a.atomicCaps(caps)
+	case kind == mlx5ifc.CapOdp && a.pagesOnDemand():
+		a.pagingCaps(caps)
 	case kind == mlx5ifc.CapDevMem && !a.cfg.NoDeviceMemory:
 		deviceMemoryCaps(caps)
 	case kind == mlx5ifc.CapRoce && a.cfg.RoCE:
@@ -39,6 +42,7 @@ func (a *Adapter) queryCaps(c *command) {
 		ethernetCaps(caps)
 	case kind == mlx5ifc.CapFlowTable && a.cfg.RoCE:
 		flowTableCaps(caps)
+	case kind == mlx5ifc.CapFlowTable: // which programs ask for unannounced
 	default:
 		c.refuse(mlx5ifc.StatusBadParamErr, "the general capabilities do not announce those of type %#x", kind)
 	}
@@ -60,8 +64,11 @@ func setFlags(on bool, flags ...mlx5ifc.Flag) {
 func (a *Adapter) generalCaps(c mlx5ifc.CmdHCACap) {
 	queueCaps(c)
 	keyCaps(c)
-	setFlags(true, c.RC(), c.UC(), c.UD(), c.XRC(), c.APM(), c.Atomic(), c.CompactAddressVector())
+	setFlags(true, c.RC(), c.UC(), c.UD(), c.XRC(), c.APM(), c.Atomic(), c.CompactAddressVector(), c.VportCounters())
 	setFlags(!a.cfg.NoDeviceMemory, c.DeviceMemory())
+	setFlags(a.pagesOnDemand(), c.Pg(), c.NullMkey())
+	setFlags(!a.cfg.NoWindows, c.Imaicl())
+	setFlags(!a.cfg.NoECE, c.ECESupport())
 	setFlags(!a.cfg.NoBlueFlame, c.BF())
 	setFlags(!a.cfg.RoCE, c.IBVirt())
 	setAll(24, c.LogMaxPD(), c.LogMaxXRCD())
@@ -73,6 +80,8 @@ func (a *Adapter) generalCaps(c mlx5ifc.CmdHCACap) {
 	c.LogPgSz().Set(logPageSize)
 	c.UARSz().Set(4) // 16 MiB
 	c.LogBFRegSize().Set(logBlueFlame)
+	c.LogMaxMcg().Set(logMaxGroups)
+	c.MaxQPMcg().Set(maxMembers)
 	c.MaxQPCnt().Set(256)
 	c.StatRateSupport().Set(1)
 	c.DeviceFrequencyKhz().Set(1_000_000)
@@ -83,6 +92,7 @@ func (a *Adapter) generalCaps(c mlx5ifc.CmdHCACap) {
 	}
 	if !a.cfg.NoTagMatching {
 		setFlags(true, c.TagMatching(), c.RndvOffloadRC())
+		setFlags(!a.cfg.NoMultiPacket, c.ExtStrideNumRange(), c.IBStridingWQCQFirstIndication())
 		c.LogTagMatchingListSz().Set(logMaxTagList)
 		c.LogMaxXRQ().Set(logMaxSRQ)
 	}
@@ -95,7 +105,7 @@ func (a *Adapter) generalCaps(c mlx5ifc.CmdHCACap) {
 }
 
 func queueCaps(c mlx5ifc.CmdHCACap) {
-	setFlags(true, c.SctrDataCQE(), c.CQOI(), c.CQModeration(), c.BasicCyclicRcvWQE())
+	setFlags(true, c.SctrDataCQE(), c.CQOI(), c.CQResize(), c.CQModeration(), c.BasicCyclicRcvWQE())
 	setAll(logMaxQP, c.LogMaxQP(), c.LogMaxSQ())
 	setAll(logMaxSRQ, c.LogMaxSRQ(), c.LogMaxRMP())
 	setAll(logMaxQueueSize, c.LogMaxQPSz(), c.LogMaxSRQSz(), c.LogMaxWQSz())

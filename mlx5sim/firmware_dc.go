@@ -60,6 +60,7 @@ func (a *Adapter) createDCT(c *command) {
 	if a.qps.add(c, q) {
 		q.setState(mlx5ifc.QPStateRTS) // since it sends too, for a rendezvous
 		a.fabric.watch(q)
+		c.agreeECE(q, dctc.ECE().Get())
 	}
 }
 
@@ -93,6 +94,7 @@ func (a *Adapter) queryDCT(c *command) {
 		bit.Set(q.access&what != 0)
 	}
 	dctc.PD().Set(q.pd)
+	dctc.ECE().Set(q.ece)
 	dctc.MTU().Set(uint32(q.mtu))
 	dctc.Port().Set(uint32(q.port.number))
 	dctc.MinRNRNak().Set(uint32(q.rnrTimer))

@@ -28,6 +28,13 @@ var ethernetHandlers = map[uint32]handler{
 	mlx5ifc.OpSetL2TableEntry: accept, mlx5ifc.OpDeleteL2TableEntry: accept,
 }
 
+// carriesFrames reports whether a command is for Linux's network driver alone.
+// No capability says so, and a program would otherwise wait for frames in vain.
+func carriesFrames(op uint32) bool {
+	_, ethernet := ethernetHandlers[op]
+	return op == mlx5ifc.OpCreateSQ || ethernet && op != mlx5ifc.OpAllocTransportDomain && op != mlx5ifc.OpDeallocTransportDomain
+}
+
 func ethernetCaps(c mlx5ifc.PerProtocolNetworkingOffloadCaps) {
 	const inlineNotRequired = 2
 	setFlags(true, c.CsumCap(), c.VlanCap(), c.SelfLbEnModifiable())

@@ -69,6 +69,16 @@ func recordOf(wq mlx5ifc.WQ) recordLocation {
 	return recordLocation{wq.DBRUMEMValid().Get(), wq.DBRUMEMID().Get(), wq.DBRAddr().Get()}
 }
 
+// useUAR finds a queue's doorbell page. Only a queue of DEVX depends on it, since
+// closing a verbs context frees the pages first, whatever queues are left.
+func (c *command) useUAR(num uint32, devx bool) {
+	if devx {
+		c.adapter.uars.use(c, num)
+	} else {
+		c.adapter.uars.find(c, num)
+	}
+}
+
 // ring checks and returns the memory of a queue.
 func (c *command) ring(at ringLocation, size uint64) region {
 	a := c.adapter
@@ -125,6 +135,7 @@ func (a *Adapter) createKey(c *command) {
 	} else {
 		a.pds.use(c, k.pd)
 	}
+	c.require(!a.cfg.NoWindows || !k.invalidatable || !k.indirect(), "the adapter has no memory windows")
 	c.require(!in.MkeyUMEMValid().Get(), "keys over a UMEM are not supported")
 	c.require(k.access&(remoteWrite|remoteAtomic) == 0 || k.access&localWrite != 0, "remote writes need local ones")
 	c.require(k.everywhere || k.start+k.length >= k.start, "the range wraps")
@@ -135,8 +146,14 @@ func (a *Adapter) createKey(c *command) {
 		c.require(a.memic.holds(k.start, k.length), "%d bytes at %#x are not allocated device memory", k.length, k.start)
 	case mlx5ifc.KeyModeMTT, mlx5ifc.KeyModeKlms, mlx5ifc.KeyModeKSM:
 		list, size := in.KLMPASMTT(), int(in.TranslationsOctwordActualSize().Get())*octword
-		c.require(!k.indirect() || k.capacity <= 1<<logMaxKeyList, "a list of %d keys", k.capacity)
+		c.require(!k.indirect() || k.capacity <= 1<<logMaxKeyList || k.mode == mlx5ifc.KeyModeKSM && k.capacity <= maxFixedKeyList,
+			"a list of %d keys", k.capacity)
 		c.require(k.free || size <= len(list) && k.setList(0, list[:size]), "the list does not fit the command or the key")
+		if !in.PgAccess().Get() { // then the list has no permissions of its own
+			for i := range k.pages {
+				k.pages[i] |= pageReadable | pageWritable
+			}
+		}
 	default:
 		c.refuse(mlx5ifc.StatusBadParamErr, "the model has no access mode %d", k.mode)
 	}

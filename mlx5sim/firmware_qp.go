@@ -34,6 +34,7 @@ func (a *Adapter) createQP(c *command) {
 	}
 	q.reset()
 	a.fabric.watch(q)
+	c.offerECE(in.ECE().Get())
 	if q.kind == mlx5ifc.QPTypeQP1 {
 		a.gsi = q
 	}
@@ -72,7 +73,7 @@ func (q *qp) attachQueues(c *command, in mlx5ifc.CreateQPIn) {
 		q.sq.logSize = uint8(qpc.LogSQSize().Get())
 		sqSize = blockSize << q.sq.logSize
 		q.sendCQ = a.cqs.use(c, qpc.CQNSnd().Get())
-		a.uars.use(c, q.uar)
+		c.useUAR(q.uar, in.WQUMEMValid().Get())
 		c.require(rqSize%blockSize == 0, "a receive queue of %d bytes misaligns the send queue", rqSize)
 	}
 	if rqSize+sqSize == 0 {
@@ -154,6 +155,7 @@ func (a *Adapter) modifyQP(c *command) {
 	}
 	q.attributes = next
 	q.setState(t.to)
+	c.agreeECE(q, mlx5ifc.CreateQPIn(c.in).ECE().Get())
 	if migrates {
 		q.migrate()
 	}
@@ -272,6 +274,7 @@ func (a *Adapter) queryQP(c *command) {
 	if !c.ok() {
 		return
 	}
+	mlx5ifc.QueryQPOut(c.out).ECE().Set(q.ece)
 	qpc := mlx5ifc.QueryQPOut(c.out).QPC()
 	q.path.report(qpc.PrimaryAddressPath())
 	q.alternate.report(qpc.SecondaryAddressPath())

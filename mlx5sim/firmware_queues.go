@@ -20,7 +20,7 @@ func (a *Adapter) createCQ(c *command) {
 	}
 	c.require(q.logSize <= logMaxCQSize && cqc.CQESz().Get() <= padded128, "2^%d entries of size code %d", q.logSize, cqc.CQESz().Get())
 	c.require(!cqc.Cc().Get(), "the model has no collapsed CQs")
-	a.uars.use(c, q.uar)
+	c.useUAR(q.uar, in.CQUMEMValid().Get())
 	q.eq = a.eqs.use(c, cqc.CEQNOrApuElement().Get())
 	q.ring = c.ring(ringLocation{
 		in.CQUMEMValid().Get(), in.CQUMEMID().Get(), in.CQUMEMOffset().Get(),
@@ -63,10 +63,26 @@ func (a *Adapter) queryCQ(c *command) {
 	}
 }
 
-// moderateCQ accepts a request to put events off, which a device may ignore.
-func (a *Adapter) moderateCQ(c *command) {
-	a.cqs.find(c, c.number())
-	c.require(c.opMod() == 0, "the model cannot resize a CQ")
+// modifyCQ resizes a queue, or accepts a request to put its events off, which a
+// device may ignore.
+func (a *Adapter) modifyCQ(c *command) {
+	const moderate, resize = 0, 1
+	q, in := a.cqs.find(c, c.number()), mlx5ifc.ModifyCQIn(c.in)
+	if !c.ok() || c.opMod() == moderate {
+		return
+	}
+	if c.require(c.opMod() == resize && len(in) >= mlx5ifc.ModifyCQInSize, "no such change to a CQ"); !c.ok() {
+		return
+	}
+	q.drain()
+	cqc := in.CQContext()
+	logSize, unread := uint8(cqc.LogCQSize().Get()), (q.produced-q.consumer.load())&cqCounterMask
+	c.require(!in.CQUMEMValid().Get(), "the model cannot move a CQ to a UMEM")
+	c.require(logSize <= logMaxCQSize && unread < 1<<min(logSize, q.logSize), "2^%d entries for a CQ that holds %d", logSize, unread)
+	ring := c.ring(ringLocation{pages: in.PAS(), logPage: cqc.LogPageSize().Get(), pageOffset: cqc.PageOffset().Get()}, q.entrySize<<logSize)
+	if c.ok() {
+		q.resize(ring, logSize)
+	}
 }
 
 // addSRQ finishes the creation of any kind of shared receive queue.
@@ -89,12 +105,16 @@ func (a *Adapter) addSRQ(c *command, s *srq, ring ringLocation, record recordLoc
 
 func (c *command) recvQueueOf(wq mlx5ifc.WQ) recvQueue {
 	kind := wq.WQType().Get()
-	c.require(kind == mlx5ifc.WQTypeLinkedList || kind == mlx5ifc.WQTypeCyclic, "the model has no queue type %d", kind)
+	c.require(kind <= mlx5ifc.WQTypeCyclicStridingRQ, "the model has no queue type %d", kind)
 	c.require(!wq.WQSignature().Get(), "the model has no entry signatures")
-	return recvQueue{
-		logSize: uint8(wq.LogWQSz().Get()), logStride: uint8(wq.LogWQStride().Get()),
-		linked: kind == mlx5ifc.WQTypeLinkedList, hasHeader: true, pd: wq.PD().Get(),
+	rq := recvQueue{
+		logSize: uint8(wq.LogWQSz().Get()), logStride: uint8(wq.LogWQStride().Get()), hasHeader: true, pd: wq.PD().Get(),
+		linked: kind == mlx5ifc.WQTypeLinkedList || kind == mlx5ifc.WQTypeLinkedListStridingRQ,
 	}
+	if kind >= mlx5ifc.WQTypeLinkedListStridingRQ {
+		c.loadStrides(&rq, wq)
+	}
+	return rq
 }
 
 func (a *Adapter) createRMP(c *command) {
@@ -120,7 +140,7 @@ func (a *Adapter) createXRQ(c *command) {
 
 func (a *Adapter) destroyXRQ(c *command) {
 	if s := a.findSRQ(c, mlx5ifc.OpCreateXRQ); s != nil {
-		c.note = fmt.Sprintf(" matched=%d rendezvous=%d", s.tags.matched, s.tags.fetched)
+		c.note = fmt.Sprintf(" matched=%d rendezvous=%d split=%d", s.tags.matched, s.tags.fetched, s.tags.split)
 		a.srqs.destroy(c)
 	}
 }

@@ -21,8 +21,8 @@ type tap struct {
 	devx.Driver
 	edit func(op uint32, in []byte)
 	// The last ones made.
-	qp, xrq   devx.Handle
-	xrqNumber uint32
+	pd, qp, xrq           devx.Handle
+	xrqNumber, offeredECE uint32
 }
 
 func (d *tap) edited(in []byte) []byte {
@@ -37,11 +37,16 @@ func (d *tap) Create(in, out []byte) (devx.Handle, error) {
 	h, err := d.Driver.Create(d.edited(in), out)
 	switch mlx5ifc.MboxIn(in).Opcode().Get() {
 	case mlx5ifc.OpCreateQP:
-		d.qp = h
+		d.qp, d.offeredECE = h, mlx5ifc.CreateQPOut(out).ECE().Get()
 	case mlx5ifc.OpCreateXRQ:
 		d.xrq, d.xrqNumber = h, mlx5ifc.MboxOut(out).Number().Get()
 	}
 	return h, err
+}
+
+func (d *tap) AllocPD() (h devx.Handle, number uint32, err error) {
+	d.pd, number, err = d.Driver.AllocPD()
+	return d.pd, number, err
 }
 
 func (d *tap) Modify(h devx.Handle, in, out []byte) error {
@@ -242,4 +247,29 @@ func FuzzSendEntries(f *testing.F) {
 		}
 		assert.Equal(t, make([]byte, 512), slices.Concat(guarded[:256], guarded[512:]))
 	})
+}
+
+func TestECEAgreesOnWhatBothHave(t *testing.T) {
+	for _, c := range []struct {
+		cfg                    mlx5sim.Config
+		asked, offered, agreed uint32
+	}{
+		{mlx5sim.Config{}, 0xffffffff, 0x30000002, 0x30000002},
+		{mlx5sim.Config{ECE: 0x30000006}, 0x20000003, 0x30000006, 0x20000002},
+		{mlx5sim.Config{}, 0, 0, 0},
+		{mlx5sim.Config{NoECE: true}, 0xffffffff, 0, 0},
+	} {
+		n := newNode(t, newFabric(), c.cfg)
+		n.tap.edit = func(op uint32, in []byte) {
+			if op == mlx5ifc.OpCreateQP || op == mlx5ifc.OpInit2RTRQP {
+				mlx5ifc.CreateQPIn(in).ECE().Set(c.asked)
+			}
+		}
+		e := n.newRC()
+		assert.Equal(t, c.offered, n.tap.offeredECE)
+		e.connectTo(e, 0, nil)
+		out := make(mlx5ifc.QueryQPOut, mlx5ifc.QueryQPOutSize)
+		require.NoError(t, n.tap.Query(n.tap.qp, command(mlx5ifc.OpQueryQP, 16, e.qp.Number()), out))
+		assert.Equal(t, c.agreed, out.ECE().Get())
+	}
 }

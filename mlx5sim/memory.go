@@ -47,11 +47,11 @@ type region struct {
 	size    uint64
 }
 
-// pageList decodes n big-endian page addresses, whose low bits are flags.
+// pageList decodes n big-endian page addresses, whose low bits are permissions.
 func pageList(b []byte, n int) []uint64 {
 	pages := make([]uint64, n)
 	for i := range pages {
-		pages[i] = be.Uint64(b[8*i:]) &^ (pageSize - 1)
+		pages[i] = be.Uint64(b[8*i:])
 	}
 	return pages
 }
@@ -71,10 +71,10 @@ func (r *region) at(off uint64, n int) []byte {
 		return r.bus.At(off, n)
 	}
 	page, within := off>>r.logPage, off&(1<<r.logPage-1)
-	if page >= uint64(len(r.pages)) || r.pages[page] == 0 {
+	if page >= uint64(len(r.pages)) || r.pages[page] < pageSize {
 		return nil
 	}
-	return r.bus.At(r.pages[page]+within, int(min(uint64(n), 1<<r.logPage-within)))
+	return r.bus.At(r.pages[page]&^(pageSize-1)+within, int(min(uint64(n), 1<<r.logPage-within)))
 }
 
 // each visits the n bytes at off piece by piece, and reports whether all of
@@ -123,12 +123,22 @@ func (w word) swap(v uint32) uint32 {
 
 // iovec is a message's bytes, wherever they lie.
 type iovec struct {
-	pieces [][]byte
-	size   int
+	pieces   [][]byte
+	size     int
+	unpinned bool // some piece may be unmapped at any time after this pass
 }
 
 func (v *iovec) reset() *iovec {
-	v.pieces, v.size = v.pieces[:0], 0
+	*v = iovec{pieces: v.pieces[:0]}
+	return v
+}
+
+// head makes v the first n bytes of all.
+func (v *iovec) head(all *iovec, n int) *iovec {
+	v.reset()
+	for i := 0; v.size < n; i++ {
+		v.add(all.pieces[i][:min(len(all.pieces[i]), n-v.size)])
+	}
 	return v
 }
 

@@ -1,8 +1,6 @@
 package mlx5sim
 
 import (
-	"errors"
-
 	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 )
 
@@ -34,6 +32,7 @@ type mkey struct {
 	variant uint8 // the low byte of the key
 	mode    uint32
 	pd      uint32
+	qpn     uint32 // the only queue pair that may use it, or anyQP
 	access  access
 
 	free          bool // maps nothing until a UMR request fills it
@@ -46,7 +45,8 @@ type mkey struct {
 
 	// shift leads from the key's addresses to memory. In process it stands in for
 	// the page list that the kernel would make.
-	shift uint64
+	shift    uint64
+	resident residentPages // if it is paged on demand there
 
 	capacity uint64 // of the list, in 16-byte units
 	pages    []uint64
@@ -63,14 +63,9 @@ const (
 	octword = 16
 	// endOfList is the lkey that ends a scatter list.
 	endOfList = 0x100
-)
-
-var (
-	errNoKey      = errors.New("no such key")
-	errWrongPD    = errors.New("the key is of another PD")
-	errNoAccess   = errors.New("the key does not allow this access")
-	errOutOfRange = errors.New("outside the key's range")
-	errUnmapped   = errors.New("the key maps no memory there")
+	// repeatedKey in the first entry of a list makes the others a pattern to repeat.
+	repeatedKey = 0x400
+	anyQP       = 0xffffff
 )
 
 // release places held writes, which were accepted while the key was valid.
@@ -83,77 +78,13 @@ func (a *Adapter) validKey(key uint32) *mkey {
 	return nil
 }
 
-// translation is a walk from a key to memory.
-type translation struct {
-	adapter *Adapter
-	into    *iovec
-	pd      uint32
-	need    access
-	depth   int
-}
-
-// translate adds the n bytes at addr under key to v.
-func (a *Adapter) translate(v *iovec, pd uint32, need access, key uint32, addr uint64, n int) error {
-	return translation{adapter: a, into: v, pd: pd, need: need}.walk(key, addr, n)
-}
-
-func (t translation) walk(key uint32, addr uint64, n int) error {
-	k := t.adapter.validKey(key)
-	switch {
-	case k == nil || t.depth > maxIndirection:
-		return errNoKey
-	case k.pd != t.pd:
-		return errWrongPD
-	case k.access&t.need != t.need:
-		return errNoAccess
-	}
-	r := region{bus: t.adapter.host, offset: k.start + k.shift, size: k.length}
-	off := addr - k.start
-	switch k.mode {
-	case mlx5ifc.KeyModeMemic: // addressed from 0
-		r.bus, r.offset, off = t.adapter.memic.bytes, k.start-memicOffset, addr
-		t.adapter.stats.FromDeviceMemory++
-	case mlx5ifc.KeyModeMTT:
-		r.pages, r.logPage, r.offset = k.pages, k.logPage, k.start&(1<<k.logPage-1)
-	}
-	switch {
-	case !k.everywhere && !r.contains(off, uint64(n)):
-		return errOutOfRange
-	case k.indirect():
-		return t.walkEntries(k, off, n)
-	case k.mode == mlx5ifc.KeyModeMTT && k.logPage < logPageSize, !r.each(off, n, t.into.add):
-		return errUnmapped
-	}
-	return nil
-}
-
 func (k *mkey) indirect() bool { return k.mode == mlx5ifc.KeyModeKlms || k.mode == mlx5ifc.KeyModeKSM }
 
-// walkEntries follows an indirect key. The keys below it need only the matching
-// local permission.
-func (t translation) walkEntries(k *mkey, off uint64, n int) error {
-	t.depth++
-	if t.need&(localWrite|remoteWrite|remoteAtomic) != 0 {
-		t.need = localWrite
-	} else {
-		t.need = localRead
-	}
-	for _, e := range k.entries {
-		size := uint64(e.length)
-		if k.mode == mlx5ifc.KeyModeKSM {
-			size = 1 << k.logPage
-		}
-		if off >= size {
-			off -= size
-			continue
-		}
-		part := int(min(uint64(n), size-off))
-		if err := t.walk(e.key, e.addr+off, part); err != nil || part == n {
-			return err
-		}
-		off, n = 0, n-part
-	}
-	return errUnmapped
+func (k *mkey) usableBy(q *qp) bool { return k.qpn == anyQP || k.qpn == q.num }
+
+// covers reports whether n bytes, off bytes into the key, are in its range.
+func (k *mkey) covers(off uint64, n int) bool {
+	return k.everywhere || off <= k.length && uint64(n) <= k.length-off
 }
 
 // setList stores part of the key's list, and reports whether it fits.

@@ -40,14 +40,15 @@ type table[T resource] struct {
 }
 
 type tables struct {
-	contexts, pds, xrcds, counters, uars table[*object]
+	contexts, pds, xrcds, uars table[*object]
 
-	umems table[*umem]
-	mkeys table[*mkey]
-	eqs   table[*eq]
-	cqs   table[*cq]
-	srqs  table[*srq]
-	qps   table[*qp]
+	counters table[*counterSet]
+	umems    table[*umem]
+	mkeys    table[*mkey]
+	eqs      table[*eq]
+	cqs      table[*cq]
+	srqs     table[*srq]
+	qps      table[*qp]
 }
 
 func newTables() tables {
@@ -55,7 +56,7 @@ func newTables() tables {
 		contexts: table[*object]{kind: "context", first: 1, limit: sharedUID},
 		pds:      table[*object]{kind: "PD", first: 0x11, limit: 1 << 24},
 		xrcds:    table[*object]{kind: "XRCD", first: 0x21, limit: 1 << 24},
-		counters: table[*object]{kind: "counter set", first: 1, limit: 1 << 8},
+		counters: table[*counterSet]{kind: "counter set", first: 1, limit: 1 << 8},
 		uars:     table[*object]{kind: "UAR", first: firstUAR, limit: memicOffset / pageSize},
 		umems:    table[*umem]{kind: "UMEM", first: 0x31, limit: 1 << 24},
 		mkeys:    table[*mkey]{kind: "memory key", first: 0x41, limit: 1 << 24},

@@ -36,6 +36,21 @@ func (c *card) raise(ev event) {
 	}
 }
 
+func (c *card) requestPages(f pageFault) bool {
+	const memoryScheme, lastOfFault = 2, 0x80
+	q := c.queueFor(eventPageFault)
+	if q == nil {
+		return false
+	}
+	e := eqe{3: memoryScheme, eqeData: lastOfFault}
+	be.PutUint32(e[eqeData+8:], f.token)
+	be.PutUint32(e[eqeData+12:], uint32(f.pages)<<logPageSize)
+	be.PutUint32(e[eqeData+16:], f.key.num<<8|uint32(f.key.variant))
+	be.PutUint64(e[eqeData+20:], f.addr)
+	c.post(q, eventPageFault, &e)
+	return true
+}
+
 func (c *card) post(q *eq, kind eventType, e *eqe) {
 	if (q.produced-q.consumed)&cqCounterMask >= 1<<q.logSize {
 		c.adapter.violate("EQ %#x of %d entries overran", q.num, 1<<q.logSize)

@@ -71,7 +71,7 @@ type card struct {
 func (c *card) Lock()                { c.adapter.fabric.lock() }
 func (c *card) Unlock()              { c.adapter.fabric.unlock() }
 func (c *card) trapsDoorbells() bool { return true }
-func (c *card) retryEvents() bool    { return false }
+func (c *card) serve() bool          { return false }
 
 func (c *card) Reset(m *vfiouser.Machine) {
 	a := c.adapter
@@ -81,7 +81,7 @@ func (c *card) Reset(m *vfiouser.Machine) {
 			q.setState(mlx5ifc.QPStateRST) // so that its peers find it gone
 		}
 	}
-	a.tables, a.watchedCQs, a.memic, a.gsi = newTables(), nil, memic{}, nil
+	a.forgetAll()
 	c.Machine, c.commandQueue, c.registers = m, 0, map[uint64]*sendRegister{}
 }
 

@@ -29,6 +29,8 @@ type port struct {
 	mac  [6]byte
 	gids [gidTableSize]gidEntry
 
+	sent, received portTraffic
+
 	frameSize uint32 // the Ethernet MTU, as Linux last set it
 
 	// In process, the model keeps what the kernel would know.

@@ -35,6 +35,7 @@ type qp struct {
 	polled       bool // doorbells go unheard
 	retry        retryState
 	peer         *qp // that answered last
+	delivered    int // bytes of the message at hand that a multi-packet queue has taken
 	heldWrites   fifo[heldWrite]
 	heldBytes    int
 	rendezvous   fifo[rendezvous]
@@ -149,7 +150,7 @@ func (q *qp) reset() {
 	q.drainCQs()
 	q.setState(mlx5ifc.QPStateRST)
 	q.attributes, q.retry, q.peer = attributes{port: q.adapter.port}, retryState{}, nil
-	q.rendezvous, q.lastWQEIsDue = fifo[rendezvous]{}, false
+	q.rendezvous, q.lastWQEIsDue, q.delivered = fifo[rendezvous]{}, false, 0
 	q.sq.start(q.adapter.cfg.WQCounter)
 	if q.rq != nil {
 		q.rq.start(q.adapter.cfg.WQCounter)

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -280,4 +281,12 @@ func TestArming(t *testing.T) {
 	b.rx.arm(2, true)
 	assert.Equal(t, 0, eventsAfter(1, 0), "unsolicited")
 	assert.Equal(t, 1, eventsAfter(1, solicited))
+}
+
+func TestCompletionsCarryTheAdaptersClock(t *testing.T) {
+	a, _ := pair(t, mlx5sim.Config{})
+	first := a.do(opNOP)
+	a.fabric.Advance(time.Second)
+	second := a.do(opNOP)
+	assert.InDelta(t, time.Second, be.Uint64(second[64+48:])-be.Uint64(first[64+48:]), float64(time.Millisecond))
 }

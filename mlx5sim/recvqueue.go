@@ -1,5 +1,7 @@
 package mlx5sim
 
+import "errors"
+
 // recvQueue is a ring or linked list of scatter lists: a queue pair's own, or
 // the body of a shared one.
 type recvQueue struct {
@@ -10,9 +12,18 @@ type recvQueue struct {
 	hasHeader bool // each entry starts with a segment that names the next
 	pd        uint32
 
-	posted   word
+	// In a multi-packet queue, each entry's buffer has so many strides of a size.
+	strides, strideSize int
+
+	posted word
+	recvPosition
+}
+
+// recvPosition is where the next message goes.
+type recvPosition struct {
 	consumed uint16
 	next     uint16 // in a linked list, the index of the entry to use next
+	stride   uint16
 }
 
 // srq is a shared receive queue: an RMP, an XRC SRQ, or an XRQ.
@@ -33,17 +44,18 @@ type srq struct {
 type recvEntry struct {
 	counter uint16
 	list    []byte // data segments
+	from    recvPosition
 }
 
 func (rq *recvQueue) start(counter uint16) {
-	rq.consumed, rq.next = counter, counter&(1<<rq.logSize-1)
+	rq.recvPosition = recvPosition{consumed: counter, next: counter & (1<<rq.logSize - 1)}
 }
 
 func (rq *recvQueue) available() uint16 { return uint16(rq.posted.load()) - rq.consumed }
 
-// take removes the next entry, which it copies into scratch.
+// take removes the next entry or stride, whose list it copies into scratch.
 func (rq *recvQueue) take(scratch *[maxRecvEntry]byte) recvEntry {
-	e := recvEntry{counter: rq.consumed, list: scratch[:1<<rq.logStride]}
+	e := recvEntry{counter: rq.consumed, list: scratch[:1<<rq.logStride], from: rq.recvPosition}
 	if rq.linked {
 		e.counter = rq.next
 	}
@@ -51,6 +63,13 @@ func (rq *recvQueue) take(scratch *[maxRecvEntry]byte) recvEntry {
 	rq.ring.read(e.list, uint64(e.counter&(1<<rq.logSize-1))<<rq.logStride)
 	if rq.hasHeader {
 		rq.next, e.list = be.Uint16(e.list[2:]), e.list[segmentSize:]
+	}
+	if rq.strides > 0 {
+		e.list, rq.stride = listFrom(e.list, int(e.from.stride)*rq.strideSize), 0
+	}
+	if int(e.from.stride)+1 < rq.strides {
+		rq.recvPosition = e.from
+		rq.stride++
 	}
 	return e
 }
@@ -62,6 +81,8 @@ type receiver struct {
 	shared    *srq
 	cq        *cq
 	userIndex uint32
+
+	packetFlags int // of the packet at hand, in a multi-packet queue
 }
 
 func (q *qp) receiver(shared *srq) receiver {
@@ -100,6 +121,12 @@ func (r *receiver) take() (e recvEntry, ok bool) {
 	return rq.take(&a.fabric.recvEntry), true
 }
 
+// putBack undoes the last take.
+func (r *receiver) putBack(e recvEntry) {
+	r.queue.recvPosition = e.from
+	r.qp.adapter.stats.Receives--
+}
+
 // buffer returns the first n bytes of a scatter list.
 func (r *receiver) buffer(list []byte, n int) (*iovec, syndrome) {
 	q := r.qp
@@ -109,7 +136,9 @@ func (r *receiver) buffer(list []byte, n int) (*iovec, syndrome) {
 			return nil, q.fail(errLocalLength, "a message of %d bytes met a receive entry of %d", n, v.size)
 		}
 		seg := parseDataSegment(list)
-		if err := q.adapter.translate(v, r.queue.pd, localWrite, seg.key, seg.addr, min(seg.length, n-v.size)); err != nil {
+		if err := q.translate(v, r.queue.pd, localWrite, seg.key, seg.addr, min(seg.length, n-v.size)); errors.Is(err, errPageFault) {
+			return nil, awaitsPages
+		} else if err != nil {
 			return nil, q.fail(errLocalProtection, "receive buffer at %#x under key %#x: %v", seg.addr, seg.key, err)
 		}
 	}

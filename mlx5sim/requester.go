@@ -9,6 +9,7 @@ import (
 // These outcomes never reach a CQE: the requester tries again, or gives up with
 // errRetryExceeded or errRNRExceeded.
 const (
+	awaitsPages  syndrome = 0xfc // at either end, which uses up no retries
 	peerNotReady syndrome = 0xfd // no answer, though one may come
 	peerGone     syndrome = 0xfe // no answer, and none will
 	peerRNR      syndrome = 0xff
@@ -185,6 +186,7 @@ func (q *qp) transmit(r *request, length int) (old uint64, s syndrome) {
 		packets := max(1, (length+q.mtu.Bytes()-1)>>(7+q.mtu))
 		q.sendPSN = (q.sendPSN + uint32(packets)) & psnMask
 		peer.recvPSN = q.sendPSN
+		q.countRequest(peer, r.op, packets, length)
 	}
 	return old, s
 }
@@ -192,9 +194,9 @@ func (q *qp) transmit(r *request, length int) (old uint64, s syndrome) {
 // settle decides whether to try a request again, and else its final status. In
 // process a peer that is gone for good fails it at once, to keep tests quick.
 func (q *qp) settle(s syndrome) (final syndrome, again bool) {
-	if s < peerNotReady {
+	if s <= awaitsPages {
 		q.retry = retryState{}
-		return s, false
+		return s, s == awaitsPages
 	}
 	if s == peerNotReady && !q.retry.dropped {
 		q.retry.resendAt = q.adapter.fabric.now() + q.path.timeout.Duration()
@@ -239,7 +241,11 @@ func (q *qp) retire() bool {
 		if !q.responseIsDue(e.due) {
 			return false
 		}
-		e.status = q.takeResponse(e, &entry)
+		s := q.takeResponse(e, &entry)
+		if s == awaitsPages {
+			return false
+		}
+		e.status = s
 		sq.awaited--
 	}
 	if e.status != success {

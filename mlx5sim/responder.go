@@ -1,6 +1,7 @@
 package mlx5sim
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
@@ -84,7 +85,9 @@ func (q *qp) target(r *request, need access, length int) (*iovec, syndrome) {
 	if s := q.sharedQueueFor(r); s != nil && q.kind == mlx5ifc.QPTypeXRC {
 		pd = s.pd
 	}
-	if err := q.adapter.translate(v, pd, need, r.remoteKey, r.remoteAddr, length); err != nil {
+	if err := q.translate(v, pd, need, r.remoteKey, r.remoteAddr, length); errors.Is(err, errPageFault) {
+		return nil, awaitsPages
+	} else if err != nil {
 		return nil, q.reject(errRemoteAccess, "%d bytes at %#x under rkey %#x: %v", length, r.remoteAddr, r.remoteKey, err)
 	}
 	return v, success
@@ -97,6 +100,11 @@ func (q *qp) write(from *qp, r *request) syndrome {
 	}
 	if r.op == opWriteImm {
 		return q.writeAndNotify(from, r, target)
+	}
+	if target.unpinned {
+		q.placeWrites()
+		target.fill(r.data)
+		return success
 	}
 	due, held := q.adapter.due(), q.adapter.faults.Delay > 0 || q.heldWrites.len() > 0
 	if q.adapter.cfg.RelaxedKeysOnly { // so one that is not held overtakes those that are
@@ -170,6 +178,7 @@ func (r *receiver) takeForMessage() (e recvEntry, ok bool) {
 	}
 	if !ok {
 		r.qp.adapter.stats.RNRs++
+		r.qp.counts().outOfBuffer++
 		return e, false
 	}
 	r.qp.placeWrites()
@@ -208,10 +217,10 @@ func (e *cqe) setMessage(r *request, length int) (kind byte) {
 
 func (q *qp) receive(from *qp, r *request) syndrome {
 	to := q.receiver(q.sharedQueueFor(r))
-	var e cqe
 	if to.shared != nil && to.shared.tags != nil {
-		return to.receiveTagged(&e, from, r)
+		return to.receiveTagged(from, r)
 	}
+	var e cqe
 	return to.receive(&e, from, r)
 }
 
@@ -223,6 +232,10 @@ func (r *receiver) receive(e *cqe, from *qp, msg *request) syndrome {
 		return peerRNR
 	}
 	buffer, s := r.buffer(slot.list, msg.data.size)
+	if s == awaitsPages {
+		r.putBack(slot)
+		return s
+	}
 	if s == success && msg.op == opSendInv {
 		s = q.invalidate(msg.imm, r.queue.pd)
 	}
@@ -230,6 +243,9 @@ func (r *receiver) receive(e *cqe, from *qp, msg *request) syndrome {
 		return r.failMessage(s, slot.counter)
 	}
 	kind := q.describe(e, from, msg)
+	if r.packetFlags != 0 {
+		e.setStride(slot.from.stride, r.packetFlags|msg.data.size)
+	}
 	if !q.scatterMessage(e, msg.data) {
 		buffer.fill(msg.data)
 	}
@@ -254,7 +270,7 @@ func (r *receiver) stop(s syndrome) syndrome {
 
 func (q *qp) invalidate(key, pd uint32) syndrome {
 	k := q.adapter.validKey(key)
-	if k == nil || k.pd != pd || !k.invalidatable {
+	if k == nil || k.pd != pd || !k.invalidatable || !k.usableBy(q) {
 		return q.fail(errLocalProtection, "a peer may not invalidate key %#x", key)
 	}
 	q.adapter.placeAllWrites()

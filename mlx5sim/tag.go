@@ -61,7 +61,9 @@ type tagList struct {
 	seen       uint16 // unexpected, as software last reported it
 	nextIndex  uint16
 
-	matched, fetched uint64 // messages and rendezvous, for the log
+	// For the log: messages matched, rendezvous fetched, and unexpected messages that
+	// took several strides.
+	matched, fetched, split uint64
 }
 
 type tagEntry struct {
@@ -138,7 +140,7 @@ func (q *qp) completeListOperation(what tagEvent, index uint16, succeeded bool, 
 }
 
 // receiveTagged matches a message with the list, or else leaves it to software.
-func (r *receiver) receiveTagged(e *cqe, from *qp, msg *request) syndrome {
+func (r *receiver) receiveTagged(from *qp, msg *request) syndrome {
 	l, a := r.shared.tags, r.qp.adapter
 	var header [rendezvousHeaderSize + dcHeaderSize]byte
 	msg.data.read(header[:])
@@ -148,8 +150,9 @@ func (r *receiver) receiveTagged(e *cqe, from *qp, msg *request) syndrome {
 	}
 	switch kind, size := header[0], msg.data.size; {
 	case kind == messageNoTag || kind == messageFin:
-		e.setTagEvent(tagNone, 0)
-		return r.receive(e, from, msg)
+		return r.receiveUnmatched(tagNone, from, msg)
+	case from.delivered > 0:
+		return r.receivePackets(tagUnexpected, from, msg)
 	case kind > messageEager, size < tagHeaderSize,
 		kind == messageRendezvous && (size < shortest || size > maxRendezvousMessage):
 		return r.qp.reject(errInvalidRequest, "a tagged message of kind %d and %d bytes", kind, size)
@@ -157,23 +160,42 @@ func (r *receiver) receiveTagged(e *cqe, from *qp, msg *request) syndrome {
 	tag := be.Uint64(header[8:])
 	position := slices.IndexFunc(l.entries[:l.matchable], func(e tagEntry) bool { return (e.tag^tag)&e.mask == 0 })
 	if position < 0 || a.faults.RNR {
-		e.setTagEvent(tagUnexpected, 0)
-		s := r.receive(e, from, msg)
-		if s == success {
-			l.unexpected++
-			a.stats.TagUnexpected++
-		}
-		return s
+		return r.receiveUnexpected(from, msg)
+	}
+	if entry := &l.entries[position]; r.lacksPages(entry, msg.data.size) {
+		return awaitsPages
 	}
 	a.stats.TagMatches++
 	l.matched++
 	r.qp.placeWrites()
 	match := l.remove(position)
+	var e cqe
 	copy(e.body(), header[:tagHeaderSize])
 	if header[0] == messageEager {
-		return r.deliverEager(e, &match, msg)
+		return r.deliverEager(&e, &match, msg)
 	}
-	return r.startRendezvous(e, &match, from, msg, header[:])
+	return r.startRendezvous(&e, &match, from, msg, header[:])
+}
+
+// receiveUnexpected counts a message as soon as software has any of it.
+func (r *receiver) receiveUnexpected(from *qp, msg *request) syndrome {
+	l, split := r.shared.tags, r.queue.strides > 0 && msg.data.size > from.mtu.Bytes()
+	s := r.receiveUnmatched(tagUnexpected, from, msg)
+	if s == success || from.delivered > 0 {
+		l.unexpected++
+		r.qp.adapter.stats.TagUnexpected++
+		if split {
+			l.split++
+		}
+	}
+	return s
+}
+
+// lacksPages reports whether n bytes for a tagged buffer must wait for a page
+// fault. A match cannot be undone, so this comes before it.
+func (r *receiver) lacksPages(e *tagEntry, n int) bool {
+	_, s := r.buffer(e.buffer[:], min(n, e.room()))
+	return s == awaitsPages
 }
 
 // deliverEager stores a matched message's payload. One of several packets is
@@ -286,8 +308,11 @@ func (q *qp) landRendezvous(z *rendezvous, r *request) syndrome {
 	// The buffer takes the scratch space that the peer's data is listed in.
 	f := q.adapter.fabric
 	f.local, *data = *data, f.local
-	z.landed = true
 	buffer, s := to.buffer(z.match.buffer[:], z.length())
+	if s == awaitsPages {
+		return s
+	}
+	z.landed = true
 	if s != success {
 		return to.failTagged(s, z.match.index)
 	}

@@ -1,6 +1,10 @@
 package mlx5sim
 
-import "github.com/gouct/gouct/internal/mlx5/mlx5ifc"
+import (
+	"errors"
+
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
+)
 
 // A UMR request changes a memory key from a send queue. Linux registers all
 // user memory so.
@@ -12,6 +16,7 @@ const (
 	umrMustBeValid = 0x40
 	umrMustBeFree  = 0x20
 	umrHasOffset   = 0x10
+	umrCheckQP     = 0x08
 )
 
 // The fields that a UMR request changes.
@@ -22,6 +27,7 @@ const (
 	umrPD            = 1 << 7
 	umrInvalidatable = 1 << 8
 	umrVariant       = 1 << 13
+	umrQP            = 1 << 14
 	umrAccessShift   = 17 // five bits, in the order of type access
 	umrFree          = 1 << 29
 )
@@ -31,12 +37,14 @@ func (q *qp) modifyKey(r *request) syndrome {
 		return q.malformed("a UMR request is too short")
 	}
 	control, mkc := r.segments[:umrControlSize], mlx5ifc.MKC(r.segments[umrControlSize:])
-	k := q.adapter.mkeys.get(r.imm >> 8)
+	k, mask := q.adapter.mkeys.get(r.imm>>8), be.Uint64(control[8:])
 	switch check := control[0] & umrCheckMask; {
 	case k == nil || !k.umrEnabled:
 		return q.fail(errBind, "UMR: key %#x does not exist or cannot be changed", r.imm)
-	case q.kind != mlx5ifc.QPTypeRegUMR && k.pd != q.pd:
-		return q.fail(errBind, "UMR: key %#x is of another PD", r.imm)
+	case q.kind != mlx5ifc.QPTypeRegUMR && (k.pd != q.pd || mask&umrPD != 0 && mkc.PD().Get() != q.pd):
+		return q.fail(errBind, "UMR: key %#x is of another PD, or would move to one", r.imm)
+	case control[0]&umrCheckQP != 0 && !k.usableBy(q):
+		return q.fail(errBind, "UMR: key %#x is bound to QP %#x", r.imm, k.qpn)
 	case check == umrMustBeFree && !k.free, check == umrMustBeValid && k.free:
 		return q.fail(errBind, "UMR: key %#x is not in the state that the request expects", r.imm)
 	}
@@ -44,7 +52,7 @@ func (q *qp) modifyKey(r *request) syndrome {
 	if s := q.loadKeyList(k, control, mkc[mlx5ifc.MKCSize:]); s != success {
 		return s
 	}
-	k.update(be.Uint64(control[8:]), mkc)
+	k.update(mask, mkc)
 	return success
 }
 
@@ -65,8 +73,14 @@ func (q *qp) loadKeyList(k *mkey, control, rest []byte) syndrome {
 		// The list is read under a key of the caller's PD, whichever that is.
 		key, v := be.Uint32(rest[4:]), q.adapter.fabric.local.reset()
 		source := q.adapter.validKey(key)
-		if source == nil || q.adapter.translate(v, source.pd, localRead, key, be.Uint64(rest[8:]), size) != nil {
-			return q.fail(errLocalProtection, "UMR: cannot read the list under key %#x", key)
+		err := errNoKey
+		if source != nil {
+			err = q.translate(v, source.pd, localRead, key, be.Uint64(rest[8:]), size)
+		}
+		if errors.Is(err, errPageFault) {
+			return awaitsPages
+		} else if err != nil {
+			return q.fail(errLocalProtection, "UMR: cannot read the list under key %#x: %v", key, err)
 		}
 		v.read(list)
 	}
@@ -99,6 +113,9 @@ func (k *mkey) update(mask uint64, mkc mlx5ifc.MKC) {
 	}
 	if mask&umrVariant != 0 {
 		k.variant = uint8(mkc.Mkey70().Get())
+	}
+	if mask&umrQP != 0 {
+		k.qpn = mkc.QPN().Get()
 	}
 	if mask&umrFree != 0 {
 		k.free = mkc.Free().Get()

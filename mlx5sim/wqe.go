@@ -1,6 +1,10 @@
 package mlx5sim
 
-import "github.com/gouct/gouct/internal/mlx5/mlx5ifc"
+import (
+	"errors"
+
+	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
+)
 
 // A send entry is a run of 16-byte segments that starts on a 64-byte block.
 const (
@@ -186,7 +190,9 @@ func (q *qp) gather(r *request) syndrome {
 		if r.data.size+seg.length > maxMessage {
 			return q.fail(errLocalLength, "a data segment of %d bytes (0 means 2 GiB) makes the message too long", seg.length)
 		}
-		if err := q.adapter.translate(r.data, q.pd, need, seg.key, seg.addr, seg.length); err != nil {
+		if err := q.translate(r.data, q.pd, need, seg.key, seg.addr, seg.length); errors.Is(err, errPageFault) {
+			return awaitsPages
+		} else if err != nil {
 			return q.fail(errLocalProtection, "%d bytes at %#x under lkey %#x: %v", seg.length, seg.addr, seg.key, err)
 		}
 	}

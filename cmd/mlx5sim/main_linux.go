@@ -76,6 +76,13 @@ func parse(args []string, help io.Writer) (o options, err error) {
 	flags.BoolVar(&o.adapter.NoDeviceMemory, "no-device-memory", false, "offer no device memory")
 	flags.BoolVar(&o.adapter.NoTagMatching, "no-tag-matching", false, "offer no tag matching")
 	flags.BoolVar(&o.adapter.NoDC, "no-dc", false, "offer no dynamically connected transport")
+	flags.BoolVar(&o.adapter.NoODP, "no-odp", false, "offer no on-demand paging")
+	flags.BoolVar(&o.adapter.NoWindows, "no-windows", false, "offer no memory windows")
+	flags.BoolVar(&o.adapter.NoECE, "no-ece", false, "offer no enhanced connection establishment")
+	flags.BoolVar(&o.adapter.NoMultiPacket, "no-multi-packet", false, "offer no multi-packet receive queues")
+	flags.BoolVar(&o.adapter.AdaptiveRouting, "adaptive-routing", false, "let later requests overtake a write")
+	flags.BoolVar(&o.adapter.NoForcedOrder, "no-forced-order", false, "with --adaptive-routing, let no queue pair opt out")
+	flags.BoolVar(&o.adapter.PlainCQEReplies, "plain-cqe-replies", false, "put an atomic's reply in a CQE as it would be in its buffer")
 	flags.BoolVar(&o.adapter.BigEndianAtomics, "big-endian-atomics", false, "return 64-bit atomic results big-endian")
 	flags.IntVar(&o.faults.Delay, "delay", 0, "put off placements, responses and completions by up to `STEPS`, at random")
 	if err := flags.Parse(args); err != nil {

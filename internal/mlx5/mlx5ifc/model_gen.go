@@ -615,3 +615,154 @@ const SetXRQDCParamsEntryInSize = 48
 func (b SetXRQDCParamsEntryIn) AckTimeout() Field    { return Field{b, 0x83, 5} }
 func (b SetXRQDCParamsEntryIn) MTU() Field           { return Field{b, 0x8d, 3} }
 func (b SetXRQDCParamsEntryIn) DCAccessKey() Field64 { return Field64{b, 0xc0} }
+
+const (
+	OpPageFaultResume = 0x204
+)
+
+const (
+	CapOdp = 0x2
+)
+
+func (b CmdHCACap) Pg() Flag       { return Flag{b, 0x227} }
+func (b CmdHCACap) NullMkey() Flag { return Flag{b, 0x119} }
+func (b CmdHCACap) Imaicl() Flag   { return Flag{b, 0x231} }
+
+type OdpPerTransportServiceCap []byte
+
+const OdpPerTransportServiceCapSize = 4
+
+func (b OdpPerTransportServiceCap) Send() Flag       { return Flag{b, 0x0} }
+func (b OdpPerTransportServiceCap) Receive() Flag    { return Flag{b, 0x1} }
+func (b OdpPerTransportServiceCap) Write() Flag      { return Flag{b, 0x2} }
+func (b OdpPerTransportServiceCap) Read() Flag       { return Flag{b, 0x3} }
+func (b OdpPerTransportServiceCap) Atomic() Flag     { return Flag{b, 0x4} }
+func (b OdpPerTransportServiceCap) SRQReceive() Flag { return Flag{b, 0x5} }
+
+type OdpSchemeCap []byte
+
+const OdpSchemeCapSize = 64
+
+func (b OdpSchemeCap) RCOdpCaps() OdpPerTransportServiceCap { return OdpPerTransportServiceCap(b[16:]) }
+func (b OdpSchemeCap) UDOdpCaps() OdpPerTransportServiceCap { return OdpPerTransportServiceCap(b[24:]) }
+func (b OdpSchemeCap) XRCOdpCaps() OdpPerTransportServiceCap {
+	return OdpPerTransportServiceCap(b[28:])
+}
+func (b OdpSchemeCap) DCOdpCaps() OdpPerTransportServiceCap { return OdpPerTransportServiceCap(b[32:]) }
+
+type OdpCap []byte
+
+const OdpCapSize = 256
+
+func (b OdpCap) TransportPageFaultSchemeCap() OdpSchemeCap { return OdpSchemeCap(b[0:]) }
+func (b OdpCap) MemoryPageFaultSchemeCap() OdpSchemeCap    { return OdpSchemeCap(b[64:]) }
+func (b OdpCap) MemPageFault() Flag                        { return Flag{b, 0x600} }
+
+type QuerySpecialContextsOut []byte
+
+const QuerySpecialContextsOutSize = 32
+
+func (b QuerySpecialContextsOut) NullMkey() Field { return Field{b, 0x80, 32} }
+
+type MemPageFaultInfo []byte
+
+const MemPageFaultInfoSize = 8
+
+func (b MemPageFaultInfo) Error() Flag          { return Flag{b, 0x0} }
+func (b MemPageFaultInfo) FaultToken310() Field { return Field{b, 0x20, 32} }
+
+type PageFaultResumeIn []byte
+
+const PageFaultResumeInSize = 16
+
+func (b PageFaultResumeIn) PageFaultInfo() []byte { return b[8:16] }
+
+func (b MKC) QPN() Field { return Field{b, 0x20, 24} }
+
+func (b CreateMkeyIn) PgAccess() Flag { return Flag{b, 0x60} }
+
+func (b CmdHCACap) ECESupport() Flag { return Flag{b, 0xa3} }
+
+func (b CreateQPIn) ECE() Field { return Field{b, 0xa0, 32} }
+
+type CreateQPOut []byte
+
+const CreateQPOutSize = 16
+
+func (b CreateQPOut) ECE() Field { return Field{b, 0x60, 32} }
+
+func (b QueryQPOut) ECE() Field { return Field{b, 0xa0, 32} }
+
+const (
+	WQTypeLinkedListStridingRQ = 0x2
+	WQTypeCyclicStridingRQ     = 0x3
+)
+
+func (b CmdHCACap) ExtStrideNumRange() Flag             { return Flag{b, 0x3a0} }
+func (b CmdHCACap) IBStridingWQCQFirstIndication() Flag { return Flag{b, 0x225} }
+
+func (b WQ) LogWQENumOfStrides() Field { return Field{b, 0x134, 4} }
+func (b WQ) LogWQEStrideSize() Field   { return Field{b, 0x13d, 3} }
+
+const (
+	OpAttachToMcg   = 0x806
+	OpDetachFromMcg = 0x807
+)
+
+func (b CmdHCACap) LogMaxMcg() Field    { return Field{b, 0x318, 8} }
+func (b CmdHCACap) MaxQPMcg() Field     { return Field{b, 0x2e7, 25} }
+func (b CmdHCACap) CQResize() Flag      { return Flag{b, 0x221} }
+func (b CmdHCACap) VportCounters() Flag { return Flag{b, 0x181} }
+
+type AttachToMcgIn []byte
+
+const AttachToMcgInSize = 32
+
+func (b AttachToMcgIn) MulticastGID() []byte { return b[16:32] }
+
+type ModifyCQIn []byte
+
+const ModifyCQInSize = 272
+
+func (b ModifyCQIn) CQContext() CQC    { return CQC(b[16:]) }
+func (b ModifyCQIn) CQUMEMValid() Flag { return Flag{b, 0x2e0} }
+func (b ModifyCQIn) PAS() []byte       { return b[272:] }
+
+type QueryQCounterIn []byte
+
+const QueryQCounterInSize = 32
+
+func (b QueryQCounterIn) CounterSetID() Field { return Field{b, 0xf8, 8} }
+func (b QueryQCounterIn) Clear() Flag         { return Flag{b, 0xc0} }
+
+type QueryQCounterOut []byte
+
+const QueryQCounterOutSize = 256
+
+func (b QueryQCounterOut) RxWriteRequests() Field  { return Field{b, 0x80, 32} }
+func (b QueryQCounterOut) RxReadRequests() Field   { return Field{b, 0xc0, 32} }
+func (b QueryQCounterOut) RxAtomicRequests() Field { return Field{b, 0x100, 32} }
+func (b QueryQCounterOut) RxDCTConnect() Field     { return Field{b, 0x140, 32} }
+func (b QueryQCounterOut) OutOfBuffer() Field      { return Field{b, 0x180, 32} }
+
+type TrafficCounter []byte
+
+const TrafficCounterSize = 16
+
+func (b TrafficCounter) Packets() Field64 { return Field64{b, 0x0} }
+func (b TrafficCounter) Octets() Field64  { return Field64{b, 0x40} }
+
+type QueryVportCounterIn []byte
+
+const QueryVportCounterInSize = 32
+
+func (b QueryVportCounterIn) PortNum() Field { return Field{b, 0x4c, 4} }
+
+type QueryVportCounterOut []byte
+
+const QueryVportCounterOutSize = 528
+
+func (b QueryVportCounterOut) ReceivedIBUnicast() TrafficCounter      { return TrafficCounter(b[48:]) }
+func (b QueryVportCounterOut) TransmittedIBUnicast() TrafficCounter   { return TrafficCounter(b[64:]) }
+func (b QueryVportCounterOut) ReceivedIBMulticast() TrafficCounter    { return TrafficCounter(b[80:]) }
+func (b QueryVportCounterOut) TransmittedIBMulticast() TrafficCounter { return TrafficCounter(b[96:]) }
