@@ -59,10 +59,10 @@ func (m Machine) Run(t *testing.T, body func(t *testing.T)) {
 		return
 	}
 	testenv.NeedRoot(t)
-	if _, err := os.Stat(filepath.Join(cmp.Or(os.Getenv("GOUCT_VM_ROOT"), "/var/cache/rdma-vm"), ".ready")); err != nil {
-		testenv.Missing(t, "the guest: run test/guest/setup as root")
-	}
 	module := filepath.Dir(goCommand(t, "", "env", "GOMOD"))
+	if exec.Command(filepath.Join(module, "test/guest/setup"), "--check").Run() != nil {
+		testenv.Missing(t, "an up-to-date guest: run test/guest/setup as root")
+	}
 	bin, dir := t.TempDir(), shortTempDir(t)
 	goCommand(t, "", "test", "-c", "-vet=off", "-tags=guest", "-ldflags=-s", "-o", filepath.Join(bin, "guest.test"), ".")
 	if len(m.Commands) > 0 {
