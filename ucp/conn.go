@@ -82,8 +82,9 @@ func (l *line) close(shutdown context.Context) error {
 		return nil
 	}
 	l.cleanup.Stop()
-	l.reading.set(time.Time{})
-	l.writing.set(time.Time{})
+	// The timers stop last, or a call whose deadline has passed could slip in before the close.
+	defer l.reading.set(time.Time{})
+	defer l.writing.set(time.Time{})
 	if l.member != nil {
 		l.member.close()
 	}

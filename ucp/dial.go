@@ -179,7 +179,7 @@ func (h *dialing) follow() (string, error) {
 	for {
 		n, err := h.receive()
 		if err != nil && len(h.info.path.Rejected) > 0 && errors.As(err, new(peerError)) {
-			err = fmt.Errorf("%w (%s)", err, h.info.path.reasons())
+			err = fmt.Errorf("%w (%w)", err, rejections(h.info.path.Rejected))
 		}
 		if err != nil {
 			return "", err

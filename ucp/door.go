@@ -211,7 +211,7 @@ func (a *arrival) choose() (string, error) {
 			return offer.Name, r.fatal
 		}
 	}
-	return "", fmt.Errorf("%w: %s", a.refuse(errNoTransport), a.info.path.reasons())
+	return "", fmt.Errorf("%w: %w", a.refuse(errNoTransport), rejections(a.info.path.Rejected))
 }
 
 // welcome says the last word.

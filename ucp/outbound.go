@@ -27,6 +27,7 @@ type outbound struct {
 	sent     uint64 // bytes written to the link
 	lastData uint64 // how many that were after the program's last data
 	broken   bool   // the link has failed, and the session is about to end
+	cause    error  // of that
 
 	crowd      int                // how many wait for room
 	gets       ucs.Queue[request] // the peer's, to be served
@@ -91,7 +92,7 @@ func (s *session) relievePeer() {
 
 func (s *session) breakLink(err error) {
 	if !s.out.broken {
-		s.out.broken = true
+		s.out.broken, s.out.cause = true, err
 		go s.writeFailed(err)
 	}
 }

@@ -31,12 +31,22 @@ func (p Path) String() string {
 	if len(p.Rejected) == 0 {
 		return chosen
 	}
-	return fmt.Sprintf("%s (%s)", chosen, p.reasons())
+	return fmt.Sprintf("%s (%v)", chosen, rejections(p.Rejected))
 }
 
-func (p Path) reasons() string {
+// rejections is an error that matches the reason against each transport.
+type rejections []Rejection
+
+func (all rejections) Unwrap() (reasons []error) {
+	for _, r := range all {
+		reasons = append(reasons, r.Err)
+	}
+	return reasons
+}
+
+func (all rejections) Error() string {
 	var reasons []string
-	for _, r := range p.Rejected {
+	for _, r := range all {
 		reasons = append(reasons, fmt.Sprintf("not %s: %v", r.Transport, r.Err))
 	}
 	return strings.Join(reasons, "; ")

@@ -149,6 +149,13 @@ func (s *session) fail(cause error) {
 
 // linkFailed ends the session for an error of its link's.
 func (s *session) linkFailed(err error) {
+	// A socket tells only one call of a reset. If that was a write, the stream reads as
+	// ended, though its last bytes may be missing.
+	s.out.Lock()
+	if errors.Is(err, io.EOF) && errors.Is(s.out.cause, syscall.ECONNRESET) {
+		err = s.out.cause
+	}
+	s.out.Unlock()
 	switch {
 	case errors.Is(err, io.EOF) || errors.Is(err, syscall.EPIPE):
 		s.fail(errPeerExited)

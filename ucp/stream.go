@@ -1,8 +1,10 @@
 package ucp
 
 import (
+	"errors"
 	"io"
 	"sync"
+	"syscall"
 
 	"github.com/gouct/gouct/internal/buffers"
 	"github.com/gouct/gouct/internal/mem"
@@ -128,6 +130,9 @@ func (s *session) writeStream(lim limit, buf []byte) (n int, err error) {
 		n += room
 		if n == len(buf) {
 			err = s.settle(lim)
+			if err != nil && (o.broken || s.err != nil && !errors.Is(s.err, ErrClosed)) {
+				n -= room // the link has ended without taking this frame
+			}
 			break
 		}
 		o.Yield()
@@ -136,8 +141,11 @@ func (s *session) writeStream(lim limit, buf []byte) (n int, err error) {
 	if err == nil && n < len(buf) {
 		err = errStreamEnded
 	}
-	if err != nil && s.forgivesWrite(err, len(buf)) {
-		return len(buf), nil
+	if err != nil && s.forgivesWrite(err) {
+		n += forgivenWrite
+		if n >= len(buf) {
+			return len(buf), nil
+		}
 	}
 	return n, err
 }
@@ -149,17 +157,20 @@ func (s *session) mayWrite(lim limit) error {
 	return errStreamEnded
 }
 
-// forgivesWrite reports whether a Write that has found the peer gone succeeds all the same.
-// The first short one does, as on TCP, and programs rely on that: crypto/tls writes a last
+// forgivenWrite is how much more the first Write to a peer that has gone seems to send.
+const forgivenWrite = 2 * maxBatch
+
+// forgivesWrite reports whether a Write that has found the peer gone takes its bytes anyway.
+// The first one does, as on TCP, and programs rely on that: crypto/tls writes a last
 // alert in Close, and a client may read a server's refusal only after it has written.
 // Shutdown reports the loss.
-func (s *session) forgivesWrite(err error, size int) bool {
+func (s *session) forgivesWrite(err error) bool {
 	if err != errSendToClosed && err != errPeerExited { //nolint:errorlint // these are never wrapped
 		return false
 	}
 	first := !s.stream.wroteInVain
 	s.stream.wroteInVain, s.out.lastData = true, s.out.sent+1
-	return first && size <= maxBatch*2
+	return first
 }
 
 // awaitStreamCredit takes the locks itself.
@@ -196,7 +207,8 @@ func (s *session) closeStream() error {
 	s.out.Lock()
 	defer s.out.Unlock()
 	switch {
-	case s.err == ErrPeerClosed || s.err == errPeerExited: //nolint:errorlint // a socket does not mind that either
+	case errors.Is(s.err, ErrPeerClosed) || errors.Is(s.err, errPeerExited) || errors.Is(s.err, syscall.ECONNRESET):
+		// The peer has gone, which a socket does not mind either.
 	case s.err != nil:
 		return s.err
 	case !s.stream.shut:

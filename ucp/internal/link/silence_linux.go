@@ -37,7 +37,9 @@ func (c *silenceCheck) check(fd int) (again bool, err error) {
 		return false, fmt.Errorf("ask for the state of the socket: %w", err)
 	}
 	silent := time.Duration(info.Last_ack_recv) * time.Millisecond
-	unanswered := info.Probes > 0 || info.Unacked > 0 && info.Last_data_sent <= info.Last_ack_recv
+	// The probes of a full window grow minutes apart, and a peer's kernel answers at most
+	// two a second. So a long silence after one of them means nothing.
+	unanswered := info.Probes >= keepaliveProbes || info.Unacked > 0 && info.Last_data_sent <= info.Last_ack_recv
 	// One look may fall between a probe and its answer, so it takes two.
 	if unanswered && c.suspected && silent >= c.limit {
 		return false, fmt.Errorf("its host has not answered for %v: %w", silent.Round(time.Second), unix.ETIMEDOUT)

@@ -119,12 +119,24 @@ func (l *Link) Write(head, body []byte) error {
 func (l *Link) Pending() (int, error) { return 0, nil }
 
 // Undelivered counts nothing while the peer lives, since it maps the ring.
-func (l *Link) Undelivered() int {
+func (l *Link) Undelivered() (n int) {
 	if !l.bell.peerGone.Load() {
 		return 0
 	}
-	l.out.refresh()
-	return l.out.used()
+	// The records' padding does not count. Whatever the peer has left in a header, this ends.
+	w := &l.out
+	w.refresh()
+	for at := w.free; at < w.tail; {
+		header := atomic.LoadUint64(w.header(at))
+		length := min(header&^skipFlag, ringSize)
+		if header&skipFlag != 0 {
+			at += max(length&^(lineSize-1), lineSize)
+		} else {
+			at += recordSize(length)
+			n += int(length)
+		}
+	}
+	return n
 }
 
 // Check gives back the pages of a ring that has been empty since the last time.
