@@ -31,10 +31,24 @@ type Subject struct {
 	Dial   func(address string) (net.Conn, error)
 	// OneProcess keeps both ends in this process, and so leaves out stops and kills.
 	OneProcess bool
+	Differences
 	// Scripts is how many scripts run. Zero means 40. GOUCT_SOAK multiplies it.
 	Scripts int
 	// Patience is how long a call that cannot block may take. Zero means 10 seconds.
 	Patience time.Duration
+}
+
+// Differences are the outcomes that a subject cannot avoid, though a socket never has
+// them. Neither hides a loss. The zero value allows none.
+type Differences struct {
+	// ConfirmsWrites says that a Write waits for a device to confirm its last bytes, so
+	// that they survive an exit. A deadline or Close in that moment cannot take them
+	// back, so the Write may give its whole count with that error.
+	ConfirmsWrites bool
+	// WindowOverTCP, if set, says that the subject sends frames of its own through TCP:
+	// for CloseWrite, and once a stream is this long. The kernel of a killed peer answers
+	// such a frame as it does unread data, with a reset.
+	WindowOverTCP int
 }
 
 // Run fails the test at the first outcome that a socket could not give, and prints

@@ -35,7 +35,7 @@ func newDirector(t *testing.T, s Subject, program testenv.Program) *director {
 
 // play returns an error if a call that must end did not.
 func (d *director) play(random *rand.Rand) (*history, error) {
-	d.history = new(history)
+	d.history = &history{Differences: d.subject.Differences}
 	d.connect(side(random.IntN(2)))
 	for range 5 + random.IntN(25) {
 		d.step(random)

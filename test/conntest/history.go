@@ -66,6 +66,7 @@ var longAgo = time.Unix(1, 0)
 type history struct {
 	calls []*call
 	clock int
+	Differences
 }
 
 func (h *history) tick() int {

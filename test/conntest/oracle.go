@@ -76,18 +76,20 @@ func (h *history) allowed(c *call) error {
 // sent by a moment. Only that makes a socket reset its connection, so the first Write
 // after a clean close succeeds.
 func (h *history) lost(by int, s side) bool {
-	return h.begun(by, s.peer(), closeConn, kill) && h.sent(by, s) > h.moved(s.peer(), read)
+	framed := h.WindowOverTCP > 0 && (h.begun(by, s, closeWrite) || max(h.sent(by, s), h.sent(by, s.peer())) >= h.WindowOverTCP)
+	return h.begun(by, s.peer(), closeConn, kill) && h.sent(by, s) > h.moved(s.peer(), read) || framed && h.begun(by, s.peer(), kill)
 }
 
 func (h *history) allowedTransfer(c *call) error {
 	got, n, deadlines := c.outcome(), c.result.N, h.deadlines(c)
 	expired := !slices.ContainsFunc(deadlines, func(d time.Time) bool { return !d.Equal(longAgo) })
+	unconfirmed := h.ConfirmsWrites && (got == timedOut || got == closed)
 	switch {
 	case n < 0 || n > c.Size:
 		return errors.New("the count is outside the buffer")
 	case c.Op == read && (n > 0) != (got == succeeded || got == wrongBytes):
 		return errors.New("a Read gives either bytes or an error")
-	case c.Op == write && (n == c.Size) != (got == succeeded):
+	case c.Op == write && (n == c.Size) != (got == succeeded) && !unconfirmed:
 		return errors.New("a Write gives an error exactly when it is short")
 	case got == closed:
 		return unless(h.begun(c.ended, c.side, closeConn), "this side had not closed")
@@ -116,6 +118,7 @@ func (h *history) allowedRead(c *call) error {
 			unless(h.begun(c.ended, peer, closeWrite, closeConn, kill), "the peer had not ended its stream"),
 			unless(c.Offset >= h.moved(peer, write) || wasReset, "bytes that the peer's Writes reported are missing"))
 	case reset:
+		// A connection may do better than a socket, and go on reporting it.
 		return errors.Join(
 			unless(h.lost(c.ended, me), "the peer had not left anything unread"),
 			unless(!h.gave(c.began, me, read, endOfFile), "the stream had ended"))
