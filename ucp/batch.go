@@ -21,6 +21,7 @@ type batch struct {
 	waiter // woken when pieces have ended
 	batchState
 	pinned []*Memory
+	rails  railWork
 }
 
 type batchState struct {
@@ -98,6 +99,9 @@ func (b *batch) run(spans []Span, fallback *Remote) error {
 	if stop != nil {
 		b.failLocked(current.first, len(spans), stop)
 	}
+	if len(b.rails.runs) > 0 {
+		stop = b.moveByRails(stop)
+	}
 	b.drain(stop)
 	for _, m := range b.pinned {
 		m.unpin()
@@ -163,6 +167,14 @@ func (b *batch) move(r *run) error {
 	if r.remote.mapping != nil {
 		return b.copyRun(r)
 	}
+	if r.remote.railed != nil {
+		b.collect(r)
+		return nil
+	}
+	return b.requestRun(r)
+}
+
+func (b *batch) requestRun(r *run) error {
 	for at := 0; at < len(r.buf); {
 		n, err := b.request(r, at)
 		if err != nil {

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gouct/gouct/ucp/internal/fabric"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
@@ -22,7 +23,8 @@ type Config struct {
 	// rc_mlx5, rc_verbs and tcp.
 	Transports []uct.Transport
 	// Devices names the device of a transport, by the transport's name. The others take the
-	// one that best reaches each peer.
+	// one that best reaches each peer. Several names, as in "eth0,eth1", make rails, over
+	// which long transfers are spread; for RDMA, all devices are rails by default.
 	Devices map[string]string
 
 	// Handlers receive active messages, by id. Others are dropped and counted.
@@ -148,9 +150,13 @@ func (c *Config) check() error {
 			return invalid("transport %q is listed twice", t.Name())
 		}
 	}
-	for name := range c.Devices {
-		if c.transport(name) == nil {
+	for name, devices := range c.Devices {
+		t := c.transport(name)
+		if t == nil {
 			return invalid("Devices names %q, which is not among the transports", name)
+		}
+		if c.TLS != nil && t.Capabilities().Medium == uct.Sockets && len(fabric.SplitNames(devices)) > 1 && !slices.Contains(c.Unencrypted, name) {
+			return invalid("the rails %q cannot be encrypted, and Unencrypted does not name %q", devices, name)
 		}
 	}
 	for _, name := range c.Unencrypted {

@@ -300,7 +300,7 @@ func (c *Conn) Call(ctx context.Context, id uint16, request, reply []byte) (int,
 // Path says what carries the connection. For a Mesh's it is empty until that is connected.
 func (c *Conn) Path() Path {
 	if s := c.line.session.Load(); s != nil {
-		return s.path
+		return s.currentPath()
 	}
 	return Path{}
 }

@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gouct/gouct/ucp/core"
+	"github.com/gouct/gouct/ucp/internal/fabric"
 	"github.com/gouct/gouct/ucp/internal/wire"
 )
 
@@ -37,7 +38,7 @@ type Counters struct {
 	// Held is how much of this side's windows is taken, now, by what has not been received.
 	Held int
 
-	// On RDMA, Pulled counts the long messages that were fetched without a copy, ByRing the
+	// On RDMA, Pulled counts the long messages and parts of Writes that were fetched without a copy, ByRing the
 	// packets that came through an eager ring, and Lanes the queue pairs in use.
 	Pulled, ByRing uint64
 	Lanes          int
@@ -56,8 +57,8 @@ func (t *tally) load() Tally { return Tally{Count: t.Count.Load(), Bytes: t.Byte
 
 // counters are a session's Counters, which can be read without its locks.
 type counters struct {
-	sent, received, calls, answered, put, got, servedPuts, servedGets               tally
-	unexpected, dropped, pushed, written, read, atomics, servedAtomics, creditWaits atomic.Uint64
+	sent, received, calls, answered, put, got, servedPuts, servedGets                       tally
+	unexpected, dropped, pushed, pulled, written, read, atomics, servedAtomics, creditWaits atomic.Uint64
 }
 
 // Counters returns a snapshot of the connection's counters.
@@ -72,6 +73,13 @@ func (c *Conn) Counters() Counters {
 		Pushed: n.pushed.Load(), Written: n.written.Load(), Read: n.read.Load(), Calls: n.calls.load(), Answered: n.answered.load(),
 		Put: n.put.load(), Got: n.got.load(), Atomics: n.atomics.Load(), CreditWaits: n.creditWaits.Load(),
 		ServedPuts: n.servedPuts.load(), ServedGets: n.servedGets.load(), ServedAtomics: n.servedAtomics.Load(),
+	}
+	snapshot.Pulled = n.pulled.Load()
+	if l, ok := s.link.(*fabric.Link); ok {
+		snapshot.ByRing, snapshot.Lanes = l.ByRing(), 1
+	}
+	if s.rails != nil {
+		snapshot.Lanes += s.rails.Lanes()
 	}
 	s.in.Lock()
 	defer s.in.Unlock()

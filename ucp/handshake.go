@@ -9,7 +9,6 @@ import (
 	"io"
 	"log/slog"
 	"net"
-	"net/netip"
 
 	"github.com/gouct/gouct/ucp/internal/fabric"
 	"github.com/gouct/gouct/ucp/internal/link"
@@ -43,7 +42,7 @@ type handshake struct {
 // newHandshake takes over conn, which close or start disposes of.
 func (n *node) newHandshake(ctx context.Context, conn net.Conn) *handshake {
 	h := &handshake{node: n, conn: conn, socket: link.Over(conn)}
-	h.info = sessionInfo{config: &n.config, local: conn.LocalAddr(), remote: conn.RemoteAddr()}
+	h.info = sessionInfo{config: &n.config, fabric: n.fabric, local: conn.LocalAddr(), remote: conn.RemoteAddr()}
 	h.io.Link = h.socket
 	h.bind(ctx)
 	return h
@@ -204,11 +203,7 @@ func conclude[L link.Link](r *round, l L, err error) {
 
 // tryFabric is either side of the round for an RDMA transport.
 func (r *round) tryFabric(t uct.Transport, listener bool) {
-	var peer netip.Addr
-	if address, ok := r.info.remote.(*net.TCPAddr); ok {
-		peer = address.AddrPort().Addr().Unmap()
-	}
-	l, err := r.node.fabric.Connect(r.io.Context, t, r, listener, r.socket, peer)
+	l, err := r.node.fabric.Connect(r.io.Context, t, r, listener, r.socket, ipOf(r.info.remote))
 	conclude(r, l, err)
 }
 

@@ -190,6 +190,10 @@ func (s *session) dispatch(f *wire.Frame) error {
 		return s.onCredit(f)
 	case wire.AskCredit:
 		s.onAsk(wire.StreamChannel)
+	case wire.Signal:
+		return s.onSignal(f)
+	case wire.Offer:
+		return s.onOffer(f)
 	case wire.Revoke:
 		s.onRevoke(f.Key)
 	default:

@@ -42,6 +42,12 @@ func (s *session) lend(m *Memory, id uint64) bool {
 	if m.closed || !m.mappable() || s.shared == nil || s.shared.SendFile(id, m.block.FD()) != nil {
 		return false
 	}
+	s.noteBorrower(m)
+	return true
+}
+
+// noteBorrower has the peer told when m closes. It needs m's lock, and the inbound one.
+func (s *session) noteBorrower(m *Memory) {
 	if m.mappers == nil {
 		m.mappers = map[*session]struct{}{}
 	}
@@ -49,7 +55,6 @@ func (s *session) lend(m *Memory, id uint64) bool {
 		s.remotes.lent = map[*Memory]struct{}{}
 	}
 	m.mappers[s], s.remotes.lent[m] = struct{}{}, struct{}{}
-	return true
 }
 
 // revoke has the peer unmap memory that is closed, which would otherwise keep its pages.
@@ -127,6 +132,9 @@ func (s *session) releaseMapping(key uint64, m *mapping) {
 // inbound lock.
 
 func (s *session) onRevoke(key uint64) {
+	if s.rails != nil {
+		s.rails.Revoke(key)
+	}
 	if m := s.remotes.mappings[key]; m != nil {
 		delete(s.remotes.mappings, key)
 		go m.unmap()

@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucp/internal/fabric"
 	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -42,17 +43,19 @@ type Memory struct {
 	mayFault bool
 	users    atomic.Int64 // calls that have a slice of it as their buffer
 
+	registered *fabric.Memory // with the devices of rails
+
 	// mu is held for reading during each piece of a peer's access.
 	mu      sync.RWMutex
 	closed  bool
-	mappers map[*session]struct{} // whose peers have mapped it
+	mappers map[*session]struct{} // whose peers have mapped it, or have a key to it
 }
 
 // memories are all that are open in this process.
 var memories struct {
 	sync.RWMutex
-	byKey     map[uint64]*Memory
-	allocated mem.Index[*Memory]
+	byKey map[uint64]*Memory
+	index mem.Index[*Memory]
 	// All that has ever been allocated lies between these, and the Go heap does not.
 	low, high atomic.Uint64
 }
@@ -140,10 +143,10 @@ func (m *Memory) enter() {
 		m.key = randomID()
 	}
 	memories.byKey[m.key] = m
+	m.entry, m.registered = memories.index.Add(m.bytes, m), fabric.NewMemory(m.bytes, m.access)
 	if m.block == nil {
 		return
 	}
-	m.entry = memories.allocated.Add(m.bytes, m)
 	start := mem.Addr(m.bytes)
 	if low := memories.low.Load(); low == 0 || start < low {
 		memories.low.Store(start)
@@ -164,9 +167,16 @@ func pin(buf []byte) *Memory {
 	if at := mem.Addr(buf); at >= memories.high.Load() || at < memories.low.Load() || len(buf) == 0 {
 		return nil
 	}
+	return pinIf(buf, func(m *Memory) bool { return m.block != nil })
+}
+
+// pinAny is pin for a Memory of either kind, whose registration the buffer can then use.
+func pinAny(buf []byte) *Memory { return pinIf(buf, func(*Memory) bool { return true }) }
+
+func pinIf(buf []byte, accept func(*Memory) bool) *Memory {
 	memories.RLock()
 	defer memories.RUnlock()
-	m := memories.allocated.Find(buf)
+	m := memories.index.FindFunc(buf, accept)
 	if m != nil {
 		m.users.Add(1)
 	}
@@ -238,9 +248,7 @@ func (m *Memory) Close() error {
 	open, busy := memories.byKey[m.key] == m, m.users.Load() > 0
 	if open && !busy {
 		delete(memories.byKey, m.key)
-		if m.entry != nil {
-			memories.allocated.Remove(m.entry)
-		}
+		memories.index.Remove(m.entry)
 	}
 	memories.Unlock()
 	if busy {
@@ -253,11 +261,11 @@ func (m *Memory) Close() error {
 	}
 	m.closed, m.mappers = true, nil
 	m.mu.Unlock()
-	if !first {
-		return nil
-	}
 	for s := range mappers {
 		s.revoke(m)
+	}
+	if err := m.registered.Close(); err != nil || !first {
+		return err // and memory that a device may still reach is never freed
 	}
 	return m.block.Close()
 }

@@ -30,6 +30,7 @@ type message struct {
 	phase   phase
 	flags   wire.Flags
 	charge  int  // that it holds of its window
+	pulled  bool // from the sender's buffer
 	dropped bool // nobody will see it
 
 	data   []byte          // where it lands: in buffer, or in receive's. It may be too short.
@@ -51,6 +52,8 @@ const (
 	announced phase = iota // its bytes are at the sender
 	arriving               // and there is room to keep them
 	borrowing              // and only its receive has room for them
+	pulling                // its receive is fetching it from the sender's buffer
+	recalled               // and the sender has withdrawn it meanwhile
 	filled                 // its sender is yet to commit it
 	whole
 )
@@ -196,6 +199,9 @@ func (m *message) landed(s *session) {
 }
 
 func (s *session) onCommit(f *wire.Frame) error {
+	if s.stream.offer.is(f.ID) {
+		return s.endOffer(true)
+	}
 	m := s.messages.unfinished[f.ID]
 	switch {
 	case m == nil:
@@ -236,10 +242,15 @@ func (s *session) delist(m *message) {
 }
 
 func (s *session) onWithdraw(f *wire.Frame) {
-	if m := s.messages.unfinished[f.ID]; m != nil {
-		s.withdraw(m)
-	} else {
+	switch m := s.messages.unfinished[f.ID]; {
+	case s.stream.offer.is(f.ID):
+		_ = s.endOffer(false) // only a commit can be wrong
+	case m == nil:
 		s.cancelCall(f.ID)
+	case m.phase == pulling || m.phase == recalled:
+		m.phase = recalled // its receive's buffer is not free for another yet
+	default:
+		s.withdraw(m)
 	}
 }
 
@@ -296,7 +307,7 @@ func (s *session) dropUnfinishedMessages() {
 
 // dropUnread frees all that has arrived, once this side has closed.
 func (s *session) dropUnread() {
-	s.stream.unread = buffers.Queue{}
+	s.stream.unread, s.stream.pulled = buffers.Queue{}, buffers.Queue{}
 	for e := s.messages.tags.Probe(0, AnyTag); e != nil; e = s.messages.tags.Probe(0, AnyTag) {
 		s.dispose(e.Value)
 	}
@@ -309,5 +320,5 @@ func (s *session) dropUnread() {
 func (s *session) hasUnread() bool {
 	s.in.Lock()
 	defer s.in.Unlock()
-	return s.stream.unread.Len() > 0 || s.messages.tags.Keeping()
+	return s.stream.unread.Len()+s.stream.pulled.Len() > 0 || s.messages.tags.Keeping()
 }

@@ -34,13 +34,13 @@ func newNode(config Config) (*node, error) {
 		case uct.SharedMemory:
 			// Under TLS, each link must lead to the process that has just been authenticated.
 			n.rings[t.Name()] = ring.NewNode(ring.Config{Directory: can.Directory, AnyUser: can.AnyUser, NoReuse: config.TLS != nil})
-		case uct.Fabric, uct.InProcess:
+		default: // TCP too, for its rails
 			fabrics = append(fabrics, t)
 		}
 	}
 	n.fabric = fabric.NewNode(fabric.Config{
 		Transports: fabrics, Devices: config.Devices, Workers: config.Workers,
-		Keepalive: config.Keepalive, Patience: config.ConnectTimeout / 5, NoEagerRings: config.NoEagerRings,
+		Keepalive: config.Keepalive, Patience: config.ConnectTimeout / 5, NoEagerRings: config.NoEagerRings, NoSpin: config.NoSpin,
 	})
 	return n, nil
 }

@@ -7,6 +7,7 @@ import (
 	"math"
 	"sync/atomic"
 
+	"github.com/gouct/gouct/ucp/internal/fabric"
 	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -20,7 +21,9 @@ type Remote struct {
 	key     uint64
 	size    int
 	access  Access
-	mapping *mapping // nil if the peer's CPU serves it
+	mapping *mapping       // nil if the peer's CPU serves it
+	railed  *fabric.Remote // nil without rails
+	inset   uint8          // of its start from a multiple of 8, in the peer's addresses
 	closed  atomic.Bool
 }
 
@@ -70,6 +73,11 @@ func (c *Conn) Share(ctx context.Context, m *Memory) ([]byte, error) {
 	if err != nil {
 		return nil, c.report(s, err)
 	}
+	if s.oneSided() {
+		if err := s.register(ctx, m); err != nil {
+			return nil, err
+		}
+	}
 	return m.Descriptor()
 }
 
@@ -91,7 +99,7 @@ func (c *Conn) Open(ctx context.Context, descriptor []byte) (*Remote, error) {
 	if s.shared != nil {
 		f.Code = 1
 	}
-	o := newOp(make([]byte, 1))
+	o := newOp(make([]byte, 2))
 	defer o.free()
 	if err := s.ask(ctx, f, o); err != nil {
 		return nil, c.report(s, err)
@@ -99,9 +107,14 @@ func (c *Conn) Open(ctx context.Context, descriptor []byte) (*Remote, error) {
 	if o.status != wire.OK && o.status != wire.Mapped || o.value > 1<<62 {
 		return nil, accessError(wire.Refused)
 	}
-	m := &Remote{conn: c, session: s, key: key, size: int(o.value), access: Access(o.buf[0])}
+	m := &Remote{conn: c, session: s, key: key, size: int(o.value), access: Access(o.buf[0]), inset: o.buf[1] % 8}
 	if o.status == wire.Mapped {
 		m.mapping = s.mapPeer(o.id, key, m.size, m.access)
+	}
+	if s.rails != nil {
+		if err := m.joinRails(ctx); err != nil {
+			return nil, c.report(s, err)
+		}
 	}
 	return m, nil
 }
@@ -143,8 +156,12 @@ func (m *Remote) Len() int { return m.size }
 // Close releases what this side holds for the memory; closing the connection does too.
 // Operations that have not ended may fail.
 func (m *Remote) Close() error {
-	if !m.closed.Swap(true) && m.mapping != nil {
+	switch {
+	case m.closed.Swap(true):
+	case m.mapping != nil:
 		m.session.releaseMapping(m.key, m.mapping)
+	case m.railed != nil:
+		m.session.rails.Release(m.railed)
 	}
 	return nil
 }
@@ -172,7 +189,7 @@ func (m *Remote) Get(ctx context.Context, buf []byte, offset int64) error {
 // Put writes buf at offset. It returns when buf may be reused; only Conn.Flush tells that
 // the data is visible at the peer.
 func (m *Remote) Put(ctx context.Context, buf []byte, offset int64) error {
-	if m.mapping != nil {
+	if m.mapping != nil || m.railed != nil && m.session.rails.Wants(len(buf)) {
 		return m.move(ctx, Put, []Span{{Buf: buf, Offset: offset}})
 	}
 	if err := m.check(RemoteWrite, offset, len(buf)); err != nil {
@@ -259,9 +276,12 @@ func (m *Remote) Atomic(ctx context.Context, a uct.Atomic, offset int64) (old ui
 		return 0, err
 	}
 	s := m.session
-	if m.mapping != nil {
+	switch {
+	case m.mapping != nil:
 		old, err = m.mappedAtomic(ctx, a, offset)
-	} else {
+	case s.oneSided():
+		old, err = m.deviceAtomic(ctx, a, offset)
+	default:
 		old, err = m.servedAtomic(ctx, a, offset)
 	}
 	if err != nil {

@@ -26,6 +26,7 @@ type outgoing struct {
 	key     uint64
 	data    []byte
 	sync    bool
+	lent    bool // the receiver may pull it
 	// op is a call's, and is expected already. Other messages get one if they are announced.
 	op *op
 }
@@ -39,8 +40,9 @@ func (s *session) send(lim limit, m *outgoing) error {
 	if m.channel != wire.TagChannel && uint64(len(m.data)) > s.peer.MaxActive {
 		return &ucs.LimitError{What: "the length of the message", Need: len(m.data), Limit: int(s.peer.MaxActive)}
 	}
+	m.lent = m.channel == wire.TagChannel && s.lends(len(m.data))
 	sent, err := s.sendOnCredit(lim, m)
-	if !sent && err == nil && !m.sync {
+	if !sent && err == nil && !m.sync && !m.lent {
 		s.relievePeer() // credit may be waiting in the link
 		sent, err = s.sendOnCredit(lim, m)
 	}
@@ -57,7 +59,7 @@ func (s *session) sendOnCredit(lim limit, m *outgoing) (sent bool, err error) {
 	s.out.Lock()
 	defer s.out.Unlock()
 	credit, charge := &s.out.credits[m.channel], len(m.data)+messageCharge
-	if m.sync || credit.left() < charge {
+	if m.sync || m.lent || credit.left() < charge {
 		return false, s.sendError()
 	}
 	room, err := s.reserve(lim, len(m.data))
@@ -137,6 +139,11 @@ func (s *session) sendAnnounced(lim limit, m *outgoing) error {
 	f := wire.Frame{Type: wire.Message, Flags: wire.Announce, Code: uint16(m.channel), ID: o.id, Key: m.key, Size: uint64(len(m.data))}
 	if m.sync {
 		f.Flags |= wire.Sync
+	}
+	if m.lent {
+		f.Flags |= wire.Lent
+		s.startLoan(o.id, m.data)
+		defer s.endLoan(o.id)
 	}
 	if err := s.outside(func() error { return s.sendHeader(lim, f) }); err != nil {
 		return err

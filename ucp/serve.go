@@ -63,7 +63,7 @@ func (s *session) onOpen(f *wire.Frame, m *Memory) {
 	if f.Code == 1 && s.lend(m, f.ID) {
 		status = wire.Mapped
 	}
-	s.answer(f.ID, status, uint64(len(m.bytes)), []byte{byte(m.access & RemoteAll)})
+	s.answer(f.ID, status, uint64(len(m.bytes)), []byte{byte(m.access & RemoteAll), byte(mem.Addr(m.bytes) % 8)})
 }
 
 func (s *session) onGet(f *wire.Frame, m *Memory) error {

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gouct/gouct/ucp/internal/fabric"
 	"github.com/gouct/gouct/ucp/internal/link"
 	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/ucs"
@@ -26,6 +27,7 @@ type session struct {
 	link   link.Link
 	shared link.Shared // the same link, if it is of that kind
 	traits link.Traits
+	rails  *fabric.Rails // nil if there are none
 
 	in       inbound
 	out      outbound
@@ -44,7 +46,8 @@ type session struct {
 	messages messageState
 	handlers handlerState
 	remotes  remoteState
-	owner    *Conn // if the peer may be using it, which keeps it from being collected
+	loans    map[uint64]*fabric.Memory // the buffers that the peer may pull, by ID
+	owner    *Conn                     // if the peer may be using it, which keeps it from being collected
 
 	retired atomic.Int32 // how many pumps have finished with the link
 }
@@ -52,6 +55,7 @@ type session struct {
 // sessionInfo is what the handshake has found out. It does not change.
 type sessionInfo struct {
 	config        *Config
+	fabric        *fabric.Node
 	path          Path
 	local, remote net.Addr
 	tls           *tls.ConnectionState
@@ -73,6 +77,7 @@ type ending struct {
 func (c *Conn) start(l link.Link, info sessionInfo) *session {
 	s := &session{sessionInfo: info, link: l, traits: l.Traits()}
 	s.shared, _ = l.(link.Shared)
+	s.openRails()
 	s.initPump(&s.in.pump, link.In, s.receive, l.Readable, s.inVacated)
 	s.initPump(&s.out.pump, link.Out, s.checkRoom, func() bool { return true }, s.outVacated)
 	s.out.beforeSleep = s.relievePeer
@@ -101,6 +106,9 @@ func (s *session) initPump(p *pump, direction link.Direction, step, likely func(
 func (s *session) nudge() {
 	s.in.nudge()
 	s.out.nudge()
+	if s.rails != nil {
+		s.rails.Nudge()
+	}
 }
 
 // reason returns why the session has ended, or nil.
@@ -126,6 +134,9 @@ func (s *session) end(reason error) {
 	s.out.Unlock()
 	if s.shared != nil {
 		s.shared.Bar()
+	}
+	if s.rails != nil {
+		s.rails.Close(s.sendError())
 	}
 	s.in.stopLanding()
 	s.in.finishAll()

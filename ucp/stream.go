@@ -14,10 +14,13 @@ import (
 // streamState is a session's byte stream.
 type streamState struct {
 	// The inbound lock guards these.
-	unread buffers.Queue
-	reads  list[op] // which wait only while nothing is unread
-	ended  bool     // by the peer's CloseWrite
-	writer waiter   // of the Write that waits for credit
+	unread     buffers.Queue
+	reads      list[op] // which wait only while nothing is unread
+	offer      offer
+	pulled     buffers.Queue // for a Read that gave up; it comes before unread
+	shortReads bool          // the last offer met one, and no long Read has come since
+	ended      bool          // by the peer's CloseWrite
+	writer     waiter        // of the Write that waits for credit
 
 	writing sync.Mutex // held for all of a Write, so that Writes do not interleave
 	// The outbound lock guards these.
@@ -29,6 +32,7 @@ func (s *session) readStream(lim limit, buf []byte) (n int, err error) {
 	st := &s.stream
 	s.in.Lock()
 	defer s.unlockIn()
+	st.shortReads = st.shortReads && len(buf) < minPull
 	for n == 0 && err == nil {
 		err = lim.Err()
 		switch {
@@ -37,6 +41,8 @@ func (s *session) readStream(lim limit, buf []byte) (n int, err error) {
 		case len(buf) == 0:
 			return 0, nil
 		case err != nil:
+		case st.pulled.Len() > 0:
+			err = mem.Guard(func() { n = st.pulled.Read(buf) })
 		case st.unread.Len() > 0:
 			held := st.unread.Len()
 			err = mem.Guard(func() { st.unread.Read(buf) })
@@ -46,6 +52,8 @@ func (s *session) readStream(lim limit, buf []byte) (n int, err error) {
 			return 0, io.EOF
 		case s.err != nil:
 			return 0, s.err
+		case st.offer.id != 0 && !st.offer.taken:
+			n = s.takeOffer(lim, buf)
 		default:
 			o := newOp(buf)
 			st.reads.push(&o.read, o)
@@ -103,9 +111,17 @@ func (s *session) onStreamEnd() {
 }
 
 func (s *session) writeStream(lim limit, buf []byte) (n int, err error) {
+	s.stream.writing.Lock()
+	defer s.stream.writing.Unlock()
+	if s.lends(len(buf)) {
+		return s.lendStream(lim, buf)
+	}
+	return s.copyStream(lim, buf)
+}
+
+// copyStream sends bytes of the stream through the link.
+func (s *session) copyStream(lim limit, buf []byte) (n int, err error) {
 	st, o := &s.stream, &s.out
-	st.writing.Lock()
-	defer st.writing.Unlock()
 	o.Lock()
 	defer o.Unlock()
 	if s.closed {

@@ -24,8 +24,13 @@ func (s *session) recv(lim limit, tag, mask uint64, buf []byte, sizeLimit int) (
 	defer s.unlockIn()
 	o.tag, o.mask = tag, mask
 	s.post(o)
-	if !o.ended && s.err == nil {
+	for !o.ended && s.err == nil && (err == nil || o.mustPull()) {
+		if o.mustPull() {
+			s.pullMessage(lim, o)
+			continue
+		}
 		s.flushIfDue()
+		o.done = false
 		err = s.in.wait(lim, &o.waiter)
 	}
 	if !o.ended {
@@ -91,6 +96,10 @@ func (s *session) match(m *message, o *op) {
 	switch {
 	case m.phase == whole:
 		s.deliver(m)
+	case m.phase == announced && m.flags&wire.Lent != 0 && s.oneSided():
+		s.messages.waiting[m.channel].remove(&m.waiting)
+		m.phase, m.data = pulling, o.buf
+		s.finish(&o.waiter)
 	case m.phase == announced && (m.size > w.size || w.held > w.size):
 		s.messages.waiting[m.channel].remove(&m.waiting)
 		m.phase, m.data = borrowing, o.buf
@@ -114,7 +123,9 @@ func (s *session) deliver(m *message) {
 	if m.buffer != nil {
 		_, o.fault = mem.GuardedCopy(o.buf, m.data)
 	}
-	if m.flags&wire.Announce != 0 {
+	if m.pulled {
+		s.counters.pulled.Add(1)
+	} else if m.flags&wire.Announce != 0 {
 		s.counters.pushed.Add(1)
 	}
 	s.dispose(m)

@@ -18,9 +18,9 @@ import (
 // the listener answers. Each message is a kind, a number and a body:
 //
 //	listener: offer, how many devices it has, the offer of its best
-//	dialer:   offer, 0, its own offer
+//	dialer:   offer, 0, its answer to that
 //	listener: ready
-//	dialer:   done, once its first byte has been acknowledged
+//	dialer:   done, how many more devices both have; once its first byte has been acknowledged
 //
 // The listener may answer with failed and a reason, and the dialer with next and the
 // index of one of the listener's devices, which then makes an offer. A device drops
@@ -51,8 +51,8 @@ const (
 
 var errBadTurn = fmt.Errorf("%w: the peer broke the order of the handshake", ucs.ErrProtocol)
 
-// A round is one side's state during Connect.
-type round struct {
+// An attempt is one side's state during Connect.
+type attempt struct {
 	ctx       context.Context
 	transport *transport
 	talk      link.Conversation
@@ -64,35 +64,40 @@ type round struct {
 // Connect runs one side of a round of the handshake, with a peer at the given address.
 // The socket stays the caller's until Link.Start.
 func (n *Node) Connect(ctx context.Context, t uct.Transport, talk link.Conversation, listener bool, socket link.Link, peer netip.Addr) (*Link, error) {
-	r := round{ctx: ctx, transport: n.transports[t.Name()], talk: talk, socket: socket}
-	if r.transport == nil {
+	a := attempt{ctx: ctx, transport: n.transports[t.Name()], talk: talk, socket: socket}
+	if a.transport == nil {
 		return nil, fmt.Errorf("%w: transport %s is not configured", ucs.ErrUnreachable, t.Name())
+	}
+	if n.isClosed() {
+		return nil, errNodeClosed
 	}
 	var err error
 	if listener {
-		err = r.listen(peer)
+		err = a.listen(peer)
 	} else {
-		err = r.dial(peer)
+		err = a.dial(peer)
 	}
 	if err != nil {
-		r.dropLink()
+		a.dropLink()
 		return nil, err
 	}
-	return r.link, nil
+	return a.link, nil
 }
 
-func (r *round) findDevices(peer netip.Addr) (err error) {
-	r.devices, err = r.transport.candidates(peer)
-	r.devices = r.devices[:min(len(r.devices), maxDevices)]
+func (a *attempt) findDevices(peer netip.Addr) error {
+	devices, err := a.transport.candidates(peer)
+	for _, d := range devices[:min(len(devices), maxDevices)] {
+		a.devices = append(a.devices, d.Name)
+	}
 	return err
 }
 
-func (r *round) say(m message) error {
-	return r.talk.Say(append([]byte{byte(m.kind), byte(m.number)}, m.body...))
+func (a *attempt) say(m message) error {
+	return a.talk.Say(append([]byte{byte(m.kind), byte(m.number)}, m.body...))
 }
 
-func (r *round) hear() (message, error) {
-	b, err := r.talk.Hear()
+func (a *attempt) hear() (message, error) {
+	b, err := a.talk.Hear()
 	if err != nil {
 		return message{}, err
 	}
@@ -102,36 +107,38 @@ func (r *round) hear() (message, error) {
 	return message{messageKind(b[0]), int(b[1]), b[2:]}, nil
 }
 
-func (r *round) ask(m message) (message, error) {
-	if err := r.say(m); err != nil {
+func (a *attempt) ask(m message) (message, error) {
+	if err := a.say(m); err != nil {
 		return message{}, err
 	}
-	return r.hear()
+	return a.hear()
 }
 
-func (r *round) dropLink() {
-	if r.link != nil {
-		_ = r.link.Close(false) // it carried nothing
-		r.link = nil
+func (a *attempt) dropLink() {
+	if a.link != nil {
+		_ = a.link.Close(false) // it carried nothing
+		a.link = nil
 	}
 }
 
-// offer replaces the round's link with one on a device. If a device that was open
-// already refuses, it may have been removed and added again, so it is opened afresh.
-func (r *round) offer(name string) (offer []byte, err error) {
-	r.dropLink()
-	t := r.transport
-	r.link, offer, err = newLink(t, name, r.socket)
-	if errors.Is(err, ucs.ErrDevice) && t.node.markStale(t, func(d *device) bool { return d.name == name }) {
-		r.link, offer, err = newLink(t, name, r.socket)
+// useDevice replaces the attempt's link with one on the named device.
+func (a *attempt) useDevice(name string) (err error) {
+	a.dropLink()
+	a.link, err = newLink(a.transport, name, a.socket)
+	return err
+}
+
+func (a *attempt) offer(name string) ([]byte, error) {
+	if err := a.useDevice(name); err != nil {
+		return nil, err
 	}
-	return offer, err
+	return a.link.offer()
 }
 
 // await sleeps on the round's link until try holds, or for as long as patience.
-func (r *round) await(d link.Direction, patience time.Duration, try func() (bool, error)) error {
-	l := r.link
-	ctx, cancel := context.WithTimeoutCause(r.ctx, patience, fmt.Errorf("%w: nothing came through within %v", ucs.ErrUnreachable, patience))
+func (a *attempt) await(d link.Direction, patience time.Duration, try func() (bool, error)) error {
+	l := a.link
+	ctx, cancel := context.WithTimeoutCause(a.ctx, patience, silenceError(patience))
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { l.Wake(d) })()
 	var done bool
@@ -147,23 +154,24 @@ func (r *round) await(d link.Direction, patience time.Duration, try func() (bool
 }
 
 // listen is the listener's side.
-func (r *round) listen(peer netip.Addr) error {
-	if err := r.findDevices(peer); err != nil {
+func (a *attempt) listen(peer netip.Addr) error {
+	if err := a.findDevices(peer); err != nil {
 		return err
 	}
-	turn, err := r.firstOffer()
+	turn, err := a.firstOffer()
 	// Each pair takes two turns at most, and a dialer has no more devices than fit a byte.
-	for turns := 0; err == nil && turns < 2*maxDevices*len(r.devices); turns++ {
+	for turns := 0; err == nil && turns < 2*maxDevices*len(a.devices); turns++ {
 		var m message
-		switch m, err = r.ask(turn); {
+		switch m, err = a.ask(turn); {
 		case err != nil:
 		case m.kind == kindOffer && turn.kind == kindOffer:
-			turn = failedOr(message{kind: kindReady}, r.link.connect(m.body))
-		case m.kind == kindNext && m.number < len(r.devices):
-			offer, failure := r.offer(r.devices[m.number])
-			turn = failedOr(message{kindOffer, len(r.devices), offer}, failure)
+			turn = failedOr(message{kind: kindReady}, a.link.connect(a.ctx, m.body))
+		case m.kind == kindNext && m.number < len(a.devices):
+			offer, failure := a.offer(a.devices[m.number])
+			turn = failedOr(message{kindOffer, len(a.devices), offer}, failure)
 		case m.kind == kindDone && turn.kind == kindReady:
-			return r.await(link.In, r.transport.node.config.Patience, r.readGreeting)
+			a.link.allowDetour(m.number > 0)
+			return a.await(link.In, a.transport.node.config.Patience, a.readGreeting)
 		default:
 			return errBadTurn
 		}
@@ -175,12 +183,12 @@ func (r *round) listen(peer netip.Addr) error {
 }
 
 // firstOffer drops the devices that cannot be opened from the front of the list.
-func (r *round) firstOffer() (message, error) {
+func (a *attempt) firstOffer() (message, error) {
 	var reasons []error
-	for ; len(r.devices) > 0; r.devices = r.devices[1:] {
-		offer, err := r.offer(r.devices[0])
+	for ; len(a.devices) > 0; a.devices = a.devices[1:] {
+		offer, err := a.offer(a.devices[0])
 		if err == nil {
-			return message{kindOffer, len(r.devices), offer}, nil
+			return message{kindOffer, len(a.devices), offer}, nil
 		}
 		reasons = append(reasons, err)
 	}
@@ -191,12 +199,22 @@ func failedOr(m message, err error) message {
 	if err == nil {
 		return m
 	}
-	reason := err.Error()
-	return message{kind: kindFailed, body: []byte(reason[:min(len(reason), maxReason)])}
+	return message{kind: kindFailed, body: reasonBytes(err)}
 }
 
-func (r *round) readGreeting() (bool, error) {
-	n, err := r.link.Read(make([]byte, 1))
+// reasonBytes returns an error as it is sent to a peer, and peerReason turns that back.
+func reasonBytes(err error) []byte {
+	reason := err.Error()
+	return []byte(reason[:min(len(reason), maxReason)])
+}
+
+func peerReason(b []byte) error {
+	reason := strings.Map(func(c rune) rune { return max(c, ' ') }, string(b))
+	return fmt.Errorf("%w: the peer says: %s", ucs.ErrUnreachable, reason)
+}
+
+func (a *attempt) readGreeting() (bool, error) {
+	n, err := a.link.Read(make([]byte, 1))
 	return n > 0, err
 }
 
@@ -213,23 +231,23 @@ func pairsOf(ours, theirs int) (pairs []pair) {
 }
 
 // dial is the dialer's side.
-func (r *round) dial(peer netip.Addr) error {
-	theirs, err := r.hear()
+func (a *attempt) dial(peer netip.Addr) error {
+	theirs, err := a.hear()
 	if err != nil {
 		return err
 	}
 	if theirs.kind != kindOffer || theirs.number == 0 {
 		return errBadTurn
 	}
-	if err := r.findDevices(peer); err != nil {
+	if err := a.findDevices(peer); err != nil {
 		return err
 	}
-	patience := r.transport.node.config.Patience
-	pairs, giveUp := pairsOf(len(r.devices), theirs.number), time.Now().Add(patience)
+	patience, theirCount := a.transport.node.config.Patience, theirs.number
+	pairs, giveUp := pairsOf(len(a.devices), theirCount), time.Now().Add(patience)
 	var reasons []error
 	for i, p := range pairs {
 		if i > 0 {
-			if theirs, err = r.ask(message{kind: kindNext, number: p.theirs}); err != nil {
+			if theirs, err = a.ask(message{kind: kindNext, number: p.theirs}); err != nil {
 				return err
 			}
 		}
@@ -237,16 +255,18 @@ func (r *round) dial(peer netip.Addr) error {
 		if !last {
 			wait /= hurriedShare
 		}
-		failure, err := r.try(r.devices[p.ours], theirs, wait)
+		failure, err := a.try(a.devices[p.ours], theirs, wait)
 		switch {
 		case err != nil:
 			return err
 		case failure == nil:
-			return r.say(message{kind: kindDone})
+			spare := min(len(a.devices), theirCount) - 1
+			a.link.allowDetour(spare > 0)
+			return a.say(message{kind: kindDone, number: spare})
 		case len(pairs) > 1:
-			failure = fmt.Errorf("%s to the peer's device %d: %w", r.devices[p.ours], p.theirs+1, failure)
+			failure = fmt.Errorf("%s to the peer's device %d: %w", a.devices[p.ours], p.theirs+1, failure)
 		}
-		if reasons = append(reasons, failure); last || r.ctx.Err() != nil {
+		if reasons = append(reasons, failure); last || a.ctx.Err() != nil {
 			break
 		}
 	}
@@ -255,29 +275,29 @@ func (r *round) dial(peer netip.Addr) error {
 
 // try returns why a device of ours does not reach the one that has answered, or else
 // the error that ends the round.
-func (r *round) try(name string, theirs message, patience time.Duration) (failure, err error) {
+func (a *attempt) try(name string, theirs message, patience time.Duration) (failure, err error) {
 	if theirs.kind != kindOffer {
 		return refusal(theirs)
 	}
-	offer, failure := r.offer(name)
-	if failure == nil {
-		failure = r.link.connect(theirs.body)
+	if failure := a.useDevice(name); failure != nil {
+		return failure, nil
 	}
+	offer, failure := a.link.answer(a.ctx, theirs.body)
 	if failure != nil {
 		return failure, nil
 	}
-	answer, err := r.ask(message{kind: kindOffer, body: offer})
+	answer, err := a.ask(message{kind: kindOffer, body: offer})
 	if err != nil {
 		return nil, err
 	}
 	if answer.kind != kindReady {
 		return refusal(answer)
 	}
-	if failure := r.link.Write([]byte{0}, nil); failure != nil {
+	if failure := a.link.Write([]byte{0}, nil); failure != nil {
 		return failure, nil
 	}
-	return r.await(link.Out, patience, func() (bool, error) {
-		left, err := r.link.Pending()
+	return a.await(link.Out, patience, func() (bool, error) {
+		left, err := a.link.Pending()
 		return left == 0, err
 	}), nil
 }
@@ -286,6 +306,5 @@ func refusal(m message) (failure, err error) {
 	if m.kind != kindFailed {
 		return nil, errBadTurn
 	}
-	reason := strings.Map(func(c rune) rune { return max(c, ' ') }, string(m.body))
-	return fmt.Errorf("%w: the peer says: %s", ucs.ErrUnreachable, reason), nil
+	return peerReason(m.body), nil
 }

@@ -16,7 +16,10 @@ type device struct {
 	transport *transport
 	name      string // that it was opened by
 	domain    *uct.Domain
+	first     *worker
+	probe     *Memory     // what peers read to find out whether a lane works
 	stale     atomic.Bool // it has changed since, so new links open it again
+	closed    atomic.Bool
 
 	users  int // under the node's lock, as is linger
 	linger *time.Timer
@@ -35,12 +38,12 @@ func openDevice(t *transport, name string) (*device, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &device{transport: t, name: name}
+	d := &device{transport: t, name: name, probe: NewMemory(make([]byte, probeSize), uct.RemoteRead)}
 	w, err := d.addWorker(first)
 	if err != nil {
 		return nil, err
 	}
-	d.domain = w.iface.Domain()
+	d.domain, d.first = w.iface.Domain(), w
 	return d, nil
 }
 
@@ -52,7 +55,9 @@ func (d *device) addWorker(c *core.Worker) (*worker, error) {
 	}
 	w := newWorker(d, c, iface)
 	d.workers = append(d.workers, w)
-	workersInProcess.Add(1)
+	if w.locksMemory() {
+		workersInProcess.Add(1)
+	}
 	return w, nil
 }
 
@@ -61,13 +66,13 @@ func (d *device) addWorker(c *core.Worker) (*worker, error) {
 func (d *device) seat() *worker {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	w := slices.MinFunc(d.workers, func(a, b *worker) int { return int(a.links.Load() - b.links.Load()) })
-	if w.links.Load() > 0 && len(d.workers) < d.transport.node.config.Workers && affordsAnotherWorker() {
+	w := slices.MinFunc(d.workers, func(a, b *worker) int { return int(a.seats.Load() - b.seats.Load()) })
+	if w.seats.Load() > 0 && len(d.workers) < d.transport.node.config.Workers && (!w.locksMemory() || affordsAnotherWorker()) {
 		if fresh, err := d.fork(w); err == nil { // or it shares, as when descriptors are short
 			w = fresh
 		}
 	}
-	w.links.Add(1)
+	w.seats.Add(1)
 	return w
 }
 
@@ -83,10 +88,14 @@ func (d *device) fork(w *worker) (*worker, error) {
 
 // close closes a device that has no users.
 func (d *device) close() (err error) {
+	d.closed.Store(true)
 	for _, w := range d.workers {
 		err = errors.Join(err, w.close())
-		workersInProcess.Add(-1)
+		if w.locksMemory() {
+			workersInProcess.Add(-1)
+		}
 	}
+	d.workers, d.first = nil, nil // a Memory may remember the device
 	return err
 }
 
@@ -98,6 +107,10 @@ const (
 )
 
 var workersInProcess atomic.Int64
+
+func (w *worker) locksMemory() bool {
+	return w.device.transport.Capabilities().Medium == uct.Fabric && !w.iface.Domain().Device().Model
+}
 
 func affordsAnotherWorker() bool {
 	return uint64(workersInProcess.Load()+1)*workerMemory <= lockableMemory()/workersShare

@@ -1,13 +1,12 @@
 package fabric
 
 import (
-	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"sync/atomic"
 	"syscall"
-	"time"
 
 	"github.com/gouct/gouct/internal/buffers"
 	"github.com/gouct/gouct/ucp/core"
@@ -16,11 +15,8 @@ import (
 	"github.com/gouct/gouct/uct"
 )
 
-// A Link is a link.Link over one endpoint of a device.
-//
-// A device does not tell a peer that has exited from one that cannot be reached, and
-// takes seconds to report either. So the link keeps the handshake's socket, which the
-// peer's kernel closes when its process ends.
+// A Link is a link.Link over one endpoint of a device. See detour for what it does with
+// the socket of its handshake.
 type Link struct {
 	worker   *worker
 	waiters  [2]*waiter // by direction
@@ -28,7 +24,8 @@ type Link struct {
 	readable atomic.Bool
 
 	socket  link.Link
-	watcher chan struct{} // closed when watch has returned; nil until Start
+	unwatch func() // makes watch return; nil until Start
+	detour  detour
 
 	// The rest is under the worker's lock.
 	ep     *core.Endpoint
@@ -46,108 +43,72 @@ type Link struct {
 
 var _ link.Link = (*Link)(nil)
 
-const (
-	// maxUnsent bounds what a link holds for a peer that takes nothing.
-	maxUnsent = 128 << 10
-	// socketGrace is how long after a failure of the endpoint the socket may still show
-	// that the peer has only closed.
-	socketGrace = 100 * time.Millisecond
-)
+// maxUnsent bounds what a link holds for a peer that takes nothing.
+const maxUnsent = 128 << 10
 
 var errPeerGone = fmt.Errorf("the peer has closed the link: %w", syscall.EPIPE)
 
-// newLink returns an unconnected link on the named device, and the offer for its peer.
-func newLink(t *transport, name string, socket link.Link) (*Link, []byte, error) {
-	d, err := t.acquire(name)
+// newLink returns an unconnected link on the named device.
+func newLink(t *transport, name string, socket link.Link) (*Link, error) {
+	d, err := t.acquire(name, true)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	w := d.seat()
 	l := &Link{worker: w, socket: socket, waiters: [2]*waiter{w.newWaiter(), w.newWaiter()}}
 	l.ending.Done, l.sending.Done, l.flush.Done = l.ended, l.sent, l.flushed
-
 	w.mu.Lock()
+	defer w.mu.Unlock()
 	l.ep = w.core.NewEndpoint(core.EndpointConfig{OnStream: l.arrived})
-	offer, err := l.ep.Offer(t.Name())
-	if err == nil {
-		err = l.ep.Watch(&l.ending)
-	}
-	w.unlock()
-	if err != nil {
-		return nil, nil, errors.Join(err, l.Close(false))
-	}
-	return l, offer, nil
+	_ = l.ep.Watch(&l.ending) // fails only on a closed worker
+	return l, nil
 }
 
-// connect readies the link to receive from the one that made offer. It sends nothing.
-func (l *Link) connect(offer []byte) error {
-	l.worker.mu.Lock()
-	defer l.worker.unlock()
-	return l.ep.Connect(offer)
+// offer returns the bytes for the other end's answer.
+func (l *Link) offer() (offer []byte, err error) {
+	l.worker.administer(func() { offer, err = l.ep.Offer(l.worker.device.transport.Name()) })
+	return offer, err
+}
+
+// answer readies the link to receive from the one that made offer, and returns the bytes
+// for its connect.
+func (l *Link) answer(ctx context.Context, offer []byte) (answer []byte, err error) {
+	if err := l.worker.device.domain.Resolve(ctx, core.AddressOf(offer)); err != nil {
+		return nil, err
+	}
+	l.worker.administer(func() { answer, err = l.ep.Answer(l.worker.device.transport.Name(), offer) })
+	return answer, err
+}
+
+func (l *Link) connect(ctx context.Context, answer []byte) (err error) {
+	if err := l.worker.device.domain.Resolve(ctx, core.AddressOf(answer)); err != nil {
+		return err
+	}
+	l.worker.administer(func() { err = l.ep.Connect(answer) })
+	return err
 }
 
 // Device returns the device that the link runs on.
 func (l *Link) Device() uct.Device { return l.worker.device.domain.Device() }
 
-// Start gives the link the socket that was passed to Connect. Nothing more is written
-// on it.
-func (l *Link) Start() {
-	l.worker.mu.Lock()
-	defer l.worker.unlock()
-	l.watcher = make(chan struct{})
-	go l.watch()
-	if l.lost != nil {
-		l.end = nil
-		l.consultSocket()
-	}
-}
-
-// watch ends the link when the socket ends, or when it is woken.
-func (l *Link) watch() {
-	defer close(l.watcher)
-	var err error
-	var b [1]byte
-	ended := func() bool {
-		var n int
-		if n, err = l.socket.Read(b[:]); n > 0 {
-			err = fmt.Errorf("%w: the peer wrote on the socket after the handshake", ucs.ErrProtocol)
-		}
-		return err != nil
-	}
-	for err == nil && !l.hasEnded() {
-		l.socket.Sleep(link.In, ended)
-	}
-	if err == nil {
-		ended()
-	}
-
-	l.worker.mu.Lock()
-	defer l.worker.unlock()
-	l.end = cmp.Or(err, l.lost)
-	l.confirm() // what the peer did get
-	l.ep.Lose(l.end)
-	l.notifyBoth()
-}
-
-func (l *Link) hasEnded() bool {
+// ByRing returns how many packets have come through an eager ring.
+func (l *Link) ByRing() uint64 {
 	l.worker.mu.Lock()
 	defer l.worker.mu.Unlock()
-	return l.lost != nil
+	return l.ep.Counters().ByRing
 }
 
 // ended takes the news that the endpoint has ended, after its last bytes.
 func (l *Link) ended(r *core.Request) {
 	l.lost = r.Err()
 	switch {
-	case l.watcher == nil:
+	case l.unwatch == nil:
 		l.end = l.lost
 	case l.end == nil && !errors.Is(l.lost, ucs.ErrCanceled):
 		l.consultSocket()
 	}
 	l.notifyBoth()
 }
-
-func (l *Link) consultSocket() { time.AfterFunc(socketGrace, func() { l.socket.Wake(link.In) }) }
 
 func (l *Link) notifyBoth() {
 	l.arrived()
@@ -161,6 +122,16 @@ func (l *Link) arrived() {
 
 // Read implements link.Link.
 func (l *Link) Read(p []byte) (int, error) {
+	detoured := l.detour.taken[link.In].Load()
+	if !detoured || l.readable.Load() {
+		if n, err := l.readEndpoint(p); n > 0 || !detoured {
+			return n, err
+		}
+	}
+	return l.socket.Read(p)
+}
+
+func (l *Link) readEndpoint(p []byte) (int, error) {
 	w := l.worker
 	w.mu.Lock()
 	defer w.unlock()
@@ -177,6 +148,9 @@ func (l *Link) Read(p []byte) (int, error) {
 
 // Readable implements link.Link.
 func (l *Link) Readable() bool {
+	if l.detour.taken[link.In].Load() {
+		return l.readable.Load() || l.socket.Readable()
+	}
 	if !l.readable.Load() {
 		l.worker.poll()
 	}
@@ -193,6 +167,9 @@ func (l *Link) writeError() error {
 
 // Room implements link.Link.
 func (l *Link) Room(want int) (int, error) {
+	if l.detour.taken[link.Out].Load() {
+		return l.socket.Room(want)
+	}
 	w := l.worker
 	w.mu.Lock()
 	if maxUnsent-l.unsent.Len() >= min(want, maxUnsent) {
@@ -214,7 +191,14 @@ func (l *Link) Write(head, body []byte) error {
 	if err := l.writeError(); err != nil {
 		return err
 	}
+	if l.detour.taken[link.Out].Load() {
+		return l.socket.Write(head, body)
+	}
 	l.written += int64(len(head) + len(body))
+	if kept := &l.detour.kept; l.detour.allowed {
+		kept.Append(head)
+		kept.Append(body)
+	}
 	sent := 0
 	if l.unsent.Len() == 0 {
 		sent = l.ep.TryWrite(head, body)
@@ -222,6 +206,9 @@ func (l *Link) Write(head, body []byte) error {
 	l.unsent.Append(head[min(sent, len(head)):])
 	l.unsent.Append(body[max(sent-len(head), 0):])
 	l.sendUnsent()
+	if l.detour.kept.Len() > maxUnsent {
+		l.confirm()
+	}
 	return nil
 }
 
@@ -251,14 +238,26 @@ func (l *Link) confirm() {
 
 func (l *Link) flushed(err error) {
 	if err == nil {
-		l.delivered = l.flushing
+		l.markDelivered(l.flushing)
 		l.waiters[link.Out].notify()
 	}
+}
+
+func (l *Link) markDelivered(total int64) {
+	for kept := &l.detour.kept; l.detour.allowed && l.delivered < total; {
+		n := min(len(kept.Front()), int(total-l.delivered))
+		kept.Discard(n)
+		l.delivered += int64(n)
+	}
+	l.delivered = total
 }
 
 // Pending implements link.Link. Bytes are pending until the peer's device has
 // acknowledged them.
 func (l *Link) Pending() (int, error) {
+	if l.detour.taken[link.Out].Load() {
+		return l.socket.Pending()
+	}
 	w := l.worker
 	w.mu.Lock()
 	defer w.unlock()
@@ -276,6 +275,9 @@ func (l *Link) Pending() (int, error) {
 
 // Undelivered implements link.Link.
 func (l *Link) Undelivered() int {
+	if l.detour.taken[link.Out].Load() {
+		return l.socket.Undelivered()
+	}
 	l.worker.mu.Lock()
 	defer l.worker.mu.Unlock()
 	return int(l.written - l.delivered)
@@ -283,13 +285,23 @@ func (l *Link) Undelivered() int {
 
 // Check implements link.Link. The transport's keepalive looks for a silent peer, and
 // an empty link holds no buffer.
-func (l *Link) Check() (again bool, err error) { return false, nil }
+func (l *Link) Check() (again bool, err error) {
+	if l.detour.taken[link.Out].Load() {
+		return l.socket.Check()
+	}
+	return false, nil
+}
 
 // Sleep implements link.Link.
 func (l *Link) Sleep(d link.Direction, try func() bool) {
 	for t := l.waiters[d]; ; t.wait() {
 		t.forget()
+		detoured := l.detour.taken[d].Load()
 		if try() || l.woken[d].Swap(false) {
+			return
+		}
+		if detoured {
+			l.socket.Sleep(d, try)
 			return
 		}
 	}
@@ -299,26 +311,22 @@ func (l *Link) Sleep(d link.Direction, try func() bool) {
 func (l *Link) Wake(d link.Direction) {
 	l.woken[d].Store(true)
 	l.waiters[d].notify()
+	if l.detour.taken[d].Load() {
+		l.socket.Wake(d)
+	}
 }
 
 // Traits implements link.Link.
-func (l *Link) Traits() link.Traits { return link.Traits{} }
+func (l *Link) Traits() link.Traits { return link.Traits{ResetLosesData: l.detour.allowed} }
 
 // Close implements link.Link. Before Start it leaves the socket alone.
 func (l *Link) Close(orderly bool) (err error) {
 	w := l.worker
-	if l.watcher != nil {
-		// The socket goes first, so that the peer takes no closing for a failure.
-		w.mu.Lock()
-		l.lost = cmp.Or(l.lost, ucs.ErrClosed)
-		w.mu.Unlock()
-		l.socket.Wake(link.In)
-		<-l.watcher
+	if l.unwatch != nil { // the socket goes first, so that the peer takes no closing for a failure
+		l.unwatch()
 		err = l.socket.Close(orderly)
 	}
-	w.mu.Lock()
-	l.ep.Close()
-	w.unlock()
-	w.links.Add(-1)
-	return errors.Join(err, w.device.transport.node.release(w.device))
+	w.administer(l.ep.Close)
+	w.leave()
+	return err
 }

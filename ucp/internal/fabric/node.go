@@ -22,7 +22,7 @@ import (
 type Config struct {
 	// Transports are those that Connect may be given.
 	Transports []uct.Transport
-	// Devices names a device for a transport, by the transport's name.
+	// Devices names the devices of a transport, with commas between, by the transport's name.
 	Devices map[string]string
 	// Workers is the most workers on one device. Zero means GOMAXPROCS.
 	Workers int
@@ -32,6 +32,8 @@ type Config struct {
 	Patience time.Duration
 	// NoEagerRings is the setting of that name in core.Config.
 	NoEagerRings bool
+	// NoSpin keeps a small job from polling before it sleeps.
+	NoSpin bool
 }
 
 const (
@@ -60,7 +62,7 @@ func NewNode(config Config) *Node {
 	config.Patience = cmp.Or(config.Patience, defaultPatience)
 	n := &Node{config: config, transports: map[string]*transport{}, devices: map[*device]struct{}{}}
 	for _, t := range config.Transports {
-		n.transports[t.Name()] = &transport{Transport: t, node: n, named: config.Devices[t.Name()]}
+		n.transports[t.Name()] = &transport{Transport: t, node: n, named: SplitNames(config.Devices[t.Name()])}
 	}
 	return n
 }
@@ -94,21 +96,24 @@ func (n *Node) forgetIfIdle(d *device) bool {
 	return true
 }
 
-// find returns the device that new links use under a name, if it is open, with a
-// user added.
-func (n *Node) find(t *transport, name string) (*device, error) {
+func (n *Node) isClosed() bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.closed {
-		return nil, errNodeClosed
-	}
+	return n.closed
+}
+
+// find returns the device that new links use under a name, if it is open, with a
+// user added.
+func (n *Node) find(t *transport, name string) *device {
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	for d := range n.devices {
 		if d.transport == t && d.name == name && !d.stale.Load() {
 			d.users++
-			return d, nil
+			return d
 		}
 	}
-	return nil, nil
+	return nil
 }
 
 // add takes a device that has just been opened for one user.
@@ -120,8 +125,17 @@ func (n *Node) add(d *device) {
 	n.devices[d] = struct{}{}
 }
 
-// release drops a user of a device.
-func (n *Node) release(d *device) error {
+// retain adds a user to a device that has one.
+func (d *device) retain() {
+	n := d.transport.node
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	d.users++
+}
+
+// release drops a user.
+func (d *device) release() {
+	n := d.transport.node
 	n.mu.Lock()
 	d.users--
 	last := (n.closed || d.stale.Load()) && n.forgetIfIdle(d)
@@ -130,9 +144,8 @@ func (n *Node) release(d *device) error {
 	}
 	n.mu.Unlock()
 	if last {
-		return d.close()
+		_ = d.close() // which is no failure of its last user's
 	}
-	return nil
 }
 
 // expire closes a device unless it has found a user since its last.
@@ -142,17 +155,4 @@ func (n *Node) expire(d *device) {
 	if n.forgetIfIdle(d) {
 		n.closing.Go(func() { _ = d.close() }) // nobody is left to tell
 	}
-}
-
-// markStale keeps new links off the open devices of t for which changed holds, and
-// reports whether there were any. Their links go on.
-func (n *Node) markStale(t *transport, changed func(*device) bool) (found bool) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	for d := range n.devices {
-		if d.transport == t && changed(d) && !d.stale.Swap(true) {
-			found = true
-		}
-	}
-	return found
 }

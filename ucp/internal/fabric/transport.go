@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+	"unicode"
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -19,7 +20,7 @@ import (
 type transport struct {
 	uct.Transport
 	node  *Node
-	named string // the only device to use, if not empty
+	named []string // the only devices to use, if any
 
 	last    atomic.Pointer[survey]
 	opening sync.Mutex // held to survey the devices or to open one
@@ -39,17 +40,32 @@ const (
 	maxSurveyAge = 250 * time.Millisecond
 )
 
-// candidates returns the names of the devices to try for a peer, best first.
-func (t *transport) candidates(_ netip.Addr) ([]string, error) {
+// SplitNames returns the names in one entry of Config.Devices.
+func SplitNames(list string) []string {
+	return strings.FieldsFunc(list, func(c rune) bool { return c == ',' || unicode.IsSpace(c) })
+}
+
+// portOf returns a device's name without the choice of address or mode that may end it.
+func portOf(name string) string {
+	if i := strings.IndexAny(name, "@/"); i >= 0 {
+		name = name[:i]
+	}
+	return strings.TrimSuffix(strings.ToLower(name), ":1")
+}
+
+// candidates returns the devices to try for a peer, best first.
+func (t *transport) candidates(peer netip.Addr) ([]uct.Device, error) {
+	if len(t.named) == 1 {
+		return []uct.Device{{Name: t.named[0]}}, nil
+	}
 	s := t.last.Load()
 	if s == nil || time.Until(s.expires) < 0 {
 		s = t.surveyAfter(s)
 	}
-	var names []string
-	for _, d := range s.usable {
-		names = append(names, d.Name)
+	if s.err != nil {
+		return nil, s.err
 	}
-	return names, s.err
+	return uct.RankDevices(s.usable, peer), nil
 }
 
 // surveyAfter returns a newer survey than old.
@@ -61,10 +77,9 @@ func (t *transport) surveyAfter(old *survey) *survey {
 	}
 	start := time.Now()
 	all, err := t.Devices()
-	t.node.markStale(t, func(d *device) bool { return d.differsFrom(all) })
 	s := new(survey)
-	if t.named != "" {
-		s.usable = []uct.Device{{Name: t.named}}
+	if len(t.named) > 0 {
+		s.usable = describeNamed(t.named, all)
 	} else {
 		s.usable, s.err = usableOf(all, err)
 	}
@@ -91,28 +106,45 @@ func usableOf(all []uct.Device, listing error) (usable []uct.Device, err error) 
 
 var errNoDevice = fmt.Errorf("%w: this machine has no device for it", ucs.ErrUnreachable)
 
-// differsFrom reports whether a listing shows that the device is no longer what it was
-// when it was opened. Its description holds its address, and where that is in its table.
-func (d *device) differsFrom(listing []uct.Device) bool {
-	opened := d.domain.Device()
-	i := slices.IndexFunc(listing, func(now uct.Device) bool { return strings.EqualFold(now.Name, opened.Name) })
-	if i < 0 {
-		return true
+// describeNamed returns the devices that the user has named, with what a listing says of
+// those that are named as it names them. Opening tells whether they are usable.
+func describeNamed(names []string, all []uct.Device) (devices []uct.Device) {
+	for _, name := range names {
+		d := uct.Device{Name: name}
+		if i := slices.IndexFunc(all, func(d uct.Device) bool { return d.Unusable == nil && strings.EqualFold(d.Name, name) }); i >= 0 {
+			d = all[i]
+		}
+		devices = append(devices, d)
 	}
-	now := listing[i]
-	address := func(d uct.Device) string { return strings.SplitN(d.Description, ";", 2)[0] }
-	return now.Unusable != nil || now.Description != "" && address(now) != address(opened)
+	return devices
 }
 
-// acquire returns the named device, which it opens if need be, with a user added.
-func (t *transport) acquire(name string) (*device, error) {
-	if d, err := t.node.find(t, name); d != nil || err != nil {
-		return d, err
+var errNoRoom = fmt.Errorf("%w: another device would take too much of the locked memory; raise that with ulimit -l", ucs.ErrUnreachable)
+
+// acquire returns the named device with a user added. If that is not open, or has
+// changed since it was opened, it is opened if mayOpen.
+func (t *transport) acquire(name string, mayOpen bool) (*device, error) {
+	if d := t.node.find(t, name); d != nil {
+		err := d.domain.Check()
+		if err == nil {
+			return d, nil
+		}
+		changed := errors.Is(err, ucs.ErrDeviceChanged)
+		if changed {
+			d.stale.Store(true)
+		}
+		d.release()
+		if !changed {
+			return nil, err
+		}
 	}
 	t.opening.Lock()
 	defer t.opening.Unlock()
-	if d, err := t.node.find(t, name); d != nil || err != nil {
-		return d, err
+	if d := t.node.find(t, name); d != nil {
+		return d, nil
+	}
+	if !mayOpen {
+		return nil, errNoRoom
 	}
 	d, err := openDevice(t, name)
 	if err != nil {

@@ -20,9 +20,11 @@ import (
 // goroutine of the worker's own, the attendant, leads.
 type worker struct {
 	device    *device
-	links     atomic.Int32
-	followers atomic.Int32
+	maxCopy   int          // the most that one operation takes from an unregistered buffer
+	seats     atomic.Int32 // links and lanes
+	followers atomic.Int32 // and summons
 
+	admin sync.Mutex // see administer
 	mu    sync.Mutex
 	core  *core.Worker
 	iface *uct.Interface
@@ -45,7 +47,8 @@ const (
 )
 
 func newWorker(d *device, c *core.Worker, iface *uct.Interface) *worker {
-	w := &worker{device: d, core: c, iface: iface, staysArmed: !iface.Attributes().ConnectToInterface}
+	a := iface.Attributes()
+	w := &worker{device: d, core: c, iface: iface, staysArmed: !a.ConnectToInterface, maxCopy: min(a.Put.MaxBcopy, a.Get.MaxBcopy)}
 	w.vacated.L = &w.mu
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -62,6 +65,16 @@ func (w *worker) unlock() {
 		w.core.Wake()
 	}
 	w.mu.Unlock()
+}
+
+// administer creates, connects or closes an endpoint. The lock is held for that, but not
+// while the device's firmware is at work.
+func (w *worker) administer(call func()) {
+	w.admin.Lock()
+	defer w.admin.Unlock()
+	w.mu.Lock()
+	defer w.unlock()
+	w.iface.Worker().Unlocking(&w.mu, call)
 }
 
 // settle makes progress, and reports whether none is left to make.
@@ -186,6 +199,22 @@ func (w *worker) attend() {
 		w.lead(new(atomic.Bool), needless)
 		w.used = false
 	}
+}
+
+// summon has somebody lead until dismiss, for a goroutine that sleeps elsewhere. It takes
+// no lock.
+func (w *worker) summon() {
+	if w.followers.Add(1) == 1 {
+		go w.attend()
+	}
+}
+
+func (w *worker) dismiss() { w.followers.Add(-1) }
+
+// leave gives up a seat, and the use of the device that came with it.
+func (w *worker) leave() {
+	w.seats.Add(-1)
+	w.device.release()
 }
 
 // close closes a worker that has no links.

@@ -51,6 +51,12 @@ const (
 	Revoke
 	// Goodbye ends the connection. Key is how many bytes the sender has read from the link.
 	Goodbye
+	// Signal carries a message from one side's rails to the other's.
+	Signal
+	// Offer asks a Read to pull the next Size bytes of the stream from Offset in loan Key.
+	// The answer is Refused, or Proceed and then Filled or Refused. After Filled, whose Key
+	// says how many, or at any time before, Commit or Withdraw ends it.
+	Offer
 	numTypes
 )
 
@@ -67,6 +73,8 @@ const (
 	More
 	// Confirm marks a Goodbye whose sender waits for one in return.
 	Confirm
+	// Lent marks an announcement whose bytes the receiver may pull from loan ID.
+	Lent
 )
 
 // A Status is the code of an Answer.
@@ -138,7 +146,7 @@ var layouts = [numTypes]struct {
 }{
 	Stream: {0, true}, Message: {3, true}, Fragment: {4, true}, Commit: {1, false}, Withdraw: {1, false},
 	Answer: {2, true}, Credit: {2, false}, Open: {2, false}, Get: {4, false}, Put: {4, true},
-	Atomic: {5, false}, Flush: {1, false}, Revoke: {2, false}, Goodbye: {2, false},
+	Atomic: {5, false}, Flush: {1, false}, Revoke: {2, false}, Goodbye: {2, false}, Signal: {0, true}, Offer: {4, false},
 }
 
 // HeaderSize returns the size of a header of this type.

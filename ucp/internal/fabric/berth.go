@@ -1,0 +1,91 @@
+package fabric
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// A berth is one end of a lane: an endpoint, and its hold on a worker.
+type berth struct {
+	mu     sync.Mutex // taken before the worker's
+	closed bool
+	// These are set once, by open. The worker's lock guards the endpoint.
+	worker *worker
+	ep     *uct.Endpoint
+}
+
+var errLaneClosed = fmt.Errorf("lane: %w", ucs.ErrClosed)
+
+// open makes the endpoint on the named device. onFailure is called under the worker's lock.
+func (b *berth) open(rs *Rails, name string, onFailure func(error)) error {
+	w, err := rs.seat(name)
+	if err != nil {
+		return err
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.closed {
+		w.leave()
+		return errLaneClosed
+	}
+	var ep *uct.Endpoint
+	w.administer(func() {
+		ep, err = w.iface.NewEndpoint(uct.EndpointConfig{OnFailure: func(_ *uct.Endpoint, err error) { onFailure(err) }})
+	})
+	if err != nil {
+		w.leave()
+		return err
+	}
+	b.worker, b.ep = w, ep
+	return nil
+}
+
+// seat returns a worker on the named device, which the caller must leave.
+func (rs *Rails) seat(name string) (*worker, error) {
+	t := rs.transport
+	// A device that nobody has named is opened for a rail only if memory is plentiful.
+	unasked := rs.OneSided() && len(t.named) == 0 && name != rs.link.worker.device.name
+	d, err := t.acquire(name, !unasked || affordsAnotherWorker())
+	if err != nil {
+		return nil, err
+	}
+	if !rs.OneSided() {
+		return d.seat(), nil // its CPU does the copying, so one of its own is worth having
+	}
+	w := rs.link.worker
+	if w.device != d {
+		w = d.first
+	}
+	w.seats.Add(1)
+	return w, nil
+}
+
+func (b *berth) address() []byte {
+	b.worker.mu.Lock()
+	defer b.worker.mu.Unlock()
+	return b.ep.Address()
+}
+
+func (b *berth) connect(ctx context.Context, address []byte) error {
+	if err := b.worker.device.domain.Resolve(ctx, address); err != nil {
+		return err
+	}
+	var err error
+	b.worker.administer(func() { err = b.ep.Connect(address) })
+	return err
+}
+
+// close returns once the endpoint can touch no memory. It may come before open.
+func (b *berth) close() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if w := b.worker; w != nil && !b.closed {
+		w.administer(func() { _ = b.ep.Close() }) // what will not close is the interface's
+		w.leave()
+	}
+	b.closed = true
+}

@@ -1,0 +1,366 @@
+package fabric
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/wait"
+	"github.com/gouct/gouct/uct"
+)
+
+// A Span is one read or write. The caller has checked its bounds and permissions.
+type Span struct {
+	Local []byte
+	// Memory holds Local, or is nil.
+	Memory *Memory
+	Remote *Remote
+	Offset uint64
+	Write  bool
+}
+
+// A Job is some spans and their outcome. It may be run again, and then allocates nothing.
+type Job struct {
+	Spans []Span
+	// Results has an entry for each span. Run sets those of the spans that it has not done.
+	// It skips the spans whose entry is not nil to begin with.
+	Results []error
+	// Patience is how long a job that is to stop waits for the peer to confirm that none
+	// of its writes can still land.
+	Patience time.Duration
+	// RegisterFrom is the size from which buffers that are in no Memory are registered for
+	// the run, and not copied. Zero means 1 MiB.
+	RegisterFrom int
+
+	atomic    *uct.Atomic // makes it an operation on the word of its one span
+	operation uct.Atomic
+	old       uint64
+	size      int
+	writes    bool
+	loans     []*Memory // registered for this run only
+	near      int       // the NUMA node of its memory, or -1
+
+	spinner wait.Spinner
+	poll    func() bool // bound once
+	worker  atomic.Pointer[worker]
+	ended   chan struct{}
+	nudged  chan struct{}
+
+	// The lock of the Rails guards the rest.
+	todo        []extent // not under way, last first
+	queued      bool
+	rounds      int    // under way, or waiting for their lane's fence
+	setbacks    int    // rounds that have failed since one succeeded
+	registering uint32 // a bit for each rail that waits for local memory
+	stopped     error  // the result of what is not under way
+	running     bool
+}
+
+// A place is an offset in one of a job's spans, and an extent what lies between two.
+type (
+	place  struct{ span, offset int }
+	extent struct{ from, to place }
+)
+
+// A Diversion is the result of a span that the rails cannot carry, and the link must.
+// Part of it may have been done, but none of that is under way any more.
+type Diversion struct{ Reason error }
+
+func (d *Diversion) Error() string { return d.Reason.Error() }
+func (d *Diversion) Unwrap() error { return d.Reason }
+
+// A Limit ends a job early. A context is one. One whose Done is nil must call Nudge when
+// it ends.
+type Limit interface {
+	Err() error
+	Done() <-chan struct{}
+}
+
+const (
+	// A small job fits one round, and overtakes the others.
+	smallSpans = 4
+	// drainTime is how long a job that is to stop waits for its rounds, before it drops
+	// their lanes.
+	drainTime = 20 * time.Millisecond
+)
+
+func (j *Job) small() bool { return j.size < minSocketJob && len(j.Spans) <= smallSpans }
+
+// Run does a job. When it returns, the writes are visible at the peer and nothing touches
+// the local buffers. What is not done when the limit ends has the limit's error.
+func (rs *Rails) Run(j *Job, lim Limit) {
+	j.prepare(rs)
+	defer j.endLoans()
+	rs.mu.Lock()
+	j.todo = append(j.todo[:0], extent{to: place{span: len(j.Spans)}})
+	j.running, j.stopped, j.setbacks = true, nil, 0
+	rs.running++
+	rs.want(j)
+	rs.enqueue(j)
+	rs.watch()
+	rs.mu.Unlock()
+	rs.kickFor(j)
+
+	if j.small() && j.spinner.Spin(j.poll) {
+		<-j.ended
+	} else {
+		rs.await(j, lim)
+	}
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	rs.running--
+	j.worker.Store(nil)
+}
+
+// await sleeps until the job has ended, and has the workers of all lanes attended meanwhile.
+func (rs *Rails) await(j *Job, lim Limit) {
+	rs.setSleeping(j, true)
+	defer rs.setSleeping(j, false)
+	for lim.Err() == nil {
+		select {
+		case <-j.ended:
+			return
+		case <-j.nudged:
+		case <-lim.Done():
+		}
+	}
+	rs.interrupt(j, lim.Err())
+}
+
+func (rs *Rails) setSleeping(j *Job, sleeping bool) {
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	if sleeping {
+		rs.sleepers[j] = struct{}{}
+	} else {
+		delete(rs.sleepers, j)
+	}
+	for _, r := range rs.rails {
+		for _, l := range r.lanes {
+			if l.isUp() {
+				l.attend(len(rs.sleepers) > 0)
+			}
+		}
+	}
+}
+
+// Nudge has the jobs look at their limits.
+func (rs *Rails) Nudge() {
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	for j := range rs.sleepers {
+		select {
+		case j.nudged <- struct{}{}:
+		default:
+		}
+	}
+}
+
+func (j *Job) prepare(rs *Rails) {
+	if j.ended == nil {
+		j.ended, j.nudged, j.poll = make(chan struct{}, 1), make(chan struct{}, 1), j.pollOnce
+	}
+	j.spinner.Off = rs.transport.node.config.NoSpin
+	size, loose, writes := 0, 0, false
+	for i := range j.Spans {
+		s := &j.Spans[i]
+		size, writes = size+len(s.Local), writes || s.Write
+		if s.Memory == nil {
+			loose += len(s.Local)
+		}
+	}
+	j.size, j.writes, j.near = size, writes, -1
+	if loose >= cmp.Or(j.RegisterFrom, bulk) {
+		j.lend(loose)
+	}
+	if size >= minSocketJob && j.Spans[0].Memory != nil && rs.OneSided() {
+		if node, known := j.Spans[0].Memory.node(); known {
+			j.near = node
+		}
+	}
+}
+
+func (j *Job) pollOnce() bool {
+	if w := j.worker.Load(); w != nil && len(j.ended) == 0 {
+		w.poll()
+	}
+	return len(j.ended) > 0
+}
+
+// distanceTo is 1 if the rail's device is known to be on another node than the job's memory.
+func (j *Job) distanceTo(r *rail) int {
+	if j.near >= 0 && r.device.HasNUMANode && r.device.NUMANode != j.near {
+		return 1
+	}
+	return 0
+}
+
+// maxSparseness is how many times its own size a job's buffers may be spread over, and
+// still be registered as one.
+const maxSparseness = 4
+
+// lend makes Memories for one run out of buffers that are in none, so that they need not
+// be copied: one for all if they lie close together, and otherwise one for each long one.
+func (j *Job) lend(loose int) {
+	var hull []byte
+	access := uct.ReadOnly
+	for i := range j.Spans {
+		if s := &j.Spans[i]; s.Memory == nil && len(s.Local) > 0 {
+			hull = mem.Hull(hull, s.Local)
+			if !s.Write {
+				access = 0
+			}
+		}
+	}
+	var all *Memory
+	if len(hull) <= maxSparseness*loose {
+		all = j.newLoan(hull, access)
+	}
+	for i := range j.Spans {
+		switch s := &j.Spans[i]; {
+		case s.Memory != nil || len(s.Local) == 0:
+		case all != nil:
+			s.Memory = all
+		case len(s.Local) >= bulk:
+			s.Memory = j.newLoan(s.Local, access)
+		}
+	}
+}
+
+func (j *Job) newLoan(b []byte, access uct.Access) *Memory {
+	m := NewMemory(b, access)
+	m.lent = true
+	j.loans = append(j.loans, m)
+	return m
+}
+
+func (j *Job) endLoans() {
+	if len(j.loans) == 0 {
+		return
+	}
+	for i := range j.Spans {
+		if s := &j.Spans[i]; s.Memory != nil && s.Memory.lent {
+			s.Memory = nil
+		}
+	}
+	for _, m := range j.loans {
+		_ = m.Close() // no peer has a key, so one that stays registered does no harm
+	}
+	j.loans = nil
+}
+
+// interrupt returns when a job that is to stop has ended. It takes the lock itself.
+func (rs *Rails) interrupt(j *Job, reason error) {
+	ends := func(within time.Duration, after func()) bool {
+		rs.mu.Lock()
+		after()
+		rs.mu.Unlock()
+		timeout := time.NewTimer(within)
+		defer timeout.Stop()
+		select {
+		case <-j.ended:
+			return true
+		case <-timeout.C:
+			return false
+		}
+	}
+	if ends(drainTime, func() { rs.withdraw(j, reason) }) || ends(max(j.Patience, drainTime), func() { rs.dropLanesOf(j) }) {
+		return
+	}
+	for !ends(drainTime, func() { rs.orphanRoundsOf(j) }) {
+	}
+}
+
+// The rest of this file needs the lock.
+
+// enqueue lets the lanes at what a job has left, unless none of them would take it.
+func (rs *Rails) enqueue(j *Job) {
+	switch {
+	case j.stopped != nil:
+		j.stop(j.stopped)
+	case rs.err != nil:
+		j.stop(rs.err)
+	case j.queued:
+	case slices.ContainsFunc(rs.rails, func(r *rail) bool { return r.carries(j) }):
+		j.queued = true
+		rs.queue.Push(j)
+	default:
+		j.stop(rs.noRail())
+	}
+}
+
+// withdraw posts no more of a job. An atomic that is under way is left to end alone.
+func (rs *Rails) withdraw(j *Job, reason error) {
+	if !j.running {
+		return
+	}
+	for range rs.queue.Len() {
+		if other := rs.queue.Pop(); other != j {
+			rs.queue.Push(other)
+		}
+	}
+	j.queued = false
+	if j.atomic != nil {
+		for _, l := range rs.lanes {
+			for _, r := range l.rounds {
+				r.disown(j, reason)
+			}
+		}
+	}
+	j.stop(reason)
+}
+
+func (rs *Rails) dropLanesOf(j *Job) {
+	for _, l := range rs.lanes {
+		if slices.ContainsFunc(l.rounds, func(r *round) bool { return r.job == j }) {
+			l.drop()
+		}
+	}
+}
+
+// orphanRoundsOf lets a job end although the peer has not confirmed that its writes
+// cannot land. Later writes wait for that, so that they are not overwritten.
+func (rs *Rails) orphanRoundsOf(j *Job) {
+	result := fmt.Errorf("%w, but the peer has not answered, and may still write this span", j.stopped)
+	for _, l := range rs.lanes {
+		for _, r := range l.unfenced {
+			if r.disown(j, result) && !l.orphaned {
+				l.orphaned = true
+				rs.unfenced++
+			}
+		}
+	}
+	j.endIfIdle()
+}
+
+// stop gives a result to all that is not under way, now or later. The job is not queued.
+func (j *Job) stop(result error) {
+	var diversion *Diversion
+	if j.stopped == nil || errors.As(j.stopped, &diversion) {
+		j.stopped = result
+	}
+	for _, e := range j.todo {
+		j.fail(e, j.stopped)
+	}
+	j.todo = j.todo[:0]
+	j.endIfIdle()
+}
+
+func (j *Job) fail(e extent, result error) {
+	for i := e.from.span; i < e.to.span || i == e.to.span && e.to.offset > 0; i++ {
+		if j.Results[i] == nil {
+			j.Results[i] = result
+		}
+	}
+}
+
+func (j *Job) endIfIdle() {
+	if j.running && j.rounds == 0 && len(j.todo) == 0 {
+		j.running = false
+		j.ended <- struct{}{}
+	}
+}

@@ -1,0 +1,119 @@
+package fabric
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// A Memory is a range of memory, and its registration with each device that has needed
+// it. It may be used with any nodes, by any number of goroutines.
+type Memory struct {
+	bytes  []byte
+	access uct.Access
+	node   func() (int, bool) // of NUMA
+	lent   bool               // to one run of a job
+
+	mu            sync.Mutex
+	registrations []*registration
+	closed        bool
+}
+
+type registration struct {
+	device *device
+	done   chan struct{} // closed once the rest is set
+
+	region  *uct.Region
+	err     error
+	expires time.Time // if it has failed
+}
+
+// refusalLife is how long a device that has refused a registration is not asked again.
+const refusalLife = time.Second
+
+var errMemoryClosed = fmt.Errorf("memory: %w", ucs.ErrClosed)
+
+// NewMemory returns a Memory that is not registered with anything yet.
+func NewMemory(bytes []byte, access uct.Access) *Memory {
+	return &Memory{bytes: bytes, access: access, node: sync.OnceValues(func() (int, bool) { return mem.NodeOf(bytes) })}
+}
+
+// current returns the registration with d that is finished or under way. m.mu is held.
+func (m *Memory) current(d *device) *registration {
+	for _, r := range m.registrations {
+		if r.device == d && !r.obsolete() {
+			return r
+		}
+	}
+	return nil
+}
+
+func (r *registration) finished() bool {
+	select {
+	case <-r.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func (r *registration) obsolete() bool {
+	return r.finished() && (r.device.closed.Load() || r.err != nil && time.Now().After(r.expires))
+}
+
+// regionOn returns the memory's region on d, which is nil if there can be none. It
+// does not wait: if that is not known yet, the caller must have register find out.
+func (m *Memory) regionOn(d *device) (region *uct.Region, known bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if r := m.current(d); r != nil && r.finished() {
+		return r.region, true
+	}
+	return nil, m.closed
+}
+
+// register returns the memory's region on a device that the caller is a user of. It
+// takes as long as pinning the pages does.
+func (m *Memory) register(d *device) (*uct.Region, error) {
+	m.mu.Lock()
+	if m.closed {
+		m.mu.Unlock()
+		return nil, errMemoryClosed
+	}
+	r := m.current(d)
+	first := r == nil
+	if first {
+		r = &registration{device: d, done: make(chan struct{})}
+		m.registrations = append(slices.DeleteFunc(m.registrations, (*registration).obsolete), r)
+	}
+	m.mu.Unlock()
+	if first {
+		r.region, r.err = d.domain.Register(m.bytes, m.access)
+		r.expires = time.Now().Add(refusalLife)
+		close(r.done)
+	}
+	<-r.done
+	return r.region, r.err
+}
+
+// Close revokes the memory's keys for ever. Once it has returned nil, no device touches
+// the memory. After an error it may be called again.
+func (m *Memory) Close() (err error) {
+	m.mu.Lock()
+	m.closed = true
+	all := m.registrations // which no longer changes
+	m.mu.Unlock()
+	for _, r := range all {
+		<-r.done
+		if r.region != nil {
+			err = errors.Join(err, r.region.Close())
+		}
+	}
+	return err
+}

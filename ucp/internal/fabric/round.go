@@ -1,0 +1,383 @@
+package fabric
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gouct/gouct/internal/buffers"
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+)
+
+// A round is the part of a job that a lane posts under one doorbell, and that ends as a
+// whole. The lock of the Rails guards its job, and that of its lane's worker the rest.
+type round struct {
+	lane   *lane
+	job    *Job // nil once that has stopped waiting
+	extent extent
+	size   int
+	large  bool
+	writes bool
+
+	ops     []uct.BatchOp
+	posted  int
+	copies  []copied
+	bounce  *buffers.Buffer
+	atomic  uct.Atomic
+	old     uint64
+	old32   uint32
+	comp    ucs.Completion
+	request uct.Request
+}
+
+// A copied is an operation whose buffer is not registered. It goes through one of ours,
+// since the caller's may be a mapped file, which uct would touch without a guard.
+type copied struct {
+	op, span int
+	local    []byte
+	fault    error
+}
+
+const (
+	// maxOps lets two rounds and their flushes fit the shortest send queue that ucp uses.
+	maxOps = 28
+	// maxSetbacks is more than can fail at once on the lanes of four rails.
+	maxSetbacks    = 32
+	maxSpareRounds = 8
+)
+
+// cut takes a round for the lane from what is left of a job. It returns nil if the next
+// span needs a key or a registration first, which it then sends for. It needs the lock of
+// the Rails.
+func (l *lane) cut(j *Job) *round {
+	rs := l.rails
+	r := rs.newRound()
+	for len(r.ops) == 0 && len(j.todo) > 0 {
+		next := &j.todo[len(j.todo)-1]
+		r.extent.from = next.from
+		next.from = l.fill(r, j, *next)
+		r.extent.to = next.from
+		if next.from != next.to {
+			break
+		}
+		j.todo = j.todo[:len(j.todo)-1]
+	}
+	if len(r.ops) == 0 {
+		rs.recycle(r)
+		return nil
+	}
+	r.lane, r.job, r.large = l, j, !j.small()
+	if j.atomic != nil {
+		r.atomic = *j.atomic
+	}
+	j.rounds++
+	j.worker.Store(l.worker)
+	l.add(r)
+	return r
+}
+
+// fill adds operations for the front of an extent, and returns where they end.
+func (l *lane) fill(r *round, j *Job, e extent) place {
+	var (
+		remote  *Remote
+		key     *uct.RemoteKey
+		memory  *Memory
+		region  *uct.Region
+		at      = e.from
+		ops     = r.ops[:maxOps]
+		limit   = l.rail.pace.roundSize(l.rails.OneSided())
+		room, n = limit, 0
+	)
+	for ; at != e.to && n < maxOps && room > 0; at = (place{span: at.span + 1}) {
+		s := &j.Spans[at.span]
+		if j.Results[at.span] != nil && at.span != e.to.span {
+			continue
+		}
+		if s.Remote != remote {
+			var diversion error
+			if key, diversion = l.keyTo(s.Remote, j); diversion != nil {
+				j.Results[at.span], remote = diversion, nil
+				if at.span == e.to.span {
+					at = e.to
+					break
+				}
+				continue
+			} else if key == nil {
+				break
+			}
+			remote = s.Remote
+		}
+		if s.Memory != memory {
+			var known bool
+			if region, known = l.regionOf(s.Memory, j); !known {
+				break
+			}
+			memory = s.Memory
+		}
+		end := len(s.Local)
+		if at.span == e.to.span {
+			end = e.to.offset
+		}
+		if end-at.offset > room && n > 0 && end-at.offset <= limit {
+			break // it goes whole in the next round
+		}
+		for at.offset < end && n < maxOps && room > 0 {
+			op := &ops[n]
+			op.Data, op.Region, op.Key, op.Offset = s.Local[at.offset:min(end, at.offset+room)], region, key, s.Offset+uint64(at.offset)
+			op.Op = uct.OpGetZcopy
+			if s.Write {
+				op.Op, r.writes = uct.OpPutZcopy, true
+			}
+			if region == nil || !s.Write && memory.access&uct.ReadOnly != 0 {
+				l.copy(r, j, op, copied{op: n, span: at.span})
+			}
+			n, room, at.offset = n+1, room-len(op.Data), at.offset+len(op.Data)
+		}
+		if at.offset < len(s.Local) {
+			break
+		}
+	}
+	r.ops, r.size = ops[:n], limit-room
+	return at
+}
+
+// copy turns an operation into one that needs no region, which may shorten it.
+func (l *lane) copy(r *round, j *Job, op *uct.BatchOp, c copied) {
+	switch {
+	case j.atomic != nil:
+		op.Op = uct.OpAtomicFetch
+		return
+	case op.Op == uct.OpPutZcopy:
+		op.Op = uct.OpPutBcopy
+	default:
+		op.Op = uct.OpGetBcopy
+	}
+	op.Data = op.Data[:min(len(op.Data), l.worker.maxCopy)]
+	c.local = op.Data
+	r.copies = append(r.copies, c)
+}
+
+// regionOf returns the region of a job's memory on the lane's device, or nil to copy.
+func (l *lane) regionOf(m *Memory, j *Job) (region *uct.Region, known bool) {
+	if m == nil {
+		return nil, true
+	}
+	rs, d, bit := l.rails, l.worker.device, uint32(1)<<l.rail.index
+	if region, known = m.regionOn(d); known || j.registering&bit != 0 {
+		return region, known
+	}
+	j.registering |= bit
+	d.retain()
+	go func() {
+		_, _ = m.register(d) // regionOn tells how it went
+		d.release()
+		rs.mu.Lock()
+		j.registering &^= bit
+		rs.mu.Unlock()
+		rs.kick()
+	}()
+	return nil, false
+}
+
+func (rs *Rails) newRound() *round {
+	if last := len(rs.spareRounds) - 1; last >= 0 {
+		r := rs.spareRounds[last]
+		rs.spareRounds = rs.spareRounds[:last]
+		return r
+	}
+	r := &round{ops: make([]uct.BatchOp, 0, maxOps+1)}
+	r.comp.Done, r.request = r.ended, uct.Request{Run: r.post, Dropped: r.comp.End}
+	return r
+}
+
+func (rs *Rails) recycle(r *round) {
+	clear(r.ops)
+	clear(r.copies)
+	r.bounce.Release()
+	r.ops, r.copies, r.bounce = r.ops[:0], r.copies[:0], nil
+	r.lane, r.job, r.posted, r.writes, r.old, r.old32 = nil, nil, 0, false, 0, 0
+	r.comp.Reset()
+	if len(rs.spareRounds) < maxSpareRounds {
+		rs.spareRounds = append(rs.spareRounds, r)
+	}
+}
+
+// start posts the round, or queues it in its endpoint. It needs the worker's lock alone,
+// as do the functions up to ended.
+func (r *round) start() {
+	if len(r.copies) > 0 {
+		r.useBounce()
+	}
+	if r.writes && r.lane.rails.OneSided() {
+		r.ops = append(r.ops, uct.BatchOp{Op: uct.OpFlush})
+	}
+	r.comp.Begin()
+	if r.post() == uct.Blocked {
+		if err := r.lane.ep.Enqueue(&r.request); err != nil {
+			r.abort(err)
+		}
+	}
+}
+
+func (r *round) useBounce() {
+	size := 0
+	for i := range r.copies {
+		size += len(r.copies[i].local)
+	}
+	r.bounce = buffers.Get(size)
+	rest := r.bounce.Bytes
+	for i := range r.copies {
+		c := &r.copies[i]
+		op := &r.ops[c.op]
+		op.Data, rest = rest[:len(c.local)], rest[len(c.local):]
+		if op.Op != uct.OpPutBcopy {
+			continue
+		}
+		if _, c.fault = mem.GuardedCopy(op.Data, c.local); c.fault != nil {
+			op.Data = nil
+		}
+	}
+}
+
+func (r *round) post() uct.Outcome {
+	var err error
+	if ep := r.lane.ep; r.lane.role == atomicRole {
+		err = r.postAtomic(ep, &r.ops[0])
+	} else {
+		err = r.postTransfers(ep)
+	}
+	switch {
+	case errors.Is(err, ucs.ErrNoResource):
+		return uct.Blocked
+	case err != nil:
+		r.abort(err)
+	default:
+		r.comp.End(nil) // its operations hold the completion until a later Progress
+	}
+	return uct.Finished
+}
+
+func (r *round) postTransfers(ep *uct.Endpoint) error {
+	n, err := ep.PostBatch(r.ops[r.posted:])
+	r.posted += n
+	switch {
+	case err != nil:
+		return err
+	case r.writes:
+		return ep.Flush(uct.FlushRemote, &r.comp)
+	}
+	return ep.Flush(uct.FlushLocal, &r.comp)
+}
+
+func (r *round) postAtomic(ep *uct.Endpoint, op *uct.BatchOp) (err error) {
+	switch a := r.atomic; {
+	case a.Op == uct.AtomicCompareSwap && a.Size == 8:
+		err = ep.CompareSwap64(a.Compare, a.Value, op.Key, op.Offset, &r.old, &r.comp)
+	case a.Op == uct.AtomicCompareSwap:
+		err = ep.CompareSwap32(uint32(a.Compare), uint32(a.Value), op.Key, op.Offset, &r.old32, &r.comp)
+	case a.Size == 8:
+		err = ep.AtomicFetch64(a.Op, a.Value, op.Key, op.Offset, &r.old, &r.comp)
+	default:
+		err = ep.AtomicFetch32(a.Op, uint32(a.Value), op.Key, op.Offset, &r.old32, &r.comp)
+	}
+	if err == nil {
+		r.posted = 1
+	}
+	return err
+}
+
+// abort ends the round with err, once what it has posted can touch no buffer.
+func (r *round) abort(err error) {
+	r.lane.onFailure(err)
+	r.comp.Begin()
+	r.comp.End(err)
+	_ = r.lane.ep.Flush(uct.FlushCancel, &r.comp) // fails only if that is so already
+	r.comp.End(nil)
+}
+
+// ended is the callback of the round's completion.
+func (r *round) ended(err error) {
+	l := r.lane
+	for i := range r.copies {
+		if c := &r.copies[i]; err == nil && r.ops[c.op].Op == uct.OpGetBcopy {
+			_, c.fault = mem.GuardedCopy(c.local, r.ops[c.op].Data)
+		}
+	}
+	l.rails.mu.Lock()
+	if err == nil {
+		r.succeed()
+	} else {
+		r.fail(err)
+	}
+	left := l.rails.queue.Len() > 0
+	l.rails.mu.Unlock()
+	for posted := true; posted && left; {
+		posted, left = l.postNext()
+	}
+}
+
+// The rest of this file needs the lock of the Rails.
+
+func (r *round) succeed() {
+	r.lane.remove(r, r.size)
+	if j := r.job; j != nil {
+		for _, c := range r.copies {
+			if c.fault != nil {
+				j.Results[c.span] = fmt.Errorf("%w: the local buffer: %w", ucs.ErrInvalid, c.fault)
+			}
+		}
+		j.old, j.setbacks = r.old|uint64(r.old32), 0
+		j.rounds--
+		j.endIfIdle()
+	}
+	r.lane.rails.recycle(r)
+}
+
+func (r *round) fail(err error) {
+	l, j := r.lane, r.job
+	l.remove(r, 0)
+	refused := errors.Is(err, ucs.ErrRemoteAccess)
+	if refused && j != nil {
+		// The device does not say which key was refused, so the peer is asked for each again.
+		for i := r.extent.from.span; i <= min(r.extent.to.span, len(j.Spans)-1); i++ {
+			j.Spans[i].Remote.forgetKeys()
+		}
+	}
+	if l.role == atomicRole && j != nil && r.posted > 0 && !refused {
+		j.fail(r.extent, fmt.Errorf("the atomic operation may or may not have been done: %w", err))
+	}
+	l.fail(err)
+	if r.writes && r.posted > 0 && !l.fenced {
+		l.unfenced = append(l.unfenced, r)
+		return
+	}
+	r.redo()
+	go l.rails.kick()
+}
+
+// redo gives a failed round's work back to its job.
+func (r *round) redo() {
+	rs := r.lane.rails
+	if j := r.job; j != nil {
+		j.rounds--
+		j.setbacks++
+		if j.setbacks > maxSetbacks {
+			j.fail(r.extent, rs.noRail())
+		}
+		j.todo = append(j.todo, r.extent)
+		rs.enqueue(j)
+	}
+	rs.recycle(r)
+}
+
+// disown makes the round go on without its job, if that is j, and reports whether it was.
+func (r *round) disown(j *Job, result error) bool {
+	if r.job != j {
+		return false
+	}
+	j.fail(r.extent, result)
+	j.rounds--
+	r.job = nil
+	return true
+}

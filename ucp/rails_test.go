@@ -1,0 +1,169 @@
+package ucp_test
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"io"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/testenv"
+	"github.com/gouct/gouct/mlx5sim"
+	"github.com/gouct/gouct/ucp"
+	"github.com/gouct/gouct/ucp/internal/testbed"
+	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/tcp"
+)
+
+// exchangeUntil writes and reads all of a memory, checked, until done holds of the rails.
+func exchangeUntil(tb testing.TB, ctx context.Context, c *ucp.Conn, remote *ucp.Remote, memory []byte, done func([]ucp.Rail) bool) {
+	got := make([]byte, len(memory))
+	for seed := uint64(0); seed == 0 || !done(c.Path().Rails); seed++ {
+		data := testbed.Bytes(len(memory), seed)
+		require.NoError(tb, remote.PutAll(ctx, []ucp.Span{{Buf: data}}), c.Path())
+		testbed.SameBytes(tb, data, memory)
+		require.NoError(tb, remote.Get(ctx, got, 0), c.Path())
+		testbed.SameBytes(tb, data, got)
+	}
+}
+
+// allCarry returns a condition that count rails have carried more than they have by now.
+func allCarry(c *ucp.Conn, count int) func([]ucp.Rail) bool {
+	before := map[string]uint64{}
+	for _, r := range c.Path().Rails {
+		before[r.Device] = r.Bytes
+	}
+	return func(rails []ucp.Rail) bool {
+		return len(slices.DeleteFunc(rails, func(r ucp.Rail) bool { return r.Bytes == before[r.Device] })) >= count
+	}
+}
+
+func TestARailThatFailsIsReplacedAndTakenBack(t *testing.T) {
+	testenv.CheckLeaks(t)
+	ctx := testbed.Context(t)
+	client, server, a, b := modelPair(t, make([]mlx5sim.Config, 4)...)
+	remote, memory := share(t, client, server, 8<<20)
+	exchangeUntil(t, ctx, client, remote, memory, allCarry(client, 4))
+	for _, adapter := range []*mlx5sim.Adapter{a.adapters[2], b.adapters[1], b.adapters[0]} { // the last has the link
+		adapter.SetFaults(mlx5sim.Faults{Unreachable: true})
+		exchangeUntil(t, ctx, client, remote, memory, func(rails []ucp.Rail) bool {
+			return slices.ContainsFunc(rails, func(r ucp.Rail) bool { return r.Err != nil })
+		})
+		requireMessages(t, client, server)
+		adapter.SetFaults(mlx5sim.Faults{})
+		exchangeUntil(t, ctx, client, remote, memory, allCarry(client, 4))
+	}
+	requireNothingServed(t, server)
+	require.ErrorContains(t, client.Path().Fallback, "messages go over TCP")
+}
+
+func TestTheStreamSurvivesTheFailureOfItsDevice(t *testing.T) {
+	testenv.CheckLeaks(t)
+	client, server, a, _ := modelPair(t, make([]mlx5sim.Config, 2)...)
+	data := testbed.Bytes(4<<20, 1)
+	var writes []<-chan error
+	for _, c := range []*ucp.Conn{client, server} {
+		writes = append(writes, start(func() (err error) {
+			for piece := range slices.Chunk(data, 50_000) {
+				if _, err = c.Write(piece); err != nil {
+					break
+				}
+			}
+			return err
+		}))
+	}
+	for i := range 8 {
+		if i == 2 {
+			a.adapters[0].SetFaults(mlx5sim.Faults{Unreachable: true})
+		}
+		for _, c := range []*ucp.Conn{client, server} {
+			got := make([]byte, len(data)/8)
+			_, err := io.ReadFull(c, got)
+			require.NoError(t, err)
+			testbed.SameBytes(t, data[i*len(got):][:len(got)], got)
+		}
+	}
+	require.NoError(t, errors.Join(<-writes[0], <-writes[1]))
+	require.Error(t, server.Path().Fallback)
+	require.NoError(t, client.Shutdown(testbed.Context(t)))
+}
+
+func TestRailsFindTheirWayAcrossSeparateNetworks(t *testing.T) {
+	fabric := newModelFabric(t)
+	on := func(networks ...uint8) (models []mlx5sim.Config) {
+		for _, n := range networks {
+			models = append(models, mlx5sim.Config{Networks: [2]uint8{n}})
+		}
+		return models
+	}
+	a, b := newModelHost(t, fabric, on(1, 2, 3)...), newModelHost(t, fabric, on(1, 3, 2)...)
+	client, server := connect(t, &ucp.Dialer{Config: a.config}, listen(t, b.config))
+	remote, memory := share(t, client, server, 8<<20)
+	exchangeUntil(t, testbed.Context(t), client, remote, memory, allCarry(client, 3))
+}
+
+func TestAShortTransferTakesTheRailNearItsMemory(t *testing.T) {
+	ctx := testbed.Context(t)
+	local, err := ucp.Allocate(128<<10, 0)
+	require.NoError(t, err)
+	defer func() { require.NoError(t, local.Close()) }()
+	node, known := mem.NodeOf(local.Bytes())
+	if !known {
+		t.Skip("the kernel does not tell where memory is")
+	}
+	// The far adapter has the link, since the peer's address is in its subnet.
+	fabric := newModelFabric(t)
+	models := []mlx5sim.Config{{RoCE: true, NUMANode: node + 1}, {RoCE: true, NUMANode: node}}
+	a, b := newModelHost(t, fabric, models...), newModelHost(t, fabric, models...)
+	require.NoError(t, a.adapters[0].SetAddresses(1, netip.MustParsePrefix("127.0.0.2/8")))
+	client, server := connect(t, &ucp.Dialer{Config: a.config}, listen(t, b.config))
+	require.Equal(t, "sim", client.Path().Device.Name)
+	remote, memory := share(t, client, server, 8<<20)
+	exchangeUntil(t, ctx, client, remote, memory, allCarry(client, 2))
+	for near := uint64(0); near < 10; { // the first may find the memory registered with the far one only
+		before := client.Path().Rails[1].Bytes
+		require.NoError(t, remote.Get(ctx, local.Bytes(), 0))
+		if client.Path().Rails[1].Bytes > before {
+			near++
+		} else {
+			require.Zero(t, near)
+		}
+	}
+	testbed.SameBytes(t, memory[:local.Len()], local.Bytes())
+}
+
+func onInterfaces(names string) ucp.Config {
+	return ucp.Config{Transports: []uct.Transport{tcp.Transport{Addresses: []netip.Addr{netip.MustParseAddr("127.0.0.1")}}}, Devices: map[string]string{"tcp": names}}
+}
+
+func TestNamedInterfacesAreRails(t *testing.T) {
+	testenv.CheckLeaks(t)
+	ctx := testbed.Context(t)
+	client, server := pair(t, onInterfaces("lo, any"))
+	remote, memory := share(t, client, server, 2<<20)
+	exchangeUntil(t, ctx, client, remote, memory, allCarry(client, 2))
+	requireNothingServed(t, server)
+	require.NoError(t, remote.Get(ctx, make([]byte, 100), 0))
+	require.EqualValues(t, 1, server.Counters().ServedGets.Count, "a short access keeps to the link")
+}
+
+func TestAPeerWithoutRailsServesTheTransfer(t *testing.T) {
+	testenv.CheckLeaks(t)
+	client, server := connect(t, &ucp.Dialer{Config: onInterfaces("lo,any")}, listen(t, onInterfaces("lo")))
+	remote, memory := share(t, client, server, 2<<20)
+	exchangeUntil(t, testbed.Context(t), client, remote, memory, func([]ucp.Rail) bool { return true })
+	require.Contains(t, client.Path().String(), "does not name several interfaces")
+}
+
+func TestRailsDoNotGoAroundTLSUnasked(t *testing.T) {
+	config := onInterfaces("lo,any")
+	config.TLS = new(tls.Config)
+	_, err := config.Listen(anyPort)
+	require.ErrorIs(t, err, ucs.ErrInvalid)
+}
