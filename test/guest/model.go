@@ -63,8 +63,9 @@ func (m Machine) WithModels(models ...Model) Machine {
 		if model.RoCE {
 			setup += fmt.Sprintf(raiseRoCE, i)
 		}
+		// By default QEMU gives the device up for good if one answer takes 5 s.
 		m.QEMUArgs = append(m.QEMUArgs, "-device",
-			fmt.Sprintf(`{"driver":"vfio-user-pci","socket":{"type":"unix","path":%q}}`, modelFile("/mnt", i, "sock")))
+			fmt.Sprintf(`{"driver":"vfio-user-pci","x-msg-timeout":600000,"socket":{"type":"unix","path":%q}}`, modelFile("/mnt", i, "sock")))
 	}
 	m.Setup = setup + m.Setup
 	m.Host = func(t *testing.T, dir string) {
