@@ -54,7 +54,7 @@ func doJob(encoded string) error {
 	over, w := c.ours, r.workload
 	if j.Socket {
 		over = c.socket
-		if r.againstTCP {
+		if r.againstTCP && !c.network {
 			over = tcpSocket
 		}
 		if r.baseline != nil {
@@ -88,7 +88,7 @@ func fail(err error) {
 }
 
 func (j job) beServer(s setting, w *workload, r row, over way) (usage, error) {
-	l, err := over.listen(j.Host)
+	l, err := over.listen(j.Host, w.handlers)
 	if err != nil {
 		return usage{}, err
 	}

@@ -33,13 +33,16 @@ type options struct {
 }
 
 func parseOptions() (options, error) {
-	o := options{rows: regexp.MustCompile(""), cpus: []int{0, 1}}
+	o := options{rows: regexp.MustCompile(""), cpus: []int{0, 1}, transports: []string{"shm", "tcp"}}
 	flag.Func("rows", "run only the rows whose names match this `regexp`", func(text string) (err error) {
 		o.rows, err = regexp.Compile(text)
 		return err
 	})
-	flag.Func("transports", "run only these `transports`, such as shm,tcp", func(text string) error {
+	flag.Func("transports", "the `transports` to run, or all (default shm,tcp)", func(text string) error {
 		o.transports = splitList(text)
+		if slices.Equal(o.transports, []string{"all"}) {
+			o.transports = nil
+		}
 		for _, name := range o.transports {
 			if _, err := findContender(name); err != nil {
 				return err

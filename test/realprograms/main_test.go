@@ -41,8 +41,8 @@ func command(t *testing.T, args ...string) string {
 }
 
 func TestEveryRowRunsWithTheRightBytes(t *testing.T) {
-	out := command(t, "-pairs", "1", "-time", "5ms", "-bulk", "4194304", "-verify")
-	for name := range strings.FieldsSeq(command(t, "-list")) {
+	out := command(t, "-pairs", "1", "-time", "5ms", "-bulk", "4194304", "-verify", "-transports", "all")
+	for name := range strings.FieldsSeq(command(t, "-list", "-transports", "all")) {
 		require.Regexp(t, `\| `+name+` +\| (near|far|both) +\| +[\d.]+`, out)
 	}
 }

@@ -20,13 +20,15 @@ type row struct {
 	rate int
 	// maxP99, if set, is the target. No socket runs such a row.
 	maxP99 time.Duration
+	// noAllocations is a further target.
+	noAllocations bool
 	// procs, if set, is GOMAXPROCS in both processes.
 	procs int
 	// busy keeps all the server's processors busy with other goroutines.
 	busy bool
 	// roundTrip, if set, puts a delay line between the processes.
 	roundTrip time.Duration
-	// againstTCP takes a TCP socket for the baseline of every contender.
+	// againstTCP takes a TCP socket for the baseline, in place of a unix socket.
 	againstTCP bool
 	// stretch, if set, multiplies the time of a run that settles slowly.
 	stretch int
@@ -34,6 +36,7 @@ type row struct {
 
 func (r row) shmTarget() float64 { return r.shm }
 func (r row) tcpTarget() float64 { return r.tcp }
+func (r row) tlsTarget() float64 { return min(r.tcp, 0.9) }
 
 const (
 	kb = 1 << 10
@@ -78,6 +81,12 @@ var rows = []row{
 
 	{name: "busy/http/1KB/16", workload: httpPost, size: kb, callers: 16, busy: true, stretch: 2, shm: 0.9, tcp: 0.9},
 	{name: "busy/stream/1MB/1", workload: stream, size: mb, callers: 1, busy: true, stretch: 2, shm: 0.9, tcp: 0.9},
+
+	{name: "call/100B/1", workload: calls, baseline: grpcUnary, size: 100, callers: 1, noAllocations: true, shm: 10},
+	{name: "call/100B/64", workload: calls, baseline: grpcUnary, size: 100, callers: 64, noAllocations: true, shm: 5},
+	{name: "beside/get/16", workload: callsBesideGets, size: 100, callers: 16, rate: 1000, stretch: 3, maxP99: 2 * time.Millisecond},
+	{name: "beside/send/16", workload: callsBesideSends, size: 100, callers: 16, rate: 1000, stretch: 3, maxP99: 2 * time.Millisecond},
+	{name: "beside/allocate/16", workload: callsBesideAllocation, size: 100, callers: 16, rate: 1000, stretch: 3, maxP99: 2 * time.Millisecond},
 }
 
 func findRow(name string) (row, error) {

@@ -51,6 +51,11 @@ func (c comparison) ratio(p pair) float64 {
 	return p.ours.rate() / p.socket.rate()
 }
 
+// allocates reports whether a row that must not allocate did. The runtime itself does now and then.
+func (c comparison) allocates() bool {
+	return c.row.noAllocations && bench.Median(c.pairs, func(p pair) float64 { return p.ours.allocations() }) >= 0.01
+}
+
 const tableRow = "| %-28s | %-4s | %17s | %15s | %15s | %13s | %6s | %-16s | %6s | %-10s |\n"
 
 func tableHeader() string {
@@ -73,7 +78,7 @@ func (c comparison) markdown() string {
 		median, all := bench.Median(c.pairs, c.ratio), bench.Sorted(c.pairs, c.ratio)
 		ratio, spread = bench.Times(median), bench.Times(all[0])+" to "+bench.Times(all[len(all)-1])
 		if goal := c.contender.target(c.row); goal > 0 {
-			judge(bench.Times(goal), median >= goal)
+			judge(bench.Times(goal), median >= goal && !c.allocates())
 		}
 	}
 	return fmt.Sprintf(tableRow, c.name(), c.distance, c.cell(sample.rate), c.cell(sample.p99), c.cell(sample.cpu),

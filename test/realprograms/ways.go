@@ -28,6 +28,7 @@ var tcpOnly = []uct.Transport{tcp.Transport{}}
 var contenders = []contender{
 	{name: "shm", ours: overUCP("shm", ucp.Config{}), socket: unixSocket, target: row.shmTarget},
 	{name: "tcp", ours: overUCP("tcp", ucp.Config{Transports: tcpOnly}), socket: tcpSocket, target: row.tcpTarget, network: true},
+	{name: "tls", ours: overUCP("tcp", ucp.Config{Transports: tcpOnly, TLS: tlsConfig}), socket: tlsSocket, target: row.tlsTarget, network: true},
 }
 
 func findContender(name string) (contender, error) {
@@ -47,7 +48,7 @@ func (c contender) runs(r row) bool {
 
 // A way is how a server listens on a host, and how its client dials.
 type way struct {
-	listen func(host string) (net.Listener, error)
+	listen func(host string, handlers callHandlers) (net.Listener, error)
 	dial   func(ctx context.Context, address string) (net.Conn, error)
 	// isUCP is set if the listener and the connections are package ucp's.
 	isUCP bool
@@ -55,11 +56,11 @@ type way struct {
 
 var (
 	tcpSocket = way{
-		listen: func(host string) (net.Listener, error) { return net.Listen("tcp", host+":0") },
+		listen: func(host string, _ callHandlers) (net.Listener, error) { return net.Listen("tcp", host+":0") },
 		dial:   dialSocket("tcp"),
 	}
 	unixSocket = way{
-		listen: func(string) (net.Listener, error) {
+		listen: func(string, callHandlers) (net.Listener, error) {
 			return net.Listen("unix", fmt.Sprintf("@gouct-realprograms-%d", os.Getpid()))
 		},
 		dial: dialSocket("unix"),
@@ -76,8 +77,11 @@ func dialSocket(network string) func(context.Context, string) (net.Conn, error) 
 func overUCP(transport string, config ucp.Config) way {
 	dialer := &ucp.Dialer{Config: config}
 	return way{
-		isUCP:  true,
-		listen: func(host string) (net.Listener, error) { return config.Listen(host + ":0") },
+		isUCP: true,
+		listen: func(host string, handlers callHandlers) (net.Listener, error) {
+			config.Calls = handlers
+			return config.Listen(host + ":0")
+		},
 		dial: func(ctx context.Context, address string) (net.Conn, error) {
 			c, err := dialer.Dial(ctx, address)
 			if err != nil {

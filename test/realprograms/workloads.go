@@ -20,6 +20,7 @@ type workload struct {
 	// oneWay is set if there is no reply. Then the server checks the bytes.
 	oneWay   bool
 	needsUCP bool
+	handlers callHandlers
 }
 
 // A setting is what a workload knows of its run.
