@@ -135,6 +135,9 @@ func (b *Block) mapAt(addr uint64, size, prot int) error {
 	if err != nil {
 		return mapFailed(size, err)
 	}
+	if addr != 0 && uint64(uintptr(p)) != addr { // an emulator has taken it for a hint
+		return errors.Join(unix.EEXIST, unix.MunmapPtr(p, uintptr(size)))
+	}
 	live.Add(1)
 	b.bytes = unsafe.Slice((*byte)(p), size)
 	if size >= hugePage {
@@ -159,21 +162,26 @@ func (b *Block) fill(claim *claim) error {
 
 func (b *Block) populate(at, n int) error {
 	pages := b.bytes[at : at+n]
-	switch err := unix.Madvise(pages, unix.MADV_POPULATE_WRITE); {
-	case err == nil:
-		return nil
-	case !errors.Is(err, unix.EINVAL): // which is a kernel before 5.14
+	err := unix.Madvise(pages, unix.MADV_POPULATE_WRITE)
+	if errors.Is(err, unix.EINVAL) { // the kernel is older than 5.14
+		err = b.reserve(at, n)
+	}
+	if err != nil {
 		return fmt.Errorf("%w: the kernel refused the pages (%w)", unix.ENOMEM, err)
 	}
-	for b.fd >= 0 { // a memfd that cannot have a page raises SIGBUS
-		if err := unix.Fallocate(b.fd, 0, int64(at), int64(n)); err == nil {
-			break
-		} else if !errors.Is(err, unix.EINTR) {
-			return fmt.Errorf("%w: the kernel refused the pages (%w)", unix.ENOMEM, err)
-		}
-	}
+	// This is for such a kernel, and for an emulator that ignores advice.
 	for page := range slices.Chunk(pages, os.Getpagesize()) {
 		page[0] = 0
+	}
+	return nil
+}
+
+// reserve keeps a touch of a memfd from raising SIGBUS for want of a page.
+func (b *Block) reserve(at, n int) error {
+	for b.fd >= 0 {
+		if err := unix.Fallocate(b.fd, 0, int64(at), int64(n)); !errors.Is(err, unix.EINTR) {
+			return err
+		}
 	}
 	return nil
 }

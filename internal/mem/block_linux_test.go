@@ -103,7 +103,7 @@ func TestAllocateTakesEveryPageNow(t *testing.T) {
 		resident := make([]byte, len(b)/os.Getpagesize())
 		_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(Addr(b)), uintptr(len(b)), uintptr(unsafe.Pointer(&resident[0])))
 		require.Zero(t, errno)
-		require.NotContains(t, resident, byte(0), name)
+		require.Equal(t, -1, bytes.IndexByte(resident, 0), name)
 	}
 }
 

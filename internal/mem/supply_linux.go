@@ -40,7 +40,7 @@ func scarcest(files fs.FS, need int64) (supply, error) {
 	if total := field(info, "MemTotal:"); total > 0 {
 		least.size, least.available = total<<10, field(info, "MemAvailable:")<<10
 	} else if unix.Sysinfo(&system) == nil {
-		least.size = int64(system.Totalram) * int64(system.Unit) //nolint:unconvert // the types differ by architecture
+		least.size = int64(system.Totalram) * int64(system.Unit)
 		least.available = least.size
 	}
 	dirs, version, err := cgroups(files)
