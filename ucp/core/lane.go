@@ -72,12 +72,13 @@ func (l *lane) pump() uct.Outcome {
 			return uct.Yielded
 		}
 		err = l.step(l.turn)
+		if err != nil && err != errIdle { //nolint:errorlint // never wrapped
+			break // and the same source goes first next time
+		}
 		if err == nil {
 			posts, idle, err = posts+1, 0, l.postControls()
-		} else if err == errIdle { //nolint:errorlint // never wrapped
-			idle, err = idle+1, nil
 		} else {
-			break // and the same source goes first next time
+			idle, err = idle+1, nil
 		}
 		l.turn = (l.turn + 1) % numSources
 	}

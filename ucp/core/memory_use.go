@@ -81,7 +81,7 @@ func (f *family) countReceives() {
 		if w == nil {
 			continue
 		}
-		w.Inbox.holdAllocations()
+		w.holdAllocations()
 		for ep := range w.endpoints {
 			if ep.config.OwnInbox {
 				ep.tags.inbox.holdAllocations()
