@@ -4,6 +4,7 @@ go 1.26.0
 
 require (
 	github.com/cilium/ebpf v0.22.0
+	github.com/ebitengine/purego v0.11.3
 	github.com/mdlayher/netlink v1.11.2
 	github.com/spf13/pflag v1.1.0
 	github.com/stretchr/testify v1.12.1

@@ -78,8 +78,12 @@ func (b *batch) run(spans []Span, fallback *Remote) error {
 		return &ucs.LimitError{What: "the number of spans", Need: len(spans), Limit: transfer.MaxSpans}
 	}
 	var current run
-	stop := b.lim.Err()
+	stop, someOnGPU := b.lim.Err(), false
 	for i := 0; i < len(spans) && stop == nil; i++ {
+		if spans[i].Memory.onGPU() {
+			someOnGPU = true
+			continue
+		}
 		next, err := b.resolve(&spans[i], fallback)
 		next.first, next.end = i, i+1
 		switch {
@@ -103,6 +107,9 @@ func (b *batch) run(spans []Span, fallback *Remote) error {
 		stop = b.moveByRails(stop)
 	}
 	b.drain(stop)
+	if someOnGPU {
+		b.moveOnGPU(spans, fallback)
+	}
 	for _, m := range b.pinned {
 		m.unpin()
 	}
@@ -141,6 +148,9 @@ func (b *batch) resolve(span *Span, fallback *Remote) (run, error) {
 	default:
 		if m != last {
 			b.pinned = append(b.pinned, m)
+		}
+		if m.onGPU() {
+			return r, r.remote.check(b.direction.access(), r.offset, span.Len)
 		}
 		r.buf = m.bytes[span.MemoryOffset:][:span.Len]
 	}
@@ -304,7 +314,7 @@ func (b *batch) drain(stop error) {
 		defer cancel()
 		for b.pieces.length > 0 && s.err == nil && b.await(ctx) == nil {
 		}
-		stop = fmt.Errorf("%w, but the peer has not answered for %v, and may still write this span", stop, b.patience)
+		stop = errUnanswered(stop, b.patience)
 	}
 	if s.err != nil {
 		stop = s.sendError()
@@ -312,6 +322,10 @@ func (b *batch) drain(stop error) {
 	for o := b.pieces.front(); o != nil; o = b.pieces.front() {
 		b.endPiece(o, stop)
 	}
+}
+
+func errUnanswered(stop error, patience time.Duration) error {
+	return fmt.Errorf("%w, but the peer has not answered for %v, and may still write this span", stop, patience)
 }
 
 // pieceEnded follows the answer to a piece. It needs the inbound lock.

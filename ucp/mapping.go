@@ -4,6 +4,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/device"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/uct"
@@ -25,6 +26,8 @@ type remoteState struct {
 	mappings map[uint64]*mapping  // of the peer's memory, by key
 	lent     map[*Memory]struct{} // this side's that the peer has mapped
 
+	gpu *gpuState // nil until it is needed
+
 	put       putSink
 	putStatus wire.Status // of the peer's first put that has failed since its last Flush
 	roundTrip int64       // the shortest seen, in nanoseconds, or zero
@@ -42,6 +45,7 @@ func (s *session) lend(m *Memory, id uint64) bool {
 	if m.closed || !m.mappable() || s.shared == nil || s.shared.SendFile(id, m.block.FD()) != nil {
 		return false
 	}
+	s.lendGPU(m, id)
 	s.noteBorrower(m)
 	return true
 }
@@ -72,6 +76,8 @@ type mapping struct {
 
 	mu    sync.RWMutex // held for reading during each piece of an access
 	block *mem.Block   // nil once unmapped
+
+	gpu atomic.Pointer[device.Shared] // the memory itself, if it is on a GPU
 }
 
 func (m *mapping) unmap() {
@@ -80,6 +86,7 @@ func (m *mapping) unmap() {
 	m.block = nil
 	m.mu.Unlock()
 	_ = block.Close() // it holds nothing of this side's
+	m.gpu.Load().Close()
 }
 
 // mapPeer maps the descriptor that came with the answer to an Open. It returns nil if it
@@ -142,6 +149,7 @@ func (s *session) onRevoke(key uint64) {
 }
 
 func (s *session) dropMappings() {
+	s.dropRelays()
 	mappings, lent := s.remotes.mappings, s.remotes.lent
 	s.remotes.mappings, s.remotes.lent = nil, nil
 	if len(mappings)+len(lent) == 0 {

@@ -39,6 +39,7 @@ type Memory struct {
 	key    uint64     // the secret that names it to peers
 	block  *mem.Block // if it came from Allocate
 	entry  *mem.Entry[*Memory]
+	gpu    *gpuMemory // if it came from RegisterGPU, and then it has no bytes
 	// mayFault says that it could be a file, which somebody could truncate.
 	mayFault bool
 	users    atomic.Int64 // calls that have a slice of it as their buffer
@@ -143,6 +144,9 @@ func (m *Memory) enter() {
 		m.key = randomID()
 	}
 	memories.byKey[m.key] = m
+	if m.onGPU() {
+		return
+	}
 	m.entry, m.registered = memories.index.Add(m.bytes, m), fabric.NewMemory(m.bytes, m.access)
 	if m.block == nil {
 		return
@@ -205,10 +209,15 @@ func (m *Memory) holds(buf []byte) bool {
 	return m != nil && mem.Addr(buf) >= mem.Addr(m.bytes) && mem.Addr(buf)+uint64(len(buf)) <= mem.Addr(m.bytes)+uint64(len(m.bytes))
 }
 
+// allows reports whether a peer may have an access to the memory, which may be nil.
+func (m *Memory) allows(access Access, offset, n uint64) bool {
+	return m != nil && m.access&access != 0 && offset <= uint64(m.Len()) && n <= uint64(m.Len())-offset
+}
+
 // acquire returns the bytes that a peer asks for, if it may have them. The memory, which
 // may be nil, then stays open until release.
 func (m *Memory) acquire(access Access, offset, n uint64) (b []byte, ok bool) {
-	if m == nil || m.access&access == 0 || offset > uint64(len(m.bytes)) || n > uint64(len(m.bytes))-offset {
+	if !m.allows(access, offset, n) || m.onGPU() {
 		return nil, false
 	}
 	m.mu.RLock()
@@ -221,7 +230,7 @@ func (m *Memory) acquire(access Access, offset, n uint64) (b []byte, ok bool) {
 
 func (m *Memory) release() { m.mu.RUnlock() }
 
-// Bytes returns the memory, or nil after Close.
+// Bytes returns the memory, or nil after Close or if it is on a GPU.
 func (m *Memory) Bytes() []byte {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
@@ -232,7 +241,12 @@ func (m *Memory) Bytes() []byte {
 }
 
 // Len returns the size of the memory.
-func (m *Memory) Len() int { return len(m.bytes) }
+func (m *Memory) Len() int {
+	if m.onGPU() {
+		return m.gpu.Len
+	}
+	return len(m.bytes)
+}
 
 var (
 	errMemoryClosed = fmt.Errorf("memory: %w", ucs.ErrClosed)
@@ -248,7 +262,9 @@ func (m *Memory) Close() error {
 	open, busy := memories.byKey[m.key] == m, m.users.Load() > 0
 	if open && !busy {
 		delete(memories.byKey, m.key)
-		memories.index.Remove(m.entry)
+		if !m.onGPU() {
+			memories.index.Remove(m.entry)
+		}
 	}
 	memories.Unlock()
 	if busy {
@@ -263,6 +279,9 @@ func (m *Memory) Close() error {
 	m.mu.Unlock()
 	for s := range mappers {
 		s.revoke(m)
+	}
+	if m.onGPU() {
+		return m.closeGPU(first)
 	}
 	if err := m.registered.Close(); err != nil || !first {
 		return err // and memory that a device may still reach is never freed

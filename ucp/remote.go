@@ -25,6 +25,9 @@ type Remote struct {
 	railed  *fabric.Remote // nil without rails
 	inset   uint8          // of its start from a multiple of 8, in the peer's addresses
 	closed  atomic.Bool
+
+	onGPU      bool
+	gpuMapping *mapping // in place of mapping
 }
 
 var (
@@ -34,7 +37,7 @@ var (
 
 var (
 	errRefused      = fmt.Errorf("%w: the peer has closed that memory", ucs.ErrRemoteAccess)
-	errFaulted      = fmt.Errorf("%w: the peer cannot touch that memory, as when its file has been truncated", ucs.ErrRemoteAccess)
+	errFaulted      = fmt.Errorf("%w: the peer cannot touch that memory, as when its file has been truncated or its GPU has failed", ucs.ErrRemoteAccess)
 	errMisaligned   = fmt.Errorf("%w: an atomic's word must be aligned to its size", ucs.ErrInvalid)
 	errRemoteClosed = fmt.Errorf("remote memory: %w", ucs.ErrClosed)
 	errOtherProcess = fmt.Errorf("%w: the descriptor is from another process than this connection's peer, or from an earlier life of it", ucs.ErrStale)
@@ -73,7 +76,7 @@ func (c *Conn) Share(ctx context.Context, m *Memory) ([]byte, error) {
 	if err != nil {
 		return nil, c.report(s, err)
 	}
-	if s.oneSided() {
+	if s.oneSided() && !m.onGPU() {
 		if err := s.register(ctx, m); err != nil {
 			return nil, err
 		}
@@ -107,11 +110,14 @@ func (c *Conn) Open(ctx context.Context, descriptor []byte) (*Remote, error) {
 	if o.status != wire.OK && o.status != wire.Mapped || o.value > 1<<62 {
 		return nil, accessError(wire.Refused)
 	}
-	m := &Remote{conn: c, session: s, key: key, size: int(o.value), access: Access(o.buf[0]), inset: o.buf[1] % 8}
-	if o.status == wire.Mapped {
+	m := &Remote{conn: c, session: s, key: key, size: int(o.value), access: Access(o.buf[0]) & RemoteAll, inset: o.buf[1] % 8}
+	m.onGPU = o.buf[0]&wire.OnGPU != 0
+	if o.status == wire.Mapped && m.onGPU {
+		m.gpuMapping = s.mapPeerGPU(o.id, key, m.size)
+	} else if o.status == wire.Mapped {
 		m.mapping = s.mapPeer(o.id, key, m.size, m.access)
 	}
-	if s.rails != nil {
+	if s.rails != nil && !m.onGPU {
 		if err := m.joinRails(ctx); err != nil {
 			return nil, c.report(s, err)
 		}
@@ -160,6 +166,8 @@ func (m *Remote) Close() error {
 	case m.closed.Swap(true):
 	case m.mapping != nil:
 		m.session.releaseMapping(m.key, m.mapping)
+	case m.gpuMapping != nil:
+		m.session.releaseMapping(m.key, m.gpuMapping)
 	case m.railed != nil:
 		m.session.rails.Release(m.railed)
 	}
@@ -189,7 +197,7 @@ func (m *Remote) Get(ctx context.Context, buf []byte, offset int64) error {
 // Put writes buf at offset. It returns when buf may be reused; only Conn.Flush tells that
 // the data is visible at the peer.
 func (m *Remote) Put(ctx context.Context, buf []byte, offset int64) error {
-	if m.mapping != nil || m.railed != nil && m.session.rails.Wants(len(buf)) {
+	if m.mapping != nil || m.onGPU || m.railed != nil && m.session.rails.Wants(len(buf)) {
 		return m.move(ctx, Put, []Span{{Buf: buf, Offset: offset}})
 	}
 	if err := m.check(RemoteWrite, offset, len(buf)); err != nil {

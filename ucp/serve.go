@@ -36,9 +36,15 @@ func (s *session) onRequest(f *wire.Frame) error {
 		s.remotes.putStatus = wire.OK
 		return nil
 	}
+	if f.Type == wire.Relay {
+		return s.onRelay(f)
+	}
 	m := findMemory(f.Key)
 	if m != nil && !s.keeper.permanent {
 		s.attend()
+	}
+	if m.onGPU() && (f.Type == wire.Get || f.Type == wire.Put) {
+		return s.onGPURequest(f, m)
 	}
 	switch f.Type {
 	case wire.Open:
@@ -63,7 +69,11 @@ func (s *session) onOpen(f *wire.Frame, m *Memory) {
 	if f.Code == 1 && s.lend(m, f.ID) {
 		status = wire.Mapped
 	}
-	s.answer(f.ID, status, uint64(len(m.bytes)), []byte{byte(m.access & RemoteAll), byte(mem.Addr(m.bytes) % 8)})
+	traits := byte(m.access & RemoteAll)
+	if m.onGPU() {
+		traits |= wire.OnGPU
+	}
+	s.answer(f.ID, status, uint64(m.Len()), []byte{traits, byte(mem.Addr(m.bytes) % 8)})
 }
 
 func (s *session) onGet(f *wire.Frame, m *Memory) error {

@@ -57,6 +57,9 @@ const (
 	// The answer is Refused, or Proceed and then Filled or Refused. After Filled, whose Key
 	// says how many, or at any time before, Commit or Withdraw ends it.
 	Offer
+	// Relay asks for gets, or with Code 1 for puts, between GPU memories and the sender's
+	// relay. The payload lists them, and the answer's has a status for each.
+	Relay
 	numTypes
 )
 
@@ -103,7 +106,12 @@ const (
 	// Faulted means that the memory could not be touched, as when its file has shrunk.
 	Faulted
 	Misaligned
+	// NoRelay means that the memory's GPU cannot reach the relay.
+	NoRelay
 )
+
+// OnGPU is set beside the access, in the answer to an Open, for memory that is on a GPU.
+const OnGPU = 0x80
 
 // A Channel is a kind of traffic with its own order and its own credit.
 type Channel uint16
@@ -147,6 +155,7 @@ var layouts = [numTypes]struct {
 	Stream: {0, true}, Message: {3, true}, Fragment: {4, true}, Commit: {1, false}, Withdraw: {1, false},
 	Answer: {2, true}, Credit: {2, false}, Open: {2, false}, Get: {4, false}, Put: {4, true},
 	Atomic: {5, false}, Flush: {1, false}, Revoke: {2, false}, Goodbye: {2, false}, Signal: {0, true}, Offer: {4, false},
+	Relay: {1, true},
 }
 
 // HeaderSize returns the size of a header of this type.

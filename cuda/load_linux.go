@@ -1,0 +1,30 @@
+//go:build !nocuda
+
+package cuda
+
+import (
+	"fmt"
+
+	"github.com/ebitengine/purego"
+)
+
+// loadLibrary finds each of the functions in the driver's library.
+func loadLibrary(name string) error {
+	library, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
+	if err != nil {
+		return fmt.Errorf("NVIDIA's driver is not installed: %w", err)
+	}
+	for _, f := range functions {
+		f.address, err = purego.Dlsym(library, f.name)
+		if err != nil {
+			return fmt.Errorf("NVIDIA's driver is too old: %w", err)
+		}
+	}
+	return nil
+}
+
+// invoke calls a C function that returns a CUresult.
+func invoke(address uintptr, args []uintptr) result {
+	r, _, _ := purego.SyscallN(address, args...)
+	return result(r)
+}
