@@ -65,7 +65,7 @@ func (w *Worker) ProgressUntil(ctx context.Context, done func() bool) error {
 		return errInsideCallback
 	}
 	finished := false
-	err := w.spin.Until(ctx, w, func() bool {
+	err := w.spin.Drive(ctx, w, func() bool {
 		finished = done != nil && done()
 		return finished || w.closed
 	})

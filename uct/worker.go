@@ -6,8 +6,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/gouct/gouct/internal/cpu/spin"
 	"github.com/gouct/gouct/internal/netio/poller"
+	"github.com/gouct/gouct/internal/wait"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -29,7 +29,7 @@ type Worker struct {
 
 	timers []*Timer
 	poller *poller.Poller
-	spin   spin.Policy
+	spin   wait.Spinner
 	watch  contextWatch
 }
 

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gouct/gouct/internal/cpu/spin"
+	"github.com/gouct/gouct/internal/wait"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
@@ -39,7 +39,7 @@ type Worker struct {
 	handlers   []Handler
 	messages   messagePool
 	bulkLanes  int
-	spin       spin.Policy
+	spin       wait.Spinner
 }
 
 var (
@@ -167,7 +167,7 @@ func (w *Worker) ProgressUntil(ctx context.Context, done func() bool) error {
 	if w.inside {
 		return errInsideCallback
 	}
-	err := w.spin.Until(ctx, w, func() bool { return w.closed || done() })
+	err := w.spin.Drive(ctx, w, func() bool { return w.closed || done() })
 	if w.closed {
 		return errWorkerClosed
 	}
