@@ -44,7 +44,7 @@ func testUD(t *testing.T, device, uctPerf string) {
 	}
 	if !guest.Inside() || device == "mlx5_0:1" {
 		t.Run("VerifiedPerf", func(t *testing.T) {
-			const batch = "../../uct/ud/testdata/perf.batch"
+			const batch = "../../uct/internal/udproto/testdata/perf.batch"
 			output := runPerf(t, uctPerf, "-x", "ud_mlx5", "-d", device, "-b", batch, "--verify", "--json", "-w", "0", "-n", "10")
 			tests := strings.Count(string(must(os.ReadFile(batch))(t)), " -t ")
 			require.Equal(t, tests, strings.Count(output, `"verified":true`), output)

@@ -38,7 +38,7 @@ func testUDVerbs(t *testing.T) {
 }
 
 func testUDPassesPerfVerify(t *testing.T) {
-	verifyWithPerf(t, "ud_verbs", devices[0], "../../uct/ud/testdata/perf.batch")
+	verifyWithPerf(t, "ud_verbs", devices[0], "../../uct/internal/udproto/testdata/perf.batch")
 }
 
 // Soft-RoCE stops a queue pair when it cannot route a packet.

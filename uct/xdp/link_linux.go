@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/internal/rdma/ibpath"
+	"github.com/gouct/gouct/uct/internal/hold"
 	"github.com/gouct/gouct/uct/internal/udproto"
 )
 
@@ -16,10 +17,10 @@ type link struct {
 	inlets  []*inlet // one a queue; a sentry has none
 	inbox   *inbox
 	out     *queue
-	queued  bool          // out has frames of ours to start
-	started time.Duration // when Ring last did so, since origin
-	holding bool          // hold may have something
-	hold    hold
+	queued  bool // out has frames of ours to start
+	burst   hold.Burst
+	holding bool // held may have something
+	held    held
 	packets [][]byte
 
 	waiter  udproto.Waiter
@@ -47,7 +48,7 @@ func (l *link) Ring() {
 		if err != nil {
 			l.failure = err
 		}
-		l.started = time.Since(origin)
+		l.burst.Sent()
 	}
 }
 
@@ -89,7 +90,8 @@ func (l *link) Receive() ([][]byte, error) {
 		packets = append(packets, l.inbox.take()...)
 	}
 	if len(packets) > 0 {
-		l.packets, l.started = packets, 0 // an answer is no part of a burst
+		l.packets = packets
+		l.burst.End() // an answer is no part of a burst
 	}
 	return packets, l.failure
 }
@@ -123,9 +125,9 @@ func (l *link) unwatch() (err error) {
 
 func (l *link) Close() error {
 	l.flush()
-	if l.hold.timer != nil {
-		l.hold.timer.Stop()
-	}
+	l.held.Lock()
+	l.held.Clear()
+	l.held.Unlock()
 	for start := time.Now(); (l.queued || !l.out.tx.drained()) && l.failure == nil && time.Since(start) < udproto.DrainPatience; {
 		l.Ring()
 		time.Sleep(time.Millisecond)
@@ -212,7 +214,7 @@ func (r *route) Send(qpn uint32, packet []byte) bool {
 // Refresh keeps the old next hop if there is no better. A peer that stays out of
 // reach times out.
 func (r *route) Refresh() {
-	r.link.flush() // the hold's timer reads the template
+	r.link.flush() // the backstop reads the template
 	_ = r.resolve()
 }
 

@@ -14,7 +14,7 @@ import (
 func TestPerfVerifiesEveryTest(t *testing.T) {
 	t.Parallel()
 	a, b := cable(t, "")
-	const batch = "../ud/testdata/perf.batch"
+	const batch = "../internal/udproto/testdata/perf.batch"
 	tests, err := os.ReadFile(batch)
 	require.NoError(t, err)
 	perf := filepath.Join(t.TempDir(), "uct_perf")
