@@ -5,8 +5,6 @@ package mem
 import "golang.org/x/sys/cpu"
 
 const (
-	// minString is the length from which a string move has paid for its start.
-	minString = 4 << 10
 	// A string move is up to 30 times slower on AMD's Zen 3 if, by their offsets
 	// in a page, the destination leads the source by less than minLead. Copying an
 	// aligned buffer in behind a header does just that.
@@ -17,7 +15,7 @@ const (
 // used or is about to. A string move writes whole cache lines without fetching
 // them first, which between cores that share no cache is several times as fast.
 func Copy(dst, src []byte) int {
-	if len(src) < minString {
+	if len(src) < MinString {
 		return copy(dst, src)
 	}
 	return copyLong(dst, src)
@@ -26,7 +24,7 @@ func Copy(dst, src []byte) int {
 func copyLong(dst, src []byte) int {
 	n := min(len(dst), len(src))
 	lead := (Addr(dst) - Addr(src)) % leadPage
-	if n < minString || !cpu.X86.HasERMS || 0 < lead && lead < minLead {
+	if n < MinString || !cpu.X86.HasERMS || 0 < lead && lead < minLead {
 		return copy(dst, src)
 	}
 	moveString(&dst[0], &src[0], n)

@@ -52,7 +52,7 @@ func CheckAccess(b []byte, write bool) error {
 	if len(b) == 0 {
 		return nil
 	}
-	if err := Guard(func() { loadEnds(b) }); err != nil {
+	if err := Guard(func() { Touch(b) }); err != nil {
 		return err
 	}
 	if write && (!writable(&b[0]) || !writable(&b[len(b)-1])) {
@@ -61,8 +61,9 @@ func CheckAccess(b []byte, write bool) error {
 	return nil
 }
 
-// loadEnds is not inlined, so that its loads stay. Others may be writing b.
+// Touch reads the two ends of b, which is not empty, and so faults now if a copy of a
+// truncated file would fault half way. It is not inlined, so that its loads stay.
 //
 //go:noinline
 //go:norace
-func loadEnds(b []byte) byte { return b[0] | b[len(b)-1] }
+func Touch(b []byte) byte { return b[0] | b[len(b)-1] }

@@ -11,7 +11,8 @@ import (
 )
 
 // An endpoint finishes each operation inside its call, so it has nothing to
-// fence, flush or cancel.
+// fence, flush or cancel. Once the peer has closed it has no resources, until Progress
+// has delivered the peer's last messages and failed it.
 type endpoint struct {
 	host  *driver.EndpointHost
 	iface *iface
@@ -39,18 +40,14 @@ func (ep *endpoint) AmShort(id uct.AmID, header uint64, payload []byte) error {
 }
 
 func (ep *endpoint) AmBcopy(id uct.AmID, size int, pack uct.Packer) (int, error) {
+	if ep.peer.closed.Load() {
+		return 0, ucs.ErrNoResource
+	}
 	return ep.target.post(ep.iface, id, size, pack)
 }
 
 func (ep *endpoint) AmZcopy(id uct.AmID, header []byte, iov []uct.IOV, comp *ucs.Completion) error {
-	_, err := ep.AmBcopy(id, len(header)+uct.TotalLen(iov), func(dst []byte) int {
-		n := copy(dst, header)
-		for _, v := range iov {
-			n += copy(dst[n:], v.Buf)
-		}
-		return n
-	})
-	return ep.finished(comp, err)
+	return ep.finished(comp, driver.CopyZcopy(ep, id, header, iov))
 }
 
 func (ep *endpoint) finished(comp *ucs.Completion, err error) error {
@@ -61,6 +58,9 @@ func (ep *endpoint) finished(comp *ucs.Completion, err error) error {
 }
 
 func (ep *endpoint) PutShort(data []byte, key *uct.RemoteKey, offset uint64) error {
+	if ep.peer.closed.Load() {
+		return ucs.ErrNoResource
+	}
 	return ep.target.table.Write(softrma.KeyOf(key), offset, data)
 }
 
@@ -74,18 +74,21 @@ func (ep *endpoint) PutBcopy(size int, pack uct.Packer, key *uct.RemoteKey, offs
 }
 
 func (ep *endpoint) PutZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	return ep.finished(comp, copyEach(iov, key, offset, ep.target.table.Write))
+	return ep.finished(comp, ep.copyEach(iov, key, offset, ep.target.table.Write))
 }
 
 func (ep *endpoint) GetBcopy(dst []byte, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	return ep.finished(comp, ep.target.table.Read(softrma.KeyOf(key), offset, dst))
+	return ep.GetZcopy([]uct.IOV{{Buf: dst}}, key, offset, comp)
 }
 
 func (ep *endpoint) GetZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, comp *ucs.Completion) error {
-	return ep.finished(comp, copyEach(iov, key, offset, ep.target.table.Read))
+	return ep.finished(comp, ep.copyEach(iov, key, offset, ep.target.table.Read))
 }
 
-func copyEach(iov []uct.IOV, key *uct.RemoteKey, offset uint64, move func(softrma.Key, uint64, []byte) error) error {
+func (ep *endpoint) copyEach(iov []uct.IOV, key *uct.RemoteKey, offset uint64, move func(softrma.Key, uint64, []byte) error) error {
+	if ep.peer.closed.Load() {
+		return ucs.ErrNoResource
+	}
 	for _, v := range iov {
 		if err := move(softrma.KeyOf(key), offset, v.Buf); err != nil {
 			return err
@@ -96,6 +99,9 @@ func copyEach(iov []uct.IOV, key *uct.RemoteKey, offset uint64, move func(softrm
 }
 
 func (ep *endpoint) Atomic(a uct.Atomic, key *uct.RemoteKey, offset uint64, result []byte, comp *ucs.Completion) error {
+	if ep.peer.closed.Load() {
+		return ucs.ErrNoResource
+	}
 	return ep.finished(comp, ep.target.table.Atomic(softrma.KeyOf(key), offset, a, result))
 }
 

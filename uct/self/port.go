@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct/internal/driver"
@@ -14,6 +15,7 @@ type port struct {
 	id      uint64
 	iface   *iface
 	callers map[*endpoint]struct{} // connected here; guarded by ports
+	closed atomic.Bool
 }
 
 // ports holds the open ports of the process. Ids are never reused.
@@ -38,6 +40,7 @@ func (p *port) close() {
 	ports.Lock()
 	defer ports.Unlock()
 	delete(ports.open, p.id)
+	p.closed.Store(true)
 	for ep := range p.callers {
 		ep.iface.notify(ep)
 	}

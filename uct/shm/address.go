@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/netio/local"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct/internal/driver"
 )
@@ -21,12 +22,9 @@ import (
 // A name identifies an interface. It is random, so no later one has it again.
 type name [12]byte
 
-const (
-	socketPrefix = "gouct-shm-"
-	socketSuffix = ".sock"
-)
+const socketPrefix = "gouct-shm-"
 
-func (n name) file() string     { return socketPrefix + hex.EncodeToString(n[:]) + socketSuffix }
+func (n name) file() string     { return local.SocketFile(socketPrefix + hex.EncodeToString(n[:])) }
 func (n name) abstract() string { return "@" + n.file() }
 
 // An address is an interface's name, a byte for its AnyUser and a checksum, and for
@@ -63,9 +61,9 @@ func parseAddress(peer driver.Peer) (a address, err error) {
 // dial connects to the interface at a. It needs nothing of the peer but the
 // kernel, so it also serves as the exact test of reachability.
 func (t Transport) dial(a address) (fd int, peer *unix.Ucred, err error) {
-	fd, err = connect(a.name.abstract())
+	fd, err = local.Connect(a.name.abstract())
 	if errors.Is(err, unix.ECONNREFUSED) && t.Directory != "" {
-		fd, err = connect(filepath.Join(t.Directory, a.name.file()))
+		fd, err = local.Connect(filepath.Join(t.Directory, a.name.file()))
 	}
 	switch {
 	case errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ENOENT):
@@ -75,7 +73,7 @@ func (t Transport) dial(a address) (fd int, peer *unix.Ucred, err error) {
 	case err != nil:
 		return 0, nil, fmt.Errorf("%w: %w", ucs.ErrUnreachable, err)
 	}
-	if peer, err = credentials(fd); err == nil && !isSameUser(peer) && (!t.AnyUser || !a.anyUser) {
+	if peer, err = local.Credentials(fd); err == nil && !local.IsSameUser(peer) && (!t.AnyUser || !a.anyUser) {
 		err = fmt.Errorf("%w: it belongs to user %d: set shm's AnyUser on both sides to allow that", ucs.ErrUnreachable, peer.Uid)
 	}
 	if err != nil {

@@ -18,9 +18,12 @@ import (
 // interface sleeps. Peers only ever set bits, so one that dies or stops half way
 // holds up no other.
 type bell struct {
+	memory  *mem.Block
 	page    []byte
 	eventfd int
 }
+
+func newBell(memory *mem.Block, eventfd int) bell { return bell{memory, memory.Bytes(), eventfd} }
 
 const (
 	groupWords  = 8
@@ -75,6 +78,9 @@ func (b *bell) arm() bool {
 func (b *bell) disarm() { storeRelease(b.asleep(), 0) }
 
 func (b *bell) close() {
-	unmap(b.page)
-	closeFDs(b.eventfd)
+	if b.memory != nil {
+		unmap(b.memory)
+		closeFDs(b.eventfd)
+	}
+	*b = bell{}
 }

@@ -5,6 +5,7 @@ package shm
 import (
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
@@ -15,14 +16,9 @@ import (
 // of active messages.
 const kindLink = uct.NumAmIDs
 
-const (
-	// roomStep is how much a reader frees between two looks for a waiting writer.
-	// A writer waits only with more than that unread.
-	roomStep = ringSize / 8
-	// longRun is how many frames a sender fences, with its receiver never parking,
-	// before it stops: see settleTime.
-	longRun = 128
-)
+// roomStep is how much a reader frees between two looks for a waiting writer, and so
+// also the most that it takes in one go. A writer waits only with more than that unread.
+const roomStep = ringSize / 8
 
 // A channel is one side of a connection, as its worker sees it. It is active,
 // and polled by every Progress, or parked until its peer rings the bell.
@@ -31,10 +27,12 @@ type channel struct {
 	peerParked *uint64
 	fenced     bool // each frame is followed by a barrier
 	run        int  // fenced frames since the peer last parked
-	out        outflow
+	sent       sentBurst
 
 	rx           reader
-	in           inflow
+	received     receivedBurst
+	answers      *writer // where replies to its frames go
+	answerAt     uint64  // the position of answers at the last frame
 	receiver     *driver.InterfaceHost
 	messageKinds uint8 // frames of lower kinds go to their handlers
 	blocked      bool  // tx has refused a frame
@@ -57,12 +55,14 @@ type channel struct {
 func (c *channel) init(i *iface, conn *connection, peerName name, host softrma.Host) {
 	s, me, other := conn.segment, conn.side, conn.side.other()
 	c.iface, c.connection, c.peer, c.peerSlot = i, conn, i.holdPeer(peerName), -1
-	c.receiver, c.in.answers = i.host, &c.tx
-	c.tx = writer{cursor: s.cursor(me), shape: packed, readerAt: s.word(other, readPosition)}
-	c.rx = reader{cursor: s.cursor(other), readerAt: s.word(me, readPosition)}
-	c.out.milestone, c.in.milestone = s.word(me, milestone), s.word(other, milestone)
+	c.receiver, c.answers = i.host, &c.tx
+	c.tx.cursor, c.rx.cursor = s.cursor(me), s.cursor(other)
+	c.tx.padding, c.sent.announcement, c.received.announcement = cacheLine-1, s.word(me, announcement), s.word(other, announcement)
 	c.peerParked, c.fenced = s.word(other, parked), true
 	c.link = softrma.NewLink(softrma.PackChannel(c.sendLink), maxMessage, &i.domain.table, host)
+	if !i.domain.config.NoCrossMemory && canForceBarriers() {
+		atomic.StoreUint64(c.own(forcesBarriers), 1)
+	}
 	if me == acceptor {
 		c.messageKinds = uct.NumAmIDs
 	}
@@ -73,9 +73,14 @@ func (c *channel) own(word control) *uint64 {
 	return c.connection.segment.word(c.connection.side, word)
 }
 
-// reserve makes sure of room for a frame that tx does not know to fit.
-func (c *channel) reserve(next uint64) error {
-	ok, err := c.tx.reserve(next)
+func (c *channel) theirs(word control) *uint64 {
+	return c.connection.segment.word(c.connection.side.other(), word)
+}
+
+// reserve makes sure of room for a frame that tx does not know to fit. claim says
+// that its lines are worth prefetching, which they are not for a string move.
+func (c *channel) reserve(size uint64, claim bool) error {
+	ok, err := c.tx.reserve(size + cacheLine) // step may change its padding
 	switch {
 	case err != nil:
 		c.fail(err)
@@ -83,17 +88,17 @@ func (c *channel) reserve(next uint64) error {
 	case !ok:
 		c.blocked, c.busy = true, true
 		c.iface.activate(c)
+		c.endBurst()
 		return ucs.ErrNoResource
 	}
-	c.pace(next - c.tx.offset)
+	c.step(size, claim)
 	return nil
 }
 
 func (c *channel) send(kind uint8, size int, pack uct.Packer) (int, error) {
-	w, shape := &c.tx, c.tx.shapeFor(size)
-	body := shape.bodyAt(w.offset)
-	if next := shape.after(body + uint64(size)); !w.fits(next) {
-		if err := c.reserve(next); err != nil {
+	w, body := &c.tx, c.tx.bodyFor(size)
+	if room := w.sizeOf(body, size); !w.fits(room) {
+		if err := c.reserve(room, size < mem.MinString); err != nil {
 			return 0, err
 		}
 	}
@@ -101,7 +106,9 @@ func (c *channel) send(kind uint8, size int, pack uct.Packer) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	if w.publish(newHeader(w.offset, kind, n, shape), shape.after(body+uint64(n))); c.mustSignal() {
+	room := w.sizeOf(body, n)
+	w.publish(newHeader(w.position, room, body, kind, n), room)
+	if c.mustSignal() {
 		c.signal()
 	}
 	return n, nil
@@ -114,13 +121,17 @@ func (c *channel) sendLink(size int, pack uct.Packer) (int, error) {
 // mustSignal comes after each frame.
 func (c *channel) mustSignal() bool { return c.fenced || atomic.LoadUint64(c.peerParked) != 0 }
 
+// signal rings the peer's bell if it has parked. barrier.go explains the rest.
 func (c *channel) signal() {
 	fullBarrier()
 	if atomic.LoadUint64(c.peerParked) != 0 {
 		c.run = 0
 		c.setFenced(true)
 		c.ringPeer()
-	} else if c.run++; c.run >= longRun {
+		return
+	}
+	c.run++
+	if c.run >= longRun && enrolled.Load() && atomic.LoadUint64(c.theirs(forcesBarriers)) != 0 {
 		c.setFenced(false)
 	}
 }
@@ -129,8 +140,9 @@ func (c *channel) setFenced(fenced bool) {
 	if c.fenced == fenced {
 		return
 	}
+	c.fenced = fenced
 	var word uint64
-	if c.fenced = fenced; !fenced {
+	if !fenced {
 		word = 1
 	}
 	atomic.StoreUint64(c.own(unfenced), word)
@@ -156,7 +168,7 @@ func (c *channel) askForBell() bool {
 		wants |= wantsRoom
 	}
 	atomic.StoreUint64(c.own(parked), wants)
-	return atomic.LoadUint64(c.connection.segment.word(c.connection.side.other(), unfenced)) != 0
+	return !c.iface.domain.config.NoCrossMemory && atomic.LoadUint64(c.theirs(unfenced)) != 0
 }
 
 // fail stops the channel. A dialer's goes with its endpoint, and an acceptor's at
@@ -175,6 +187,7 @@ func (c *channel) fail(err error) {
 
 func (c *channel) close(why farewell) {
 	c.broken, c.messageKinds = true, 0
+	c.endBurst()
 	c.iface.withdraw(c)
 	c.iface.board.hangUp(c.connection, why)
 	c.iface.releasePeer(c.peer)
@@ -183,9 +196,10 @@ func (c *channel) close(why farewell) {
 // discardIfQuiet gives back the pages of a ring that has seen little use since the
 // last call.
 func (c *channel) discardIfQuiet(pageSize uint64) bool {
-	at := c.tx.position()
+	at := c.tx.position
 	quiet := at-c.tidiedAt < ringSize && at-c.discardedAt >= pageSize-controlSize && c.tx.drained()
-	if c.tidiedAt = at; quiet {
+	c.tidiedAt = at
+	if quiet {
 		c.discardedAt = at
 		c.connection.segment.discard(c.connection.side)
 	}

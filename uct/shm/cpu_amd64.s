@@ -27,8 +27,7 @@ next:
 	JCS  next
 	RET
 
-TEXT ·claimLines(SB), NOSPLIT, $0-8
+TEXT ·claimLine(SB), NOSPLIT, $0-8
 	MOVQ word+0(FP), AX
-	BYTE $0x0f; BYTE $0x0d; BYTE $0x08             // PREFETCHW (AX)
-	BYTE $0x0f; BYTE $0x0d; BYTE $0x48; BYTE $0x40 // PREFETCHW 64(AX)
+	BYTE $0x0f; BYTE $0x0d; BYTE $0x08 // PREFETCHW (AX)
 	RET

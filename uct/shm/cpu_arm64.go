@@ -20,7 +20,7 @@ func prefetch(b []byte, stride uint64)
 //go:noescape
 func prefetchToWrite(b []byte)
 
-// claimLines is prefetchToWrite for the line of word and the next.
+// claimLine is prefetchToWrite for the line of word.
 //
 //go:noescape
-func claimLines(word *uint64)
+func claimLine(word *uint64)

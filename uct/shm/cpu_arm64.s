@@ -31,8 +31,7 @@ next:
 	BLO  next
 	RET
 
-TEXT ·claimLines(SB), NOSPLIT, $0-8
+TEXT ·claimLine(SB), NOSPLIT, $0-8
 	MOVD word+0(FP), R0
 	PRFM (R0), PSTL1KEEP
-	PRFM 64(R0), PSTL1KEEP
 	RET

@@ -109,7 +109,7 @@ func (ep *endpoint) crossPut(iov []uct.IOV, key *uct.RemoteKey, offset uint64) b
 	atomic.StoreUint64(ep.own(writing), driver.KeyOf(key).Binding.Digest)
 	defer atomic.StoreUint64(ep.own(writing), 0)
 	return inBatches(iov, packedOf(key).address()+offset, func(b batch) bool {
-		return ep.peer.ledger.vouchesFor(key) && atomic.LoadUint64(conn.segment.word(acceptor, gone)) == 0 && !hungUp(conn.fd) &&
+		return ep.peer.ledger.vouchesFor(key) && !ep.dismissed() && !hungUp(conn.fd) &&
 			x.call(unix.SYS_PROCESS_VM_WRITEV, canary[:], x.canaryAt, &b)
 	})
 }

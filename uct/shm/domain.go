@@ -4,14 +4,11 @@ package shm
 
 import (
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"io"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
@@ -23,7 +20,7 @@ import (
 type domain struct {
 	config Transport
 	table  softrma.Table
-	ledger memfd
+	ledger *mem.Block
 
 	mu     sync.Mutex
 	shared map[packedKey]int // the descriptors of regions that peers may map
@@ -33,43 +30,24 @@ type domain struct {
 }
 
 func newDomain(config Transport) (driver.Domain, error) {
-	file, err := newSharedMemfd("ledger", ledgerSize, false)
+	file, err := mem.NewSegment("ledger", ledgerSize, false)
 	if err != nil {
 		return nil, err
 	}
-	_, _ = rand.Read(ledger(file.bytes).token()) // documented never to fail
+	_, _ = rand.Read(ledger(file.Bytes()).token()) // documented never to fail
 	return &domain{config: config, ledger: file, shared: map[packedKey]int{}, visitors: map[*connection]bool{}}, nil
 }
 
-// An allocation is a region's memory in a memfd of its own.
-type allocation struct{ memfd }
-
+// Allocate gives each region a memfd of its own.
 func (d *domain) Allocate(size int, access uct.Access) ([]byte, io.Closer, error) {
-	var system unix.Sysinfo_t
-	if unix.Sysinfo(&system) == nil && uint64(size)/uint64(system.Unit) > system.Totalram+system.Totalswap {
-		return nil, nil, fmt.Errorf("the machine has only %d bytes: %w", system.Totalram*uint64(system.Unit), unix.ENOMEM)
-	}
-	file, err := newMemfd("region", size)
+	block, err := mem.AllocateShared(size, writable(access))
 	if err != nil {
 		return nil, nil, err
 	}
-	if err = file.commit(); err == nil {
-		err = file.share(writable(access))
-	}
-	if err != nil {
-		return nil, nil, errors.Join(err, file.Close())
-	}
-	return file.bytes, allocation{file}, nil
+	return block.Bytes(), block, nil
 }
 
 func writable(access uct.Access) bool { return access&(uct.RemoteWrite|uct.RemoteAtomic) != 0 }
-
-func (a allocation) Close() error {
-	// This frees the pages even while a peer still maps them. It fails for
-	// read-only memory, which peers unmap when they next tidy up.
-	_ = unix.Madvise(a.bytes, unix.MADV_REMOVE)
-	return a.memfd.Close()
-}
 
 // A registration is a region that peers may access.
 type registration struct {
@@ -86,16 +64,16 @@ func (d *domain) Register(region *uct.Region) (driver.Registration, error) {
 		return driver.Registration{Packed: make([]byte, len(packedKey{}))}, err
 	}
 	r := &registration{domain: d, inner: inner.Handle, access: region.Access()}
-	if a, ok := driver.RegionOf(region).Allocation.(allocation); ok {
+	if a, ok := driver.RegionOf(region).Allocation.(*mem.Block); ok {
 		r.key = packKey(inner.Packed, 0)
 		d.mu.Lock()
-		d.shared[r.key] = a.fd
+		d.shared[r.key] = a.FD()
 		d.mu.Unlock()
 	} else {
 		r.key = packKey(inner.Packed, mem.Addr(region.Bytes()))
 	}
 	r.digest = r.key.digest(len(region.Bytes()), r.access)
-	ledger(d.ledger.bytes).record(r.key.slot(), r.digest)
+	ledger(d.ledger.Bytes()).record(r.key.slot(), r.digest)
 	return driver.Registration{Packed: r.key[:], Handle: r}, nil
 }
 
@@ -105,7 +83,7 @@ const writerPatience = time.Second
 
 func (r *registration) Close() error {
 	d := r.domain
-	ledger(d.ledger.bytes).record(r.key.slot(), 0)
+	ledger(d.ledger.Bytes()).record(r.key.slot(), 0)
 	if r.key.mappable() {
 		d.mu.Lock()
 		delete(d.shared, r.key)

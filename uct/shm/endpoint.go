@@ -17,21 +17,25 @@ import (
 // each other have a channel each.
 type endpoint struct {
 	channel
-	host    *driver.EndpointHost
-	last    lastAccess
-	id      uint64
-	pid     int      // the peer's, in this namespace, or zero
-	inbound *channel // from the peer's endpoint
-	ready   bool     // the welcome has come
-	paired  bool     // with an endpoint, which will dial back
-	wish    *wish
+	host     *driver.EndpointHost
+	general  driver.CopyPath
+	peerGone *uint64
+	last     lastAccess
+	id       uint64
+	pid      int      // the peer's, in this namespace, or zero
+	inbound  *channel // from the peer's endpoint
+	ready    bool     // the welcome has come
+	paired   bool     // with an endpoint, which will dial back
+	called   bool     // it has
+	wish     *wish
 }
 
 func (i *iface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint, error) {
 	i.lastEndpoint++
-	ep := &endpoint{host: host, last: noAccess, id: i.lastEndpoint}
+	ep := &endpoint{host: host, general: host.General(), last: noAccess, id: i.lastEndpoint}
 	ep.iface, ep.endpoint = i, ep
 	i.endpoints[ep.id] = ep
+	i.board.expect(ep.id)
 	return ep, nil
 }
 
@@ -43,7 +47,7 @@ func (ep *endpoint) Connect(peer driver.Peer) error {
 	if err != nil {
 		return err
 	}
-	memory, err := newSharedMemfd("channel", segmentSize, true)
+	memory, err := mem.NewSegment("channel", segmentSize, true)
 	if err != nil {
 		return err
 	}
@@ -51,34 +55,43 @@ func (ep *endpoint) Connect(peer driver.Peer) error {
 	if err != nil {
 		return errors.Join(err, memory.Close())
 	}
-	defer closeFDs(memory.fd)
-	conn := &connection{fd: fd, side: dialer, segment: memory.bytes}
+	defer memory.CloseFD()
+	conn := &connection{fd: fd, side: dialer, memory: memory, segment: memory.Bytes()}
 	// Most endpoints never get a reply, so they start out parked.
 	atomic.StoreUint64(conn.segment.word(dialer, parked), wantsFrames)
-	if err := i.board.call(conn, note{From: i.address.name, Endpoint: to.endpoint}, memory.fd); err != nil {
+	if err := i.board.call(conn, note{From: i.address.name, Endpoint: to.endpoint}, memory.FD()); err != nil {
 		conn.release()
 		return err
 	}
 	ep.init(i, conn, to.name, ep.host)
-	i.dialing, i.eager = ep, eagerPolls
+	i.connecting = append(i.connecting, ep)
+	ep.peerGone = ep.theirs(gone)
 	ep.paired = to.endpoint != 0
 	ep.pid = int(owner.Pid)
 	ep.host.UseFastPath((*fastPath)(ep))
 	return nil
 }
 
-func (ep *endpoint) welcomed(e event) {
-	p, err := ep.peer, ep.meet(e)
-	if err == nil && p.ledger == nil {
-		p.ledger, err = mapForeign(e.fds[2], ledgerSize, false)
-		if err == nil && !ep.iface.domain.config.NoCrossMemory {
+func (ep *endpoint) welcomed(e *event) {
+	ep.meet(e)
+	if p := ep.peer; p.ledger == nil {
+		var err error
+		p.ledgerMemory, err = mapForeign(e.fds[0], ledgerSize, false)
+		if err != nil {
+			ep.fail(err)
+			return
+		}
+		p.ledger = p.ledgerMemory.Bytes()
+		if !ep.iface.domain.config.NoCrossMemory {
 			p.cross = newCrossMemory(ep.pid, e.note, p.ledger)
 		}
 	}
-	if ep.ready = err == nil; err != nil {
-		ep.fail(err)
-	}
+	ep.ready = true
 }
+
+// dismissed reports whether the peer has closed. Its goodbye will fail the endpoint,
+// but from now on its memory must be left alone.
+func (ep *endpoint) dismissed() bool { return atomic.LoadUint64(ep.peerGone) != 0 }
 
 func (ep *endpoint) AmShort(id uct.AmID, header uint64, payload []byte) error {
 	_, err := ep.AmBcopy(id, uct.AmHeaderSize+len(payload), func(dst []byte) int {
@@ -96,21 +109,11 @@ func (ep *endpoint) AmBcopy(id uct.AmID, size int, pack uct.Packer) (int, error)
 }
 
 func (ep *endpoint) AmZcopy(id uct.AmID, header []byte, iov []uct.IOV, comp *ucs.Completion) error {
-	_, err := ep.AmBcopy(id, len(header)+uct.TotalLen(iov), func(dst []byte) int {
-		n := copy(dst, header)
-		return n + gather(dst[n:], iov)
-	})
+	err := driver.CopyZcopy(ep, id, header, iov)
 	if err == nil {
 		ep.host.Finished(comp)
 	}
 	return err
-}
-
-func gather(dst []byte, iov []uct.IOV) (n int) {
-	for i := range iov {
-		n += mem.Copy(dst[n:], iov[i].Buf)
-	}
-	return n
 }
 
 func (ep *endpoint) Fence() {
@@ -120,9 +123,14 @@ func (ep *endpoint) Fence() {
 	_ = ep.posted(nil)
 }
 
-// Flush has only the link to wait for: a message in the ring outlives its sender.
+// Flush need not wait for messages to be read, since they outlive their sender. But
+// the peer must have mapped the ring, and must not have closed with some unread.
 func (ep *endpoint) Flush(scope uct.FlushScope, comp *ucs.Completion) error {
+	ep.endBurst()
 	fullBarrier()
+	if (!ep.ready || ep.dismissed()) && !ep.tx.drained() {
+		return ucs.ErrNoResource // until the welcome, or the failure
+	}
 	return ep.link.Flush(scope, comp)
 }
 
@@ -131,6 +139,7 @@ func (*endpoint) Probe() {}
 
 func (ep *endpoint) Close(reason error) error {
 	delete(ep.iface.endpoints, ep.id)
+	ep.iface.board.revoke(ep.id, ep.called)
 	if ep.connection != nil {
 		ep.close(farewellFor(reason))
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/netio/local"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -124,10 +125,9 @@ func TestCorruptRingCostsOnlyItsEndpoint(t *testing.T) {
 		}
 	}
 	for name, corrupt := range map[string]func(*endpoint){
-		"garbage":       forge(0x5a5a_5a5a_5a5a_5a5a),
-		"too long":      forge(newHeader(0, 1, maxMessage+1, packed)),
-		"unknown kind":  forge(newHeader(0, kindLink+1, 0, packed)),
-		"empty request": forge(newHeader(0, kindLink, 0, packed)),
+		"too long":      forge(newHeader(0, cacheLine, longAlign, 1, maxMessage+1)),
+		"unknown kind":  forge(newHeader(0, cacheLine, wordSize, kindLink+1, 0)),
+		"empty request": forge(newHeader(0, cacheLine, wordSize, kindLink, 0)),
 		"control word": func(ep *endpoint) {
 			atomic.StoreUint64(ep.peerParked, 99)
 			ep.signal()
@@ -166,13 +166,15 @@ func TestStrayConnectionsAreTurnedAway(t *testing.T) {
 			fd, err := unix.MemfdCreate("stray", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 			require.NoError(t, err)
 			defer closeFDs(fd)
-			return errors.Join(unix.Ftruncate(fd, int64(size)), memfd{fd: fd}.seal(seals), sendNote(socket, note{Kind: noteHello}, fd, fd, fd))
+			require.NoError(t, unix.Ftruncate(fd, int64(size)))
+			_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals)
+			return errors.Join(err, sendNote(socket, note{Kind: noteHello}, fd, fd, fd))
 		}
 	}
 	write := func(b []byte) func(int) error {
 		return func(socket int) error { return unix.Send(socket, b, 0) }
 	}
-	silent, err := connect(i.address.name.abstract())
+	silent, err := local.Connect(i.address.name.abstract())
 	require.NoError(t, err)
 	defer closeFDs(silent)
 
@@ -185,7 +187,7 @@ func TestStrayConnectionsAreTurnedAway(t *testing.T) {
 		"memory that could shrink":  hello(segmentSize, 0),
 		"memory that is too little": hello(segmentSize-1, unix.F_SEAL_SHRINK),
 	} {
-		socket, err := connect(i.address.name.abstract())
+		socket, err := local.Connect(i.address.name.abstract())
 		require.NoError(t, err)
 		require.NoError(t, greet(socket), name)
 		p.Until("the hang-up", func() bool { return hungUp(socket) })

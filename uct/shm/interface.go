@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
@@ -25,15 +26,15 @@ const (
 )
 
 type iface struct {
-	active  []*channel
-	summary *uint64 // the bell's
-	armed   bool
-	eager   int        // calls to Progress that will serve the sockets themselves
-	polls   uint       // counts towards parking idle channels
-	frames  uint64     // counts those received
-	flowing []*channel // those that owe their readers a last milestone
-	host    *driver.InterfaceHost
-	board   switchboard
+	active     []*channel
+	summary    *uint64 // the bell's
+	armed      bool
+	connecting []*endpoint // may still wait for a welcome, or for their partner to call
+	polls      uint        // counts towards parking idle channels
+	frames     uint64      // counts those received
+	bursting   []*channel  // those whose bursts are open
+	host       *driver.InterfaceHost
+	board      switchboard
 
 	domain   *domain
 	address  address
@@ -44,17 +45,13 @@ type iface struct {
 
 	endpoints    map[uint64]*endpoint
 	lastEndpoint uint64
-	dialing      *endpoint // the last to connect, while eager
 
 	tidyInterval time.Duration // negative for never
 	tidyTimer    *uct.Timer
-
-	settling    []*channel // parked, and owed a last look
-	settleTimer *uct.Timer
 }
 
 func (d *domain) OpenInterface(host *driver.InterfaceHost, config uct.InterfaceConfig) (driver.Interface, error) {
-	page, err := newSharedMemfd("bell", bellSize, true)
+	page, err := mem.NewSegment("bell", bellSize, true)
 	if err != nil {
 		return nil, err
 	}
@@ -63,15 +60,18 @@ func (d *domain) OpenInterface(host *driver.InterfaceHost, config uct.InterfaceC
 		return nil, errors.Join(os.NewSyscallError("eventfd", err), page.Close())
 	}
 	i := &iface{
-		host: host, domain: d, bell: bell{page.bytes, eventfd}, address: address{anyUser: d.config.AnyUser},
+		host: host, domain: d, bell: newBell(page, eventfd), address: address{anyUser: d.config.AnyUser},
 		peers: map[name]*peer{}, endpoints: map[uint64]*endpoint{},
 		tidyInterval: cmp.Or(config.Keepalive, defaultTidyInterval),
 	}
 	_, _ = rand.Read(i.address.name[:]) // documented never to fail
-	i.summary, i.tidyTimer, i.settleTimer = i.bell.summary(), host.NewTimer(i.tidy), host.NewTimer(i.settle)
-	i.board = switchboard{domain: d, bell: &i.bell, bellFD: page.fd, wake: host.Wake}
+	i.summary, i.tidyTimer = i.bell.summary(), host.NewTimer(i.tidy)
+	i.board = switchboard{domain: d, bell: &i.bell, wake: host.Wake}
 	if err := errors.Join(host.Watch(eventfd), i.board.start(i.address.name)); err != nil {
 		return nil, errors.Join(err, i.Close())
+	}
+	if !d.config.NoCrossMemory {
+		enrollInBarriers()
 	}
 	return i, nil
 }
@@ -104,8 +104,8 @@ func (i *iface) Reachable(peer driver.Peer) error {
 }
 
 // handle acts on an event of the switchboard's.
-func (i *iface) handle(e event) {
-	defer closeFDs(e.fds...)
+func (i *iface) handle(e *event) {
+	defer e.release()
 	if e.err == nil && e.note.Kind == noteHello {
 		i.adopt(e)
 		return
@@ -122,21 +122,19 @@ func (i *iface) handle(e event) {
 	}
 }
 
-// adopt starts reading a connection that the switchboard has accepted.
-func (i *iface) adopt(hello event) {
+// adopt starts reading a connection that the switchboard has accepted. It
+// cannot fail, because the dialer takes its welcome for a promise of delivery.
+func (i *iface) adopt(hello *event) {
 	ep := i.endpoints[hello.note.Endpoint]
-	if hello.note.Endpoint != 0 && (ep == nil || ep.inbound != nil) {
+	if hello.note.Endpoint != 0 && ep == nil {
 		i.board.hangUp(hello.connection, farewellNoEndpoint)
 		return
 	}
 	c := new(channel)
 	c.init(i, hello.connection, hello.note.From, nil)
-	if err := c.meet(hello); err != nil {
-		c.close(farewellResources)
-		return
-	}
-	if c.endpoint = ep; ep != nil {
-		ep.inbound, c.in.answers = c, &ep.tx
+	c.meet(hello)
+	if ep != nil {
+		c.endpoint, c.answers, ep.inbound, ep.called = ep, &ep.tx, c, true
 	}
 	i.activate(c)
 }
@@ -154,14 +152,14 @@ func (i *iface) ended(c *channel, err error) {
 		return
 	}
 	defer c.fail(err)
-	if c.drain(); ep.inbound != nil {
+	c.drain()
+	if ep.inbound != nil {
 		ep.inbound.drain()
 	}
 }
 
 func (i *iface) Close() error {
 	i.tidyTimer.Stop()
-	i.settleTimer.Stop()
 	for _, c := range i.channels {
 		if c != nil {
 			c.close(farewellClosed)
@@ -169,7 +167,6 @@ func (i *iface) Close() error {
 	}
 	_ = i.host.Unwatch(i.bell.eventfd) // fails only if Watch did
 	err := i.board.close()
-	closeFDs(i.board.bellFD)
 	i.bell.close()
 	return err
 }

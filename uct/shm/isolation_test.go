@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/netio/local"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -150,7 +151,7 @@ func TestKilledPeersLeaveNothing(t *testing.T) {
 	testenv.CheckLeaks(t)
 	dir := socketDirectory(t)
 	s := acrossProcesses(t, Transport{Directory: dir})
-	require.NoError(t, os.WriteFile(filepath.Join(dir, socketPrefix+"not-a"+socketSuffix), nil, 0o600))
+	require.NoError(t, os.WriteFile(filepath.Join(dir, local.SocketFile(socketPrefix+"not-a")), nil, 0o600))
 	t.Run("lives", func(t *testing.T) {
 		p := ucttest.NewPair(t, s)
 		roundTrip(t, p, p.Expose(ucttest.Allocated, 100, uct.RemoteAll))

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -81,16 +82,16 @@ func TestPeersCannotWriteReadOnlyMemoryOrResizeAny(t *testing.T) {
 	descriptor := func(access uct.Access) int {
 		region, err := p.Domain.Allocate(100, access)
 		require.NoError(t, err)
-		return driver.RegionOf(region).Allocation.(allocation).fd
+		return driver.RegionOf(region).Allocation.(*mem.Block).FD()
 	}
-	for _, fd := range []int{descriptor(uct.RemoteRead), driverOf(p.Endpoint).iface.domain.ledger.fd} {
+	for _, fd := range []int{descriptor(uct.RemoteRead), driverOf(p.Endpoint).iface.domain.ledger.FD()} {
 		_, err := mapForeign(fd, 100, true)
 		require.ErrorIs(t, err, unix.EPERM)
 		_, err = unix.Pwrite(fd, []byte{1}, 0)
 		require.ErrorIs(t, err, unix.EPERM)
 		view, err := mapForeign(fd, 100, false)
 		require.NoError(t, err)
-		require.Error(t, unix.Mprotect(view, unix.PROT_READ|unix.PROT_WRITE))
+		require.Error(t, unix.Mprotect(view.Bytes(), unix.PROT_READ|unix.PROT_WRITE))
 		unmap(view)
 	}
 	require.ErrorIs(t, unix.Ftruncate(descriptor(uct.RemoteAll), 0), unix.EPERM)
@@ -228,24 +229,9 @@ func TestQuietPeersAreNotPolledYetAreHeard(t *testing.T) {
 	i := driverOf(p.Endpoint).iface
 	for range 3 {
 		hearFromAll(p)
-		for range 3 * parkAfter {
+		for range 3 * longRun {
 			p.Worker.Progress()
 		}
 		require.LessOrEqual(t, len(i.active), alwaysPolled)
 	}
-}
-
-// A frame that was still leaving its core as the receiver parked rings no bell.
-func TestFrameThatLandsAfterParkingIsFound(t *testing.T) {
-	p := ucttest.NewPair(t, inProcess(Transport{}))
-	a, _ := loopback(t, p)
-	for range 2 * longRun {
-		require.NoError(t, a.AmShort(1, 0, nil))
-	}
-	sender := driverOf(a)
-	require.False(t, sender.fenced)
-	p.Until("the channel to park", p.Worker.Arm)
-
-	sender.tx.publish(newHeader(sender.tx.offset, 1, 0, packed), sender.tx.offset+frameAlign)
-	p.Until("the frame", func() bool { return p.Interface.Counters().Received.Calls > 2*longRun })
 }

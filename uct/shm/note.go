@@ -29,7 +29,7 @@ type note struct {
 }
 
 // protocolVersion covers the notes and the layout of all shared memory.
-const protocolVersion = 1
+const protocolVersion = 2
 
 type noteKind uint8
 
@@ -95,4 +95,8 @@ func farewellFor(err error) farewell {
 		return farewellProtocol
 	}
 	return farewellClosed
+}
+
+func violation(format string, args ...any) error {
+	return fmt.Errorf("%w: the peer sent %s", ucs.ErrProtocol, fmt.Sprintf(format, args...))
 }

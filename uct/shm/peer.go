@@ -3,11 +3,9 @@
 package shm
 
 import (
-	"os"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
 )
@@ -21,8 +19,9 @@ type peer struct {
 	channels int
 	bell     bell
 	// These come only from a welcome, and so from the owner of the name.
-	ledger ledger
-	cross  crossMemory
+	ledger       ledger
+	ledgerMemory *mem.Block
+	cross        crossMemory
 }
 
 const (
@@ -36,6 +35,7 @@ type mapping struct {
 	digest uint64
 	entry  *uint64 // in the ledger
 	bytes  []byte  // nil if the region could not be mapped
+	memory *mem.Block
 }
 
 // noMapping is never open.
@@ -58,7 +58,8 @@ func (i *iface) holdPeer(n name) *peer {
 		for slot := range p.recent {
 			p.recent[slot] = &noMapping
 		}
-		if i.peers[n] = p; len(i.peers) == 1 {
+		i.peers[n] = p
+		if len(i.peers) == 1 {
 			i.scheduleTidy()
 		}
 	}
@@ -67,35 +68,24 @@ func (i *iface) holdPeer(n name) *peer {
 }
 
 func (i *iface) releasePeer(p *peer) {
-	if p.channels--; p.channels > 0 {
+	p.channels--
+	if p.channels > 0 {
 		return
 	}
 	delete(i.peers, p.name)
 	for _, m := range p.mappings {
 		i.unmapRegion(p, m)
 	}
-	unmap(p.ledger)
-	if p.bell.page != nil {
-		p.bell.close()
-	}
+	unmap(p.ledgerMemory)
+	p.bell.close()
 }
 
 // meet learns the peer's bell from its hello or welcome.
-func (c *channel) meet(e event) error {
+func (c *channel) meet(e *event) {
 	if c.peer.bell.page == nil {
-		page, err := mapForeign(e.fds[0], bellSize, true)
-		if err != nil {
-			return err
-		}
-		eventfd, err := unix.FcntlInt(uintptr(e.fds[1]), unix.F_DUPFD_CLOEXEC, 0)
-		if err != nil {
-			unmap(page)
-			return os.NewSyscallError("fcntl", err)
-		}
-		c.peer.bell = bell{page, eventfd}
+		c.peer.bell, e.bell = e.bell, bell{}
 	}
 	c.peerSlot = int(e.note.Slot)
-	return nil
 }
 
 // recentFor returns the one among the last mappings used that may be key's.
@@ -120,7 +110,9 @@ func (i *iface) mapRegion(p *peer, w *wish, fds []int) {
 		i.unmapAnyRegion()
 	}
 	if len(fds) > 0 {
-		w.bytes, _ = mapForeign(fds[0], w.size, w.writable) // failing that, the ring serves
+		if block, err := mapForeign(fds[0], w.size, w.writable); err == nil { // else the ring serves
+			w.memory, w.bytes = block, block.Bytes()
+		}
 	}
 	p.mappings[w.digest] = &w.mapping
 	i.mappings++
@@ -129,7 +121,7 @@ func (i *iface) mapRegion(p *peer, w *wish, fds []int) {
 func (i *iface) unmapRegion(p *peer, m *mapping) {
 	delete(p.mappings, m.digest)
 	i.mappings--
-	unmap(m.bytes)
+	unmap(m.memory)
 	*m = noMapping // it may be among the recent
 }
 

@@ -10,13 +10,8 @@ import (
 
 // progress is Progress for a channel that is busy.
 func (c *channel) progress() (events int) {
-	if c.batchDue() && !c.nextBatch() {
-		// Waiting counts as work, so that a loop which runs until there is none misses no frame.
-		events = 1
-	} else if h := c.rx.peek(); h != 0 && !c.broken {
-		events = c.receive(h)
-	} else {
-		c.in.streak = 0
+	if !c.broken {
+		events = c.poll()
 	}
 	if c.blocked && c.tx.readerMoved() {
 		c.blocked = false
@@ -27,7 +22,7 @@ func (c *channel) progress() (events int) {
 		events += c.link.Progress()
 		c.heedRefusal()
 	}
-	c.busy = c.batchDue() || c.blocked || linkBusy
+	c.busy = c.blocked || linkBusy
 	c.used = c.used || events > 0
 	return events
 }
@@ -37,7 +32,7 @@ func (c *channel) hasWork() bool {
 	switch {
 	case c.broken:
 		return false
-	case c.rx.peek() != 0:
+	case c.rx.hasFrame():
 		return true
 	case c.blocked:
 		return c.tx.readerMoved()
@@ -45,47 +40,53 @@ func (c *channel) hasWork() bool {
 	return c.link.Busy()
 }
 
+// poll handles what has arrived.
+func (c *channel) poll() int {
+	if c.received.behind() && !c.inBatch() && !c.nextBatch() {
+		return 1 // so that a loop which runs until there is no work misses no frame
+	}
+	h, ok := c.rx.peek()
+	if !ok {
+		c.received.streak, c.received.batchEnd = 0, c.rx.position
+		return 0
+	}
+	return c.receive(h)
+}
+
 // receive handles the frame at the cursor, and the rest of its batch. With none, it
 // returns at once, so that an answer can leave.
 func (c *channel) receive(h header) (n int) {
-	start := c.rx.offset
-	for {
+	start := c.rx.position
+	c.received.frameSize = h.size()
+	for more := true; more; h, more = c.rx.peek() {
 		raceReceived()
-		if n++; h.kind() < c.messageKinds && h.validAt(c.rx.offset) {
-			c.receiver.Deliver(uct.AmID(h.kind()%uct.NumAmIDs), c.rx.span(c.rx.take(h), h.length()))
-		} else {
-			c.receiveOther(h)
-		}
-		enough := c.receiver.Enough()
-		if !c.rx.inBatch() {
-			if c.in.streak++; c.in.streak >= minStreak {
-				c.busy = true
-			}
+		n++
+		if h.kind() < c.messageKinds && h.length() <= maxMessage {
+			c.receiver.Deliver(uct.AmID(h.kind()%uct.NumAmIDs), c.rx.take(h))
+		} else if !c.receiveOther(h) {
 			break
 		}
-		if enough {
-			break
-		}
-		if h = c.rx.peek(); h == 0 {
-			c.rx.batchEnd = 0
+		if c.receiver.Enough() || !c.inBatch() {
 			break
 		}
 	}
 	c.used = true
+	c.received.streak++
 	c.iface.frames += uint64(n)
-	if c.rx.release(); start^c.rx.offset >= roomStep {
+	c.rx.release()
+	if start^c.rx.position >= roomStep {
 		c.offerRoom()
 	}
 	return n
 }
 
-func (c *channel) receiveOther(h header) {
+// receiveOther handles a frame that goes to no handler, and reports whether to go on.
+func (c *channel) receiveOther(h header) bool {
 	switch kind := h.kind(); {
-	case c.broken || !h.validAt(c.rx.offset) || kind > kindLink || kind < kindLink && c.connection.side == dialer:
-		c.rx.batchEnd = 0
-		c.fail(violation("the corrupt header %#x at offset %d of the shared ring", uint64(h), c.rx.offset))
+	case c.broken || h.length() > maxMessage || kind > kindLink || kind < kindLink && c.connection.side == dialer:
+		c.fail(violation("the corrupt header %#x at offset %d of the shared ring", uint64(h), c.rx.offset()))
 	case kind == kindLink:
-		if err := c.link.Receive(c.rx.span(c.rx.take(h), h.length())); err != nil {
+		if err := c.link.Receive(c.rx.take(h)); err != nil {
 			c.fail(err)
 		}
 		c.heedRefusal()
@@ -93,6 +94,14 @@ func (c *channel) receiveOther(h header) {
 	default: // a message behind an access that was refused
 		c.rx.take(h)
 	}
+	return !c.broken
+}
+
+// answered reports whether something has been sent back since the last call.
+func (c *channel) answered() bool {
+	at := c.answerAt
+	c.answerAt = c.answers.position
+	return at != c.answerAt
 }
 
 func (c *channel) heedRefusal() {
@@ -102,16 +111,17 @@ func (c *channel) heedRefusal() {
 }
 
 func (c *channel) offerRoom() {
-	if fullBarrier(); atomic.LoadUint64(c.peerParked)&wantsRoom != 0 {
+	fullBarrier()
+	if atomic.LoadUint64(c.peerParked)&wantsRoom != 0 {
 		c.ringPeer()
 	}
 }
 
 // drain takes all that a peer that has gone can have left.
 func (c *channel) drain() {
-	for start := c.rx.position(); c.rx.position()-start < ringSize && !c.broken; {
-		h := c.rx.peek()
-		if h == 0 {
+	for start := c.rx.position; c.rx.position-start < ringSize && !c.broken; {
+		h, ok := c.rx.peek()
+		if !ok {
 			return
 		}
 		c.receive(h)

@@ -9,187 +9,171 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 )
 
-// A ring carries frames from one writer to one reader. A frame is a header word
-// and then a body. The reader polls the header itself, so a small message costs
-// one cache line, and the writer zeroes the next header before it stores this
-// one. The last frame of a lap runs on into spare bytes, so that every frame is
-// contiguous.
+// A ring carries frames from one writer to one reader. A frame is a header word and
+// then a body. The reader polls the header itself, so a small message moves one cache
+// line between the cores. A frame that would wrap runs on into spare bytes instead, so
+// that every frame is contiguous.
 //
 // Positions count bytes from the start of the first lap, and only their
 // differences are compared.
 const (
 	ringSize   = 256 << 10
 	maxMessage = 32 << 10
-	ringBytes  = ringSize + maxMessage + maxPadding
+	ringBytes  = ringSize + maxMessage + cacheLine
 
 	wordSize   = 8
 	frameAlign = 16
 	cacheLine  = 64
-	// From minWide bytes on, copying is faster by more than alignment wastes.
-	minWide    = 512
-	wideAlign  = 32
-	maxPadding = 2 * cacheLine
+	// maxShort is the longest message that a shortFrame holds. The body of a longer one
+	// is aligned to longAlign, for the processor's widest moves.
+	maxShort  = 2*wordSize + mem.MaxShort
+	longAlign = 32
 )
 
-// A header is
+// A header is, from its high bits down,
 //
-//	offset:32 length:16 kind:8 shape:8
+//	size:16 length:16 kind:6 body:6 stamp:20
 //
-// where offset is the frame's own, by which a reader tells a header from garbage.
+// where size is the room that the frame takes, and body is where in it the length bytes
+// start. The stamp comes from the frame's position, and tells a header from what the
+// last lap has left there. No value of a field takes the reader outside the ring.
 type header uint64
 
-// The shapes. None is zero, and the low bits of each are a mask that aligns the next
-// frame.
-const (
-	packed header = frameAlign - 1
-	lined  header = cacheLine - 1
-	// wide also aligns the body to wideAlign.
-	wide = lined | cacheLine
-)
+const stampBits = 1<<20 - 1
 
-func newHeader(offset uint64, kind uint8, length int, shape header) header {
-	return header(offset<<32|uint64(length)<<16|uint64(kind)<<8) | shape
+// stampAt is never zero, as a new page is.
+func stampAt(position uint64) uint64 { return position&stampBits + 1 }
+
+func newHeader(position, size, body uint64, kind uint8, length int) header {
+	return header((size-frameAlign)<<48 | uint64(length)<<32 | uint64(kind)<<26 | body<<20 | stampAt(position))
 }
 
-func (h header) kind() uint8 { return uint8(h >> 8) }
-func (h header) length() int { return int(uint32(h) >> 16) }
-
-func (h header) validAt(offset uint64) bool {
-	return uint64(h>>32) == offset && h.length() <= maxMessage
-}
-
-// bodyAt returns the offset of the body of a frame at offset.
-func (h header) bodyAt(offset uint64) uint64 {
-	if h&cacheLine != 0 {
-		return offset&^(wideAlign-1) + wideAlign
-	}
-	return offset + wordSize
-}
-
-// after returns the offset of the next frame, given the end of this one's body.
-func (h header) after(end uint64) uint64 { return (end - 1) | uint64(h&lined|packed) + 1 }
+func (h header) size() uint64 { return uint64(h>>48)&^(frameAlign-1) + frameAlign }
+func (h header) length() int  { return int(uint16(h >> 32)) }
+func (h header) kind() uint8  { return uint8(uint32(h) >> 26) }
+func (h header) body() uint64 { return uint64(h>>20) % cacheLine }
 
 // A cursor is the place of the next frame.
 type cursor struct {
-	data   *[ringBytes]byte
-	offset uint64 // within the lap
-	lap    uint64 // the position of offset zero
+	data     *[ringBytes]byte
+	position uint64
+	readAt   *uint64 // where the reader publishes its position
 }
 
-func (c *cursor) position() uint64 { return c.lap + c.offset }
+func (c *cursor) offset() uint64 { return c.position % ringSize }
 
-// at returns the address of an offset that is known to lie in the ring: one within
-// the lap, or in a frame of up to maxMessage bytes that starts there.
-func (c *cursor) at(offset uint64) unsafe.Pointer { return unsafe.Add(unsafe.Pointer(c.data), offset) }
-
-// word returns the word at the cursor.
-func (c *cursor) word() *uint64 { return (*uint64)(c.at(c.offset)) }
+// word returns the word at a position.
+func (c *cursor) word(position uint64) *uint64 {
+	return (*uint64)(unsafe.Add(unsafe.Pointer(c.data), position%ringSize))
+}
 
 // span returns the body of a frame at the cursor.
 func (c *cursor) span(body uint64, length int) []byte {
-	return (*[maxMessage]byte)(c.at(body))[:length:length]
+	return (*[maxMessage]byte)(unsafe.Add(unsafe.Pointer(c.data), c.position%ringSize+body))[:length:length]
 }
 
 type writer struct {
 	cursor
-	// A frame that ends before this offset fits.
+	// A frame that ends before this position fits.
 	limit     uint64
-	shape     header // of frames that are not wide
+	padding   uint64 // one less than what the end of a short frame is aligned to
 	tail      uint64 // the reader's position, when last seen
 	refusedAt uint64 // tail, when reserve last found no room
-	readerAt  *uint64
 }
 
-// shapeFor returns the shape for a frame of up to size bytes.
-func (w *writer) shapeFor(size int) header {
-	if size >= minWide {
-		return wide
+// bodyFor returns where a body of up to length bytes starts in the next frame.
+func (w *writer) bodyFor(length int) uint64 {
+	if length > maxShort {
+		return longAlign - w.position%longAlign
 	}
-	return w.shape
+	return wordSize
 }
 
-// A shortFrame is a frame that is not wide, as far as a short message can reach.
+// sizeOf returns the room that the next frame takes.
+func (w *writer) sizeOf(body uint64, length int) uint64 {
+	padding := w.padding
+	if body != wordSize {
+		padding = cacheLine - 1
+	}
+	return (w.position + body + uint64(length) - 1) | padding + 1 - w.position
+}
+
+// A shortFrame is a frame whose body follows its header.
 type shortFrame struct {
 	header, first, second uint64
 	rest                  [mem.MaxShort]byte
 }
 
-func (w *writer) shortFrame() *shortFrame { return (*shortFrame)(w.at(w.offset)) }
+func (w *writer) shortFrame() *shortFrame { return (*shortFrame)(unsafe.Pointer(w.word(w.position))) }
 
 // afterFirst is for a message with a header of one word.
 func (f *shortFrame) afterFirst() *[mem.MaxShort]byte {
 	return (*[mem.MaxShort]byte)(unsafe.Pointer(&f.second))
 }
 
-// fits reports whether a frame with the given end fits for certain, and does not
-// end the lap. If not, reserve may find room.
-func (w *writer) fits(next uint64) bool { return next < w.limit }
+// fits reports whether a frame of size bytes fits for certain. If not, reserve may
+// find room.
+func (w *writer) fits(size uint64) bool { return int64(w.position+size-w.limit) < 0 }
 
-// reserve reports whether there is room for a frame with the given end, and for
-// the header after it.
-func (w *writer) reserve(next uint64) (bool, error) {
-	end := w.lap + min(next, ringSize)
-	if end-w.tail >= ringSize {
-		tail := atomic.LoadUint64(w.readerAt)
-		if tail-w.tail > w.position()-w.tail {
+// reserve reports whether there is room for a frame of size bytes, and for the header
+// after it.
+func (w *writer) reserve(size uint64) (bool, error) {
+	if size >= w.free() {
+		tail := atomic.LoadUint64(w.readAt)
+		if tail-w.tail > w.position-w.tail {
 			return false, violation("a read position outside what was written")
 		}
 		w.tail = tail
 	}
-	w.limit = w.freeUntil()
-	if end-w.tail >= ringSize {
+	if size >= w.free() {
 		w.refusedAt = w.tail
 		return false, nil
 	}
 	return true, nil
 }
 
-// freeUntil returns the offset at which this lap's known free space ends.
-func (w *writer) freeUntil() uint64 { return min(w.tail+ringSize-w.lap, ringSize) }
+// free returns how many bytes are known to be free.
+func (w *writer) free() uint64 { return w.tail + ringSize - w.position }
 
 // readerMoved reports whether the reader has made room since reserve last refused.
-func (w *writer) readerMoved() bool { return atomic.LoadUint64(w.readerAt) != w.refusedAt }
+func (w *writer) readerMoved() bool { return atomic.LoadUint64(w.readAt) != w.refusedAt }
 
 // drained reports whether the reader has finished with every frame.
-func (w *writer) drained() bool { return atomic.LoadUint64(w.readerAt) == w.position() }
+func (w *writer) drained() bool { return atomic.LoadUint64(w.readAt) == w.position }
 
-// publish hands over a frame whose body is in place.
-func (w *writer) publish(h header, next uint64) {
-	if next >= ringSize {
-		w.lap, w.limit, next = w.lap+ringSize, 0, 0
+// publish hands over a frame of size bytes whose body is in place.
+func (w *writer) publish(h header, size uint64) {
+	word := w.word(w.position)
+	w.position += size
+	// Old bytes that look like the next header are rare, and writing to their line
+	// every time would hold this frame up.
+	if next := w.word(w.position); *next&stampBits == stampAt(w.position) {
+		*next = 0
 	}
-	w.publishInLap(h, next)
-}
-
-// publishInLap is publish for a frame that fits.
-func (w *writer) publishInLap(h header, next uint64) {
-	word := w.word()
-	*(*uint64)(w.at(next)) = 0
 	raceSent()
 	storeRelease(word, uint64(h))
-	w.offset = next
 }
 
-type reader struct {
-	cursor
-	batchEnd uint64 // the offset up to which frames are taken in one go
-	readerAt *uint64
+type reader struct{ cursor }
+
+// peek returns the header at the cursor, if there is one yet.
+func (r *reader) peek() (header, bool) {
+	h := atomic.LoadUint64(r.word(r.position))
+	return header(h), h&stampBits == stampAt(r.position)
 }
 
-// peek returns the header at the cursor, or zero if there is none yet.
-func (r *reader) peek() header { return header(atomic.LoadUint64(r.word())) }
+func (r *reader) hasFrame() bool {
+	_, ok := r.peek()
+	return ok
+}
 
-// take moves past the frame of a valid header, and returns the offset of its body,
-// which stays until release.
-func (r *reader) take(h header) (body uint64) {
-	body = h.bodyAt(r.offset)
-	if r.offset = h.after(body + uint64(h.length())); r.offset >= ringSize {
-		r.lap, r.offset, r.batchEnd = r.lap+ringSize, 0, 0
-	}
+// take moves past a frame of at most maxMessage bytes, and returns its body, which
+// stays until release.
+func (r *reader) take(h header) []byte {
+	body := r.span(h.body(), h.length())
+	r.position += h.size()
 	return body
 }
 
-func (r *reader) inBatch() bool { return r.offset < r.batchEnd }
-
 // release lets the writer reuse all that was taken.
-func (r *reader) release() { storeRelease(r.readerAt, r.position()) }
+func (r *reader) release() { storeRelease(r.readAt, r.position) }

@@ -26,23 +26,40 @@ type testRing struct {
 }
 
 func newTestRing(lap uint64) *testRing {
-	c, readerAt := cursor{data: new([ringBytes]byte), lap: lap}, &lap
-	return &testRing{writer{cursor: c, shape: packed, tail: lap, readerAt: readerAt}, reader{cursor: c, readerAt: readerAt}}
+	read := lap
+	c := cursor{data: new([ringBytes]byte), position: lap, readAt: &read}
+	return &testRing{writer{cursor: c, limit: lap, padding: frameAlign - 1, tail: lap}, reader{c}}
 }
 
 func (ring *testRing) write(t *testing.T, data []byte) bool {
-	w, shape := &ring.w, ring.w.shapeFor(len(data))
-	body := shape.bodyAt(w.offset)
-	next := shape.after(body + uint64(len(data)))
-	if !w.fits(next) {
-		ok, err := w.reserve(next)
-		if require.NoError(t, err); !ok {
+	w, body := &ring.w, ring.w.bodyFor(len(data))
+	size := w.sizeOf(body, len(data))
+	if !w.fits(size) {
+		ok, err := w.reserve(size)
+		require.NoError(t, err)
+		if !ok {
 			return false
 		}
 	}
-	copy(w.data[body:], data)
-	w.publish(newHeader(w.offset, 0, len(data), shape), next)
+	copy(w.span(body, len(data)), data)
+	w.publish(newHeader(w.position, size, body, 0, len(data)), size)
 	return true
+}
+
+func TestOldPayloadIsNeverTakenForAHeader(t *testing.T) {
+	ring := newTestRing(0)
+	// Each line of this payload starts with the header that belongs there a lap later.
+	payload := make([]byte, 4096)
+	for at := uint64(cacheLine); at < uint64(len(payload)); at += cacheLine {
+		binary.NativeEndian.PutUint64(payload[at-longAlign:], uint64(newHeader(ringSize+at, frameAlign, wordSize, 0, 0)))
+	}
+	for data := payload; ring.w.position < 2*ringSize; data = nil {
+		require.True(t, ring.write(t, data))
+		h, _ := ring.r.peek()
+		ring.r.take(h)
+		ring.r.release()
+		require.False(t, ring.r.hasFrame())
+	}
 }
 
 // The writer keeps a stale position while the reader catches up, and both cross
@@ -58,20 +75,20 @@ func TestRingNeverOverwritesOrStaysFull(t *testing.T) {
 		for range 40 {
 			next := func() []byte { return pool[rng.IntN(maxMessage):][:rng.IntN(maxMessage+1)>>rng.IntN(12)] }
 			data := next()
-			ring.w.shape = []header{packed, lined}[rng.IntN(2)]
+			ring.w.padding = []uint64{frameAlign - 1, cacheLine - 1}[rng.IntN(2)]
 			for ; ring.write(t, data); data = next() {
 				unread = append(unread, data)
 			}
-			require.Greater(t, ring.w.position()-ring.r.position(), uint64(roomStep), "a writer waits only where a reader will look for it")
+			require.Greater(t, ring.w.position-ring.r.position, uint64(roomStep), "a writer waits only where a reader will look for it")
 			for range 1 + rng.IntN(len(unread)) {
-				h := ring.r.peek()
-				require.True(t, h.validAt(ring.r.offset) && bytes.Equal(unread[0], ring.r.span(ring.r.take(h), h.length())))
+				h, ok := ring.r.peek()
+				require.True(t, ok && bytes.Equal(unread[0], ring.r.take(h)))
 				unread = unread[1:]
 			}
 			ring.r.release()
-			require.Equal(t, len(unread) == 0, ring.r.peek() == 0)
+			require.Equal(t, len(unread) > 0, ring.r.hasFrame())
 		}
-		require.Greater(t, ring.r.position()-lap, uint64(4*ringSize))
+		require.Greater(t, ring.r.position-lap, uint64(4*ringSize))
 	}
 }
 
@@ -81,7 +98,7 @@ func TestWriterRefusesImpossibleReadPositions(t *testing.T) {
 		for ring.write(t, make([]byte, 100)) {
 			continue
 		}
-		*ring.w.readerAt = position
+		*ring.w.readAt = position
 		_, err := ring.w.reserve(ringSize)
 		require.ErrorIs(t, err, ucs.ErrProtocol)
 	}
@@ -107,16 +124,16 @@ func FuzzSegment(f *testing.F) {
 	frame := func(h header, body ...byte) []byte {
 		return append(binary.NativeEndian.AppendUint64(nil, uint64(h)), body...)
 	}
-	f.Add([]byte{}, frame(newHeader(0, 1, 3, lined), 1, 2, 3), []byte{}, uint32(0))
-	f.Add([]byte{}, frame(newHeader(0, kindLink, 1, packed), 4), frame(newHeader(0, kindLink, 9, packed)), uint32(0))
-	f.Add([]byte{}, frame(newHeader(ringSize-frameAlign, 2, maxMessage, wide)), []byte{}, uint32(ringSize-frameAlign))
-	f.Add(bytes.Repeat([]byte{0x70}, controlSize), frame(newHeader(0, 0, maxMessage+1, packed)), frame(newHeader(0, 0, 0, packed)), uint32(0))
+	f.Add([]byte{}, frame(newHeader(0, cacheLine, wordSize, 1, 3), 1, 2, 3), []byte{}, uint32(0))
+	f.Add([]byte{}, frame(newHeader(0, cacheLine, wordSize, kindLink, 1), 4), frame(newHeader(0, frameAlign, 0, kindLink, 9)), uint32(0))
+	f.Add([]byte{}, frame(newHeader(ringSize-frameAlign, 1<<16, cacheLine-1, 2, maxMessage)), []byte{}, uint32(ringSize-frameAlign))
+	f.Add(bytes.Repeat([]byte{0x70}, controlSize), frame(newHeader(0, cacheLine, longAlign, 0, maxMessage+1)), frame(newHeader(0, 0, 0, 0, 0)), uint32(0))
 	f.Fuzz(func(t *testing.T, control, forward, back []byte, offset uint32) {
 		p := ucttest.NewPair(t, inProcess(Transport{}))
 		a, b := loopback(t, p)
 		sender, receiver := driverOf(a), driverOf(b).inbound
 		at := uint64(offset) % ringSize &^ (frameAlign - 1)
-		sender.tx.offset, receiver.rx.offset, receiver.in.streak = at, at, minStreak
+		sender.tx.position, receiver.rx.position, receiver.received.streak = at, at, 3
 		copy(sender.connection.segment[:controlSize], control)
 		copy(sender.tx.data[at:], forward)
 		copy(sender.rx.data[:], back)

@@ -14,7 +14,7 @@ import (
 // go another way. The first use of a region that can be mapped asks the peer's
 // switchboard for it, and meanwhile there is no resource.
 func (ep *endpoint) locate(key *uct.RemoteKey) (*mapping, error) {
-	if !ep.ready || ep.link.Fenced() {
+	if !ep.ready || ep.link.Fenced() || ep.dismissed() {
 		return nil, ucs.ErrNoResource
 	}
 	p, slot, digest := ep.peer, driver.KeyOf(key).Binding.Key, driver.KeyOf(key).Binding.Digest
@@ -84,7 +84,9 @@ func (ep *endpoint) PutZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 	case err != nil:
 		return err
 	case region != nil:
-		gather(region.bytes[offset:], iov)
+		if err := driver.Gather(region.bytes[offset:], iov); err != nil {
+			return err
+		}
 	case !ep.crossPut(iov, key, offset):
 		return ep.posted(ep.link.PutZcopy(iov, key, offset, comp))
 	}
@@ -103,7 +105,9 @@ func (ep *endpoint) GetZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 	}
 	var done bool
 	if region != nil {
-		scatter(iov, region.bytes[offset:])
+		if err := driver.Scatter(iov, region.bytes[offset:]); err != nil {
+			return err
+		}
 		done = region.open()
 	} else {
 		done = ep.crossGet(iov, key, offset)
@@ -115,12 +119,6 @@ func (ep *endpoint) GetZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 	return nil
 }
 
-func scatter(iov []uct.IOV, src []byte) {
-	for i := range iov {
-		src = src[mem.Copy(iov[i].Buf, src[:len(iov[i].Buf)]):]
-	}
-}
-
 func (ep *endpoint) Atomic(a uct.Atomic, key *uct.RemoteKey, offset uint64, result []byte, comp *ucs.Completion) error {
 	region, err := ep.locate(key)
 	if err != nil {
@@ -128,7 +126,8 @@ func (ep *endpoint) Atomic(a uct.Atomic, key *uct.RemoteKey, offset uint64, resu
 	}
 	// Only a forged key gets a misaligned word past uct.
 	if region != nil && offset&uint64(a.Size-1) == 0 {
-		if softrma.Apply(a, region.bytes[offset:], result); region.open() {
+		softrma.Apply(a, region.bytes[offset:], result)
+		if region.open() {
 			ep.host.Finished(comp)
 			return nil
 		}

@@ -44,15 +44,18 @@ const (
 	readPosition control = 0
 	// parked says what the side wants its bell rung for. The ringer clears it.
 	parked control = lineSize
-	// milestone is a recent position in the side's own ring: see flow.go.
-	milestone control = 2 * lineSize
+	// announcement is a recent position in the side's own ring: see burst.go.
+	announcement control = 2 * lineSize
 	// unfenced is set while the side sends without barriers.
 	unfenced control = lineSize + wordSize
 	// writing, of the dialer, is the digest of the region that it is writing to
 	// with process_vm_writev.
 	writing control = lineSize + 2*wordSize
-	// gone, of the acceptor, forbids further such writes.
+	// gone, of the acceptor, says that it has closed, and forbids all further access to
+	// its memory.
 	gone control = lineSize + 3*wordSize
+	// forcesBarriers lets the other side send without barriers.
+	forcesBarriers control = lineSize + 4*wordSize
 )
 
 // The bits of parked.
@@ -64,7 +67,10 @@ const (
 func (s segment) word(of side, c control) *uint64 { return mem.Uint64(s[int(of)*3*lineSize+int(c):]) }
 
 func (s segment) cursor(writer side) cursor {
-	return cursor{data: (*[ringBytes]byte)(s[max(controlSize, int(writer)*halfSegment):])}
+	return cursor{
+		data:   (*[ringBytes]byte)(s[max(controlSize, int(writer)*halfSegment):]),
+		readAt: s.word(writer.other(), readPosition),
+	}
 }
 
 // discard gives the pages of a drained ring back to the system.

@@ -16,6 +16,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/netio/accept"
+	"github.com/gouct/gouct/internal/netio/local"
 	"github.com/gouct/gouct/internal/netio/poller"
 	"github.com/gouct/gouct/ucs"
 )
@@ -24,7 +26,8 @@ import (
 type connection struct {
 	fd      int
 	side    side
-	segment segment // nil until an accepted socket has said hello
+	segment segment    // nil until an accepted socket has said hello
+	memory  *mem.Block // of segment
 	slot    int
 
 	greeted bool        // a hello or a welcome has come
@@ -33,7 +36,7 @@ type connection struct {
 
 func (c *connection) release() {
 	closeFDs(c.fd)
-	unmap(c.segment)
+	unmap(c.memory)
 }
 
 // An event is a note for the worker, or with err the end of a connection.
@@ -41,7 +44,24 @@ type event struct {
 	connection *connection
 	note       note
 	fds        []int
+	bell       bell // the sender's, of a hello or a welcome
 	err        error
+}
+
+// openBell turns the first two descriptors into the sender's bell.
+func (e *event) openBell() error {
+	page, err := mapForeign(e.fds[0], bellSize, true)
+	if err != nil {
+		return err
+	}
+	closeFDs(e.fds[0])
+	e.bell, e.fds = newBell(page, e.fds[1]), e.fds[2:]
+	return nil
+}
+
+func (e *event) release() {
+	closeFDs(e.fds...)
+	e.bell.close()
 }
 
 // A switchboard is the goroutine that serves an interface's sockets, so that
@@ -50,7 +70,6 @@ type event struct {
 type switchboard struct {
 	domain *domain
 	bell   *bell
-	bellFD int
 	wake   func()
 
 	epoll     int
@@ -64,34 +83,32 @@ type switchboard struct {
 
 	mu        sync.Mutex
 	watched   map[int]*connection
-	strangers []*connection // accepted, and yet to say hello
-	events    []event
+	strangers []*connection          // accepted, and yet to say hello
+	callers   map[uint64]*connection // for each open endpoint, the one that has dialed it, or nil
+	events    []*event
 	freeSlots []int
 	slots     int // handed out so far
 }
-
-// maxStrangers bounds the sockets that have said nothing. The oldest goes first.
-const maxStrangers = 1024
 
 var errTooManyChannels = fmt.Errorf("shm: %w", &ucs.LimitError{What: "the number of an interface's connections", Need: maxChannels + 1, Limit: maxChannels})
 
 // start listens as self. If it fails, the switchboard still needs close.
 func (s *switchboard) start(self name) (err error) {
-	s.watched = map[int]*connection{}
+	s.watched, s.callers = map[int]*connection{}, map[uint64]*connection{}
 	if s.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return os.NewSyscallError("epoll_create1", err)
 	}
 	if s.poller, err = poller.New(); err != nil {
 		return err
 	}
-	if err := errors.Join(s.poller.Add(s.epoll), s.addListener(listen(self.abstract()))); err != nil {
+	if err := errors.Join(s.poller.Add(s.epoll), s.addListener(local.Listen(self.abstract()))); err != nil {
 		return err
 	}
 	if dir := s.domain.config.Directory; dir != "" {
 		if s.path, err = filepath.Abs(filepath.Join(dir, self.file())); err != nil {
 			return err
 		}
-		if err := s.addListener(listenInDirectory(s.path)); err != nil {
+		if err := s.addListener(local.Listen(s.path)); err != nil {
 			return fmt.Errorf("shm's Directory %q must exist, be writable and have a path of up to 67 bytes: %w", dir, err)
 		}
 	}
@@ -129,7 +146,7 @@ func (s *switchboard) unwatch(c *connection) {
 func (s *switchboard) run() {
 	for s.poller.Sleep() == nil && !s.closing.Load() {
 		if !s.serveReady() {
-			time.Sleep(10 * time.Millisecond) // until descriptors are free
+			time.Sleep(accept.Pause) // until descriptors are free
 		}
 	}
 }
@@ -163,12 +180,13 @@ func (s *switchboard) accept(listener int) bool {
 			return errors.Is(err, unix.EAGAIN)
 		}
 		c := &connection{fd: fd, side: acceptor}
-		if peer, err := credentials(fd); err != nil || !s.domain.config.AnyUser && !isSameUser(peer) || s.watch(c) != nil {
+		if peer, err := local.Credentials(fd); err != nil || !s.domain.config.AnyUser && !local.IsSameUser(peer) || s.watch(c) != nil {
 			c.release()
 			continue
 		}
 		s.strangers = append(s.strangers, c)
-		if s.read(c); len(s.strangers) > maxStrangers {
+		s.read(c)
+		if len(s.strangers) > accept.MaxStrangers { // a dialer says hello at once, so the oldest is a stray
 			s.turnAway(s.strangers[0], farewellResources)
 		}
 	}
@@ -182,14 +200,18 @@ func (s *switchboard) read(c *connection) {
 		return
 	}
 	if err == nil {
-		if err = s.handle(event{connection: c, note: n, fds: fds}); err == nil {
+		e := &event{connection: c, note: n, fds: fds}
+		err = s.handle(e)
+		if err == nil {
 			return
 		}
-		closeFDs(fds...)
+		e.release()
 	}
 	switch {
 	case c.segment != nil:
 		s.end(c, err)
+	case errors.Is(err, ucs.ErrStale):
+		s.turnAway(c, farewellNoEndpoint)
 	case errors.Is(err, ucs.ErrProtocol):
 		s.turnAway(c, farewellProtocol)
 	default:
@@ -197,7 +219,7 @@ func (s *switchboard) read(c *connection) {
 	}
 }
 
-func (s *switchboard) handle(e event) error {
+func (s *switchboard) handle(e *event) error {
 	c, kind := e.connection, e.note.Kind
 	switch {
 	case kind == noteGoodbye:
@@ -211,6 +233,9 @@ func (s *switchboard) handle(e event) error {
 	case c.side == acceptor && c.greeted && kind == noteKnock:
 		s.bell.ring(c.slot)
 	case c.side == dialer && !c.greeted && kind == noteWelcome:
+		if err := e.openBell(); err != nil {
+			return err
+		}
 		c.greeted = true
 		s.post(e)
 	case c.side == dialer && c.greeted && (kind == noteGrant || kind == noteDenial) && c.asking.Swap(false):
@@ -221,10 +246,16 @@ func (s *switchboard) handle(e event) error {
 	return nil
 }
 
-// greet answers a hello.
-func (s *switchboard) greet(hello event) (err error) {
-	c := hello.connection
-	memory, err := mapForeign(hello.fds[2], segmentSize, true)
+// greet answers a hello, once it has all that the worker needs to read the ring.
+func (s *switchboard) greet(hello *event) (err error) {
+	c, endpoint := hello.connection, hello.note.Endpoint
+	if caller, open := s.callers[endpoint]; endpoint != 0 && (!open || caller != nil) {
+		return ucs.ErrStale
+	}
+	if err := hello.openBell(); err != nil {
+		return err
+	}
+	memory, err := mapForeign(hello.fds[0], segmentSize, true)
 	if err != nil {
 		return err
 	}
@@ -232,14 +263,19 @@ func (s *switchboard) greet(hello event) (err error) {
 		unmap(memory)
 		return err
 	}
-	c.segment, c.greeted = memory, true
+	closeFDs(hello.fds...)
+	hello.fds = nil
+	c.memory, c.segment, c.greeted = memory, memory.Bytes(), true
+	if endpoint != 0 {
+		s.callers[endpoint] = c
+	}
 	s.strangers = slices.DeleteFunc(s.strangers, func(other *connection) bool { return other == c })
 	s.domain.admit(c)
 	welcome := note{
 		Kind: noteWelcome, Slot: uint16(c.slot),
-		LedgerAt: mem.Addr(s.domain.ledger.bytes), BellAt: mem.Addr(s.bell.page),
+		LedgerAt: mem.Addr(s.domain.ledger.Bytes()), BellAt: mem.Addr(s.bell.page),
 	}
-	err = sendNote(c.fd, welcome, s.bellFD, s.bell.eventfd, s.domain.ledger.fd)
+	err = sendNote(c.fd, welcome, s.bell.memory.FD(), s.bell.eventfd, s.domain.ledger.FD())
 	s.post(hello) // even if the dialer has gone: it may have left messages
 	if err != nil {
 		s.end(c, err)
@@ -281,10 +317,10 @@ func (s *switchboard) end(c *connection, err error) {
 			s.read(stranger)
 		}
 	}
-	s.post(event{connection: c, err: err})
+	s.post(&event{connection: c, err: err})
 }
 
-func (s *switchboard) post(e event) {
+func (s *switchboard) post(e *event) {
 	s.events = append(s.events, e)
 	s.news.Store(true)
 	s.wake()
@@ -293,16 +329,36 @@ func (s *switchboard) post(e event) {
 // The rest is for the worker.
 
 // next returns the oldest event, if there is one.
-func (s *switchboard) next() (e event, ok bool) {
+func (s *switchboard) next() (e *event, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if ok = len(s.events) > 0; ok {
+	ok = len(s.events) > 0
+	if ok {
 		e, s.events = s.events[0], s.events[1:]
 	} else {
 		s.events = nil
 		s.news.Store(false)
 	}
 	return e, ok
+}
+
+// expect lets one peer dial an endpoint.
+func (s *switchboard) expect(endpoint uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.callers[endpoint] = nil
+}
+
+// revoke undoes expect. A caller that has been welcomed but that the worker has not
+// adopted yet loses its access now, since the worker may not run for a long time.
+func (s *switchboard) revoke(endpoint uint64, adopted bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c := s.callers[endpoint]; c != nil && !adopted {
+		atomic.StoreUint64(c.segment.word(acceptor, gone), 1)
+		_ = sendNote(c.fd, note{Kind: noteGoodbye, Reason: farewellNoEndpoint}) // it may have gone
+	}
+	delete(s.callers, endpoint)
 }
 
 // call takes over a dialed connection, and says hello with its segment.
@@ -313,7 +369,7 @@ func (s *switchboard) call(c *connection, hello note, segmentFD int) (err error)
 		return err
 	}
 	hello.Kind, hello.Slot = noteHello, uint16(c.slot)
-	if err = sendNote(c.fd, hello, s.bellFD, s.bell.eventfd, segmentFD); err != nil {
+	if err = sendNote(c.fd, hello, s.bell.memory.FD(), s.bell.eventfd, segmentFD); err != nil {
 		err = fmt.Errorf("%w: %w", ucs.ErrUnreachable, err)
 	} else {
 		err = s.watch(c)
@@ -358,7 +414,8 @@ func (s *switchboard) close() (err error) {
 		s.turnAway(s.strangers[0], farewellClosed)
 	}
 	for _, e := range s.events {
-		if closeFDs(e.fds...); e.err == nil && e.note.Kind == noteHello {
+		e.release()
+		if e.err == nil && e.note.Kind == noteHello {
 			s.hangUp(e.connection, farewellClosed)
 		}
 	}

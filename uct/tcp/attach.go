@@ -31,7 +31,7 @@ func Attach(ep *uct.Endpoint, conn net.Conn) error {
 }
 
 // connectAttached has no connection to choose, and so waits for no answer. Each
-// side's greeting is its first frame, and leaves with the next or as a heartbeat.
+// side's greeting is its first frame.
 func (e *endpoint) connectAttached(to name) error {
 	if to.endpoint == 0 {
 		return fmt.Errorf("%w: after Attach, Connect needs the address of the peer's endpoint", ucs.ErrInvalid)
@@ -47,9 +47,10 @@ func (e *endpoint) connectAttached(to name) error {
 	s, mine := e.stream, e.pairing.mine
 	mine.verdict, mine.to = verdictWelcome, to
 	s.greeted = &mine
+	s.out.Lock()
+	s.out.appendControl(frameGreeting, mine.pack())
+	s.out.Unlock()
 	s.out.start(sock)
-	s.out.lead(frameGreeting, mine.pack())
-	s.out.setHeartbeat(minInterval) // which suits any peer, until it has named its own
 	if err := s.iface.adopt(s); err != nil {
 		s.fail(err)
 	}
@@ -66,6 +67,5 @@ func (s *stream) checkGreeting(body []byte) error {
 		return fmt.Errorf("%w: %w", ucs.ErrPeerFailed, err)
 	}
 	s.greeted = nil
-	s.out.setHeartbeat(theirs.heartbeat)
 	return nil
 }

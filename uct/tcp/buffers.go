@@ -62,7 +62,8 @@ func (p *bufferPool) trimLater() {
 	if p.bytes <= maxPooled || p.trimming {
 		return
 	}
-	if p.trimming, p.unused = true, len(p.free); p.trimmer == nil {
+	p.trimming, p.unused = true, len(p.free)
+	if p.trimmer == nil {
 		p.trimmer = time.AfterFunc(trimTime, p.trim)
 	} else {
 		p.trimmer.Reset(trimTime)

@@ -185,13 +185,13 @@ func TestOtherVersionIsNamed(t *testing.T) {
 		near, far := net.Pipe()
 		go func() {
 			_, _ = io.ReadFull(far, make([]byte, greetingSize))
-			_, _ = far.Write([]byte(magic + "\x02"))
+			_, _ = far.Write([]byte(magic + "\x01"))
 		}()
 		return near, nil
 	}}, 0)
 	err := flushOne(t, a.connect(b.Address()), a)
 	require.ErrorIs(t, err, ucs.ErrProtocol)
-	require.ErrorContains(t, err, "version")
+	require.ErrorContains(t, err, "version 2 of the tcp transport, and the other side version 1")
 }
 
 func TestNextCandidateIsTriedAfterAStranger(t *testing.T) {

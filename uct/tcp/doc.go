@@ -3,11 +3,12 @@
 // encrypted, and whoever has an interface's address may connect to it.
 //
 // A lone message leaves at once. Messages that follow each other closely share
-// a system call, and leave within about a millisecond even if the worker is
-// never called again. Large payloads go straight between the socket and the
+// a system call, and leave when the worker flushes, sleeps or finds that the
+// burst has stopped, or after about a millisecond if it is never called again.
+// Large payloads go straight between the socket and the
 // user's buffer.
 //
-// Connecting and keepalive run on goroutines of the transport's own, so a peer
-// that is busy elsewhere is not taken for dead. Puts, gets, atomics and flushes
+// A peer that is busy or stopped is not taken for dead, as long as its host
+// answers. Puts, gets, atomics and flushes
 // finish only while the target makes progress.
 package tcp

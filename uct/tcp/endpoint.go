@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
@@ -73,15 +74,10 @@ func (e *endpoint) AmZcopy(id uct.AmID, header []byte, iov []uct.IOV, comp *ucs.
 		return ucs.ErrNoResource
 	}
 	e.Cover()
-	if size := uct.TotalLen(iov); e.stream.goesDirect(size) {
-		err = e.stream.sendParts(frameType(id), header, iov)
-	} else {
-		_, err = e.stream.sendPacked(frameType(id), header, size, func(dst []byte) int {
-			for i := range iov {
-				dst = dst[copy(dst, iov[i].Buf):]
-			}
-			return size
-		})
+	if uct.TotalLen(iov) < directBytes {
+		err = driver.CopyZcopy(e, id, header, iov)
+	} else if fault := mem.Guard(func() { err = e.stream.sendParts(frameType(id), header, iov) }); fault != nil {
+		err = driver.LocalFault(fault)
 	}
 	if err == nil {
 		e.stream.host.Finished(comp)
@@ -114,12 +110,7 @@ func (e *endpoint) EndBatch() {
 	e.stream.push()
 }
 
-func (e *endpoint) Probe() {
-	o := e.stream.out
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.probe()
-}
+func (e *endpoint) Probe() { e.stream.out.probe() }
 
 func (e *endpoint) Close(reason error) error {
 	e.pairing.abandon()

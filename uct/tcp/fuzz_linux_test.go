@@ -106,7 +106,7 @@ func FuzzAddressAndGreeting(f *testing.F) {
 	n := newNode(f, Transport{}, -1)
 	i := n.driver()
 	f.Add(i.Address())
-	f.Add(greeting{verdictAsk, name{1, 2}, name{3, 4}, 5}.pack())
+	f.Add(greeting{verdictAsk, name{1, 2}, name{3, 4}}.pack())
 	f.Fuzz(func(t *testing.T, b []byte) {
 		if a, err := parseAddress(b); err == nil {
 			require.Equal(t, b, a.pack())

@@ -5,25 +5,22 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"time"
 
 	"github.com/gouct/gouct/ucs"
 )
 
 // A connection opens with an exchange of greetings. The dialer sends verdictAsk,
-// and the listener answers, with verdictWait for as long as its endpoint has not
+// and the listener answers once its endpoint has
 // called Connect. Two endpoints may dial each other, and at several addresses, so
 // one side sends verdictChosen on the one connection that they keep. If that side
 // is the dialer, it waits for verdictWelcome first.
 //
 // A greeting is, little-endian:
 //
-//	"gouct" version:1 verdict:1 0 to:16 from:16 heartbeat:8
+//	"gouct" version:1 verdict:1 0 to:16 from:16
 type greeting struct {
 	verdict  verdict
 	to, from name
-	// heartbeat is how often the sender wants a sign of life, or zero.
-	heartbeat time.Duration
 }
 
 // A name identifies an interface, or with a number one of its endpoints.
@@ -37,7 +34,6 @@ type verdict uint8
 
 const (
 	verdictAsk verdict = iota + 1
-	verdictWait
 	verdictWelcome
 	verdictChosen
 	verdictStranger // another interface listens here
@@ -47,13 +43,13 @@ const (
 
 const (
 	magic           = "gouct"
-	protocolVersion = 1
-	greetingSize    = 48
+	protocolVersion = 2
+	greetingSize    = 40
 )
 
 var (
 	errNotGouct   = fmt.Errorf("%w: the other side is not gouct's tcp transport", ucs.ErrProtocol)
-	errVersion    = fmt.Errorf("%w: the other side speaks another version than %d", ucs.ErrProtocol, protocolVersion)
+	errVersion    = fmt.Errorf("%w: this side speaks version %d of the tcp transport", ucs.ErrProtocol, protocolVersion)
 	errStranger   = fmt.Errorf("%w: another interface listens there, perhaps that of a restarted peer", ucs.ErrStale)
 	errNoEndpoint = fmt.Errorf("%w: the peer has closed its endpoint", ucs.ErrStale)
 	errTaken      = fmt.Errorf("%w: the peer's endpoint is closed, or connected to another", ucs.ErrStale)
@@ -62,7 +58,7 @@ var (
 func (g greeting) pack() []byte {
 	b := append(make([]byte, 0, greetingSize), magic...)
 	b = append(b, protocolVersion, byte(g.verdict), 0)
-	for _, word := range [...]uint64{g.to.id, g.to.endpoint, g.from.id, g.from.endpoint, uint64(g.heartbeat)} {
+	for _, word := range [...]uint64{g.to.id, g.to.endpoint, g.from.id, g.from.endpoint} {
 		b = binary.LittleEndian.AppendUint64(b, word)
 	}
 	return b
@@ -85,13 +81,13 @@ func readGreeting(r io.Reader) (greeting, error) {
 	case string(b[:len(magic)]) != magic:
 		return greeting{}, errNotGouct
 	case b[len(magic)] != protocolVersion:
-		return greeting{}, errVersion
+		return greeting{}, fmt.Errorf("%w, and the other side version %d", errVersion, b[len(magic)])
 	}
 	if _, err := io.ReadFull(r, b[n:]); err != nil {
 		return greeting{}, err
 	}
 	word := func(i int) uint64 { return binary.LittleEndian.Uint64(b[8*i:]) }
-	return greeting{verdict(b[len(magic)+1]), name{word(1), word(2)}, name{word(3), word(4)}, time.Duration(word(5))}, nil
+	return greeting{verdict(b[len(magic)+1]), name{word(1), word(2)}, name{word(3), word(4)}}, nil
 }
 
 // expect says why g is not the verdict want in answer to mine.

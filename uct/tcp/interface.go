@@ -6,11 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"time"
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
+	"github.com/gouct/gouct/uct/internal/hold"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
@@ -26,7 +26,7 @@ type iface struct {
 	active    ucs.Queue[*stream] // those with something to send
 	peerCheck *uct.Timer
 
-	writeTime    time.Duration // that the worker has spent in writes
+	burst        hold.Burst
 	progressing  bool
 	inbox        []byte // shared by all streams
 	parsing      *stream

@@ -1,22 +1,22 @@
 package tcp
 
 import (
+	"cmp"
 	"fmt"
+	"net"
+	"syscall"
 	"time"
 
+	"github.com/gouct/gouct/internal/netio/liveness"
 	"github.com/gouct/gouct/ucs"
 )
 
-// Each side asks the other for a heartbeat, which a timer sends whether or not
-// the worker runs. The kernel's keepalive would not do: a relay or a frozen
-// process still acknowledges.
+// Each side sends a heartbeat once an interval, and watches for the acknowledgement of
+// the peer's kernel. That still comes while the peer is busy or stopped.
 const (
 	defaultInterval = 5 * time.Second
 	// minInterval leaves room for TCP's retransmissions, which take 200 ms.
 	minInterval = 250 * time.Millisecond
-	// silentIntervals is how many whole intervals a peer may stay silent. A live
-	// one is heard in every two.
-	silentIntervals = 4
 )
 
 type keepalive struct {
@@ -33,28 +33,39 @@ func newKeepalive(configured time.Duration) keepalive {
 	return keepalive{min(max(configured, minInterval), 24*time.Hour)}
 }
 
-func (k keepalive) peerTimeout() time.Duration { return (silentIntervals + 1) * k.interval }
+func (k keepalive) peerTimeout() time.Duration { return (liveness.Checks + 1) * k.interval }
 
-// patience limits each step of a handshake, even with keepalive off.
-func (k keepalive) patience() time.Duration {
-	if k.interval == 0 {
-		return silentIntervals * defaultInterval
+// probeInterval is the interval, even with keepalive off.
+func (k keepalive) probeInterval() time.Duration { return cmp.Or(k.interval, defaultInterval) }
+
+// patience is how long a dial may take, and a stranger may stay silent.
+func (k keepalive) patience() time.Duration { return liveness.Checks * k.probeInterval() }
+
+// limitHandshake lets a handshake wait for as long as the peer's host answers.
+func (k keepalive) limitHandshake(conn net.Conn) error {
+	if plain, ok := conn.(syscall.Conn); ok {
+		raw, err := plain.SyscallConn()
+		if err != nil {
+			return err
+		}
+		return raw.Control(func(fd uintptr) { liveness.LimitHandshake(int(fd), k.probeInterval()) })
 	}
-	return silentIntervals * k.interval
+	return nil
 }
 
-// checkPeers runs once an interval while there are streams. It counts intervals
-// rather than time, so a worker that was away does not blame its peers.
+// checkPeers runs once an interval while there are streams.
 func (i *iface) checkPeers() {
+	k := i.board.keepalive
 	for _, s := range i.streams {
-		if s == nil {
-			continue
-		}
-		if s.silence++; s.silence > silentIntervals && !s.sock.readable() {
-			s.fail(fmt.Errorf("%w: nothing was heard from it for %v", ucs.ErrPeerFailed, i.board.keepalive.patience()))
+		switch {
+		case s == nil:
+		case s.liveness.Gone(int(s.sock), k.interval):
+			s.fail(fmt.Errorf("%w: its host has not answered for %v", ucs.ErrPeerFailed, k.patience()))
+		default:
+			s.out.probe()
 		}
 	}
 	if i.open > 0 {
-		i.peerCheck.Reset(i.board.keepalive.interval)
+		i.peerCheck.Reset(k.interval)
 	}
 }

@@ -6,14 +6,8 @@ import (
 	"net"
 	"sync"
 	"time"
-)
 
-const (
-	// maxStrangers bounds the connections that have yet to say who they are. More
-	// wait in the kernel's backlog.
-	maxStrangers = 1024
-	// acceptPause is the wait after a failed accept, as for lack of descriptors.
-	acceptPause = 20 * time.Millisecond
+	"github.com/gouct/gouct/internal/netio/accept"
 )
 
 // A switchboard makes an interface's connections, on goroutines of its own, and
@@ -29,15 +23,14 @@ type switchboard struct {
 	stop      context.CancelFunc
 	running   sync.WaitGroup
 	listeners []net.Listener
-	strangers chan struct{}
 	pairings  sync.Map // by endpoint number
 }
 
 func (b *switchboard) start(listeners []net.Listener) {
 	b.ctx, b.stop = context.WithCancel(context.Background())
-	b.listeners, b.strangers = listeners, make(chan struct{}, maxStrangers)
+	b.listeners = listeners
 	for _, l := range listeners {
-		b.running.Go(func() { b.accept(l) })
+		b.running.Go(func() { accept.Loop(b.ctx, l, b.answer, nil) })
 	}
 }
 
@@ -48,18 +41,6 @@ func (b *switchboard) close() (err error) {
 	}
 	b.running.Wait()
 	return err
-}
-
-func (b *switchboard) accept(l net.Listener) {
-	for b.ctx.Err() == nil {
-		conn, err := l.Accept()
-		if err != nil {
-			sleep(b.ctx, acceptPause)
-			continue
-		}
-		b.strangers <- struct{}{} // closing frees these too
-		b.running.Go(func() { b.answer(conn) })
-	}
 }
 
 func sleep(ctx context.Context, d time.Duration) {
@@ -78,21 +59,25 @@ func closeWith(ctx context.Context, conn net.Conn) (closeNow func()) {
 	}
 }
 
-// hear reads the next greeting, or gives up on a silent peer.
-func (b *switchboard) hear(conn net.Conn) (greeting, error) {
+// hearStranger reads the first greeting, or gives up on a silent connection.
+func (b *switchboard) hearStranger(conn net.Conn) (greeting, error) {
 	if err := conn.SetDeadline(time.Now().Add(b.keepalive.patience())); err != nil {
 		return greeting{}, err
 	}
-	return readGreeting(conn)
+	g, err := readGreeting(conn)
+	if err != nil {
+		return g, err
+	}
+	return g, errors.Join(conn.SetDeadline(time.Time{}), b.keepalive.limitHandshake(conn))
 }
 
 // answer runs the listener's side of a handshake. Failures are the dialer's to
 // report: here they cost only the connection.
-func (b *switchboard) answer(conn net.Conn) {
+func (b *switchboard) answer(conn net.Conn, known func()) {
 	defer closeWith(b.ctx, conn)()
-	theirs, err := b.hear(conn)
-	<-b.strangers
-	mine := greeting{to: theirs.from, from: theirs.to, heartbeat: b.keepalive.interval}
+	theirs, err := b.hearStranger(conn)
+	known()
+	mine := greeting{to: theirs.from, from: theirs.to}
 	switch {
 	case errors.Is(err, errVersion): // answered, so that the dialer can say so
 		_ = mine.say(conn, verdictWelcome)
@@ -100,7 +85,7 @@ func (b *switchboard) answer(conn net.Conn) {
 	case theirs.to.id != b.id:
 		_ = greeting{}.say(conn, verdictStranger)
 	case theirs.to.endpoint == 0:
-		b.admit(conn, mine, theirs.heartbeat)
+		b.admit(conn, mine)
 	default:
 		if p, ok := b.pairings.Load(theirs.to.endpoint); ok {
 			p.(*pairing).answer(conn, theirs)
@@ -115,7 +100,7 @@ func (b *switchboard) offer(conn net.Conn, mine greeting) error {
 	if err := mine.say(conn, verdictWelcome); err != nil {
 		return err
 	}
-	choice, err := b.hear(conn)
+	choice, err := readGreeting(conn)
 	if err != nil {
 		return err
 	}
@@ -123,14 +108,13 @@ func (b *switchboard) offer(conn net.Conn, mine greeting) error {
 }
 
 // admit takes a connection to the interface itself.
-func (b *switchboard) admit(conn net.Conn, mine greeting, heartbeat time.Duration) {
+func (b *switchboard) admit(conn net.Conn, mine greeting) {
 	if b.offer(conn, mine) != nil {
 		return
 	}
 	if sock, err := takeSocket(conn); err == nil {
 		out := newOutbox(b.buffers)
 		out.start(sock)
-		out.setHeartbeat(heartbeat)
 		b.arrivals.add(arrival{out: out})
 	}
 }

@@ -2,31 +2,25 @@ package tcp
 
 import (
 	"slices"
-	"sync"
 	"time"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/uct/internal/hold"
 )
 
 const (
 	// outboxLimit is where an outbox stops taking frames. One more frame may
 	// have begun below it.
 	outboxLimit = 512 << 10
-	// lateWrite is when a timer writes what the worker has left. The runtime
-	// rounds a sleep up to a millisecond.
-	lateWrite = 500 * time.Microsecond
-	// maxRetry is the longest wait of that timer between tries of a full socket.
+	// maxRetry is the longest wait of the backstop between tries of a full socket.
 	maxRetry = 200 * time.Millisecond
 )
 
-var epoch = time.Now()
-
-// now reads the monotonic clock alone, which costs half of time.Now.
-func now() time.Duration { return time.Since(epoch) }
-
 // An outbox is the sending half of a socket: whole frames go in, and bytes
-// leave in order. The worker shares it with timers that stand in while it is
-// away. Its methods need mu held, unless they take it.
+// leave in order. The worker shares it with a backstop that stands in while it is
+// away. Its methods need the lock held, unless they take it.
 type outbox struct {
-	mu   sync.Mutex
+	hold.Backstop
 	sock socket
 	pool *bufferPool
 
@@ -36,40 +30,20 @@ type outbox struct {
 	corked  bool // the kernel keeps the end of the last write back, for more to join
 	full    bool // the limit was reached, and the outbox has not been empty since
 	err     error
-
-	lastWrite time.Duration
-	late      *time.Timer
-	lateSet   bool
-	heartbeat *time.Timer
-	interval  time.Duration
+	retry   time.Duration // the backstop's delay, which grows while the socket stays full
 }
 
 func newOutbox(pool *bufferPool) *outbox {
-	return &outbox{sock: noSocket, pool: pool, blocked: true}
+	o := &outbox{sock: noSocket, pool: pool, blocked: true, retry: hold.Longest}
+	o.Send = o.writeLate
+	return o
 }
 
 func (o *outbox) start(sock socket) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.sock, o.lastWrite = sock, now()
+	o.Lock()
+	defer o.Unlock()
+	o.sock = sock
 	o.write(false)
-}
-
-// setHeartbeat gives the peer the heartbeats that it asked for, after the one that
-// is due already.
-func (o *outbox) setHeartbeat(interval time.Duration) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.interval = interval; interval > 0 && o.heartbeat == nil {
-		o.heartbeat = time.AfterFunc(o.untilBeat(), o.beat)
-	}
-}
-
-// lead adds a frame that waits for the next write.
-func (o *outbox) lead(t frameType, body []byte) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.appendControl(t, body)
 }
 
 func (o *outbox) pending() int { return len(o.buf) - o.head }
@@ -131,11 +105,17 @@ func (o *outbox) writeThrough(parts [][]byte, more bool) {
 		old := min(n, o.pending())
 		o.head, n = o.head+old, n-old
 	}
-	for _, part := range parts[1:] {
-		taken := min(n, len(part))
-		if n -= taken; taken < len(part) {
-			o.append(part[taken:])
+	fault := mem.Guard(func() {
+		for _, part := range parts[1:] {
+			taken := min(n, len(part))
+			n -= taken
+			if taken < len(part) {
+				o.append(part[taken:])
+			}
 		}
+	})
+	if fault != nil { // half a frame cannot be taken back
+		o.wrote(0, fault)
 	}
 	o.settle()
 }
@@ -146,14 +126,15 @@ func (o *outbox) wrote(n int, err error) int {
 		o.err = err
 		o.sock.shutdown()
 	} else if n > 0 {
-		o.lastWrite = now()
+		o.retry = hold.Longest
 	}
 	return n
 }
 
 // settle brings the state in line with what a write has left.
 func (o *outbox) settle() {
-	if o.blocked = o.pending() > 0; o.blocked {
+	o.blocked = o.pending() > 0
+	if o.blocked {
 		o.writeLater()
 		return
 	}
@@ -161,60 +142,31 @@ func (o *outbox) settle() {
 	o.buf, o.head, o.full = nil, 0, false
 	if o.corked {
 		o.writeLater()
-	} else if o.lateSet {
-		o.lateSet = false
-		o.late.Stop()
+	} else {
+		o.Clear()
 	}
 }
 
 // writeLater makes sure that what waits leaves even if the worker never returns.
 func (o *outbox) writeLater() {
-	if o.lateSet || !o.writable() {
-		return
-	}
-	delay := lateWrite
-	if o.blocked {
-		// The socket holds plenty, so a late refill costs little.
-		delay = min(max(delay, (now()-o.lastWrite)/4), maxRetry)
-	}
-	if o.lateSet = true; o.late == nil {
-		o.late = time.AfterFunc(delay, o.writeLate)
-	} else {
-		o.late.Reset(delay)
+	if o.writable() {
+		o.Set(o.retry)
 	}
 }
 
 func (o *outbox) writeLate() {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.lateSet = false
+	o.retry = min(2*o.retry, maxRetry) // unless the write gets somewhere
 	o.write(false)
-}
-
-// untilBeat lines up the heartbeats of all outboxes, so that an idle process
-// wakes once for all of them.
-func (o *outbox) untilBeat() time.Duration {
-	interval := max(o.interval, minInterval)
-	return interval - now()%interval
-}
-
-func (o *outbox) beat() {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if !o.writable() {
-		return
-	}
-	if o.pending() > 0 || now()-o.lastWrite > o.interval/2 {
-		o.probe()
-	}
-	if o.interval > 0 {
-		o.heartbeat.Reset(o.untilBeat())
+	if !o.blocked {
+		o.retry = hold.Longest
 	}
 }
 
-// probe sends something, which draws a reset from a host that has lost the
-// connection.
+// probe sends something, which a live host acknowledges, and one that has lost
+// the connection resets.
 func (o *outbox) probe() {
+	o.Lock()
+	defer o.Unlock()
 	if o.pending() == 0 {
 		o.appendControl(frameHeartbeat, nil)
 	}
@@ -223,19 +175,17 @@ func (o *outbox) probe() {
 
 // close closes the socket after one last try to send what waits.
 func (o *outbox) close(goodbye []byte) error {
-	o.mu.Lock()
-	defer o.mu.Unlock()
+	o.Lock()
+	defer o.Unlock()
 	if goodbye != nil {
 		o.appendControl(frameGoodbye, goodbye)
 	}
 	o.write(true) // to share a segment with the end of the stream
 	o.head, o.corked = len(o.buf), false
 	o.settle()
-	if o.heartbeat != nil {
-		o.heartbeat.Stop()
-	}
 	sock := o.sock
-	if o.sock, o.blocked, o.full = noSocket, true, true; sock == noSocket {
+	o.sock, o.blocked, o.full = noSocket, true, true
+	if sock == noSocket {
 		return nil
 	}
 	return sock.close()

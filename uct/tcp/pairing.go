@@ -34,7 +34,7 @@ type pairing struct {
 
 func (b *switchboard) newPairing(number uint64, s *stream) *pairing {
 	p := &pairing{board: b, stream: s, out: s.out, known: make(chan struct{})}
-	p.mine = greeting{from: name{b.id, number}, heartbeat: b.keepalive.interval}
+	p.mine = greeting{from: name{b.id, number}}
 	p.ctx, p.stop = context.WithCancel(b.ctx)
 	b.pairings.Store(number, p)
 	return p
@@ -92,7 +92,8 @@ func (p *pairing) end(err error) {
 	if err != nil && !p.settled && len(p.failures) <= maxCandidates {
 		p.failures = append(p.failures, err)
 	}
-	if p.attempts--; p.attempts == 0 {
+	p.attempts--
+	if p.attempts == 0 {
 		p.settle(fmt.Errorf("%w: %w: %w", ucs.ErrPeerFailed, ucs.ErrUnreachable, errors.Join(p.failures...)))
 	}
 }
@@ -128,42 +129,29 @@ func (p *pairing) dial(route netip.AddrPort) error {
 		return err
 	}
 	defer closeWith(p.ctx, conn)()
-	if err := p.mine.say(conn, verdictAsk); err != nil {
+	if err := errors.Join(p.board.keepalive.limitHandshake(conn), p.mine.say(conn, verdictAsk)); err != nil {
 		return err
 	}
-	for {
-		theirs, err := p.board.hear(conn)
-		if err != nil {
-			return err
-		}
-		if theirs.verdict == verdictWait {
-			continue
-		}
-		want := verdictChosen
-		if p.chooses() {
-			want = verdictWelcome
-		}
-		if err := theirs.expect(want, p.mine); err != nil {
-			return err
-		}
-		return p.keep(conn, theirs)
+	theirs, err := readGreeting(conn)
+	if err != nil {
+		return err
 	}
+	want := verdictChosen
+	if p.chooses() {
+		want = verdictWelcome
+	}
+	if err := theirs.expect(want, p.mine); err != nil {
+		return err
+	}
+	return p.keep(conn)
 }
 
 // answer takes a connection that was dialed for this endpoint, and goes on with it
 // once Connect has said who the peer is.
 func (p *pairing) answer(conn net.Conn, theirs greeting) {
-	for waiting := true; waiting; {
-		select {
-		case <-p.known:
-			waiting = false
-		case <-p.ctx.Done():
-			waiting = false
-		case <-time.After(minInterval):
-			if conn.SetDeadline(time.Now().Add(p.board.keepalive.patience())) != nil || (greeting{}).say(conn, verdictWait) != nil {
-				return
-			}
-		}
+	select {
+	case <-p.known:
+	case <-p.ctx.Done():
 	}
 	if p.ctx.Err() != nil || theirs.from != p.mine.to {
 		_ = greeting{}.say(conn, verdictTaken)
@@ -176,13 +164,13 @@ func (p *pairing) answer(conn net.Conn, theirs greeting) {
 		err = p.board.offer(conn, p.mine)
 	}
 	if err == nil {
-		err = p.keep(conn, theirs)
+		err = p.keep(conn)
 	}
 	p.end(err)
 }
 
 // keep starts to use a connection, unless the search is over.
-func (p *pairing) keep(conn net.Conn, theirs greeting) error {
+func (p *pairing) keep(conn net.Conn) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.settled {
@@ -198,7 +186,6 @@ func (p *pairing) keep(conn net.Conn, theirs greeting) error {
 		return err
 	}
 	p.out.start(sock)
-	p.out.setHeartbeat(theirs.heartbeat)
 	p.settle(nil)
 	return nil
 }

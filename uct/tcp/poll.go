@@ -1,16 +1,17 @@
 package tcp
 
-// Asking which socket is readable costs a system call before the read, and a socket
-// in the event set costs its sender a wake-up. So a stream that has had all the
-// traffic for a while becomes the favourite: it leaves the set and is simply read.
+import (
+	"slices"
+	"time"
 
-const (
-	// awakeReads is how many reads without a sleep show that the worker is polling.
-	awakeReads = 32
-	// othersEvery is how many polls of an idle favourite come before one of the rest.
-	// A busy one gets twice as many.
-	othersEvery = 8
+	"github.com/gouct/gouct/internal/cpu/clock"
+	"github.com/gouct/gouct/internal/netio/liveness"
 )
+
+// Asking which socket is readable costs a system call before the read, and a socket
+// in the event set costs its sender a wake-up. So an interface with only one stream
+// simply reads it, and once the worker has polled for a while without sleeping, that
+// stream leaves the set.
 
 // A roster holds the streams that have sockets.
 type roster struct {
@@ -19,23 +20,16 @@ type roster struct {
 	freeSlots []int
 	open      int
 
-	watched bool // the worker's sleep watches events
-	awake   int  // reads since the last Arm
-
-	latest   *stream // that was read
-	streak   int     // of its reads, since the last Arm
-	favoured bool    // latest is the favourite
-	unasked  int     // polls since events was asked
+	only       *stream       // if there is just one
+	aside      bool          // it has left the event set
+	watched    bool          // the worker's sleep watches events
+	awakeSince time.Duration // the first read since the last Arm, or zero
 }
 
 func (i *iface) poll() (events int) {
-	if s := i.latest; i.favoured || i.open == 1 && s != nil && !s.wantsRoom {
-		events = i.read(s)
-		if i.unasked++; i.open <= 1 || i.unasked < othersEvery<<min(events, 1) {
-			return events
-		}
+	if s := i.only; s != nil && !s.wantsRoom {
+		return i.read(s)
 	}
-	i.unasked = 0
 	for _, e := range i.events.poll() {
 		slot, readable, writable := decodeEvent(e)
 		s := i.streams[slot]
@@ -54,32 +48,31 @@ func (i *iface) poll() (events int) {
 
 func (i *iface) read(s *stream) int {
 	events := s.receive()
-	if events == 0 || s.ended {
+	mayLeave := s == i.only && !i.aside && !s.wantsRoom
+	if events == 0 || s.ended || !i.watched && !mayLeave {
 		return events
 	}
-	if s != i.latest {
-		i.disfavour()
-		i.latest = s
-	}
-	if i.streak++; i.streak > awakeReads && !i.favoured && !s.wantsRoom {
-		i.favoured = i.events.remove(s.sock) == nil
-	}
-	// While the set is watched, each packet wakes a thread of the Go runtime.
-	if i.awake++; i.awake > awakeReads {
+	if now := clock.Now(); i.awakeSince == 0 {
+		i.awakeSince = now
+	} else if now-i.awakeSince > holdTime {
+		// While the set is watched, each packet wakes a thread of the Go runtime.
 		_ = i.watch(false) // a failure leaves it watched, which is only slower
+		if mayLeave {
+			i.aside = i.events.remove(s.sock) == nil
+		}
 	}
 	return events
 }
 
-// disfavour returns the favourite, if any, to the event set.
-func (i *iface) disfavour() {
-	if i.streak = 0; !i.favoured {
+// rejoin returns the only stream to the event set, if it has left.
+func (i *iface) rejoin() {
+	i.awakeSince = 0
+	if !i.aside {
 		return
 	}
-	s := i.latest
-	err := i.events.add(s.sock, s.slot)
-	if i.favoured = false; err != nil {
-		s.fail(err)
+	i.aside = false
+	if err := i.events.add(i.only.sock, i.only.slot); err != nil {
+		i.only.fail(err)
 	}
 }
 
@@ -102,7 +95,8 @@ func (s *stream) setWantsRoom(wants bool) {
 		return
 	}
 	i := s.iface
-	if i.disfavour(); !s.ended {
+	i.rejoin()
+	if !s.ended {
 		s.wantsRoom = wants
 		if err := i.events.change(s.sock, s.slot, wants); err != nil {
 			s.fail(err)
@@ -111,6 +105,7 @@ func (s *stream) setWantsRoom(wants bool) {
 }
 
 func (i *iface) adopt(s *stream) error {
+	i.rejoin()
 	if len(i.freeSlots) == 0 {
 		i.freeSlots, i.streams = append(i.freeSlots, len(i.streams)), append(i.streams, nil)
 	}
@@ -119,11 +114,12 @@ func (i *iface) adopt(s *stream) error {
 		return err
 	}
 	s.sock, s.slot, i.freeSlots = s.out.sock, i.freeSlots[last], i.freeSlots[:last]
+	liveness.Prepare(int(s.sock), i.board.keepalive.probeInterval())
 	s.answering = true // so that its first frame is a lone one
-	if i.streams[s.slot] = s; i.open == 0 {
-		i.latest = s
-	}
-	if i.open++; i.open == 1 && i.board.keepalive.interval > 0 {
+	i.streams[s.slot] = s
+	i.open++
+	i.findOnly()
+	if i.open == 1 && i.board.keepalive.interval > 0 {
 		i.peerCheck.Reset(i.board.keepalive.interval)
 	}
 	s.attend()
@@ -137,11 +133,18 @@ func (i *iface) forget(s *stream) error {
 		return nil
 	}
 	s.sock, i.streams[s.slot], i.freeSlots = noSocket, nil, append(i.freeSlots, s.slot)
-	if i.open--; s == i.latest {
-		favoured := i.favoured
-		if i.latest, i.favoured = nil, false; favoured {
-			return nil
-		}
+	i.open--
+	i.findOnly()
+	if i.aside {
+		i.aside = false
+		return nil
 	}
 	return i.events.remove(sock)
+}
+
+func (i *iface) findOnly() {
+	i.only = nil
+	if i.open == 1 {
+		i.only = i.streams[slices.IndexFunc(i.streams, func(s *stream) bool { return s != nil })]
+	}
 }

@@ -65,8 +65,7 @@ func (i *iface) serviceActive(sleeping bool) (events int) {
 }
 
 func (i *iface) Arm() bool {
-	i.awake = 0
-	i.disfavour()
+	i.rejoin()
 	i.serviceActive(true)
 	if err := i.watch(true); err != nil {
 		return false // the worker polls instead

@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"syscall"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
@@ -14,10 +16,9 @@ import (
 const (
 	// inboxSize is the most that one read takes into the interface's buffer.
 	inboxSize = frameHeaderSize + maxMessage
-	// bulkyRead is the most after a piece of a put or get that had bulkyBytes: the
-	// next is likely another, and belongs in the user's buffer.
-	bulkyBytes = 128 << 10
-	bulkyRead  = 1 << 10
+	// After a piece of a put or get that took most of a read, the next frame is likely
+	// another, and belongs in the user's buffer. So only its start is read.
+	bulkyBytes = maxMessage / 2
 	// maxReads bounds a stream's turn.
 	maxReads = 8
 )
@@ -34,7 +35,8 @@ func (s *stream) receive() (events int) {
 		} else if n == 0 {
 			break
 		}
-		if s.iface.parse(); s.iface.host.Enough() {
+		s.iface.parse()
+		if s.iface.host.Enough() {
 			more = false // the rest is better left in the socket
 		}
 	}
@@ -43,8 +45,8 @@ func (s *stream) receive() (events int) {
 
 func (s *stream) explain(err error) error {
 	if errors.Is(err, io.EOF) {
-		s.out.mu.Lock()
-		defer s.out.mu.Unlock()
+		s.out.Lock()
+		defer s.out.Unlock()
 		if err = s.out.err; err == nil {
 			return errPeerClosed
 		}
@@ -59,22 +61,27 @@ func (s *stream) read() (n int, more bool, err error) {
 	i := s.iface
 	inbox := i.inbox
 	if s.bulky {
-		inbox = inbox[:bulkyRead]
+		inbox = inbox[:len(s.stub)]
 	}
 	stub := copy(inbox, s.stub[:s.stubLen])
 	// fill returns how many bytes went to dst.
 	fill := func(dst []byte) int {
 		n, err = s.sock.receive(dst, inbox[stub:])
-		if more = n == len(dst)+len(inbox)-stub; n > 0 {
-			s.silence, s.answering, s.stubLen = 0, true, 0
+		more = n == len(dst)+len(inbox)-stub
+		if n > 0 {
+			s.answering, s.stubLen = true, 0
 			i.parsing, i.unparsed = s, inbox[:stub+max(0, n-len(dst))]
 		}
 		return min(n, len(dst))
 	}
 	switch {
 	case s.link.Rest() > 0:
-		s.link.ReceiveRest(func(dst []byte) int {
+		fault := s.link.ReceiveRest(func(dst []byte) (int, error) {
 			taken := fill(dst)
+			if errors.Is(err, syscall.EFAULT) {
+				err = nil
+				return 0, mem.ErrFault
+			}
 			if dst == nil && n > 0 {
 				taken = min(n, s.link.Rest())
 				i.unparsed = i.unparsed[taken:]
@@ -82,8 +89,11 @@ func (s *stream) read() (n int, more bool, err error) {
 			if taken == s.link.Rest() {
 				s.received++
 			}
-			return taken
+			return taken, nil
 		})
+		if fault != nil {
+			s.fail(fault)
+		}
 	case s.partial != nil:
 		_, length := frameHeader(s.partial)
 		have := len(s.partial)

@@ -1,8 +1,7 @@
 package tcp
 
 import (
-	"time"
-
+	"github.com/gouct/gouct/internal/cpu/clock"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -10,52 +9,31 @@ import (
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
 
-// A system call costs as much as a hundred small frames, so frames that follow
-// each other closely are held back to share one.
-const (
-	// quietTime after a write makes the next frame a lone one.
-	quietTime = 20 * time.Microsecond
-	// holdTime and holdBytes end the holding even while frames keep coming.
-	holdTime  = 50 * time.Microsecond
-	holdBytes = 256 << 10
-	// clockEvery is how many held frames share a look at the clock, after the
-	// first few.
-	clockEvery = 16
-	// directBytes is the payload from which a copy costs more than a system call.
-	// Such frames are held in the socket, where they still share segments.
-	directBytes = 48 << 10
-	// loneDirectBytes is the same for a frame that would share with no other.
-	loneDirectBytes = 16 << 10
-	// maxParts is what a write may gather: the outbox, two headers, the buffers.
-	maxParts = 3 + softrma.MaxIOV
-)
+// A system call costs as much as a hundred small frames, so the frames of a burst share
+// one, as package hold describes. Small ones are held in the outbox. Large ones go
+// straight to the socket, where what does not fill a segment is held.
 
-// clock is the time by which frames are held. It stands still while the worker
-// writes, or a sender that takes many peers in turn would find each of them quiet.
-func (i *iface) clock() time.Duration { return now() - i.writeTime }
+// maxParts is what a write may gather: the outbox, two headers, the buffers.
+const maxParts = 3 + softrma.MaxIOV
 
-// send sends a frame of header and payload.
+// send sends a frame of header and payload. It does not survive a fault, which would
+// take a deferred call, and so is only for short messages.
 func (s *stream) send(t frameType, header, payload []byte) error {
-	if s.goesDirect(len(payload)) {
+	if len(payload) >= directBytes {
 		return s.sendParts(t, header, []uct.IOV{{Buf: payload}})
 	}
 	o := s.out
-	o.mu.Lock()
+	o.Lock()
 	if !s.admits(t, len(payload)) {
-		o.mu.Unlock()
+		o.Unlock()
 		return s.refuse()
 	}
 	n := len(header) + len(payload)
 	body := o.reserve(frameHeaderSize + n)[frameHeaderSize:]
 	copy(body[copy(body, header):], payload)
 	s.commit(t, n)
-	o.mu.Unlock()
+	o.Unlock()
 	return nil
-}
-
-// goesDirect reports whether a payload of n bytes is better not copied.
-func (s *stream) goesDirect(n int) bool {
-	return n >= loneDirectBytes && (n >= directBytes || s.isLone())
 }
 
 // admits reports whether the outbox takes a frame with a payload of n bytes. A large
@@ -63,7 +41,7 @@ func (s *stream) goesDirect(n int) bool {
 func (s *stream) admits(t frameType, n int) bool {
 	o := s.out
 	if o.pending() == 0 && !o.corked {
-		s.held = 0 // a timer may have written them
+		s.held = false // the backstop may have written them
 	}
 	return !o.full && (n < directBytes || !o.blocked || t != frameAccess && o.sock == noSocket)
 }
@@ -71,8 +49,8 @@ func (s *stream) admits(t frameType, n int) bool {
 // sendPacked sends a frame of header and what pack writes.
 func (s *stream) sendPacked(t frameType, header []byte, size int, pack uct.Packer) (int, error) {
 	o := s.out
-	o.mu.Lock()
-	defer o.mu.Unlock() // the packer may panic
+	o.Lock()
+	defer o.Unlock() // the packer may panic
 	if !s.admits(t, size) {
 		return 0, s.refuse()
 	}
@@ -87,8 +65,8 @@ func (s *stream) sendPacked(t frameType, header []byte, size int, pack uct.Packe
 // sendParts sends a large frame straight from its buffers.
 func (s *stream) sendParts(t frameType, header []byte, iov []uct.IOV) error {
 	o, n := s.out, len(header)+uct.TotalLen(iov)
-	o.mu.Lock()
-	defer o.mu.Unlock()
+	o.Lock()
+	defer o.Unlock()
 	if !s.admits(t, n) {
 		return s.refuse()
 	}
@@ -96,12 +74,12 @@ func (s *stream) sendParts(t frameType, header []byte, iov []uct.IOV) error {
 	putFrameHeader(frame[:], t, n)
 	parts := [maxParts][]byte{1: frame[:], 2: header}
 	for i := range iov {
+		mem.Touch(iov[i].Buf)
 		parts[3+i] = iov[i].Buf
 	}
-	more, start := !s.isLone(), now()
-	o.writeThrough(mem.Borrow(parts[:3+len(iov)]), more)
+	o.writeThrough(mem.Borrow(parts[:3+len(iov)]), !s.isLone())
 	s.sent++
-	s.wrote(start)
+	s.wrote()
 	return nil
 }
 
@@ -121,68 +99,54 @@ func (s *stream) commit(t frameType, n int) {
 	switch {
 	case o.blocked:
 		s.attend()
-	case s.due():
-		s.write(false)
+	case o.pending() >= inboxSize || s.isLone(): // the peer reads no more at a time
+		s.write()
+	case o.pending()%directBytes < frameHeaderSize+n && s.heldTooLong(): // which spares most frames the clock
+		s.write()
 	default:
 		s.hold()
 	}
 }
 
 func (s *stream) hold() {
-	s.held++
+	if !s.held {
+		s.held, s.heldSince = true, clock.Now()
+		s.out.writeLater()
+	}
 	s.growing = !s.iface.progressing
-	s.out.writeLater()
 	s.attend()
 }
 
-// due reports whether the outbox should be written with its newest frame.
-func (s *stream) due() bool {
-	switch {
-	case s.out.pending() >= holdBytes:
-		return true
-	case s.held == 0:
-		if s.isLone() {
-			return true
-		}
-		s.heldSince = s.iface.clock()
-		return false
-	}
-	return (s.held < 4 || s.held%clockEvery == 0) && !s.batching && s.heldTooLong()
-}
-
-// isLone reports whether a frame is unlikely to have another close behind it.
+// isLone reports whether a frame is unlikely to have another close behind it. The burst
+// is the interface's, so a sender that takes many peers in turn is in one too.
 func (s *stream) isLone() bool {
-	moreComes := s.held > 0 || s.batching || len(s.iface.unparsed) > 0
-	return !moreComes && (s.answering || s.iface.clock()-s.wroteAt > quietTime)
+	moreComes := s.held || s.batching || len(s.iface.unparsed) > 0
+	return !moreComes && (s.answering || !s.iface.burst.Continues(holdTime))
 }
 
-func (s *stream) heldTooLong() bool { return s.iface.clock()-s.heldSince > holdTime }
+func (s *stream) heldTooLong() bool { return s.held && clock.Now()-s.heldSince > holdTime }
 
-func (s *stream) write(more bool) {
-	start := now()
-	s.out.write(more)
-	s.wrote(start)
+func (s *stream) write() {
+	s.out.write(false)
+	s.wrote()
 }
 
-// wrote follows a write that began at start.
-func (s *stream) wrote(start time.Duration) {
-	s.wroteAt = start - s.iface.writeTime
-	s.iface.writeTime += max(0, s.out.lastWrite-start)
-	s.held, s.answering = 0, false
+func (s *stream) wrote() {
+	s.iface.burst.Sent()
+	s.held, s.answering = false, false
 	if s.out.blocked {
 		s.attend()
 	} else if s.out.corked {
-		s.heldSince = s.wroteAt
 		s.hold()
 	}
 }
 
 // push writes the frames that are held.
 func (s *stream) push() {
-	s.out.mu.Lock()
-	defer s.out.mu.Unlock()
-	if !s.out.blocked && s.held > 0 {
-		s.write(false)
+	s.out.Lock()
+	defer s.out.Unlock()
+	if !s.out.blocked && s.held {
+		s.write()
 	}
 }
 
@@ -203,22 +167,23 @@ func (s *stream) service(sleeping bool) (events int) {
 	if !sleeping && s.link.Busy() {
 		events = s.link.Progress()
 	}
-	if s.held > 0 && (sleeping || !s.growing || s.heldTooLong()) {
+	if s.held && (sleeping || !s.growing || s.heldTooLong()) {
 		s.push()
 	}
 	s.growing = false
 
-	s.out.mu.Lock()
+	s.out.Lock()
 	blocked := s.out.blocked
-	s.out.mu.Unlock()
-	if s.setWantsRoom(blocked); blocked {
+	s.out.Unlock()
+	s.setWantsRoom(blocked)
+	if blocked {
 		return events
 	}
 	if s.starved && !sleeping {
 		s.starved = false
 		events++
 	}
-	if s.held > 0 || s.starved || s.link.Busy() {
+	if s.held || s.starved || s.link.Busy() {
 		s.attend()
 	}
 	return events
@@ -226,10 +191,10 @@ func (s *stream) service(sleeping bool) (events int) {
 
 // roomCame handles a socket that has become writable.
 func (s *stream) roomCame() int {
-	s.out.mu.Lock()
+	s.out.Lock()
 	s.out.write(false)
-	s.out.mu.Unlock()
-	s.held = 0
+	s.out.Unlock()
+	s.held = false
 	// Even if the link takes all the room, small frames fit the outbox again.
 	return 1 + s.service(false)
 }
@@ -238,7 +203,12 @@ func (s *stream) roomCame() int {
 type accessChannel stream
 
 func (c *accessChannel) Send(header, payload []byte) error {
-	return (*stream)(c).send(frameAccess, header, payload)
+	s := (*stream)(c)
+	if len(payload) >= directBytes {
+		return s.sendParts(frameAccess, header, []uct.IOV{{Buf: payload}})
+	}
+	_, err := s.sendPacked(frameAccess, header, len(payload), func(dst []byte) int { return copy(dst, payload) })
+	return err
 }
 
 func (c *accessChannel) SendPacked(header []byte, size int, pack uct.Packer) (int, error) {

@@ -103,12 +103,6 @@ func (s socket) receive(first, second []byte) (int, error) {
 	return transferred("recv", n, errno)
 }
 
-// readable reports whether bytes wait to be received.
-func (s socket) readable() bool {
-	n, _ := unix.IoctlGetInt(int(s), unix.SIOCINQ)
-	return n > 0
-}
-
 // shutdown makes receive end after the bytes that are there. It fails only if
 // that is so already.
 func (s socket) shutdown() { _ = unix.Shutdown(int(s), unix.SHUT_RDWR) }

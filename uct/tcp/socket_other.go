@@ -24,7 +24,6 @@ func takeSocket(net.Conn) (socket, error)            { return noSocket, errUnsup
 func (socket) send([]byte, bool) (int, error)        { return 0, errUnsupported }
 func (socket) sendParts([][]byte, bool) (int, error) { return 0, errUnsupported }
 func (socket) receive(_, _ []byte) (int, error)      { return 0, errUnsupported }
-func (socket) readable() bool                        { return false }
 func (socket) uncork()                               {}
 func (socket) shutdown()                             {}
 func (socket) close() error                          { return errUnsupported }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/gouct/gouct/internal/netio/liveness"
 	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
 )
@@ -23,9 +24,8 @@ type stream struct {
 	// Sending.
 	sent      uint64        // frames that a goodbye counts
 	flushed   uint64        // those before the latest flush
-	held      int           // frames that wait for company
-	heldSince time.Duration // when the first of them came, by the interface's clock
-	wroteAt   time.Duration // when the worker last wrote, by the same
+	held      bool          // frames wait for company
+	heldSince time.Duration // when the first of them came
 	answering bool          // something has arrived since the last write
 	growing   bool          // the user has added a frame since the last Progress
 	batching  bool
@@ -36,7 +36,7 @@ type stream struct {
 	// Receiving.
 	greeted  *greeting // this side's, until the peer's has come as a frame
 	received uint64
-	silence  int    // keepalive intervals
+	liveness liveness.Monitor
 	bulky    bool   // the last frame was a large piece of a put or get
 	partial  []byte // the start of an active message, with its frame header
 	stub     [frameHeaderSize + max(softrma.MaxHeader, greetingSize)]byte
@@ -70,7 +70,8 @@ func (s *stream) close(reason error) error {
 	s.ended = true
 	err := errors.Join(s.iface.forget(s), s.out.close(goodbye))
 	s.iface.buffers.put(s.partial)
-	if s.partial = nil; s.iface.open == 0 {
+	s.partial = nil
+	if s.iface.open == 0 {
 		s.iface.buffers.empty()
 	}
 	s.link.Abort(reason)

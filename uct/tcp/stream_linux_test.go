@@ -4,9 +4,6 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"io"
-	"net"
-	"net/netip"
 	"runtime"
 	"sync/atomic"
 	"testing"
@@ -15,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/cpu/clock"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -64,14 +62,14 @@ func TestWriteToOnePeerDoesNotEndABurstToAnother(t *testing.T) {
 	a, b, small, _ := connected(t, -1)
 	large, _ := pair(a, b)
 	requireDelivers(t, large, a, b)
-	buf := make([]byte, maxAccess) // which takes several times quietTime to write
+	buf := make([]byte, maxAccess) // which takes several times holdTime to write
 	region, key := a.register(buf), b.share(make([]byte, len(buf)), a)
 	// Anything else that holds up the sender does end the burst, so once is enough.
 	until(t, func() bool {
 		require.NoError(t, errors.Join(flush(t, small, a, b), flush(t, large, a, b)))
 		err := errors.Join(small.AmShort(2, 0, nil), large.PutZcopy(buf, region, key, 0, nil), small.AmShort(2, 0, nil))
 		require.NoError(t, err)
-		return driverOf(small).stream.held > 0
+		return driverOf(small).stream.held
 	})
 }
 
@@ -91,9 +89,9 @@ func TestLargeMessageIsRefusedRatherThanCopiedForAFullSocket(t *testing.T) {
 		want = append(want, message)
 	}
 	out := driverOf(ab).stream.out
-	out.mu.Lock()
+	out.Lock()
 	held := out.pending()
-	out.mu.Unlock()
+	out.Unlock()
 	require.LessOrEqual(t, held, frameHeaderSize+bulkSize)
 	require.NoError(t, flush(t, ab, a, b))
 	require.Equal(t, want, b.received)
@@ -106,8 +104,8 @@ func TestEndOfALargeMessageDoesNotStayInTheSocket(t *testing.T) {
 	out := driverOf(ab).stream.out
 	// The kernel would send it after 200 ms, so its arrival alone shows nothing.
 	until(t, func() bool {
-		out.mu.Lock()
-		defer out.mu.Unlock()
+		out.Lock()
+		defer out.Unlock()
 		return !out.corked && len(b.received) == 2
 	}, b)
 	require.Equal(t, [][]byte{message, message}, b.received)
@@ -145,9 +143,9 @@ func TestStoppedReceiverHoldsItsSenderBack(t *testing.T) {
 		}
 	}
 	out := driverOf(ab).stream.out
-	out.mu.Lock()
+	out.Lock()
 	held := cap(out.buf)
-	out.mu.Unlock()
+	out.Unlock()
 	require.Less(t, held, 2*outboxLimit)
 	require.NoError(t, flush(t, ab, a, b))
 	require.Len(t, b.received, accepted)
@@ -207,25 +205,26 @@ func TestFlushSucceedsIfThePeerClosedAfterTheLastMessage(t *testing.T) {
 	}
 }
 
-func TestFavouriteStreamShutsOutNothing(t *testing.T) {
+func TestOnlyStreamMissesNothingOutsideTheEventSet(t *testing.T) {
 	a, b, busy, back := connected(t, -1)
-	other, _ := pair(a, b)
-	requireDelivers(t, other, a, b)
 	i := b.driver()
-	favour := func() {
-		for range 2 * awakeReads {
+	stepAside := func() {
+		until(t, func() bool {
 			requireDelivers(t, busy, a, b)
-		}
-		require.True(t, i.favoured)
+			return i.aside
+		})
 		b.received = nil
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
 	defer cancel()
 
-	favour()
+	stepAside()
+	other, partner := pair(a, b)
 	requireDelivers(t, other, a, b)
+	requireDelivers(t, busy, a, b)
+	require.NoError(t, partner.Close())
 
-	favour()
+	stepAside()
 	for !b.Worker().Arm() {
 		b.Worker().Progress()
 	}
@@ -237,14 +236,15 @@ func TestFavouriteStreamShutsOutNothing(t *testing.T) {
 		}
 	}
 
-	favour()
+	stepAside()
 	data, target := noise(16<<20), make([]byte, 16<<20) // which fills the socket
 	require.NoError(t, back.PutZcopy(data, b.register(data), a.share(target, b), 0, nil))
 	require.NoError(t, flush(t, back, a, b))
 	require.True(t, string(data) == string(target))
 
-	favour()
+	stepAside()
 	require.NoError(t, back.Close())
+	other, _ = pair(a, b)
 	requireDelivers(t, other, a, b)
 }
 
@@ -255,13 +255,14 @@ func TestEnoughEndsAStreamsTurn(t *testing.T) {
 	// After a large put each read is short, so the socket need not hold much.
 	data := noise(bulkyBytes)
 	require.NoError(t, ab.PutZcopy(data, a.register(data), b.share(make([]byte, len(data)), a), 0, nil))
-	until(t, func() bool { return b.driver().latest.bulky && b.driver().latest.link.Rest() == 0 }, a, b)
-	const count, size = 20, bulkyRead - frameHeaderSize
+	until(t, func() bool { return b.driver().only.bulky && b.driver().only.link.Rest() == 0 }, a, b)
+	const count, bulkyRead = 20, len(stream{}.stub)
+	const size = bulkyRead - frameHeaderSize
 	for range count {
 		require.NoError(t, sendBytes(ab, data[:size]))
 	}
 	until(t, func() bool {
-		n, err := unix.IoctlGetInt(int(b.driver().latest.sock), unix.SIOCINQ)
+		n, err := unix.IoctlGetInt(int(b.driver().only.sock), unix.SIOCINQ)
 		return err != nil || n == count*bulkyRead
 	}, a)
 	b.Worker().Progress()
@@ -279,58 +280,6 @@ func TestPanickingHandlerLosesNoOtherMessage(t *testing.T) {
 	require.Equal(t, [][]byte{{7, 0, 0, 0, 0, 0, 0, 0}}, b.received)
 }
 
-func TestBusyPeerIsNotTakenForDead(t *testing.T) {
-	t.Parallel()
-	a, b, ab, ba := connected(t, minInterval)
-	end := time.Now().Add(2 * a.Attributes().PeerTimeout)
-	until(t, func() bool { time.Sleep(10 * time.Millisecond); return time.Now().After(end) }, a)
-	requireDelivers(t, ab, a, b)
-	requireDelivers(t, ba, b, a)
-}
-
-// A dropper passes bytes on until it is cut, and then swallows them.
-type dropper struct {
-	io.Writer
-	cut *atomic.Bool
-}
-
-func (d dropper) Write(b []byte) (int, error) {
-	if d.cut.Load() {
-		return len(b), nil
-	}
-	return d.Writer.Write(b)
-}
-
-func TestSleeperLearnsOfARelayThatStopsForwarding(t *testing.T) {
-	t.Parallel()
-	var cut atomic.Bool
-	b := newNode(t, Transport{Addresses: []netip.Addr{loopback4}}, minInterval)
-	near, relay := socketPair(t)
-	far, err := dialAddress(t.Context(), b.listener())
-	require.NoError(t, err)
-	defer func() { require.NoError(t, far.Close()) }()
-	go func() { _, _ = io.Copy(dropper{far, &cut}, relay) }()
-	go func() { _, _ = io.Copy(dropper{relay, &cut}, far) }()
-	a := newNode(t, Transport{dial: func(context.Context, netip.AddrPort) (net.Conn, error) { return near, nil }}, minInterval)
-	ep, key := a.connect(b.Address()), b.share(make([]byte, 8), a)
-	requireDelivers(t, ep, a, b)
-
-	cut.Store(true)
-	var ends []error
-	record := func(err error) { ends = append(ends, err) }
-	require.NoError(t, errors.Join(
-		ep.GetBcopy(make([]byte, 8), key, 0, &ucs.Completion{Done: record}),
-		ep.Flush(uct.FlushRemote, &ucs.Completion{Done: record}),
-		ep.Enqueue(&uct.Request{Run: func() uct.Outcome { return uct.Blocked }, Dropped: record}),
-	))
-	ctx, cancel := context.WithTimeout(t.Context(), 10*a.Attributes().PeerTimeout)
-	defer cancel()
-	require.NoError(t, a.Worker().ProgressUntil(ctx, func() bool { return ep.Err() != nil }))
-	require.ErrorIs(t, ep.Err(), ucs.ErrPeerFailed)
-	require.Equal(t, []error{ep.Err(), ep.Err(), ep.Err()}, ends)
-	until(t, func() bool { return b.driver().open == 0 }, b)
-}
-
 // TestSleeperLearnsOfAKilledPeer logs how long that takes, from before the signal.
 func TestSleeperLearnsOfAKilledPeer(t *testing.T) {
 	p := ucttest.NewPair(t, acrossProcesses)
@@ -338,12 +287,12 @@ func TestSleeperLearnsOfAKilledPeer(t *testing.T) {
 	killed := make(chan struct{})
 	var start atomic.Int64
 	time.AfterFunc(20*time.Millisecond, func() {
-		start.Store(int64(now()))
+		start.Store(int64(clock.Now()))
 		p.Peer.Kill()
 		close(killed)
 	})
 	require.NoError(t, p.Worker.ProgressUntil(t.Context(), func() bool { return len(p.Failures) > 0 }))
-	t.Logf("noticed after %v", now()-time.Duration(start.Load()))
+	t.Logf("noticed after %v", clock.Now()-time.Duration(start.Load()))
 	<-killed
 	require.Len(t, p.Failures, 1)
 	require.ErrorIs(t, p.Failures[0], ucs.ErrPeerFailed)

@@ -84,7 +84,8 @@ func (t Transport) Open(device string) (*uct.Domain, error) {
 	}
 	var names []string
 	for _, d := range all {
-		if names = append(names, d.name); d.name == device {
+		names = append(names, d.name)
+		if d.name == device {
 			return t.open(d, all[0].addresses)
 		}
 	}
@@ -104,7 +105,8 @@ func (t Transport) open(device netDevice, own []localAddress) (*uct.Domain, erro
 	}
 	d := &domain{config: t, site: site{stack: networkStack(), own: own, loopbackOnly: device.class == classLoopback}}
 	for _, a := range t.Addresses {
-		if a = a.Unmap(); !a.IsGlobalUnicast() && !a.IsLoopback() {
+		a = a.Unmap()
+		if !a.IsGlobalUnicast() && !a.IsLoopback() {
 			return nil, fmt.Errorf("%w: peers cannot dial %v: name addresses of this machine, or none", ucs.ErrInvalid, a)
 		}
 		d.listenOn = append(d.listenOn, localAddress{prefix: netip.PrefixFrom(a, a.BitLen()), class: classPreferred})

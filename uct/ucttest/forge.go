@@ -150,22 +150,15 @@ func (p *Pair) attemptForgery(f forgery, kind Kind, access uct.Access) {
 	}
 	ep, local := p.Connect(p.Peer), p.local(GoSlice, 8)
 	before := bytes.Clone(local.Bytes())
-	var comp ucs.Completion
-	err = p.try(func() error {
+	err = p.outcome(ep, func(comp *ucs.Completion) error {
 		switch access {
 		case uct.RemoteWrite:
-			return p.putForms()[0].post(ep, local.Bytes(), local.Region, key, f.offset, &comp)
+			return p.putForms()[0].post(ep, local.Bytes(), local.Region, key, f.offset, comp)
 		case uct.RemoteRead:
-			return p.getForms()[0].post(ep, local.Bytes(), local.Region, key, f.offset, &comp)
+			return p.getForms()[0].post(ep, local.Bytes(), local.Region, key, f.offset, comp)
 		}
-		return ep.AtomicFetch64(uct.AtomicAdd, 1, key, f.offset, new(uint64), &comp)
+		return ep.AtomicFetch64(uct.AtomicAdd, 1, key, f.offset, new(uint64), comp)
 	})
-	if err == nil {
-		err = ep.Flush(uct.FlushRemote, &comp)
-	}
-	if p.Until("the refusal", func() bool { return comp.Pending() == 0 }); err == nil {
-		err = comp.Err()
-	}
 	require.ErrorIs(p.t, err, ucs.ErrRemoteAccess)
 	sameBytes(p.t, before, local.contents(p.t), "the buffer of a refused operation")
 	if f.name != "a released key" || kind == GoSlice {

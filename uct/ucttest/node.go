@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/stretchr/testify/require"
 
@@ -27,6 +28,7 @@ type Node struct {
 	inbox    []message
 	streams  streamLog
 	memories []*memory
+	mapped   [][]byte
 	kept     []uct.Kept
 	paused   bool
 	stop     func() // ends progress in the background
@@ -114,5 +116,10 @@ func (n *Node) foreground() {
 func (n *Node) close() error {
 	n.foreground()
 	n.paused = true
-	return errors.Join(n.Worker.Close(), n.Domain.Close())
+	err := errors.Join(n.Worker.Close(), n.Domain.Close())
+	for _, b := range n.mapped {
+		err = errors.Join(err, syscall.Munmap(b))
+	}
+	n.mapped = nil
+	return err
 }

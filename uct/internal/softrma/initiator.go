@@ -54,7 +54,8 @@ func (l *Link) PutZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, comp *
 		return err
 	}
 	l.dirty = true
-	if l.sendOperations(); l.unsent.Len() == 0 {
+	l.sendOperations()
+	if l.unsent.Len() == 0 {
 		l.host.Finished(comp)
 	} else {
 		l.completeLast(comp)
@@ -204,7 +205,12 @@ func (l *Link) sendNext(op *operation) error {
 		return l.send(h.get(op.key, op.offset, len(op.buf)), nil)
 	}
 	n := min(len(op.buf), l.maxPayload)
-	if err := l.send(h.place(kindPut, op.key, op.offset), op.buf[:n]); err != nil {
+	var err error
+	if fault := mem.Guard(func() { err = l.send(h.place(kindPut, op.key, op.offset), op.buf[:n]) }); fault != nil {
+		err = driver.LocalFault(fault)
+		l.host.Fail(err) // part of the put may have gone
+	}
+	if err != nil {
 		return err
 	}
 	op.buf, op.offset = op.buf[n:], op.offset+uint64(n)
@@ -228,17 +234,21 @@ func (l *Link) startReply(data []byte, rest int) error {
 		return violation("a reply of %d bytes that nothing asked for", size)
 	}
 	l.arriving, l.rest.length = kindReply, uint64(size)
-	l.continueReply(func(dst []byte) int { return copy(dst, data) })
-	return nil
+	return l.continueReply(func(dst []byte) (int, error) { return mem.GuardedCopy(dst, data) })
 }
 
-func (l *Link) continueReply(read func(dst []byte) int) {
+func (l *Link) continueReply(read Reader) error {
 	op := l.awaited.At(0)
-	n := read(op.buf[:l.rest.length])
+	n, fault := read(op.buf[:l.rest.length])
+	if fault != nil {
+		return driver.LocalFault(fault)
+	}
 	l.rest.advance(n)
-	if op.buf = op.buf[n:]; len(op.buf) == 0 {
+	op.buf = op.buf[n:]
+	if len(op.buf) == 0 {
 		l.endOldest()
 	}
+	return nil
 }
 
 // endOldest ends the oldest awaited operation, and the flushes that waited only

@@ -14,7 +14,8 @@ import (
 // nothing. Arguments are on loan, as they are to a driver.Endpoint, and a
 // Channel runs no callback but the packer.
 type Channel interface {
-	// Send sends header followed by payload.
+	// Send sends header followed by payload. Touching payload may panic with a
+	// fault, which must leave the channel as it was.
 	Send(header, payload []byte) error
 	// SendPacked sends header followed by what pack writes to size bytes, and
 	// returns how many it wrote.
@@ -48,9 +49,10 @@ func (send PackChannel) SendPacked(header []byte, size int, pack uct.Packer) (n 
 	return n, err
 }
 
-// A Host ends operations that finished at once. *driver.EndpointHost is one.
+// A Host is the initiator's endpoint. *driver.EndpointHost is one.
 type Host interface {
 	Finished(comp *ucs.Completion)
+	Fail(err error)
 }
 
 const (
@@ -174,13 +176,17 @@ func (l *Link) ReceiveStart(msg []byte, rest int) error {
 // Rest returns how many bytes of the last message ReceiveRest has yet to take.
 func (l *Link) Rest() int { return int(l.rest.length) }
 
-// ReceiveRest calls read once, with the place where the rest of the message
-// belongs. read returns how much it put there, and must not block. If dst is
-// nil, the bytes are unwanted, and read skips up to Rest of them.
-func (l *Link) ReceiveRest(read func(dst []byte) int) {
-	if l.arriving == kindPut {
-		l.continuePut(read)
-	} else {
-		l.continueReply(read)
+// A Reader puts the next bytes of a message in dst without blocking, and returns how
+// many. If dst is nil, the bytes are unwanted, and it skips up to Rest of them. Its
+// only error is that dst has faulted, and it has then consumed nothing.
+type Reader func(dst []byte) (int, error)
+
+// ReceiveRest has read put the rest of the message where it belongs. Errors are as
+// for Receive.
+func (l *Link) ReceiveRest(read Reader) error {
+	if l.arriving != kindPut {
+		return l.continueReply(read)
 	}
+	l.continuePut(read)
+	return nil
 }

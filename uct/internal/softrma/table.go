@@ -132,6 +132,7 @@ const (
 	forbidden
 	outOfRange
 	misaligned
+	faulted
 	numRefusals
 )
 
@@ -140,6 +141,7 @@ var refusalErrors = [numRefusals]error{
 	forbidden:  fmt.Errorf("%w by the target: the region was not registered for this access", ucs.ErrRemoteAccess),
 	outOfRange: fmt.Errorf("%w by the target: the bytes do not lie within the region", ucs.ErrRemoteAccess),
 	misaligned: fmt.Errorf("%w by the target: the atomic's word is not aligned to its size", ucs.ErrRemoteAccess),
+	faulted: fmt.Errorf("%w by the target: %w", ucs.ErrRemoteAccess, mem.ErrFault),
 }
 
 // A span is a range of a region, as a peer names it.
@@ -185,25 +187,28 @@ func (t *Table) acquire(s span, access uct.Access) ([]byte, *entry, refusal) {
 
 func (e *entry) release() { e.mu.RUnlock() }
 
-// Write copies data to offset in a region. Its errors, like those of Read and
-// Atomic, match ucs.ErrRemoteAccess.
-func (t *Table) Write(key Key, offset uint64, data []byte) error {
-	dst, e, why := t.acquire(span{key, offset, uint64(len(data))}, uct.RemoteWrite)
-	if why == 0 {
-		copy(dst, data)
-		e.release()
+// touch checks an access, and if it is allowed calls use with the bytes, under a guard.
+func (t *Table) touch(s span, access uct.Access, use func([]byte)) refusal {
+	b, e, why := t.acquire(s, access)
+	if why != 0 {
+		return why
 	}
-	return refusalErrors[why]
+	defer e.release()
+	if mem.Guard(func() { use(b) }) != nil {
+		return faulted
+	}
+	return 0
+}
+
+// Write copies data to offset in a region. Its errors, like those of Read and
+// Atomic, match ucs.ErrRemoteAccess. A fault of data's counts as the region's.
+func (t *Table) Write(key Key, offset uint64, data []byte) error {
+	return refusalErrors[t.touch(span{key, offset, uint64(len(data))}, uct.RemoteWrite, func(dst []byte) { copy(dst, data) })]
 }
 
 // Read fills dst from offset in a region.
 func (t *Table) Read(key Key, offset uint64, dst []byte) error {
-	src, e, why := t.acquire(span{key, offset, uint64(len(dst))}, uct.RemoteRead)
-	if why == 0 {
-		copy(dst, src)
-		e.release()
-	}
-	return refusalErrors[why]
+	return refusalErrors[t.touch(span{key, offset, uint64(len(dst))}, uct.RemoteRead, func(src []byte) { copy(dst, src) })]
 }
 
 // Atomic is Apply on the word at offset in a region.
@@ -212,10 +217,5 @@ func (t *Table) Atomic(key Key, offset uint64, a uct.Atomic, result []byte) erro
 }
 
 func (t *Table) atomic(key Key, offset uint64, a uct.Atomic, result []byte) refusal {
-	word, e, why := t.acquire(span{key, offset, uint64(a.Size)}, uct.RemoteAtomic)
-	if why == 0 {
-		Apply(a, word, result)
-		e.release()
-	}
-	return why
+	return t.touch(span{key, offset, uint64(a.Size)}, uct.RemoteAtomic, func(word []byte) { Apply(a, word, result) })
 }

@@ -27,23 +27,28 @@ func (l *Link) refuse(why refusal) {
 
 func (l *Link) startPut(s span, data []byte) {
 	l.arriving, l.rest = kindPut, s
-	l.continuePut(func(dst []byte) int {
+	l.continuePut(func(dst []byte) (int, error) {
 		copy(dst, data)
-		return len(data)
+		return len(data), nil
 	})
 }
 
-func (l *Link) continuePut(read func(dst []byte) int) {
+func (l *Link) continuePut(read Reader) {
+	var n int
 	if !l.refused {
-		dst, e, why := l.table.acquire(l.rest, uct.RemoteWrite)
+		var fault error
+		why := l.table.touch(l.rest, uct.RemoteWrite, func(dst []byte) { n, fault = read(dst) })
+		if fault != nil {
+			why = faulted
+		}
 		if why == 0 {
-			l.rest.advance(read(dst))
-			e.release()
+			l.rest.advance(n)
 			return
 		}
 		l.refuse(why)
 	}
-	l.rest.advance(read(nil))
+	n, _ = read(nil) // which touches nothing
+	l.rest.advance(n)
 }
 
 func (l *Link) serveGet(s span) error {
@@ -84,7 +89,8 @@ func (l *Link) reply(r reply) error {
 	if l.replies.Len() == maxReplies {
 		return violation("more than %d requests without reading their replies", maxReplies)
 	}
-	if l.replies.Push(r); l.replies.Len() == 1 {
+	l.replies.Push(r)
+	if l.replies.Len() == 1 {
 		l.sendReplies()
 	}
 	return nil
@@ -117,16 +123,15 @@ func (l *Link) sendReply(r *reply) error {
 	case kindFetch, kindFlush:
 		return l.send(h.bare(kindReply), r.value[:r.size])
 	}
-	src, e, why := l.table.acquire(r.rest, uct.RemoteRead)
-	if why != 0 { // the region was closed under the get
+	var err error
+	n := int(min(r.rest.length, uint64(l.maxPayload)))
+	why := l.table.touch(r.rest, uct.RemoteRead, func(src []byte) { err = l.send(h.bare(kindReply), src[:n]) })
+	if why != 0 { // the region was closed under the get, or has faulted
 		l.refused, *r = true, reply{kind: kindRefusal, why: why}
 		return l.sendReply(r)
 	}
-	defer e.release()
-	n := min(len(src), l.maxPayload)
-	if err := l.send(h.bare(kindReply), src[:n]); err != nil {
-		return err
+	if err == nil {
+		r.rest.advance(n)
 	}
-	r.rest.advance(n)
-	return nil
+	return err
 }

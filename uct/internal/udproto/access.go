@@ -81,7 +81,24 @@ func (i *iface) serveBusy() (sent int) {
 	return sent
 }
 
+// maxPartners bounds the endpoints of one peer that connect to endpoints here.
+const maxPartners = 1 << 20
+
+func (s *session) notePartner(from, to uint64) {
+	if len(s.partners) == maxPartners {
+		s.violated("connections from more than %d endpoints", maxPartners)
+		return
+	}
+	if s.partners == nil {
+		s.partners = map[uint64]uint64{}
+	}
+	s.partners[from] = to
+}
+
 func (s *session) serveRequest(request []byte) {
+	if to, paired := s.partners[s.subject]; paired && s.iface.endpoints[to] == nil {
+		return // its partner has closed, and it has been told
+	}
 	if s.target == nil {
 		if len(s.targets) == maxTargets {
 			s.violated("remote accesses from more than %d endpoints", maxTargets)

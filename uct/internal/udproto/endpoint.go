@@ -104,20 +104,11 @@ func (e *endpoint) AmBcopy(id uct.AmID, size int, pack uct.Packer) (int, error) 
 // AmZcopy copies. A message is at most one packet, and holding its buffers
 // until the ack would cost their owner more than the copy does.
 func (e *endpoint) AmZcopy(id uct.AmID, header []byte, iov []uct.IOV, comp *ucs.Completion) error {
-	if e.fenced() {
-		return ucs.ErrNoResource
+	err := driver.CopyZcopy(e, id, header, iov)
+	if err == nil {
+		e.host.Finished(comp)
 	}
-	d, ok := e.session.begin(e.subject, len(header)+uct.TotalLen(iov))
-	if !ok {
-		return ucs.ErrNoResource
-	}
-	n := copy(d.body, header)
-	for _, v := range iov {
-		n += copy(d.body[n:], v.Buf)
-	}
-	e.session.commit(d, recordKind(id), n)
-	e.host.Finished(comp)
-	return nil
+	return err
 }
 
 func (e *endpoint) BeginBatch() { e.iface.holds++ }

@@ -23,6 +23,7 @@ type receiver struct {
 	numEarly int
 	held     *packet // the early packet that unread lies in
 	targets  map[uint64]*stream
+	partners map[uint64]uint64 // for each endpoint of the peer, the one here that it connected to
 }
 
 // maxEarly bounds the packets that all of an interface's sessions hold for
@@ -187,6 +188,7 @@ func (s *session) obey(kind recordKind, body []byte) {
 		}
 	case kind == recordOpened && len(body) == 16:
 		from, to := le.Uint64(body), le.Uint64(body[8:])
+		s.notePartner(from, to)
 		if e := s.iface.endpoints[to]; e == nil {
 			s.notify(recordClosed, to, from)
 		} else if e.session == nil {
@@ -195,6 +197,7 @@ func (s *session) obey(kind recordKind, body []byte) {
 	case kind == recordClosed && len(body) == 16:
 		from, to := le.Uint64(body), le.Uint64(body[8:])
 		s.dropTarget(from)
+		delete(s.partners, from)
 		if e := s.iface.endpoints[to]; e != nil && e.session == s && e.partner == from {
 			e.host.Fail(fmt.Errorf("%w: %v has closed its endpoint", ucs.ErrPeerFailed, &s.peer))
 		}
