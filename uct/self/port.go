@@ -15,7 +15,7 @@ type port struct {
 	id      uint64
 	iface   *iface
 	callers map[*endpoint]struct{} // connected here; guarded by ports
-	closed atomic.Bool
+	closed  atomic.Bool
 }
 
 // ports holds the open ports of the process. Ids are never reused.

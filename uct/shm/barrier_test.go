@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/uct"
@@ -31,10 +32,18 @@ func twoWorkers(t *testing.T) (ep *uct.Endpoint, reader *channel) {
 	return ep, driverOf(partner).inbound
 }
 
-// requireNoLostWakeUp runs event against the parking of c, on two threads and at every
-// small offset in time. Each time, c must stay active or have its bell rung. A missing
-// barrier shows within a few hundred rounds whenever both threads have a processor.
-func requireNoLostWakeUp(t *testing.T, c *channel, prepare, event func()) {
+// A contest is a sleeper and a waker, of whom at least one must see the other.
+type contest struct {
+	prepare func()
+	// warm reads what the waker will, so that its loads hit its cache and can pass its store.
+	warm, wake func()
+	sleep      func()
+	noticed    func() bool
+}
+
+// run has the two meet on two threads, at every small offset in time. A missing barrier
+// shows within a few thousand rounds, whenever both threads have a processor.
+func (c contest) run(t *testing.T) {
 	var started, ended atomic.Int64
 	await := func(counter *atomic.Int64, past int64) {
 		for polls := 1; counter.Load() == past; polls++ {
@@ -44,7 +53,7 @@ func requireNoLostWakeUp(t *testing.T, c *channel, prepare, event func()) {
 		}
 	}
 	dally := func() {
-		for range rand.IntN(1 << rand.IntN(10)) {
+		for range rand.IntN(1 << rand.IntN(13)) {
 			started.Load()
 		}
 	}
@@ -57,21 +66,56 @@ func requireNoLostWakeUp(t *testing.T, c *channel, prepare, event func()) {
 			if started.Load() < 0 {
 				return
 			}
+			c.warm()
 			dally()
-			event()
+			c.wake()
 			ended.Add(1)
 		}
 	})
 	for round, end := int64(0), time.Now().Add(500*time.Millisecond); round < 20_000 && time.Now().Before(end); round++ {
-		c.iface.activate(c)
-		prepare()
-		c.used = false
+		c.prepare()
 		started.Add(1)
 		dally()
-		c.iface.parkIdle()
+		c.sleep()
 		await(&ended, round)
-		require.True(t, c.active || atomic.LoadUint64(c.own(parked)) == 0, "the wake-up of round %d was lost", round)
+		require.True(t, c.noticed(), "the wake-up of round %d was lost", round)
 	}
+}
+
+// parking is a contest in which c must stay active, or have its bell rung by other.
+func parking(c, other *channel, prepare, wake func()) contest {
+	return contest{
+		prepare: func() {
+			c.iface.activate(c)
+			prepare()
+			c.used = false
+		},
+		warm: func() {
+			atomic.LoadUint64(other.peerParked)
+			other.rx.peek()
+		},
+		wake:    wake,
+		sleep:   c.iface.parkIdle,
+		noticed: func() bool { return c.active || atomic.LoadUint64(c.own(parked)) == 0 },
+	}
+}
+
+func TestBellWakesAWorkerThatIsArming(t *testing.T) {
+	ep, _ := twoWorkers(t)
+	b, armed := &driverOf(ep).iface.bell, false
+	contest{
+		prepare: func() {
+			b.disarm()
+			b.answer(func(int) {})
+		},
+		warm:  func() { atomic.LoadUint64(b.asleep()) },
+		wake:  func() { b.ring(0) },
+		sleep: func() { armed = b.arm() },
+		noticed: func() bool {
+			_, err := unix.Read(b.eventfd, make([]byte, wordSize))
+			return !armed || err == nil
+		},
+	}.run(t)
 }
 
 func TestFrameWakesAReaderThatIsParking(t *testing.T) {
@@ -81,25 +125,25 @@ func TestFrameWakesAReaderThatIsParking(t *testing.T) {
 			if !fenced && !membarrier(membarrierRegisterGlobalExpedited) {
 				testenv.Missing(t, "the membarrier system call")
 			}
-			requireNoLostWakeUp(t, reader, func() {
+			parking(reader, &driverOf(ep).channel, func() {
 				reader.drain()
 				driverOf(ep).run = 0
 				driverOf(ep).setFenced(fenced)
-			}, func() { _ = ep.AmShort(1, 0, nil) })
+			}, func() { _ = ep.AmShort(1, 0, nil) }).run(t)
 		})
 	}
 }
 
 func TestRoomWakesAWriterThatIsParking(t *testing.T) {
 	ep, reader := twoWorkers(t)
-	requireNoLostWakeUp(t, &driverOf(ep).channel, func() {
+	parking(&driverOf(ep).channel, reader, func() {
 		for err := error(nil); err == nil; {
 			_, err = ep.AmBcopy(1, roomStep, func(dst []byte) int { return len(dst) })
 		}
 	}, func() {
 		h, _ := reader.rx.peek()
 		reader.receive(h)
-	})
+	}).run(t)
 }
 
 func TestLongRunDropsItsBarriersUntilTheReaderParks(t *testing.T) {

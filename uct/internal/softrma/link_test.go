@@ -60,7 +60,7 @@ func (tableDriver) Close() error { return nil }
 type noHost struct{}
 
 func (noHost) Finished(*ucs.Completion) {}
-func (noHost) Fail(err error) { panic(err) }
+func (noHost) Fail(err error)           { panic(err) }
 
 type rig struct {
 	table             Table

@@ -141,7 +141,7 @@ var refusalErrors = [numRefusals]error{
 	forbidden:  fmt.Errorf("%w by the target: the region was not registered for this access", ucs.ErrRemoteAccess),
 	outOfRange: fmt.Errorf("%w by the target: the bytes do not lie within the region", ucs.ErrRemoteAccess),
 	misaligned: fmt.Errorf("%w by the target: the atomic's word is not aligned to its size", ucs.ErrRemoteAccess),
-	faulted: fmt.Errorf("%w by the target: %w", ucs.ErrRemoteAccess, mem.ErrFault),
+	faulted:    fmt.Errorf("%w by the target: %w", ucs.ErrRemoteAccess, mem.ErrFault),
 }
 
 // A span is a range of a region, as a peer names it.
