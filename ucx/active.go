@@ -14,7 +14,7 @@ import (
 
 // A Handler is given an active message, whose slices are valid until it returns.
 // c leads back to the sender. It may be nil unless the sender passed
-// UCP_AM_SEND_FLAG_REPLY, as SendActive does.
+// UCP_AM_SEND_FLAG_REPLY, as SendRequest does.
 //
 // One peer's messages are handled one at a time, in order. A handler may block and
 // call any method.
@@ -24,10 +24,20 @@ type Handler func(c *Conn, header, data []byte)
 // The header must fit one frame, which is at least 980 bytes unless the peer's
 // address says otherwise.
 func (c *Conn) SendActive(ctx context.Context, id uint16, header, data []byte) error {
+	return c.sendActive(ctx, wire.Active, id, header, data)
+}
+
+// SendRequest is SendActive with UCP_AM_SEND_FLAG_REPLY: the peer's handler is given
+// an endpoint to answer on. UCX drops the message if its program has closed that endpoint.
+func (c *Conn) SendRequest(ctx context.Context, id uint16, header, data []byte) error {
+	return c.sendActive(ctx, wire.ActiveReply, id, header, data)
+}
+
+func (c *Conn) sendActive(ctx context.Context, kind wire.ID, id uint16, header, data []byte) error {
 	if limit := c.link.maxData(wire.ReadyToSend) - 1; len(header) > limit {
 		return &ucs.LimitError{What: "the header of an active message (UCX_ADDRESS_VERSION=v2 at the peer allows more)", Need: len(header), Limit: limit}
 	}
-	f := wire.Frame{ID: wire.ActiveReply, Tag: wire.ActiveTag(id, true, len(header)), Endpoint: c.peerID, Header: header}
+	f := wire.Frame{ID: kind, Tag: wire.ActiveTag(id, kind == wire.ActiveReply, len(header)), Endpoint: c.peerID, Header: header}
 	if len(data) > c.worker.config.EagerLimit {
 		f.IsActive = true
 		return c.announce(ctx, &f, data)

@@ -167,7 +167,7 @@ func (c *Conn) Close() error {
 	defer cancel()
 	if err := c.link.flush(ctx, nil); err != nil {
 		c.release()
-		if errors.Is(err, ErrPeerClosed) {
+		if errors.Is(err, ErrPeerClosed) || c.link.out.confirmed() {
 			return nil
 		}
 		return fmt.Errorf("closing before the peer had confirmed all that was sent: %w", err)

@@ -71,7 +71,7 @@ func TestManyGoroutinesShareAConnection(t *testing.T) {
 				want := random(sizes.IntN(most>>sizes.IntN(12)), n*each+i)
 				got := make([]byte, len(want))
 				sent := make(chan error)
-				go func() { sent <- c.SendActive(ctx, 7, []byte{byte(n)}, want) }()
+				go func() { sent <- c.SendRequest(ctx, 7, []byte{byte(n)}, want) }()
 				_, err := c.worker.Recv(ctx, n, ExactTag, got)
 				assert.NoError(t, err)
 				assert.NoError(t, <-sent)
@@ -209,7 +209,7 @@ func TestAHandlerThatCanNeverBeAnsweredFails(t *testing.T) {
 		once.Do(func() { failure <- c.SendSync(context.Background(), 1, nil) })
 	}}})
 	for range 10 {
-		require.NoError(t, x.SendActive(patience(t), 1, nil, nil))
+		require.NoError(t, x.SendRequest(patience(t), 1, nil, nil))
 	}
 	eventually(t, func() bool { return y.link.in.stall() == errFull })
 	close(begin)

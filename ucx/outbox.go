@@ -36,6 +36,8 @@ type outbox struct {
 	written counter
 	puts    uint64  // TCPPut frames, ever
 	acked   counter // of those
+	// confirmedBy is the put whose acknowledgement covers all of the program's data.
+	confirmedBy uint64
 }
 
 // A counter rises, and wakes the goroutines that wait for a value. The outbox's
@@ -85,8 +87,8 @@ func (o *outbox) seal() {
 	}
 }
 
-// stage adds a frame. With lend, its data must stay as it is until it is written or
-// keep is called.
+// stage adds a frame. lend is for the program's data, which must stay as it is until
+// it is written or keep is called.
 func (o *outbox) stage(f *wire.Frame, lend bool) {
 	if o.err != nil {
 		return
@@ -94,6 +96,9 @@ func (o *outbox) stage(f *wire.Frame, lend bool) {
 	if f.ID == wire.TCPPut {
 		o.puts++
 		f.Serial = uint32(o.puts)
+	}
+	if lend {
+		o.confirmedBy = o.puts + 1
 	}
 	fields := wire.HeaderLen + wire.MaxFields + len(f.Header)
 	if !lend || len(f.Data) < lendFrom {
@@ -248,6 +253,13 @@ func (l *link) flush(ctx context.Context, c *Conn) error {
 	o.stage(&wire.Frame{ID: wire.TCPPut}, false)
 	l.pushLocked()
 	return l.reach(ctx, c, &o.acked, o.puts)
+}
+
+// confirmed reports whether the peer is known to have all of the program's data.
+func (o *outbox) confirmed() bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.acked.Load() >= o.confirmedBy
 }
 
 // finish tells the peer that we will send no more, and have dropped nothing.

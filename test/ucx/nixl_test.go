@@ -141,6 +141,7 @@ func TestNIXLTransfers(t *testing.T) {
 	s.pythonTransfers(size)
 	s.weTransfer(python, size)
 
+	require.NoError(t, conn.Flush(patience(t)))
 	s.kill()
 	<-conn.Done()
 	require.ErrorIs(t, conn.Err(), ucs.ErrPeerFailed)

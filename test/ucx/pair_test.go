@@ -149,7 +149,7 @@ func (s *pair) exchangeMessages(size int) {
 
 	header := pattern(size%400, seed+1)
 	s.begin("active-recv", len(header), size, seed, activeID)
-	require.NoError(tb, s.conn.SendActive(s.ctx, activeID, header, want))
+	require.NoError(tb, s.conn.SendRequest(s.ctx, activeID, header, want))
 	reply := s.nextActive()
 	require.Same(tb, s.conn, reply.conn)
 	requireSame(tb, header, reply.header)
