@@ -3,10 +3,12 @@ package ucx
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
 	"math/rand/v2"
 	"net"
 	"os"
+	"runtime"
 	"sync"
 	"testing"
 	"time"
@@ -266,7 +268,7 @@ func TestDeadlinesAndCloseInterruptCalls(t *testing.T) {
 
 func TestCloseReportsWhatThePeerDidNotTake(t *testing.T) {
 	t.Parallel()
-	x, _ := byAddress(t, newWorker(t, Config{CloseTimeout: 100 * time.Millisecond}), newWorker(t, Config{Window: 1}))
+	x, _ := byAddress(t, newWorker(t, Config{CloseTimeout: 100 * time.Millisecond}), newWorker(t, Config{Window: 1, CloseTimeout: time.Millisecond}))
 	for range 2 {
 		require.NoError(t, x.Send(patience(t), 1, nil))
 	}
@@ -280,7 +282,10 @@ func TestTransfers(t *testing.T) {
 	x, y := pair(t, Config{Handlers: map[uint16]Handler{1: func(*Conn, []byte, []byte) { arrived <- bytes.Clone(target) }}})
 	ctx := patience(t)
 	_, remote := share(t, x, y.worker, target, RemoteAll)
-	local := random(len(target), 1)
+	memory, err := x.worker.Allocate(len(target), 0)
+	require.NoError(t, err)
+	local := memory.Bytes()
+	copy(local, random(len(local), 1))
 	config := TransferConfig{Direction: Put, Remote: remote, Notification: &Notification{ID: 1}}
 	for i := range blocks {
 		config.Spans = append(config.Spans, Span{Buf: local[i*size:][:size], Offset: int64(i * size)})
@@ -308,6 +313,7 @@ func TestTransfers(t *testing.T) {
 	require.NoError(t, get.Start())
 	require.ErrorIs(t, get.Start(), ucs.ErrBusy)
 	eventually(t, func() bool { return x.asking.Load() == getsInFlight })
+	require.ErrorIs(t, memory.Close(), ucs.ErrBusy)
 	require.ErrorIs(t, get.Wait(briefly(t)), context.DeadlineExceeded)
 	require.ErrorIs(t, get.Result(6), ucs.ErrCanceled)
 	clear(local)
@@ -317,6 +323,40 @@ func TestTransfers(t *testing.T) {
 	require.NoError(t, get.Start())
 	require.ErrorIs(t, get.Wait(ctx), ucs.ErrInvalid)
 	require.True(t, bytes.Equal(want, local))
+}
+
+func TestShortCallsDoNotAllocate(t *testing.T) {
+	x, y := pair(t, Config{})
+	ctx, buf := patience(t), make([]byte, 100)
+	_, remote := share(t, x, y.worker, make([]byte, len(buf)), RemoteAll)
+	sent := make(chan struct{})
+	go func() {
+		for range sent {
+			eventuallyWaiting(y.worker)
+			assert.NoError(t, x.Send(ctx, 1, buf))
+		}
+	}()
+	defer close(sent)
+	got := make([]byte, len(buf))
+	allocations := testing.AllocsPerRun(200, func() {
+		sent <- struct{}{}
+		_, err := y.worker.Recv(ctx, 1, ExactTag, got)
+		if err := errors.Join(err, remote.Put(ctx, got, 0), remote.Get(ctx, got, 0), x.Flush(ctx)); err != nil {
+			t.Error(err)
+		}
+	})
+	if !raceDetector {
+		require.Zero(t, allocations)
+	}
+}
+
+// eventuallyWaiting returns once a receive is posted.
+func eventuallyWaiting(w *Worker) {
+	for waiting := false; !waiting; runtime.Gosched() {
+		w.mu.Lock()
+		waiting = w.matcher.Waiting()
+		w.mu.Unlock()
+	}
 }
 
 func TestBadArguments(t *testing.T) {

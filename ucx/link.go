@@ -136,7 +136,7 @@ func (l *link) run() {
 		moved = l.push() || moved
 
 		switch {
-		case l.polling.Load() || l.polled.Swap(false) && !l.awaited():
+		case l.polling.Load() || l.polled.Swap(false) && !served && !l.awaited():
 			timer.Reset(handOver)
 		case moved && !served, served && spinner.Spin(pollOnce):
 			continue

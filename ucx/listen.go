@@ -53,6 +53,15 @@ func (l *Listener) AcceptConn(ctx context.Context) (*Conn, error) {
 	}
 }
 
+// Accept is AcceptConn for net.Listener.
+func (l *Listener) Accept() (net.Conn, error) {
+	c, err := l.AcceptConn(context.Background())
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
 // Addr returns the address that clients dial.
 func (l *Listener) Addr() net.Addr { return l.listener.Addr() }
 

@@ -44,7 +44,7 @@ type Memory struct {
 	bytes         []byte
 	closed        bool
 	registrations map[*card]*ibv.MR
-	users         int // RDMA operations of ours; under the table's lock
+	users         int // puts and gets of ours; under the table's lock
 }
 
 // Register gives peers some access to buf, until the Memory is closed.
@@ -78,6 +78,9 @@ func (w *Worker) Allocate(size int, access Access) (*Memory, error) {
 	m, err := w.Register(block.Bytes()[:size:size], access)
 	if err != nil {
 		return nil, errors.Join(err, block.Close())
+	}
+	if len(w.cards) == 0 {
+		w.regions.addLocal(m)
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -156,9 +159,9 @@ func (m *Memory) Bytes() []byte {
 }
 
 // Close ends all access to the memory, and frees it if it came from Allocate. It
-// returns ucs.ErrBusy while a card is moving it for one of our calls. A peer that
-// uses the memory afterwards loses its connection, since UCX has no way to refuse
-// one access.
+// returns ucs.ErrBusy if that would take it from under a put, get or transfer of
+// ours. A peer that uses the memory afterwards loses its connection, since UCX has no
+// way to refuse one access.
 func (m *Memory) Close() error {
 	if err := m.worker.regions.remove(m); err != nil {
 		return err
@@ -198,7 +201,7 @@ type regionTable struct {
 	mu     sync.RWMutex
 	closed bool
 	slots  map[uint64]*Memory
-	local  []localMemory // those that the cards know, by their true address
+	local  []localMemory // those that Close frees or the cards know, by their true address
 }
 
 type localMemory struct {

@@ -33,7 +33,8 @@ type mover struct {
 	conn   *Conn
 	rdma   rdmaBatch
 	gets   ucs.Queue[*request]
-	unsent int // staged since the last drain
+	held   []*Memory // that the buffers are in
+	unsent int       // staged since the last drain
 }
 
 var movers = sync.Pool{New: func() any { return new(mover) }}
@@ -49,6 +50,12 @@ const (
 func (c *Conn) move(ctx context.Context, d Direction, spans []Span, results []error) error {
 	m := movers.Get().(*mover)
 	m.conn = c
+	regions := &c.worker.regions
+	for i := range spans {
+		if memory := regions.borrow(spans[i].Buf, false); memory != nil {
+			m.held = append(m.held, memory)
+		}
+	}
 	var invalid error
 	err := c.usable(ctx)
 	for i := 0; i < len(spans) && err == nil; i++ {
@@ -62,7 +69,11 @@ func (c *Conn) move(ctx context.Context, d Direction, spans []Span, results []er
 		}
 	}
 	err = m.finish(ctx, err)
-	m.conn = nil
+	for _, memory := range m.held {
+		regions.giveBack(memory)
+	}
+	clear(m.held)
+	m.conn, m.held = nil, m.held[:0]
 	movers.Put(m)
 	failAll(results, err)
 	return cmp.Or(err, invalid)

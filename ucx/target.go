@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
-	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/ucx/internal/wire"
 )
 
@@ -215,14 +215,14 @@ func (l *link) reply() (staged bool, err error) {
 
 // atomic applies a frame's operation, and returns what the word held.
 func (t *regionTable) atomic(f *wire.Frame) (old uint64, err error) {
-	op, width := uct.AtomicOp(f.Op), int(f.Width) // UCX numbers them as uct does
+	op, width := atomics.Op(f.Op), int(f.Width) // UCX numbers them as we do
 	operands := wire.Reader{Rest: f.Data}
 	var value, compare [8]byte
-	if op == uct.AtomicCompareSwap {
+	if op == atomics.CompareSwap {
 		copy(compare[:], operands.Bytes(width))
 	}
 	copy(value[:], operands.Bytes(width))
-	if op >= uct.NumAtomicOps || width != 4 && width != 8 || operands.Short || f.Address%uint64(width) != 0 {
+	if op > atomics.CompareSwap || width != 4 && width != 8 || operands.Short || f.Address%uint64(width) != 0 {
 		return 0, wire.Malformed("atomic operation %d on %d bytes at %#x", op, width, f.Address)
 	}
 	a, err := t.find(f.Address, uint64(width), RemoteAtomic)
@@ -230,35 +230,13 @@ func (t *regionTable) atomic(f *wire.Frame) (old uint64, err error) {
 		return 0, err
 	}
 	le := binary.LittleEndian
-	next := func(old uint64) uint64 { return apply(op, old, le.Uint64(value[:]), le.Uint64(compare[:])) }
 	_, err = a.touch(width, func(word []byte) (int, error) {
-		for swapped := false; !swapped; {
-			if width == 8 {
-				old = atomic.LoadUint64(mem.Uint64(word))
-				swapped = atomic.CompareAndSwapUint64(mem.Uint64(word), old, next(old))
-			} else {
-				old = uint64(atomic.LoadUint32(mem.Uint32(word)))
-				swapped = atomic.CompareAndSwapUint32(mem.Uint32(word), uint32(old), uint32(next(old)))
-			}
+		if width == 8 {
+			old = atomics.Apply64(op, mem.Uint64(word), le.Uint64(value[:]), le.Uint64(compare[:]))
+		} else {
+			old = uint64(atomics.Apply32(op, mem.Uint32(word), le.Uint32(value[:]), le.Uint32(compare[:])))
 		}
 		return width, nil
 	})
 	return old, err
-}
-
-func apply(op uct.AtomicOp, old, value, compare uint64) uint64 {
-	switch op {
-	case uct.AtomicAdd:
-		return old + value
-	case uct.AtomicAnd:
-		return old & value
-	case uct.AtomicOr:
-		return old | value
-	case uct.AtomicXor:
-		return old ^ value
-	}
-	if op == uct.AtomicSwap || old == compare {
-		return value
-	}
-	return old
 }

@@ -89,12 +89,16 @@ func (t *Transfer) Start() error {
 func (t *Transfer) run() {
 	c, ctx := t.conn, t.ctx
 	err := c.move(ctx, t.config.Direction, t.config.Spans, t.results)
+	// What went by RDMA has arrived, and needs no progress of the peer's.
+	unconfirmed := t.config.Direction == Put && !c.link.out.confirmed()
 	var late error
 	if n := t.config.Notification; n != nil && err == nil {
 		late = c.SendActive(ctx, n.ID, n.Header, n.Data)
 	}
-	if t.config.Direction == Put && late == nil {
+	if unconfirmed && late == nil {
 		late = c.Flush(ctx)
+	}
+	if unconfirmed {
 		failAll(t.results, late)
 	}
 	err = cmp.Or(err, late)

@@ -122,6 +122,8 @@ func (l *link) onWireup(payload []byte) error {
 		}
 	}
 	switch {
+	case c == nil && m.Step == wire.Reply:
+		return fmt.Errorf("%w: the peer answered a Connect that had given up", ErrClosed)
 	case c == nil || m.Step == wire.Check: // the socket shows whether we are there
 	case m.Step == wire.Removed:
 		go c.abort(ErrPeerClosed)

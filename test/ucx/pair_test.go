@@ -22,14 +22,14 @@ import (
 // A pair is a worker of ours and a UCX peer.
 type pair struct {
 	*peer
-	ctx      context.Context
-	worker   *ucx.Worker
-	conn     *ucx.Conn
-	actives  chan active
-	mode     int // the peer's error handling mode
-	ip       string
-	listener *ucx.Listener
-	port     string // the peer's
+	ctx        context.Context
+	worker     *ucx.Worker
+	conn       *ucx.Conn
+	actives    chan active
+	mode       int // the peer's error handling mode
+	ip, peerIP string
+	listener   *ucx.Listener
+	port       string // the peer's
 }
 
 type active struct {
@@ -43,11 +43,14 @@ const (
 )
 
 func newPair(tb testing.TB, p *peer, config ucx.Config) *pair {
-	s := &pair{peer: p, ctx: patience(tb), actives: make(chan active, 4), ip: "127.0.0.1"}
+	s := &pair{peer: p, ctx: patience(tb), actives: make(chan active, 4), ip: "127.0.0.1", peerIP: "127.0.0.1"}
 	if config.PeerErrorMode {
 		s.mode = 1
 	}
-	config.Interfaces, config.NoRDMA = []string{"lo"}, len(config.Cards) == 0
+	if config.Interfaces == nil {
+		config.Interfaces = []string{"lo"}
+	}
+	config.NoRDMA = len(config.Cards) == 0
 	config.MaxActive = cmp.Or(config.MaxActive, 64<<20)
 	config.Handlers = map[uint16]ucx.Handler{activeID: func(c *ucx.Conn, header, data []byte) {
 		s.actives <- active{c, bytes.Clone(header), bytes.Clone(data)}
@@ -72,9 +75,9 @@ func (s *pair) connect() (err error) {
 
 func (s *pair) peerListens() string {
 	if s.port == "" {
-		s.port = s.do("listen", s.ip, 0)
+		s.port = s.do("listen", s.peerIP, 0)
 	}
-	return net.JoinHostPort(s.ip, s.port)
+	return net.JoinHostPort(s.peerIP, s.port)
 }
 
 // ways are the ways to make a connection that has an endpoint at both ends.
