@@ -7,6 +7,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"os"
+	"strings"
 	"sync"
 	"time"
 
@@ -28,8 +29,9 @@ func newConnAPI(a *actor, c casting) *connAPI {
 	config := ucp.Config{
 		Transports: []uct.Transport{transport}, Devices: map[string]string{transport.Name(): device},
 		Handlers:  map[uint16]ucp.Handler{0: func(_ *ucp.Conn, data []byte) { a.receive(data) }},
+		Calls:     map[uint16]ucp.CallHandler{0: a.answer},
 		Window:    pick(rand.New(rand.NewPCG(c.Seed, 0)), 0, 64<<10),
-		Keepalive: keepalive, CloseTimeout: timeout, CancelTimeout: patience, Workers: workers,
+		Keepalive: keepalive, CloseTimeout: timeout, Workers: workers, NoSpin: c.Device.Host == 2,
 	}
 	listener, err := config.Listen("127.0.0.1:0")
 	require.NoError(a.node.T, err)
@@ -143,6 +145,8 @@ func (c *conn) start() {
 			c.spawn(func() error { return c.read(receiving) })
 		case 4:
 			c.spawn(func() error { return c.sendActive(s) })
+		case 7:
+			c.spawn(func() error { return c.call(s) })
 		case 1, 3, 6:
 			c.spawn(func() error { return c.send(s, i) })
 			c.spawn(func() error { return c.recv(receiving, i) })
@@ -247,13 +251,63 @@ func (c *conn) read(s slot) error {
 func (c *conn) sendActive(s slot) error {
 	for c.goesOn(s) {
 		m := newStamp(c.Connection, c.sent.Load(), sizeUpTo(s.random, c.Slot-stampSize))
-		buf := s.source(append(m.bytes(), m.payload()...))
-		err := c.conn.SendActive(context.Background(), 0, buf)
-		if poison(buf); err != nil {
+		err := hurried(s.random, func(ctx context.Context) error {
+			buf := s.source(append(m.bytes(), m.payload()...))
+			defer poison(buf)
+			return c.conn.SendActive(ctx, 0, buf)
+		}, func() {})
+		if err != nil {
 			return err
 		}
 		c.sent.Add(1)
-		c.count(len(buf))
+		c.count(stampSize + m.length())
+	}
+	return nil
+}
+
+// The number in a request's stamp is the length of its reply, and also decides
+// whether the handler refuses it or is slow.
+func (s stamp) reply() []byte { return payload(^uint64(s), int(s.number())) }
+func (s stamp) refused() bool { return s.number()%16 == 15 }
+func (s stamp) slow() bool    { return s.number()%16 == 14 }
+
+func (a *actor) answer(ctx context.Context, _ *ucp.Conn, request, reply []byte) ([]byte, error) {
+	m, _ := a.intact(request)
+	if m.slow() {
+		select {
+		case <-ctx.Done(): // and it answers all the same
+		case <-time.After(time.Millisecond):
+		}
+	}
+	if m.refused() {
+		return nil, errors.New(m.String())
+	}
+	return append(reply, m.reply()...), nil
+}
+
+func (c *conn) call(s slot) error {
+	for c.goesOn(s) {
+		m := newStamp(c.Connection, uint64(sizeUpTo(s.random, c.Slot)), sizeUpTo(s.random, c.Slot-stampSize))
+		reply, n := c.lend(s, 0, len(m.reply())), 0
+		err := hurried(s.random, func(ctx context.Context) (err error) {
+			request := s.source(append(m.bytes(), m.payload()...))
+			defer poison(request)
+			n, err = c.conn.Call(ctx, 0, request, reply)
+			return err
+		}, func() { poison(reply) })
+		_, refused := errors.AsType[*ucp.CallError](err)
+		switch {
+		case refused && m.refused() && strings.Contains(err.Error(), m.String()):
+		case refused || err == nil && m.refused():
+			c.fault("the call with %v gave the error %v", m, err)
+		case err != nil:
+			poison(reply)
+			return err
+		default:
+			c.check(difference(m.reply(), reply[:n]), "a reply")
+		}
+		poison(reply)
+		c.count(stampSize + m.length() + n)
 	}
 	return nil
 }

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -50,6 +52,8 @@ type connection struct {
 	status [2]status
 	// excused says that a fault may make the connection fail.
 	excused bool
+	// owed is what each end must receive though the other has gone.
+	owed [2]traffic
 	// deadline, if set, is when the open ends must have failed and gone quiet.
 	deadline time.Time
 }
@@ -249,17 +253,24 @@ func (d *director) tend() {
 			case !c.open[side]:
 			case s.Failure != "" && !c.excused:
 				d.fail(c, "failed, though no fault explains that")
-			case s.Failure != "" && s.Running == 0:
+			case s.Failure != "" && s.Running == 0 && s.has(c.owed[side]):
 				// The other end loses its window, so it fails even if it was not told.
 				c.doom()
 				d.totals.Failed++
 				d.retire(c, side)
 			case !c.deadline.IsZero() && time.Now().After(c.deadline):
-				d.fail(c, "should have failed, and ended all its operations")
+				d.fail(c, fmt.Sprintf("should have failed, ended all its operations, and received %+v", c.owed))
 			}
 		}
 	}
 	d.connections = slices.DeleteFunc(d.connections, func(c *connection) bool { return c.open == [2]bool{} })
+}
+
+// has reports whether an end has received that much, or has been told of a reset,
+// which may lose data as it does on a socket.
+func (s status) has(owed traffic) bool {
+	return s.Received.Messages >= owed.Messages && s.Received.StreamBytes >= owed.StreamBytes ||
+		strings.Contains(s.Failure, syscall.ECONNRESET.Error())
 }
 
 func (d *director) fail(c *connection, why string) {

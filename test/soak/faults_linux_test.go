@@ -42,9 +42,19 @@ func (d *director) finishOne() { d.withLive(d.finish) }
 func (d *director) abortOne() {
 	d.withLive(func(c *connection) {
 		d.totals.Aborted++
-		c.doom()
-		abortEnd(d.peer(c, d.random.IntN(2)), c.id)
+		side := d.random.IntN(2)
+		d.leave(c, side)
+		abortEnd(d.peer(c, side), c.id)
 	})
+}
+
+// leave notes that an end is about to close or die. What a Conn has reported as sent
+// must still arrive, unless the link may be cut.
+func (d *director) leave(c *connection, side int) {
+	if d.bed.conn && d.bed.cut == nil && !c.excused {
+		c.owed[1-side] = c.status[side].Sent
+	}
+	c.doom()
 }
 
 // kill ends a host without warning and starts it again.
@@ -71,7 +81,7 @@ func (d *director) kill() {
 	for _, c := range d.connections {
 		if side := c.side(h); side >= 0 {
 			c.open[side] = false
-			c.doom()
+			d.leave(c, side)
 		}
 	}
 	d.startHost(h)
@@ -113,11 +123,16 @@ func (d *director) halt(duration time.Duration) {
 	if d.bed.processes && h > 0 {
 		stop, resume = peer.Stop, peer.Continue
 	}
-	d.disturb(h, func() {
+	stand := func() {
 		stop()
 		time.Sleep(duration)
 		resume()
-	})
+	}
+	if d.bed.conn {
+		stand() // a Conn outlives any stop
+	} else {
+		d.disturb(h, stand)
+	}
 }
 
 func (d *director) stutter() { d.halt(time.Duration(d.random.Int64N(int64(blip)))) }
