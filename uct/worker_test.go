@@ -237,3 +237,18 @@ func TestTracesReadAsSentences(t *testing.T) {
 	}, lines)
 	require.Equal(t, "add,and,or,xor,swap,cswap op(99) op(99)", fmt.Sprint(uct.AllAtomics, uct.Op(99), uct.AtomicOp(99)))
 }
+
+// A condition may post, so it must not run again once it has held.
+func TestProgressUntilStopsAtTheFirstTrue(t *testing.T) {
+	w, err := uct.NewWorker()
+	require.NoError(t, err)
+	for holdsAt := 1; holdsAt < 3; holdsAt++ {
+		calls := 0
+		require.NoError(t, w.ProgressUntil(t.Context(), func() bool {
+			calls++
+			return calls >= holdsAt
+		}))
+		require.Equal(t, holdsAt, calls)
+	}
+	require.NoError(t, w.Close())
+}

@@ -9,17 +9,25 @@ type Worker interface {
 	Sleep(ctx context.Context) error
 }
 
-// Drive makes progress on w until done returns true or ctx ends.
+// Drive makes progress on w until done returns true, after which it does not call it
+// again, or until ctx ends.
 func (s *Spinner) Drive(ctx context.Context, w Worker, done func() bool) error {
-	worked := func() bool { return w.Progress() > 0 || done() }
-	for !done() {
+	finished := done()
+	worked := func() bool {
+		events := w.Progress()
+		finished = done()
+		return finished || events > 0
+	}
+	for !finished {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
 		if worked() || s.Spin(worked) || !w.Arm() {
 			continue
 		}
-		if err := w.Sleep(ctx); err != nil && !done() {
+		err := w.Sleep(ctx)
+		finished = done()
+		if err != nil && !finished {
 			return err
 		}
 	}
