@@ -23,6 +23,8 @@ type outbound struct {
 	credits [wire.NumChannels]credit
 	// creditDue says that a window has more credit for the peer than has been sent.
 	creditDue atomic.Bool
+	// spoke says that something has been sent since the inbound side last began to wait.
+	spoke atomic.Bool
 
 	sent     uint64 // bytes written to the link
 	lastData uint64 // how many that were after the program's last data
@@ -159,6 +161,9 @@ func (s *session) transmit(head, body []byte) {
 		s.breakLink(err)
 	}
 	s.out.sent += uint64(len(head) + len(body))
+	if !s.out.spoke.Load() {
+		s.out.spoke.Store(true)
+	}
 	if !s.out.checking {
 		s.scheduleCheckup()
 	}

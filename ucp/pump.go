@@ -6,7 +6,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/gouct/gouct/internal/wait"
 	"github.com/gouct/gouct/ucp/internal/link"
 )
 
@@ -23,12 +22,14 @@ type pump struct {
 	fairMutex
 	link      link.Link
 	direction link.Direction
-	spinner   wait.Spinner
 
 	// step does a bounded amount of work, and reports whether there was any.
 	step func() bool
 	// likely reports cheaply whether a step would find work.
 	likely func() bool
+	// unlockAndSpin releases the lock, polls for a moment, and reports whether that has made
+	// a sleep needless.
+	unlockAndSpin func() bool
 	// vacated is called when the leader leaves and nobody follows.
 	vacated func()
 	// beforeSleep, if set, is called without the lock.
@@ -37,6 +38,8 @@ type pump struct {
 	leader    *waiter
 	followers list[waiter]
 	asleep    bool        // the leader is in the link's Sleep, and not in try
+	watching  bool        // the leader is polling without the lock
+	stirred   atomic.Bool // and should stop
 	retired   bool        // it has finished with the link
 	try       func() bool // tryStep, bound once
 
@@ -121,12 +124,11 @@ func (p *pump) lead(w *waiter) {
 			p.Yield()
 			continue
 		}
-		p.Unlock()
-		if !p.spinner.Spin(p.try) {
+		if !p.unlockAndSpin() {
 			p.sleep(w)
 		}
 		p.Lock()
-		p.asleep = false
+		p.asleep, p.watching = false, false
 	}
 	p.leader = p.followers.pop()
 	if p.leader != nil {
@@ -174,8 +176,17 @@ func (p *pump) finish(w *waiter) {
 	switch {
 	case p.followers.remove(&w.place):
 		w.signal()
-	case w == p.leader && p.asleep:
+	case w == p.leader:
+		p.rouse()
+	}
+}
+
+// rouse has the leader look at its wait again.
+func (p *pump) rouse() {
+	if p.asleep {
 		p.link.Wake(p.direction)
+	} else if p.watching {
+		p.stirred.Store(true)
 	}
 }
 
@@ -198,8 +209,8 @@ func (p *pump) nudge() {
 			at.member.signal()
 		}
 	}
-	if p.asleep && p.leader.over() {
-		p.link.Wake(p.direction)
+	if p.leader != nil && p.leader.over() {
+		p.rouse()
 	}
 }
 

@@ -99,7 +99,7 @@ func (c *Conn) start(l link.Link, info sessionInfo) *session {
 
 func (s *session) initPump(p *pump, direction link.Direction, step, likely func() bool, vacated func()) {
 	p.link, p.direction, p.step, p.likely, p.vacated, p.try = s.link, direction, step, likely, vacated, p.tryStep
-	p.spinner.Off = s.config.NoSpin || s.traits.NoPolling
+	p.unlockAndSpin = s.spinFor(p)
 }
 
 // nudge wakes the calls whose limits have ended.
@@ -184,7 +184,7 @@ func (s *session) linkFailed(err error) {
 func (s *session) writeFailed(err error) {
 	s.in.Lock()
 	defer s.in.Unlock()
-	if s.traits.NoPolling && !isFault(err) {
+	if s.traits.Polling == link.PollNever && !isFault(err) {
 		s.attend()
 		return
 	}

@@ -1,58 +1,176 @@
-// Package wait decides whether a goroutine that has nothing to do polls for a moment
-// or goes to sleep at once. Polling saves the cost of a sleep and a wake-up if the
-// work comes soon, and wastes a processor if it does not, so a Spinner polls only
-// while that has been paying.
+// Package wait decides whether a goroutine that has nothing to do polls for a moment or
+// goes to sleep at once.
+//
+// Polling saves a sleep and a wake-up if the work comes soon, and wastes a processor if it
+// does not. So a Spinner polls for at most a few times what those cost, and only while
+// that has been paying. It never polls in front of a goroutine that could run.
+// docs/waiting.md has the measurements behind the constants.
 package wait
 
-import "runtime"
-
-const (
-	pollsPerYield = 8
-	maxYields     = 200
-	missCost      = 4
-	maxScore      = 16
-	maxSkips      = 256
+import (
+	"runtime"
+	"runtime/metrics"
+	"time"
 )
 
+const (
+	// budget is how long one wait may poll.
+	budget = 60 * time.Microsecond
+	// turn is how long a wait polls before it yields to the scheduler without being sure
+	// that somebody else wants to run. It is also the most that one yield is charged, so
+	// that time which others have used does not count against the budget.
+	turn = time.Microsecond
+	// maxSkips is the most waits that sleep at once before polling is tried again.
+	maxSkips = 256
+	// breath is how long a program with one processor may go without sleeping. Go looks for
+	// ready sockets only when it has nothing to run, and otherwise every 10 ms.
+	breath = time.Millisecond
+
+	// A wait that has polled in vain has wasted what about missCost others save.
+	missCost = 4
+	// pollsPerLook spaces the looks at the clock, which costs about as much as that many polls.
+	pollsPerLook = 32
+)
+
+var epoch = time.Now()
+
+func now() time.Duration { return time.Since(epoch) }
+
 // A Spinner remembers how one goroutine's recent waits went. The zero value is ready.
+//
+// Each of its methods reports whether what it waits for has come. If not, the caller sleeps.
 type Spinner struct {
 	// Off turns polling off.
 	Off bool
 
+	history
+	member member
+}
+
+// A history is how the recent waits of a Spinner or a group went.
+type history struct {
 	score   int
 	skips   int // waits to sleep through before polling is tried again
 	backoff int
+	awake   time.Duration // since when it has not slept, or zero
+	samples [2]metrics.Sample
 }
 
-// Spin calls poll until it returns true, and reports whether it did. If not, the
-// caller sleeps. Other goroutines run between the polls.
+// Spin calls poll until that returns true.
 func (s *Spinner) Spin(poll func() bool) bool {
-	if s.Off {
+	return !s.Off && s.due() && (poll() || s.run(poll, nil))
+}
+
+// SpinIfIdle is Spin for a poll that is a system call. It stops as soon as the program has
+// anything else to do, since the netpoller then finds the event at no cost. A wake-up is
+// all that it can save, so it has less time.
+func (s *Spinner) SpinIfIdle(poll func() bool) bool {
+	if s.Off || !s.due() {
 		return false
 	}
-	if s.skips > 0 {
-		s.skips--
+	for start, first := now(), true; ; first = false {
+		runnable, running := s.census()
+		at := now()
+		if runnable > 0 || running > 1 || at-start > budget/2 {
+			return s.missed()
+		}
+		if s.needsBreath(at) {
+			return false
+		}
+		if poll() {
+			return first || s.came(now()-start <= budget/2)
+		}
+	}
+}
+
+func (h *history) due() bool {
+	if h.skips > 0 {
+		h.skips--
 		return false
 	}
-	if poll() {
-		return true
-	}
-	for range maxYields {
-		runtime.Gosched()
-		for range pollsPerYield {
+	return true
+}
+
+// run polls until poll returns true or the budget is spent. It also watches for the others
+// in a group, if it is given one, and their successes renew the budget.
+func (h *history) run(poll func() bool, others *group) bool {
+	var spent, start, last time.Duration
+	for spent < budget {
+		// A yield may wake another thread, which costs more than a short wait takes.
+		if spent >= turn {
+			runtime.Gosched()
+		} else if runnable, _ := h.census(); runnable > 0 {
+			runtime.Gosched()
+		}
+		if spent >= budget/4 {
+			yieldThread() // the peer's thread may be waiting for this processor
+		}
+		at := now()
+		if start == 0 {
+			start, last = at, at
+		}
+		spent += min(at-last, turn)
+		last = at
+		if h.needsBreath(at) {
+			return false
+		}
+		if others != nil && others.waiting.Load() && others.wakeReady() {
+			h.came(at-start <= budget)
+			spent, start = 0, at
 			if poll() {
-				s.score = min(s.score+1, maxScore)
-				if s.score == maxScore {
-					s.backoff = 0
-				}
 				return true
+			}
+			continue
+		}
+		for range pollsPerLook {
+			if poll() {
+				return h.came(at-start <= budget)
 			}
 		}
 	}
-	s.score -= missCost
-	if s.score < 0 {
-		s.backoff = min(2*s.backoff+1, maxSkips)
-		s.score, s.skips = 0, s.backoff
+	return h.missed()
+}
+
+// census counts the program's goroutines that wait for a processor, and that have one.
+func (h *history) census() (runnable, running uint64) {
+	h.samples[0].Name, h.samples[1].Name = "/sched/goroutines/runnable:goroutines", "/sched/goroutines/running:goroutines"
+	metrics.Read(h.samples[:])
+	return h.samples[0].Value.Uint64(), h.samples[1].Value.Uint64()
+}
+
+func (h *history) needsBreath(at time.Duration) bool {
+	if h.awake != 0 && at-h.awake < breath {
+		return false
+	}
+	needs := h.awake != 0 && runtime.GOMAXPROCS(0) == 1
+	h.awake = at
+	if needs {
+		h.awake = 0
+	}
+	return needs
+}
+
+// The score rises with each success, up to what a few misses would undo. Once it has run
+// out, each further miss doubles the number of waits that do not poll.
+
+// came scores a wait that has ended while it polled. If that took long, it has not paid.
+func (h *history) came(soon bool) bool {
+	if !soon {
+		h.missed()
+		return true
+	}
+	h.score++
+	if h.score >= missCost*missCost {
+		h.score, h.backoff = missCost*missCost, 0
+	}
+	return true
+}
+
+func (h *history) missed() bool {
+	h.awake, h.score = 0, h.score-missCost
+	if h.score < 0 {
+		h.backoff = min(2*h.backoff+1, maxSkips)
+		h.score, h.skips = 0, h.backoff
 	}
 	return false
 }

@@ -1,6 +1,7 @@
-// Package rawio makes the system calls of a non-blocking socket without telling Go's
-// scheduler. They cannot block, and telling it would wake its monitor thread, which on
-// a lightly loaded server costs more than the call.
+// Package rawio makes the system calls of a non-blocking socket without allocating.
+//
+// All but Send do so without telling Go's scheduler. They cannot block, and telling it
+// would wake its monitor thread, which on a lightly loaded server costs more than the call.
 package rawio
 
 import (
@@ -17,32 +18,40 @@ func result(n uintptr, errno syscall.Errno) (int, syscall.Errno) {
 	return int(n), 0
 }
 
-// move sends or receives two buffers, either of which may be empty. single is the
-// cheaper call that takes only one.
-func move(single, vectored uintptr, fd int, first, second []byte, flags uintptr) (int, syscall.Errno) {
-	if len(first) == 0 {
-		first, second = second, nil
-	}
-	if len(second) == 0 {
-		n, _, errno := unix.RawSyscall6(single, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(first))), uintptr(len(first)), flags, 0, 0)
-		return result(n, errno)
-	}
-	iov := [2]unix.Iovec{{Base: &first[0]}, {Base: &second[0]}}
+func pair(first, second []byte) (iov [2]unix.Iovec) {
+	iov[0].Base, iov[1].Base = unsafe.SliceData(first), unsafe.SliceData(second)
 	iov[0].SetLen(len(first))
 	iov[1].SetLen(len(second))
+	return iov
+}
+
+const sendFlags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
+
+// Send writes first and then second, and returns how many bytes the socket took. It tells
+// the scheduler, because within a host the kernel delivers the packets inside the call.
+func Send(fd int, first, second []byte) (int, syscall.Errno) {
+	iov := pair(first, second)
 	header := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
-	n, _, errno := unix.RawSyscall(vectored, uintptr(fd), uintptr(unsafe.Pointer(&header)), flags)
+	n, _, errno := unix.Syscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), sendFlags)
 	return result(n, errno)
 }
 
-// Send writes first and then second, and returns how many bytes the socket took.
-func Send(fd int, first, second []byte) (int, syscall.Errno) {
-	return move(unix.SYS_SENDTO, unix.SYS_SENDMSG, fd, first, second, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
+// SendByte writes one byte, if the socket takes it.
+func SendByte(fd int) {
+	var b byte
+	_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&b)), 1, sendFlags, 0, 0)
 }
 
-// Receive fills first and then second, and returns how many bytes it read.
+// Receive fills first, which may be empty, and then second. It returns how many bytes it read.
 func Receive(fd int, first, second []byte) (int, syscall.Errno) {
-	return move(unix.SYS_RECVFROM, unix.SYS_RECVMSG, fd, first, second, unix.MSG_DONTWAIT)
+	if len(first) == 0 { // which has a cheaper call
+		n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&second[0])), uintptr(len(second)), unix.MSG_DONTWAIT, 0, 0)
+		return result(n, errno)
+	}
+	iov := pair(first, second)
+	header := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
+	n, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), unix.MSG_DONTWAIT)
+	return result(n, errno)
 }
 
 // Poll returns those of the events that the socket has now, with errors and hang-ups.

@@ -61,6 +61,9 @@ type Link interface {
 // A Shared link joins two processes that can map each other's memory.
 type Shared interface {
 	Link
+	// Next belongs to direction In. While the link is not Readable, it returns a word that
+	// becomes non-zero when it is, and that any goroutine may load atomically until Close.
+	Next() *uint64
 	// SendFile passes a descriptor under a number, for the peer's TakeFile.
 	SendFile(number uint64, fd int) error
 	TakeFile(number uint64) (*os.File, error)
@@ -77,9 +80,23 @@ type Traits struct {
 	ResetLosesData bool
 	// SameHost says that the round trip is too short to need a large window.
 	SameHost bool
-	// NoPolling says that bytes move only during Sleep.
-	NoPolling bool
+	Polling  Polling
 }
+
+// Polling is what it takes to find out whether a link has moved on.
+type Polling uint8
+
+// The kinds of polling.
+const (
+	// PollDevice is for a link that Read and Room drive.
+	PollDevice Polling = iota
+	// PollMemory is for one that is Shared.
+	PollMemory
+	// PollKernel is for one that needs a system call.
+	PollKernel
+	// PollNever is for one that moves only during Sleep.
+	PollNever
+)
 
 // A Conversation is one side's view of a round of the handshake, in which both ends
 // try to set up a better link than the socket that they talk on. They take turns,

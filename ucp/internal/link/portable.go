@@ -44,7 +44,7 @@ func newPortable(conn net.Conn) *portable {
 	return &portable{conn: conn, readBuf: make([]byte, 512), outReady: make(chan struct{}, 1)}
 }
 
-func (p *portable) Traits() Traits          { return Traits{ResetLosesData: true, NoPolling: true} }
+func (p *portable) Traits() Traits          { return Traits{ResetLosesData: true, Polling: PollNever} }
 func (p *portable) KeepAlive(time.Duration) {} // left to whoever made the connection
 func (p *portable) Check() (bool, error)    { return false, nil }
 func (p *portable) Close(bool) error        { return p.conn.Close() }

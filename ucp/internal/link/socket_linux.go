@@ -67,7 +67,7 @@ func Over(conn net.Conn) Socket {
 	return s
 }
 
-func (s *socket) Traits() Traits { return Traits{ResetLosesData: true} }
+func (s *socket) Traits() Traits { return Traits{ResetLosesData: true, Polling: PollKernel} }
 
 func (s *socket) Readable() bool { return s.more || len(s.staged) > 0 }
 

@@ -71,12 +71,9 @@ func newBell(fd int) *bell {
 	return b
 }
 
-var ding = []byte{0}
-
-func (b *bell) ring() {
-	// A peer that is gone is found by listening, and a correct one never lets it fill.
-	_, _ = rawio.Send(b.fd, ding, nil)
-}
+// ring cannot fail in a way that matters: a peer that is gone is found by listening, and a
+// correct one never lets the socket fill.
+func (b *bell) ring() { rawio.SendByte(b.fd) }
 
 func (b *bell) wake(d link.Direction) {
 	b.sleepers[d].woken.Store(true)

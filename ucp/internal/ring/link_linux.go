@@ -88,9 +88,11 @@ func newLink(c *channel, spares *spares, place string) *Link {
 	}
 }
 
-func (l *Link) Traits() link.Traits { return link.Traits{SameHost: true} }
+func (l *Link) Traits() link.Traits { return link.Traits{SameHost: true, Polling: link.PollMemory} }
 
 func (l *Link) Readable() bool { return l.in.readable() }
+
+func (l *Link) Next() *uint64 { return l.in.header(l.in.position) }
 
 func (l *Link) Read(p []byte) (int, error) {
 	// This is loaded first: what the peer wrote before it ended must still be read.

@@ -5,6 +5,7 @@ package ring
 import (
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucp/internal/wire"
 )
@@ -16,20 +17,22 @@ import (
 // The header is the number of bytes or, with skipFlag, the distance to the next
 // record. It is written last, and the reader polls it, so a short message costs one
 // cache line. A header that has not been written yet must be zero, and so the writer
-// clears each header before it publishes the record in front of it.
+// clears each header before it publishes the record in front of it. With alignedFlag the
+// bytes start on the next line, because long copies are fastest between whole lines.
 //
 // A position counts all bytes that the ring has ever held. Its offset in the ring is
 // that modulo ringSize.
 const (
-	ringSize   = 256 << 10
-	lineSize   = 64
-	pageSize   = 4 << 10
-	headerSize = 8
-	skipFlag   = 1 << 32
+	ringSize    = 256 << 10
+	lineSize    = 64
+	pageSize    = 4 << 10
+	headerSize  = 8
+	skipFlag    = 1 << 32
+	alignedFlag = 1 << 33
 	// maxRecord lets the reader copy one record out while the writer copies the next in.
-	maxRecord = 32<<10 - headerSize
+	maxRecord = 16 << 10
 	// slack is more than the headers and padding of a ringful of records.
-	slack = 1 << 10
+	slack = 4 << 10
 )
 
 // A half is one direction's part of the segment. The peer can write to all of it.
@@ -45,7 +48,7 @@ type half struct {
 
 func (h *half) header(position uint64) *uint64 { return mem.Uint64(h.data[position%ringSize:]) }
 
-func recordSize(length uint64) uint64 { return (headerSize + length + lineSize - 1) &^ (lineSize - 1) }
+func roundUp(n uint64) uint64 { return (n + lineSize - 1) &^ (lineSize - 1) }
 
 // A reader is the receiving end of a ring.
 type reader struct {
@@ -63,13 +66,17 @@ func (r *reader) readable() bool {
 func (r *reader) read(p []byte) (int, error) {
 	for skips := 0; len(r.rest) == 0; skips++ {
 		header, offset := atomic.LoadUint64(r.header(r.position)), r.position%ringSize
-		switch length := header &^ skipFlag; {
+		length, start := header&(skipFlag-1), offset+headerSize
+		if header&alignedFlag != 0 {
+			start = offset + lineSize
+		}
+		switch {
 		case header == 0:
 			return 0, nil
-		case header == length && length <= min(maxRecord, ringSize-offset-headerSize):
-			r.rest = r.data[offset+headerSize:][:length]
-			r.position += recordSize(length)
-		case header != length && length%lineSize == 0 && length <= ringSize-offset && skips < 2:
+		case header&skipFlag == 0 && 0 < length && length <= min(maxRecord, ringSize-start):
+			r.rest = r.data[start:][:length]
+			r.position += roundUp(start+length) - offset
+		case header&skipFlag != 0 && length%lineSize == 0 && length <= ringSize-offset && skips < 2:
 			r.position += length
 		default:
 			return 0, wire.Violation("the record header %#x", header)
@@ -116,7 +123,7 @@ func (w *writer) room(want int) int {
 	if w.tail >= w.look || want > ringSize-slack-w.used() {
 		w.refresh()
 		w.look = w.tail&^(pageSize-1) + pageSize
-		if offset := w.tail % ringSize; w.used() == 0 && offset >= uint64(max(pageSize, min(want, maxRecord)+slack)) {
+		if offset := w.tail % ringSize; w.used() == 0 && offset >= uint64(max(pageSize, min(want, ringSize/2)+pageSize/4)) {
 			w.rewind()
 		}
 	}
@@ -144,12 +151,25 @@ func (w *writer) write(head, body []byte) {
 		if w.tail < w.hole {
 			end = w.hole - lineSize
 		}
-		record := w.data[w.tail%ringSize+headerSize:][:min(end-w.tail-headerSize, maxRecord)]
-		fromHead := copy(record, head)
-		fromBody := mem.Copy(record[fromHead:], body)
+		start, header, source := w.tail+headerSize, uint64(0), body
+		switch long := len(body) >= pageSize; {
+		case long && len(head) > 0:
+			source = nil
+		case long && end-w.tail > lineSize:
+			start, header = w.tail+lineSize, alignedFlag
+		}
+		record := w.data[start%ringSize:][:min(end-start, maxRecord)]
+		fromHead := min(len(head), len(record))
+		fromBody := min(len(source), len(record)-fromHead)
+		// The header's line is written last. The reader polls it, and would take it away
+		// between any two stores that have to wait for other lines.
+		inLine := min(max(lineSize-int(start-w.tail)-fromHead, 0), fromBody)
+		mem.Copy(record[fromHead+inLine:], source[inLine:fromBody])
+		copy(record[copy(record, head):], source[:inLine])
 		head, body = head[fromHead:], body[fromBody:]
 		length := uint64(fromHead + fromBody)
-		w.publish(length, w.tail+recordSize(length))
+		w.publish(header|length, roundUp(start+length))
+		atomics.Fence() // or this could miss a reader that goes to sleep without seeing the record
 		if atomic.LoadUint64(w.readerAsleep) != 0 && atomic.SwapUint64(w.readerAsleep, 0) != 0 {
 			w.wake()
 		}
@@ -158,20 +178,22 @@ func (w *writer) write(head, body []byte) {
 	w.clearAhead()
 }
 
-// publish writes the header at the tail. The atomic store is also the barrier that
-// keeps the later look at readerAsleep from passing it.
+// publish writes the header at the tail.
 func (w *writer) publish(header, next uint64) {
 	if next >= w.cleared {
 		*w.header(next), w.cleared = 0, next+lineSize
 	}
-	atomic.StoreUint64(w.header(w.tail), header)
+	atomics.StoreRelease(w.header(w.tail), header)
 	w.tail = next
 }
 
 // clearAhead clears the next few headers now, so that a short message need not wait
 // for a second cache line before it can be published.
 func (w *writer) clearAhead() {
-	end := min(w.tail+5*lineSize, w.free+ringSize)
+	if w.cleared >= w.tail+4*lineSize {
+		return
+	}
+	end := min(w.tail+pageSize/4, w.free+ringSize)
 	if w.tail < w.hole {
 		end = min(end, w.hole)
 	}

@@ -1,0 +1,46 @@
+package ucp
+
+import (
+	"sync/atomic"
+
+	"github.com/gouct/gouct/internal/wait"
+	"github.com/gouct/gouct/ucp/internal/link"
+)
+
+// spinFor returns a pump's unlockAndSpin: the way of polling that suits its link.
+func (s *session) spinFor(p *pump) func() bool {
+	spinner := &wait.Spinner{Off: s.config.NoSpin}
+	var spin func(poll func() bool) bool
+	switch polling := s.traits.Polling; {
+	case polling == link.PollMemory && p.direction == link.In:
+		return s.watchRing(p, spinner)
+	case polling == link.PollMemory:
+		spin = spinner.Watch
+	case polling == link.PollDevice:
+		spin = spinner.Spin
+	case polling == link.PollKernel && p.direction == link.In:
+		// Only an answer is worth system calls. A stream is read best in the kernel's batches.
+		spin = func(poll func() bool) bool {
+			return s.out.spoke.Load() && s.out.spoke.Swap(false) && spinner.SpinIfIdle(poll)
+		}
+	}
+	return func() bool {
+		p.Unlock()
+		return spin != nil && spin(p.try)
+	}
+}
+
+// watchRing polls the word that the peer will write next, and takes no lock for that.
+func (s *session) watchRing(p *pump, spinner *wait.Spinner) func() bool {
+	var next *uint64
+	ready := func() bool { return atomic.LoadUint64(next) != 0 || p.stirred.Load() }
+	return func() bool {
+		next, p.watching = s.shared.Next(), true
+		if p.stirred.Load() {
+			p.stirred.Store(false)
+		}
+		readable := s.link.Readable()
+		p.Unlock()
+		return readable || spinner.Watch(ready)
+	}
+}
