@@ -130,11 +130,11 @@ func (l *Link) Undelivered() (n int) {
 	w.refresh()
 	for at := w.free; at < w.tail; {
 		header := atomic.LoadUint64(w.header(at))
-		length := min(header&^skipFlag, ringSize)
+		start, length := extent(header, at)
 		if header&skipFlag != 0 {
 			at += max(length&^(lineSize-1), lineSize)
 		} else {
-			at += recordSize(length)
+			at = roundUp(start + length)
 			n += int(length)
 		}
 	}

@@ -50,6 +50,14 @@ func (h *half) header(position uint64) *uint64 { return mem.Uint64(h.data[positi
 
 func roundUp(n uint64) uint64 { return (n + lineSize - 1) &^ (lineSize - 1) }
 
+// extent returns where the bytes of the record at a position or offset start, and its length.
+func extent(header, at uint64) (start, length uint64) {
+	if header&alignedFlag != 0 {
+		return at + lineSize, header & (skipFlag - 1)
+	}
+	return at + headerSize, header & (skipFlag - 1)
+}
+
 // A reader is the receiving end of a ring.
 type reader struct {
 	half
@@ -66,10 +74,7 @@ func (r *reader) readable() bool {
 func (r *reader) read(p []byte) (int, error) {
 	for skips := 0; len(r.rest) == 0; skips++ {
 		header, offset := atomic.LoadUint64(r.header(r.position)), r.position%ringSize
-		length, start := header&(skipFlag-1), offset+headerSize
-		if header&alignedFlag != 0 {
-			start = offset + lineSize
-		}
+		start, length := extent(header, offset)
 		switch {
 		case header == 0:
 			return 0, nil

@@ -1,0 +1,82 @@
+package wait_test
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/internal/wait"
+)
+
+type method func(*wait.Spinner, func() bool) bool
+
+var methods = map[string]method{"Spin": (*wait.Spinner).Spin, "SpinIfIdle": (*wait.Spinner).SpinIfIdle, "Watch": (*wait.Spinner).Watch}
+
+// spins returns how many of some waits, for something that never comes, poll at all.
+func spins(t *testing.T, s *wait.Spinner, spin method, waits int) (count int) {
+	for range waits {
+		polled := false
+		require.False(t, spin(s, func() bool { polled = true; return false }))
+		if polled {
+			count++
+		}
+	}
+	return count
+}
+
+func TestPollingThatDoesNotPayAlmostStops(t *testing.T) {
+	for name, spin := range methods {
+		require.Less(t, spins(t, new(wait.Spinner), spin, 5000), 50, name)
+	}
+}
+
+func TestOffNeverPolls(t *testing.T) {
+	for name, spin := range methods {
+		require.Zero(t, spins(t, &wait.Spinner{Off: true}, spin, 1000), name)
+	}
+}
+
+func TestPollingIsTriedAgain(t *testing.T) {
+	s := new(wait.Spinner)
+	spins(t, s, (*wait.Spinner).Spin, 5000)
+	require.Positive(t, spins(t, s, (*wait.Spinner).Spin, 300))
+}
+
+func TestAPollerLetsTheGoroutineRunThatItWaitsFor(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	came := 0
+	for range 20 { // the budget may run out while another program has the processor
+		var ran atomic.Bool
+		go ran.Store(true)
+		if new(wait.Spinner).Spin(ran.Load) {
+			came++
+		}
+	}
+	require.Greater(t, came, 10)
+}
+
+func TestNoMemberOfAGroupIsForgotten(t *testing.T) {
+	const players, rounds = 16, 300
+	var turn atomic.Int64
+	var all sync.WaitGroup
+	for player := range int64(players) {
+		all.Go(func() {
+			var s wait.Spinner
+			mine := func() bool { return turn.Load()%players == player }
+			for range rounds {
+				for !s.Watch(mine) && !mine() {
+					runtime.Gosched() // in place of a sleep
+				}
+				if !mine() {
+					t.Error("a member was woken out of turn")
+				}
+				turn.Add(1)
+			}
+		})
+	}
+	all.Wait()
+	require.EqualValues(t, players*rounds, turn.Load())
+}
