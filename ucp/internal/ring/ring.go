@@ -143,7 +143,7 @@ func (w *writer) rewind() {
 	}
 	w.hole = w.tail + ringSize
 	w.publish(skipFlag|distance, w.tail+distance)
-	w.free, w.look = w.tail, w.tail+pageSize
+	w.free, w.look = w.tail, w.tail+pageSize/2
 }
 
 // write adds bytes that fit the room.
