@@ -31,8 +31,9 @@ type batchState struct {
 	results   []error       // by span, if they are wanted
 	patience  time.Duration // for puts that are in flight when it stops
 
-	requested bool // some piece has gone to the peer
-	unchecked int  // bytes that may be copied before the next look at the limit
+	single    [1]Span // for a call that has only one
+	requested bool    // some piece has gone to the peer
+	unchecked int     // bytes that may be copied before the next look at the limit
 
 	// The inbound lock guards these while there are pieces in flight.
 	pieces    list[op]

@@ -191,14 +191,14 @@ func (m *Remote) check(access Access, offset int64, n int) error {
 
 // Get fills buf from offset.
 func (m *Remote) Get(ctx context.Context, buf []byte, offset int64) error {
-	return m.move(ctx, Get, []Span{{Buf: buf, Offset: offset}})
+	return m.moveOne(ctx, Get, buf, offset)
 }
 
 // Put writes buf at offset. It returns when buf may be reused; only Conn.Flush tells that
 // the data is visible at the peer.
 func (m *Remote) Put(ctx context.Context, buf []byte, offset int64) error {
 	if m.mapping != nil || m.onGPU || m.railed != nil && m.session.rails.Wants(len(buf)) {
-		return m.move(ctx, Put, []Span{{Buf: buf, Offset: offset}})
+		return m.moveOne(ctx, Put, buf, offset)
 	}
 	if err := m.check(RemoteWrite, offset, len(buf)); err != nil {
 		return err
@@ -240,6 +240,13 @@ func (m *Remote) move(ctx context.Context, direction Direction, spans []Span) er
 	return m.conn.report(m.session, b.run(spans, m))
 }
 
+func (m *Remote) moveOne(ctx context.Context, direction Direction, buf []byte, offset int64) error {
+	b := newBatch(m.session, ctx, direction)
+	defer b.free()
+	b.single[0] = Span{Buf: buf, Offset: offset}
+	return m.conn.report(m.session, b.run(b.single[:], m))
+}
+
 // ReadAt is Get for io.ReaderAt: it stops at the end of the memory, with io.EOF.
 func (m *Remote) ReadAt(buf []byte, offset int64) (int, error) {
 	if offset >= int64(m.Len()) {
@@ -257,7 +264,7 @@ func (m *Remote) ReadAt(buf []byte, offset int64) (int, error) {
 
 // WriteAt is Put for io.WriterAt. It returns when the data is visible at the peer.
 func (m *Remote) WriteAt(buf []byte, offset int64) (int, error) {
-	if err := m.move(context.Background(), Put, []Span{{Buf: buf, Offset: offset}}); err != nil {
+	if err := m.moveOne(context.Background(), Put, buf, offset); err != nil {
 		return 0, err
 	}
 	return len(buf), nil
