@@ -111,12 +111,16 @@ func (b *batch) run(spans []Span, fallback *Remote) error {
 	if someOnGPU {
 		b.moveOnGPU(spans, fallback)
 	}
+	b.unpinAll()
+	return b.err
+}
+
+func (b *batch) unpinAll() {
 	for _, m := range b.pinned {
 		m.unpin()
 	}
 	clear(b.pinned)
 	b.pinned = b.pinned[:0]
-	return b.err
 }
 
 var errBadSpan = fmt.Errorf("%w: a span needs a Remote of this connection, and either a Buf or a Memory", ucs.ErrInvalid)

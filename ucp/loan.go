@@ -51,15 +51,17 @@ func (s *session) endLoan(id uint64) {
 func (s *session) pull(lim limit, loan, offset uint64, buf []byte) error {
 	s.unlockIn()
 	defer s.in.Lock()
-	span := fabric.Span{Local: buf, Remote: s.rails.Remote(loan), Offset: offset}
-	defer s.rails.Release(span.Remote)
+	remote := s.rails.Remote(loan)
+	defer s.rails.Release(remote)
+	var memory *fabric.Memory
 	if m := pinAny(buf); m != nil {
 		defer m.unpin()
-		span.Memory = m.registered
+		memory = m.registered
 	}
-	job := fabric.Job{Spans: []fabric.Span{span}, Results: make([]error, 1), RegisterFrom: minPull}
+	job := fabric.Job{RegisterFrom: minPull}
+	job.Add(buf, memory, remote, offset)
 	s.rails.Run(&job, lim)
-	return job.Results[0]
+	return job.Result(0)
 }
 
 func (o *op) mustPull() bool {

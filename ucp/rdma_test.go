@@ -209,7 +209,7 @@ func TestLongWritesReachAnyReaderOnRDMA(t *testing.T) {
 		require.NoError(t, server.SetReadDeadline(time.Now().Add(time.Duration(1+i%7*i)*50*time.Microsecond)))
 		n, err := server.Read(buf[:[]int{2 << 20, 300_000, 1 << 20, 1 << 20, 100_000}[i/3%5]])
 		got = append(got, buf[:n]...)
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			break
 		} else if !errors.Is(err, os.ErrDeadlineExceeded) {
 			require.NoError(t, err)
@@ -450,4 +450,99 @@ func TestRDMAComesBackAfterAnyChange(t *testing.T) {
 	b.adapters[0], err = fabric.NewAdapter(roce)
 	require.NoError(t, err)
 	expect("rc_mlx5")
+}
+
+// One op is one span of a prepared transfer. The model only retires entries, so the time is
+// that of software, the model's included. test/ucp/instructions counts ucp's share.
+func BenchmarkTransferSpan(b *testing.B) {
+	const count, size = 4480, 64
+	h := newModelHost(b, newModelFabric(b), mlx5sim.Config{})
+	deep := h.config.Transports[0].(mlx5.Transport)
+	deep.RC.SendQueue = 128 // as where locked memory is plentiful
+	h.config.Transports[0] = deep
+	client, server := pair(b, h.config)
+	remote, _ := share(b, client, server, count*size)
+	local, err := ucp.Allocate(count*size, 0)
+	require.NoError(b, err)
+	defer func() { require.NoError(b, local.Close()) }()
+	spans := make([]ucp.Span, count)
+	for i := range spans {
+		spans[i] = ucp.Span{Buf: local.Bytes()[i*size:][:size], Offset: int64((count - 1 - i) * size)}
+	}
+	transfer, err := client.NewTransfer(ucp.TransferConfig{Remote: remote, Spans: spans})
+	require.NoError(b, errors.Join(err, transfer.Start(), transfer.Wait(b.Context())))
+	h.adapters[0].SetFaults(mlx5sim.Faults{RetireOnly: true})
+	defer h.adapters[0].SetFaults(mlx5sim.Faults{})
+	b.ReportAllocs()
+	b.ResetTimer()
+	for range max(b.N/count, 1) {
+		if err := errors.Join(transfer.Start(), transfer.Wait(b.Context())); err != nil {
+			b.Fatal(err)
+		}
+	}
+}
+
+func TestAClosedConnectionsPeerWritesNothingByRDMA(t *testing.T) {
+	ctx := testbed.Context(t)
+	client, server, a, _ := modelPair(t, mlx5sim.Config{})
+	remote, memory := share(t, client, server, 100)
+	// Its adapter stands still with the put posted, and takes no goodbye either.
+	a.adapters[0].SetFaults(mlx5sim.Faults{Stall: true, RNR: true})
+	put := start(func() error { return remote.Put(ctx, testbed.Bytes(100, 1), 0) })
+	time.Sleep(20 * time.Millisecond)
+	require.NoError(t, server.Close())
+	a.adapters[0].SetFaults(mlx5sim.Faults{RNR: true})
+	time.Sleep(20 * time.Millisecond)
+	a.adapters[0].SetFaults(mlx5sim.Faults{})
+	require.Error(t, <-put)
+	testbed.SameBytes(t, make([]byte, 100), memory)
+}
+
+func TestABusyPeerEarnsAnEagerRingUnlessTheyAreOff(t *testing.T) {
+	const enough = 4000
+	for _, off := range []bool{false, true} {
+		h := newModelHost(t, newModelFabric(t), mlx5sim.Config{})
+		h.config.NoEagerRings = off
+		ctx := testbed.Context(t)
+		client, server := pair(t, h.config)
+		got := make([]byte, 200)
+		for i := uint64(0); off && i < enough || !off && server.Counters().ByRing == 0; i++ {
+			require.NoError(t, client.Send(ctx, i, testbed.Bytes(len(got), i)))
+			_, err := server.Recv(ctx, i, ucp.ExactTag, got)
+			require.NoError(t, err)
+			testbed.SameBytes(t, testbed.Bytes(len(got), i), got)
+		}
+		require.Equal(t, off, server.Counters().ByRing == 0)
+	}
+}
+
+func TestAPreparedTransferNoticesWhatHasClosedSince(t *testing.T) {
+	ctx := testbed.Context(t)
+	client, server, _, _ := modelPair(t, mlx5sim.Config{})
+	remote, memory := share(t, client, server, 200)
+	other, _ := share(t, client, server, 100)
+	local, err := ucp.Allocate(100, 0)
+	require.NoError(t, err)
+	got := make([]byte, 200)
+	transfer, err := client.NewTransfer(ucp.TransferConfig{Remote: remote, Spans: []ucp.Span{
+		{Memory: local, Len: 100}, {Buf: got[:100], Offset: 100}, {Buf: got[100:], Remote: other},
+	}})
+	require.NoError(t, err)
+	run := func(seed uint64) error {
+		testbed.Fill(memory, seed)
+		err := errors.Join(transfer.Start(), transfer.Wait(ctx))
+		testbed.SameBytes(t, memory[100:], got[:100])
+		return err
+	}
+	for seed := range uint64(3) {
+		require.NoError(t, run(seed))
+		testbed.SameBytes(t, memory[:100], local.Bytes())
+	}
+	require.EqualValues(t, 9, client.Counters().Got.Count)
+	require.NoError(t, other.Close())
+	require.ErrorIs(t, run(3), ucs.ErrClosed)
+	require.NoError(t, transfer.Result(0))
+	require.NoError(t, local.Close())
+	require.ErrorIs(t, run(4), ucs.ErrClosed)
+	require.ErrorIs(t, transfer.Result(0), ucs.ErrClosed)
 }

@@ -80,6 +80,7 @@ type Transfer struct {
 	config  TransferConfig
 	handle  *transfer.Handle
 	results []error
+	plan    plan
 	run     func() // bound once
 }
 
@@ -97,7 +98,7 @@ func (c *Conn) NewTransfer(config TransferConfig) (*Transfer, error) {
 		return nil, err
 	}
 	config.Spans = slices.Clone(config.Spans)
-	t := &Transfer{conn: c, session: s, config: config, handle: handle}
+	t := &Transfer{conn: c, session: s, config: config, handle: handle, plan: plan{wanted: true}}
 	t.run = t.move
 	return t, nil
 }
@@ -108,6 +109,7 @@ func (c *Conn) StartTransfer(config TransferConfig) (*Transfer, error) {
 	if err != nil {
 		return nil, err
 	}
+	t.plan.wanted = false // unless it is started again
 	return t, t.Start()
 }
 
@@ -133,7 +135,7 @@ func (t *Transfer) move() {
 	s, lim := t.session, (*transferLimit)(t)
 	b := newBatch(s, lim, t.config.Direction)
 	b.results, b.patience = t.results, s.config.CancelTimeout
-	err := b.run(t.config.Spans, t.config.Remote)
+	err := b.runPlanned(&t.plan, t.config.Spans, t.config.Remote)
 	b.free()
 	if n := t.config.Notification; n != nil && err == nil {
 		err = s.send(lim, &outgoing{channel: wire.TagChannel, key: n.Tag, data: n.Data})

@@ -55,6 +55,9 @@ type Attributes struct {
 	// MaxAmHeader limits the header of AmZcopy, which also counts towards
 	// Am.MaxZcopy.
 	MaxAmHeader int
+	// SendQueue is how many zcopy operations an endpoint can have under way, or zero if
+	// that is not fixed.
+	SendQueue int
 	// Atomic32 and Atomic64 are the atomic operations of each size.
 	Atomic32, Atomic64 AtomicSet
 	// Tag is zero unless the device matches tags.

@@ -73,6 +73,8 @@ func Alone(t *testing.T, ownNetwork bool, body func(t *testing.T)) {
 		t.Fatalf("%v:\n%s", err, indented(output))
 	case bytes.Contains(output, []byte("--- SKIP")):
 		t.Skip(indented(output))
+	case testing.Verbose():
+		t.Log(indented(output))
 	}
 }
 

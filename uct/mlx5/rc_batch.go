@@ -103,32 +103,36 @@ func (q *queuePair) encodePuts(ops []uct.BatchOp) (n int) {
 	return n
 }
 
-// encodeTransfers is encodeAms for PutZcopy or GetZcopy, whichever comes first. It also
-// returns their bytes.
+// encodeTransfers is encodeAms for PutZcopy or GetZcopy, whichever comes first, with the
+// first one's region and key. It also returns their bytes.
 func (q *queuePair) encodeTransfers(ops []uct.BatchOp) (n, bytes int) {
-	if len(ops) == 0 || ops[0].Op == uct.OpGetZcopy && !q.ep.CanRead() {
+	if len(ops) == 0 {
 		return 0, 0
 	}
-	kind, opcode := ops[0].Op, mlx5hw.OpWrite
-	if kind == uct.OpGetZcopy {
-		opcode = mlx5hw.OpRead
+	first, opcode := &ops[0], mlx5hw.OpWrite
+	buf, region, key := first.Data, first.Region, first.Key
+	allowed := q.host.CanSend(buf, region) && q.host.CanPut(key, first.Offset, len(buf))
+	if first.Op == uct.OpGetZcopy {
+		allowed, opcode = q.ep.CanRead() && q.host.CanReceive(buf, region) && q.host.CanGet(key, first.Offset, len(buf)), mlx5hw.OpRead
 	}
+	if !allowed || len(buf) == 0 {
+		return 0, 0
+	}
+	// Only the bounds are left to check for each.
+	local, remote := driver.RegionOf(region), &driver.KeyOf(key).Binding
+	size := uint64(key.Len())
 	for ; n < len(ops); n++ {
 		op := &ops[n]
-		buf, region, key, offset := op.Data, op.Region, op.Key, op.Offset
-		if op.Op != kind || uint(len(buf)-1) >= q.maxTransfer {
+		at, length, offset := mem.Addr(op.Data), uint64(len(op.Data)), op.Offset
+		if op.Op != first.Op || op.Region != first.Region || op.Key != first.Key || uint(length-1) >= q.maxTransfer ||
+			at < local.Start || at+length > local.End || offset > size || offset+length > size {
 			break
 		}
-		if kind == uct.OpGetZcopy && (!q.host.CanReceive(buf, region) || !q.host.CanGet(key, offset, len(buf))) ||
-			kind == uct.OpPutZcopy && (!q.host.CanSend(buf, region) || !q.host.CanPut(key, offset, len(buf))) {
-			break
-		}
-		bytes += len(buf)
+		bytes += int(length)
 		b := q.sq.Claim(opcode, 3*mlx5hw.SegmentSize, 0)
-		b[1].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
-		local := &driver.RegionOf(region).Registration
-		b[2].SetSwappedData(mem.Addr(buf)+local.Shift, uint32(len(buf)), local.SwappedKey)
+		b[1].SetSwappedRemote(remote.Base+offset, remote.SwappedKey)
+		b[2].SetSwappedData(at+local.Registration.Shift, uint32(length), local.Registration.SwappedKey)
 	}
-	q.host.CountAll(kind, n, bytes)
+	q.host.CountAll(first.Op, n, bytes)
 	return n, bytes
 }

@@ -13,22 +13,26 @@ import (
 	"github.com/gouct/gouct/uct"
 )
 
-// A Span is one read or write. The caller has checked its bounds and permissions.
-type Span struct {
-	Local []byte
-	// Memory holds Local, or is nil.
-	Memory *Memory
-	Remote *Remote
-	Offset uint64
-	Write  bool
+// A span is one read or write.
+type span struct {
+	local  []byte
+	memory *Memory // that holds it, or nil
+	remote *Remote
+	offset uint64
+}
+
+// A spanList is what a job is to move.
+type spanList struct {
+	spans   []span
+	results []error
+	size    int
+	loose   int // the bytes that are in no Memory
 }
 
 // A Job is some spans and their outcome. It may be run again, and then allocates nothing.
 type Job struct {
-	Spans []Span
-	// Results has an entry for each span. Run sets those of the spans that it has not done.
-	// It skips the spans whose entry is not nil to begin with.
-	Results []error
+	// Write says that the spans are written to the peer, and not read.
+	Write bool
 	// Patience is how long a job that is to stop waits for the peer to confirm that none
 	// of its writes can still land.
 	Patience time.Duration
@@ -36,11 +40,11 @@ type Job struct {
 	// the run, and not copied. Zero means 1 MiB.
 	RegisterFrom int
 
+	spanList
+	failed    bool        // some result is not nil
 	atomic    *uct.Atomic // makes it an operation on the word of its one span
 	operation uct.Atomic
 	old       uint64
-	size      int
-	writes    bool
 	loans     []*Memory // registered for this run only
 	near      int       // the NUMA node of its memory, or -1
 
@@ -88,15 +92,41 @@ const (
 	drainTime = 20 * time.Millisecond
 )
 
-func (j *Job) small() bool { return j.size < minSocketJob && len(j.Spans) <= smallSpans }
+// Add adds a span, whose bounds and permissions the caller has checked. The memory holds
+// the local bytes, or is nil.
+func (j *Job) Add(local []byte, memory *Memory, remote *Remote, offset uint64) {
+	j.spans, j.results = append(j.spans, span{local, memory, remote, offset}), append(j.results, nil)
+	j.size += len(local)
+	if memory == nil {
+		j.loose += len(local)
+	}
+}
+
+// Result returns why the last Run has not done a span, or nil.
+func (j *Job) Result(span int) error { return j.results[span] }
+
+// Reset removes the spans.
+func (j *Job) Reset() {
+	clear(j.spans)
+	j.spanList = spanList{spans: j.spans[:0], results: j.results[:0]}
+}
+
+// Swap exchanges the spans of two jobs.
+func (j *Job) Swap(other *Job) {
+	j.spanList, other.spanList = other.spanList, j.spanList
+	j.failed, other.failed = true, true
+}
+
+func (j *Job) small() bool { return j.size < minSocketJob && len(j.spans) <= smallSpans }
 
 // Run does a job. When it returns, the writes are visible at the peer and nothing touches
-// the local buffers. What is not done when the limit ends has the limit's error.
-func (rs *Rails) Run(j *Job, lim Limit) {
+// the local buffers. What is not done when the limit ends has the limit's error. It
+// reports whether all spans are done.
+func (rs *Rails) Run(j *Job, lim Limit) bool {
 	j.prepare(rs)
 	defer j.endLoans()
 	rs.mu.Lock()
-	j.todo = append(j.todo[:0], extent{to: place{span: len(j.Spans)}})
+	j.todo = append(j.todo[:0], extent{to: place{span: len(j.spans)}})
 	j.running, j.stopped, j.setbacks = true, nil, 0
 	rs.running++
 	rs.want(j)
@@ -114,6 +144,7 @@ func (rs *Rails) Run(j *Job, lim Limit) {
 	defer rs.mu.Unlock()
 	rs.running--
 	j.worker.Store(nil)
+	return !j.failed
 }
 
 // await sleeps until the job has ended, and has the workers of all lanes attended meanwhile.
@@ -165,20 +196,15 @@ func (j *Job) prepare(rs *Rails) {
 		j.ended, j.nudged, j.poll = make(chan struct{}, 1), make(chan struct{}, 1), j.pollOnce
 	}
 	j.spinner.Off = rs.transport.node.config.NoSpin
-	size, loose, writes := 0, 0, false
-	for i := range j.Spans {
-		s := &j.Spans[i]
-		size, writes = size+len(s.Local), writes || s.Write
-		if s.Memory == nil {
-			loose += len(s.Local)
-		}
+	if j.failed {
+		clear(j.results)
 	}
-	j.size, j.writes, j.near = size, writes, -1
-	if loose >= cmp.Or(j.RegisterFrom, bulk) {
-		j.lend(loose)
+	j.failed, j.near = false, -1
+	if j.loose >= cmp.Or(j.RegisterFrom, bulk) {
+		j.lend()
 	}
-	if size >= minSocketJob && j.Spans[0].Memory != nil && rs.OneSided() {
-		if node, known := j.Spans[0].Memory.node(); known {
+	if j.size >= minSocketJob && j.spans[0].memory != nil && rs.OneSided() {
+		if node, known := j.spans[0].memory.node(); known {
 			j.near = node
 		}
 	}
@@ -205,28 +231,28 @@ const maxSparseness = 4
 
 // lend makes Memories for one run out of buffers that are in none, so that they need not
 // be copied: one for all if they lie close together, and otherwise one for each long one.
-func (j *Job) lend(loose int) {
+func (j *Job) lend() {
 	var hull []byte
-	access := uct.ReadOnly
-	for i := range j.Spans {
-		if s := &j.Spans[i]; s.Memory == nil && len(s.Local) > 0 {
-			hull = mem.Hull(hull, s.Local)
-			if !s.Write {
-				access = 0
-			}
+	var access uct.Access
+	if j.Write {
+		access = uct.ReadOnly
+	}
+	for i := range j.spans {
+		if s := &j.spans[i]; s.memory == nil && len(s.local) > 0 {
+			hull = mem.Hull(hull, s.local)
 		}
 	}
 	var all *Memory
-	if len(hull) <= maxSparseness*loose {
+	if len(hull) <= maxSparseness*j.loose {
 		all = j.newLoan(hull, access)
 	}
-	for i := range j.Spans {
-		switch s := &j.Spans[i]; {
-		case s.Memory != nil || len(s.Local) == 0:
+	for i := range j.spans {
+		switch s := &j.spans[i]; {
+		case s.memory != nil || len(s.local) == 0:
 		case all != nil:
-			s.Memory = all
-		case len(s.Local) >= bulk:
-			s.Memory = j.newLoan(s.Local, access)
+			s.memory = all
+		case len(s.local) >= bulk:
+			s.memory = j.newLoan(s.local, access)
 		}
 	}
 }
@@ -242,9 +268,9 @@ func (j *Job) endLoans() {
 	if len(j.loans) == 0 {
 		return
 	}
-	for i := range j.Spans {
-		if s := &j.Spans[i]; s.Memory != nil && s.Memory.lent {
-			s.Memory = nil
+	for i := range j.spans {
+		if s := &j.spans[i]; s.memory != nil && s.memory.lent {
+			s.memory = nil
 		}
 	}
 	for _, m := range j.loans {
@@ -352,9 +378,13 @@ func (j *Job) stop(result error) {
 
 func (j *Job) fail(e extent, result error) {
 	for i := e.from.span; i < e.to.span || i == e.to.span && e.to.offset > 0; i++ {
-		if j.Results[i] == nil {
-			j.Results[i] = result
-		}
+		j.failSpan(i, result)
+	}
+}
+
+func (j *Job) failSpan(i int, result error) {
+	if j.results[i] == nil {
+		j.results[i], j.failed = result, true
 	}
 }
 

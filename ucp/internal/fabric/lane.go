@@ -288,7 +288,7 @@ func (l *lane) nextRound() *round {
 	for turns := rs.queue.Len(); turns > 0 && l.state == up && len(l.rounds) < maxRounds; turns-- {
 		j := rs.queue.Pop()
 		var r *round
-		if (j.atomic != nil) == (l.role == atomicRole) && (j.small() || l.large < maxLargeRounds) && (!j.writes || rs.unfenced == 0) {
+		if (j.atomic != nil) == (l.role == atomicRole) && (j.small() || l.large < maxLargeRounds) && (!j.Write || rs.unfenced == 0) {
 			r = l.cut(j)
 		}
 		j.queued = len(j.todo) > 0

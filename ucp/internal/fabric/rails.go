@@ -416,6 +416,10 @@ func (rs *Rails) lookIn() {
 		}
 		rs.openLanes()
 		rs.watch()
+	} else {
+		for _, r := range rs.spareRounds {
+			clear(r.ops[:cap(r.ops)])
+		}
 	}
 	rs.mu.Unlock()
 	rs.kick()

@@ -66,9 +66,10 @@ func (rs *Rails) Release(remote *Remote) {
 // FetchKey gets the first key to a remote, so that the peer's CPU is not needed from then
 // on. It returns a Diversion if there is none.
 func (rs *Rails) FetchKey(remote *Remote, lim Limit) error {
-	j := Job{Spans: []Span{{Remote: remote}}, Results: make([]error, 1)}
+	var j Job
+	j.Add(nil, nil, remote, 0)
 	rs.Run(&j, lim)
-	return j.Results[0]
+	return j.results[0]
 }
 
 // Revoke takes the news that the peer has closed a memory, which spares a lane the refusal.
@@ -187,10 +188,11 @@ func (rs *Rails) Atomic(j *Job, a uct.Atomic, w Word, lim Limit) (uint64, error)
 var wordBytes [8]byte
 
 func (rs *Rails) atomic(j *Job, a uct.Atomic, remote *Remote, offset uint64, lim Limit) (uint64, error) {
-	j.Spans, j.Results = append(j.Spans[:0], Span{Local: wordBytes[:a.Size], Remote: remote, Offset: offset}), append(j.Results[:0], nil)
+	j.Reset()
+	j.Add(wordBytes[:a.Size], nil, remote, offset)
 	j.operation = a
 	j.atomic = &j.operation
 	rs.Run(j, lim)
 	j.atomic = nil
-	return j.old, j.Results[0]
+	return j.old, j.results[0]
 }

@@ -3,6 +3,7 @@ package fabric
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/gouct/gouct/internal/buffers"
 	"github.com/gouct/gouct/internal/mem"
@@ -40,8 +41,6 @@ type copied struct {
 }
 
 const (
-	// maxOps lets two rounds and their flushes fit the shortest send queue that ucp uses.
-	maxOps = 28
 	// maxSetbacks is more than can fail at once on the lanes of four rails.
 	maxSetbacks    = 32
 	maxSpareRounds = 8
@@ -53,6 +52,7 @@ const (
 func (l *lane) cut(j *Job) *round {
 	rs := l.rails
 	r := rs.newRound()
+	r.ops = slices.Grow(r.ops, l.worker.maxOps+1) // and a flush
 	for len(r.ops) == 0 && len(j.todo) > 0 {
 		next := &j.todo[len(j.todo)-1]
 		r.extent.from = next.from
@@ -67,7 +67,7 @@ func (l *lane) cut(j *Job) *round {
 		rs.recycle(r)
 		return nil
 	}
-	r.lane, r.job, r.large = l, j, !j.small()
+	r.lane, r.job, r.large, r.writes = l, j, !j.small(), j.Write
 	if j.atomic != nil {
 		r.atomic = *j.atomic
 	}
@@ -79,90 +79,101 @@ func (l *lane) cut(j *Job) *round {
 
 // fill adds operations for the front of an extent, and returns where they end.
 func (l *lane) fill(r *round, j *Job, e extent) place {
-	var (
-		remote  *Remote
-		key     *uct.RemoteKey
-		memory  *Memory
-		region  *uct.Region
-		at      = e.from
-		ops     = r.ops[:maxOps]
-		limit   = l.rail.pace.roundSize(l.rails.OneSided())
-		room, n = limit, 0
-	)
-	for ; at != e.to && n < maxOps && room > 0; at = (place{span: at.span + 1}) {
-		s := &j.Spans[at.span]
-		if j.Results[at.span] != nil && at.span != e.to.span {
+	limit, at := l.rail.pace.roundSize(l.rails.OneSided()), e.from
+	for at != e.to && len(r.ops) < l.worker.maxOps && r.size < limit {
+		s, end := &j.spans[at.span], place{span: at.span + 1}
+		if at.span == e.to.span {
+			end = e.to
+		}
+		if j.results[at.span] != nil {
+			at = end
 			continue
 		}
-		if s.Remote != remote {
-			var diversion error
-			if key, diversion = l.keyTo(s.Remote, j); diversion != nil {
-				j.Results[at.span], remote = diversion, nil
-				if at.span == e.to.span {
-					at = e.to
-					break
-				}
-				continue
-			} else if key == nil {
-				break
-			}
-			remote = s.Remote
+		op, ready, diversion := l.template(j, s)
+		if diversion != nil {
+			j.failSpan(at.span, diversion)
+			continue
 		}
-		if s.Memory != memory {
-			var known bool
-			if region, known = l.regionOf(s.Memory, j); !known {
-				break
-			}
-			memory = s.Memory
-		}
-		end := len(s.Local)
-		if at.span == e.to.span {
-			end = e.to.offset
-		}
-		if end-at.offset > room && n > 0 && end-at.offset <= limit {
-			break // it goes whole in the next round
-		}
-		for at.offset < end && n < maxOps && room > 0 {
-			op := &ops[n]
-			op.Data, op.Region, op.Key, op.Offset = s.Local[at.offset:min(end, at.offset+room)], region, key, s.Offset+uint64(at.offset)
-			op.Op = uct.OpGetZcopy
-			if s.Write {
-				op.Op, r.writes = uct.OpPutZcopy, true
-			}
-			if region == nil || !s.Write && memory.access&uct.ReadOnly != 0 {
-				l.copy(r, j, op, copied{op: n, span: at.span})
-			}
-			n, room, at.offset = n+1, room-len(op.Data), at.offset+len(op.Data)
-		}
-		if at.offset < len(s.Local) {
+		if !ready {
 			break
 		}
+		if at.offset == 0 && op.Region != nil && !j.failed {
+			if n := r.addWhole(&op, j.spans[at.span:min(e.to.span, at.span+l.worker.maxOps-len(r.ops))], limit); n > 0 {
+				at.span += n
+				continue
+			}
+		}
+		rest := s.local[at.offset:]
+		if end.offset > 0 {
+			rest = s.local[at.offset:end.offset]
+		}
+		if len(rest) > limit-r.size && len(rest) <= limit {
+			break // it goes whole in the next round
+		}
+		op.Data, op.Offset = rest[:min(len(rest), limit-r.size)], s.offset+uint64(at.offset)
+		if len(rest) > 0 {
+			r.add(op, at.span, l.worker.maxCopy)
+			at.offset += len(r.ops[len(r.ops)-1].Data)
+		}
+		if len(rest) == 0 || len(r.ops[len(r.ops)-1].Data) == len(rest) {
+			at = end
+		}
 	}
-	r.ops, r.size = ops[:n], limit-room
 	return at
 }
 
-// copy turns an operation into one that needs no region, which may shorten it.
-func (l *lane) copy(r *round, j *Job, op *uct.BatchOp, c copied) {
+// template returns an operation for a span but for its data and offset, if that is ready.
+func (l *lane) template(j *Job, s *span) (op uct.BatchOp, ready bool, diversion error) {
+	if op.Key, diversion = l.keyTo(s.remote, j); op.Key == nil {
+		return op, false, diversion
+	}
+	if s.memory == nil || !j.Write && s.memory.access&uct.ReadOnly != 0 {
+		ready = true
+	} else {
+		op.Region, ready = l.regionOf(s.memory, j)
+	}
 	switch {
 	case j.atomic != nil:
 		op.Op = uct.OpAtomicFetch
-		return
-	case op.Op == uct.OpPutZcopy:
+	case j.Write && op.Region != nil:
+		op.Op = uct.OpPutZcopy
+	case j.Write:
 		op.Op = uct.OpPutBcopy
+	case op.Region != nil:
+		op.Op = uct.OpGetZcopy
 	default:
 		op.Op = uct.OpGetBcopy
 	}
-	op.Data = op.Data[:min(len(op.Data), l.worker.maxCopy)]
-	c.local = op.Data
-	r.copies = append(r.copies, c)
+	return op, ready, nil
+}
+
+// addWhole adds the leading spans that are in the first one's memories and fit the limit,
+// and returns how many. Nearly all spans of a large job go through this loop.
+func (r *round) addWhole(like *uct.BatchOp, spans []span, limit int) (n int) {
+	ops, room := r.ops[len(r.ops):][:len(spans)], limit-r.size
+	for ; n < len(spans); n++ {
+		s, op := &spans[n], &ops[n]
+		if s.remote != spans[0].remote || s.memory != spans[0].memory || uint(len(s.local)-1) >= uint(room) {
+			break
+		}
+		op.Op, op.Data, op.Region, op.Key, op.Offset = like.Op, s.local, like.Region, like.Key, s.offset
+		room -= len(s.local)
+	}
+	r.ops, r.size = r.ops[:len(r.ops)+n], limit-room
+	return n
+}
+
+// add adds an operation of a span. One that is copied may be shortened.
+func (r *round) add(op uct.BatchOp, span, maxCopy int) {
+	if op.Op == uct.OpPutBcopy || op.Op == uct.OpGetBcopy {
+		op.Data = op.Data[:min(len(op.Data), maxCopy)]
+		r.copies = append(r.copies, copied{op: len(r.ops), span: span, local: op.Data})
+	}
+	r.ops, r.size = append(r.ops, op), r.size+len(op.Data)
 }
 
 // regionOf returns the region of a job's memory on the lane's device, or nil to copy.
 func (l *lane) regionOf(m *Memory, j *Job) (region *uct.Region, known bool) {
-	if m == nil {
-		return nil, true
-	}
 	rs, d, bit := l.rails, l.worker.device, uint32(1)<<l.rail.index
 	if region, known = m.regionOn(d); known || j.registering&bit != 0 {
 		return region, known
@@ -186,17 +197,17 @@ func (rs *Rails) newRound() *round {
 		rs.spareRounds = rs.spareRounds[:last]
 		return r
 	}
-	r := &round{ops: make([]uct.BatchOp, 0, maxOps+1)}
+	r := new(round)
 	r.comp.Done, r.request = r.ended, uct.Request{Run: r.post, Dropped: r.comp.End}
 	return r
 }
 
+// recycle keeps a round for the next. What it refers to stays alive until the rails are idle.
 func (rs *Rails) recycle(r *round) {
-	clear(r.ops)
 	clear(r.copies)
 	r.bounce.Release()
 	r.ops, r.copies, r.bounce = r.ops[:0], r.copies[:0], nil
-	r.lane, r.job, r.posted, r.writes, r.old, r.old32 = nil, nil, 0, false, 0, 0
+	r.lane, r.job, r.posted, r.size, r.old, r.old32 = nil, nil, 0, 0, 0, 0
 	r.comp.Reset()
 	if len(rs.spareRounds) < maxSpareRounds {
 		rs.spareRounds = append(rs.spareRounds, r)
@@ -324,7 +335,7 @@ func (r *round) succeed() {
 	if j := r.job; j != nil {
 		for _, c := range r.copies {
 			if c.fault != nil {
-				j.Results[c.span] = fmt.Errorf("%w: the local buffer: %w", ucs.ErrInvalid, c.fault)
+				j.failSpan(c.span, fmt.Errorf("%w: the local buffer: %w", ucs.ErrInvalid, c.fault))
 			}
 		}
 		j.old, j.setbacks = r.old|uint64(r.old32), 0
@@ -340,8 +351,8 @@ func (r *round) fail(err error) {
 	refused := errors.Is(err, ucs.ErrRemoteAccess)
 	if refused && j != nil {
 		// The device does not say which key was refused, so the peer is asked for each again.
-		for i := r.extent.from.span; i <= min(r.extent.to.span, len(j.Spans)-1); i++ {
-			j.Spans[i].Remote.forgetKeys()
+		for i := r.extent.from.span; i <= min(r.extent.to.span, len(j.spans)-1); i++ {
+			j.spans[i].remote.forgetKeys()
 		}
 	}
 	if l.role == atomicRole && j != nil && r.posted > 0 && !refused {

@@ -1,6 +1,7 @@
 package fabric
 
 import (
+	"cmp"
 	"context"
 	"runtime"
 	"sync"
@@ -21,6 +22,7 @@ import (
 type worker struct {
 	device    *device
 	maxCopy   int          // the most that one operation takes from an unregistered buffer
+	maxOps    int          // in a round: two of them and their flushes fit a send queue
 	seats     atomic.Int32 // links and lanes
 	followers atomic.Int32 // and summons
 
@@ -44,11 +46,13 @@ const (
 	unattendedTime = 2 * time.Millisecond
 	// settlePolls bounds the work that one call does for other links.
 	settlePolls = 4
+	maxOps      = 128
 )
 
 func newWorker(d *device, c *core.Worker, iface *uct.Interface) *worker {
 	a := iface.Attributes()
 	w := &worker{device: d, core: c, iface: iface, staysArmed: !a.ConnectToInterface, maxCopy: min(a.Put.MaxBcopy, a.Get.MaxBcopy)}
+	w.maxOps = min(cmp.Or(a.SendQueue, 2*maxOps)/2-1, maxOps)
 	w.vacated.L = &w.mu
 	w.mu.Lock()
 	defer w.mu.Unlock()

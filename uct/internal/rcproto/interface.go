@@ -124,6 +124,7 @@ func (iface *Interface) Attributes() uct.Attributes {
 		},
 		Get:         uct.Limits{MaxBcopy: MaxMessage, MaxZcopy: l.MaxTransfer, MaxIOV: l.MaxGather},
 		MaxAmHeader: maxAmHeader,
+		SendQueue:   iface.maxPosted,
 		Tag:         iface.tagLimits(),
 		Atomic32:    l.Atomic32, Atomic64: l.Atomic64,
 	}
