@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -83,6 +84,7 @@ func on(t *testing.T, kinds kind, test func(*testing.T, *bed)) {
 
 func newBed(t *testing.T, k kind) *bed {
 	b := &bed{t: t, kind: k}
+	b.config.ConnectTimeout = scaled(5*time.Minute, 0) // or a loaded machine would reach it first
 	if k == onModel {
 		fabric := mlx5sim.NewFabric(mlx5sim.FabricConfig{Seed: 1})
 		for range 2 {

@@ -36,7 +36,7 @@ func (b *bed) lateReplies() [][2]int {
 	if b.kind == onSoftRoCE {
 		return [][2]int{{2, mib}, {300, 4 * kib}}
 	}
-	return [][2]int{{scaled(8, 200), mib}, {scaled(600, 20_000), 4 * kib}}
+	return [][2]int{{scaled(8, 200), mib}, {light(scaled(600, 20_000)), 4 * kib}}
 }
 
 func TestLateRepliesCostNothing(t *testing.T) {
@@ -106,7 +106,7 @@ func TestCallsBothWaysDoNotDeadlock(t *testing.T) {
 		b.config.Calls = map[uint16]ucp.CallHandler{echoCall: echoRequest}
 		client, server := b.ucpPair()
 		ctx, ends := patient(t), [2]*ucp.Conn{client, server}
-		for _, load := range [][2]int{{40, 300 * kib}, {scaled(2000, 10_000), 8}} {
+		for _, load := range [][2]int{{40, 300 * kib}, {light(scaled(2000, 10_000)), 8}} {
 			require.NoError(t, together(2*load[0], func(i int) error { return call(ctx, ends[i%2], data(load[1], i)) }))
 		}
 	})

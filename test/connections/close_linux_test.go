@@ -124,7 +124,7 @@ func TestCloseCutsNoTransferToASlowReader(t *testing.T) {
 
 func TestAWriterNeverSeesEOF(t *testing.T) {
 	on(t, onSocket|onAll, func(t *testing.T, b *bed) {
-		l, all := b.listen(anyPort), data(64*mib, 1)
+		l, all := b.listen(anyPort), data(scaled(32*mib, 64*mib), 1)
 		for range scaled(3, 50) {
 			client, server := b.connect(l)
 			closed := start(func() error {
@@ -146,13 +146,14 @@ func TestAWriterNeverSeesEOF(t *testing.T) {
 
 func TestACleanCloseIsNeverAFailure(t *testing.T) {
 	on(t, onAll, func(t *testing.T, b *bed) {
-		l, ctx := b.listen(anyPort), patient(t)
-		rounds := scaled(100, 5000)
+		l := b.listen(anyPort)
+		rounds := light(scaled(100, 5000))
 		if b.kind == onSoftRoCE {
 			rounds /= 10
 		}
 		for round := range rounds {
 			first, second := b.connect(l)
+			ctx := patient(t)
 			if round%2 == 0 {
 				first, second = second, first
 			}

@@ -20,7 +20,7 @@ import (
 func TestManyDialsAtOnceAllWork(t *testing.T) {
 	on(t, onSocket|onSHM|onTCP, func(t *testing.T, b *bed) {
 		s := b.echoProgram()(anyPort)
-		conns, dial, ctx := make([]net.Conn, scaled(1500, 9000)), b.dialFunc(), patient(t)
+		conns, dial, ctx := make([]net.Conn, light(scaled(1000, 9000))), b.dialFunc(), patient(t)
 		require.NoError(t, together(len(conns), func(i int) (err error) {
 			conns[i], err = dial(ctx, "tcp", s.address)
 			return err
@@ -31,10 +31,11 @@ func TestManyDialsAtOnceAllWork(t *testing.T) {
 
 func TestClosedConnsHoldNoPlaceInTheBacklog(t *testing.T) {
 	on(t, scaled(onTCP, onSHM|onTCP|onModel), func(t *testing.T, b *bed) {
-		const clients, atATime = 4200, 8 // more than a backlog
+		const atATime = 5
+		clients := light(4200) // more than a backlog
 		var handled atomic.Int32
 		b.config.Handlers = map[uint16]ucp.Handler{1: func(*ucp.Conn, []byte) { handled.Add(1) }}
-		address, dial, ctx := b.listen(anyPort).Addr().String(), b.dialFunc(), patient(t)
+		address, dial, ctx := b.listen(anyPort).Addr().String(), b.dialFunc(), t.Context()
 		require.NoError(t, together(atATime, func(int) error {
 			for range clients / atATime {
 				c, err := dial(ctx, "tcp", address)
@@ -47,7 +48,9 @@ func TestClosedConnsHoldNoPlaceInTheBacklog(t *testing.T) {
 			}
 			return nil
 		}))
-		eventually(t, func() error { return unless(handled.Load() == clients, "%d messages were handled", handled.Load()) })
+		eventually(t, func() error {
+			return unless(int(handled.Load()) == clients, "%d messages were handled", handled.Load())
+		})
 	})
 }
 

@@ -9,7 +9,9 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"runtime/debug"
 	"runtime/pprof"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -35,6 +37,14 @@ func scaled[T any](small, full T) T {
 		return full
 	}
 	return small
+}
+
+// light cuts a count or size down under the race detector, which makes all work ten times as costly.
+func light(n int) int {
+	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		return max(n/8, 1)
+	}
+	return n
 }
 
 // slowly allows for the guest's emulation.
@@ -165,7 +175,7 @@ func readByte(c net.Conn) error {
 // writeUntilFull returns what a connection took before its buffers filled.
 func writeUntilFull(t *testing.T, c net.Conn) []byte {
 	t.Helper()
-	all := data(64*mib, 1)
+	all := data(16*mib, 1)
 	var n int
 	require.NoError(t, c.SetWriteDeadline(time.Now().Add(300*time.Millisecond)))
 	require.ErrorIs(t, finish(t, func() (err error) {

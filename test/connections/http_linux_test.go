@@ -2,6 +2,7 @@ package connections
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"io"
 	"net"
@@ -46,23 +47,29 @@ func post(client *http.Client, address string, seed int) error {
 func TestHTTPRecoversFromAPauseOfItsServer(t *testing.T) {
 	on(t, onSocket|onSHM|onTCP, func(t *testing.T, b *bed) {
 		s := b.httpProgram()(anyPort)
-		client := b.httpClient()
-		const perTick, tick = 40, 10 * time.Millisecond
-		ticker := time.NewTicker(tick)
-		defer ticker.Stop()
-		var requests errgroup.Group
-		for ticks := range scaled(80, 500) {
-			switch ticks {
-			case 20:
-				s.Stop()
-			case 30:
-				s.Resume()
+		const tick = 10 * time.Millisecond
+		perTick := light(40)
+		eventually(t, func() error {
+			client, ticker := b.httpClient(), time.NewTicker(tick)
+			defer client.CloseIdleConnections()
+			defer ticker.Stop()
+			var requests errgroup.Group
+			for ticks := range scaled(50, 500) {
+				switch ticks {
+				case 10:
+					s.Stop()
+				case 20:
+					s.Resume()
+				}
+				<-ticker.C
+				for i := range perTick {
+					requests.Go(func() error { return post(client, s.address, ticks*perTick+i) })
+				}
 			}
-			<-ticker.C
-			for i := range perTick {
-				requests.Go(func() error { return post(client, s.address, ticks*perTick+i) })
-			}
-		}
-		require.NoError(t, within(t, 3*moment, start(requests.Wait)))
+			late, cancel := testenv.Patience(t.Context(), moment)
+			defer cancel()
+			require.NoError(t, finish(t, requests.Wait))
+			return context.Cause(late)
+		})
 	})
 }

@@ -57,12 +57,12 @@ func TestAClosedKeyNeverOpensLaterMemory(t *testing.T) {
 		require.NoError(t, first.Close())
 
 		// A device's keys have eight bits that vary, so they come round after 256.
-		rounds, ctx := scaled(300, 5000), patient(t)
+		rounds := light(scaled(300, 5000))
 		if b.kind == onSoftRoCE {
 			rounds = scaled(10, 300)
 		}
 		for round := 1; round <= rounds; round++ {
-			memory := allocate(t, serverOfOther, size, round)
+			memory, ctx := allocate(t, serverOfOther, size, round), patient(t)
 			remote := open(t, other, share(t, serverOfOther, memory))
 			for name, access := range accesses {
 				require.ErrorIs(t, access(ctx, stale), ucs.ErrRemoteAccess, "%s in round %d", name, round)
@@ -290,7 +290,7 @@ func TestClosingMemoriesTakesLinearTime(t *testing.T) {
 			}
 			return cpuTime(t) - began
 		}
-		count, few := scaled(2000, 10_000), time.Hour
+		count, few := light(scaled(2000, 10_000)), time.Hour
 		eventually(t, func() error {
 			// Ten times as many would take a hundred times as long if it were quadratic.
 			few = min(few, closeAll(count), closeAll(count), closeAll(count))

@@ -80,12 +80,18 @@ func replyBothWays(t *testing.T, b *bed, requests, replySize int) error {
 			}
 		}()
 	}
-	return within(t, patience, outcome)
+	for seen := int64(-1); len(outcome) == 0 && seen != replies.Load(); { // it may be slow, but not stuck
+		seen = replies.Load()
+		for stall := patient(t); stall.Err() == nil && len(outcome) == 0 && seen == replies.Load(); {
+			time.Sleep(100 * time.Millisecond)
+		}
+	}
+	return within(t, moment, outcome)
 }
 
 func TestHandlersThatReplyDoNotDeadlock(t *testing.T) {
 	on(t, onAll, func(t *testing.T, b *bed) {
-		loads := [][2]int{{2, 300 * kib}, {40, 300 * kib}, {10_000, 8}}
+		loads := [][2]int{{2, 300 * kib}, {40, 300 * kib}, {light(10_000), 8}}
 		if b.kind == onSoftRoCE {
 			loads = scaled([][2]int{{8, 300 * kib}}, loads)
 		}
@@ -97,7 +103,7 @@ func TestHandlersThatReplyDoNotDeadlock(t *testing.T) {
 
 func TestHandlersThatReplyWithoutBoundFinishOrFail(t *testing.T) {
 	on(t, onSHM|onTCP, func(t *testing.T, b *bed) {
-		t.Log(replyBothWays(t, b, scaled(600, 5000), 300*kib)) // which fails the test on a hang or a wrong byte
+		t.Log(replyBothWays(t, b, light(scaled(600, 5000)), 300*kib)) // which fails the test on a hang or a wrong byte
 	})
 }
 

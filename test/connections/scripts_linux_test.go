@@ -18,7 +18,7 @@ func TestRandomScriptsGiveOnlyASocketsOutcomes(t *testing.T) {
 			Differences: map[kind]conntest.Differences{
 				onTCP: {WindowOverTCP: mib}, onModel: {ConfirmsWrites: true}, onSoftRoCE: {ConfirmsWrites: true},
 			}[b.kind],
-			Scripts:  map[kind]int{onSHM: 100, onTCP: 100, onModel: 40, onSoftRoCE: 10}[b.kind],
+			Scripts:  light(map[kind]int{onSHM: 100, onTCP: 100, onModel: 40, onSoftRoCE: 10}[b.kind]),
 			Patience: patience,
 		})
 	})

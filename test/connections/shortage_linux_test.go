@@ -44,7 +44,7 @@ const mostDescriptors = 12
 
 // bulkPing needs whatever a connection makes only once it is busy.
 func bulkPing(c net.Conn) error {
-	want, got := data(2*mib, 1), bytes.NewBuffer(nil)
+	want, got := data(light(2*mib), 1), bytes.NewBuffer(nil)
 	written := start(func() error { return write(c, want) })
 	for buf := make([]byte, 64*kib); got.Len() < len(want); {
 		n, err := c.Read(buf)

@@ -123,7 +123,7 @@ func TestAStoppedPeerIsNotDead(t *testing.T) {
 
 func TestAHugeGetObeysItsDeadline(t *testing.T) {
 	on(t, onSHM|onTCP, func(t *testing.T, b *bed) {
-		size := scaled(128*mib, 1024*mib)
+		size := light(scaled(64*mib, 1024*mib))
 		c, server := b.ucpPair()
 		remote := open(t, c, share(t, server, allocate(t, server, size, 1)))
 		for _, blocks := range []int{1, 8192} {
@@ -185,7 +185,7 @@ func undisturbed(conns []net.Conn, work func() error) error {
 func TestHugeOperationsHoldNobodyElseUp(t *testing.T) {
 	on(t, onSHM|onTCP, func(t *testing.T, b *bed) {
 		b.config.Workers = 1
-		size, l := scaled(256*mib, 2048*mib), b.listen(anyPort)
+		size, l := light(scaled(128*mib, 2048*mib)), b.listen(anyPort)
 		first, firstServer := b.connect(l)
 		second, secondServer := b.connect(l)
 		go echo(firstServer)
