@@ -123,7 +123,7 @@ func (b *batch) unpinAll() {
 	b.pinned = b.pinned[:0]
 }
 
-var errBadSpan = fmt.Errorf("%w: a span needs a Remote of this connection, and either a Buf or a Memory", ucs.ErrInvalid)
+var errBadSpan = fmt.Errorf("%w: a span needs a Remote of this connection, and either a Buf or a Memory with its MemoryOffset and Len", ucs.ErrInvalid)
 
 // resolve checks a span, and keeps its buffer's Memory open.
 func (b *batch) resolve(span *Span, fallback *Remote) (run, error) {
@@ -131,7 +131,7 @@ func (b *batch) resolve(span *Span, fallback *Remote) (run, error) {
 	if r.remote == nil {
 		r.remote = fallback
 	}
-	if r.remote == nil || r.remote.session != b.session || span.Memory != nil && span.Buf != nil {
+	if r.remote == nil || r.remote.session != b.session || !span.namesOneBuffer() {
 		return r, errBadSpan
 	}
 	var last *Memory
@@ -173,6 +173,9 @@ func (r *run) absorb(next *run) bool {
 	return true
 }
 
+// maxRailRuns bounds the memory that a batch needs, and keeps, for its rails.
+const maxRailRuns = 16 << 10
+
 // move copies a run, or sends its requests. It returns an error if the batch must stop.
 func (b *batch) move(r *run) error {
 	if r.remote == nil {
@@ -184,6 +187,9 @@ func (b *batch) move(r *run) error {
 	}
 	if r.remote.railed != nil {
 		b.collect(r)
+		if len(b.rails.runs) == maxRailRuns {
+			return b.moveByRails(nil)
+		}
 		return nil
 	}
 	return b.requestRun(r)

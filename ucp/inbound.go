@@ -309,6 +309,9 @@ func (s *session) awaitAnswer(lim limit, o *op) error {
 func (s *session) onAnswer(f *wire.Frame) error {
 	o := s.in.ops[f.ID]
 	if o == nil {
+		if wire.Status(f.Code) == wire.Mapped {
+			s.dropFiles(f.ID)
+		}
 		return nil // it has given up
 	}
 	switch status := wire.Status(f.Code); {

@@ -121,6 +121,19 @@ func (s *session) mapPeer(id, key uint64, size int, access Access) *mapping {
 	return m
 }
 
+// dropFiles closes what came for an Open that has given up, which would keep the memory's
+// pages for as long as the connection lasts. It needs the inbound lock.
+func (s *session) dropFiles(id uint64) {
+	if s.shared == nil {
+		return
+	}
+	for _, number := range [...]uint64{id, gpuFile(id)} {
+		if file, err := s.shared.TakeFile(number); err == nil {
+			_ = file.Close() // it was not used
+		}
+	}
+}
+
 // releaseMapping takes the lock itself.
 func (s *session) releaseMapping(key uint64, m *mapping) {
 	s.in.Lock()

@@ -6,6 +6,7 @@ import (
 	"io"
 	"math"
 	"sync/atomic"
+	"time"
 
 	"github.com/gouct/gouct/ucp/internal/fabric"
 	"github.com/gouct/gouct/ucp/internal/wire"
@@ -104,9 +105,13 @@ func (c *Conn) Open(ctx context.Context, descriptor []byte) (*Remote, error) {
 	}
 	o := newOp(make([]byte, 2))
 	defer o.free()
+	asked := time.Now()
 	if err := s.ask(ctx, f, o); err != nil {
 		return nil, c.report(s, err)
 	}
+	s.in.Lock()
+	s.noteRoundTrip(time.Since(asked)) // which the first transfer would overestimate
+	s.in.Unlock()
 	if o.status != wire.OK && o.status != wire.Mapped || o.value > 1<<62 {
 		return nil, accessError(wire.Refused)
 	}

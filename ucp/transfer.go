@@ -25,6 +25,13 @@ type Span struct {
 	Len          int
 }
 
+func (s *Span) namesOneBuffer() bool {
+	if s.Memory != nil {
+		return s.Buf == nil
+	}
+	return s.MemoryOffset == 0 && s.Len == 0
+}
+
 // A Direction is which way a transfer moves its spans.
 type Direction uint8
 
@@ -81,7 +88,8 @@ type Transfer struct {
 	handle  *transfer.Handle
 	results []error
 	plan    plan
-	run     func() // bound once
+	pinned  []*Memory // from Start to the end
+	run     func()    // bound once
 }
 
 // NewTransfer prepares a transfer without starting it. It copies the list of spans.
@@ -121,8 +129,32 @@ func (t *Transfer) Start() error {
 		return err
 	}
 	t.results = results
+	t.pinBuffers()
 	go t.run()
 	return nil
+}
+
+// pinBuffers keeps the Memories of all the buffers open. The batch does that only once it
+// gets to a span, when the caller may have freed the bytes already.
+func (t *Transfer) pinBuffers() {
+	var last *Memory
+	for i := range t.config.Spans {
+		span := &t.config.Spans[i]
+		m := span.Memory
+		switch {
+		case m == nil && last.holds(span.Buf):
+		case m == nil:
+			m = pin(span.Buf)
+		case m == last || !m.pin(): // the batch reports one that is closed
+			m = nil
+		}
+		if m != nil {
+			last, t.pinned = m, append(t.pinned, m)
+		}
+	}
+	if n := t.config.Notification; n != nil {
+		t.pinned = append(t.pinned, pin(n.Data))
+	}
 }
 
 // transferLimit is a Transfer as a limit, which ends with Cancel.
@@ -140,6 +172,10 @@ func (t *Transfer) move() {
 	if n := t.config.Notification; n != nil && err == nil {
 		err = s.send(lim, &outgoing{channel: wire.TagChannel, key: n.Tag, data: n.Data})
 	}
+	for _, m := range t.pinned {
+		m.unpin()
+	}
+	t.pinned = t.pinned[:0]
 	t.handle.End(t.conn.report(s, err))
 }
 

@@ -15,8 +15,9 @@ import (
 const MaxSpans = 1 << 22
 
 var (
-	errRunning  = fmt.Errorf("the transfer is %w: wait for it to end", ucs.ErrBusy)
-	errCanceled = fmt.Errorf("the transfer was %w", ucs.ErrCanceled)
+	errRunning   = fmt.Errorf("the transfer is %w: wait for it to end", ucs.ErrBusy)
+	errUnstarted = fmt.Errorf("%w: the transfer has not been started", ucs.ErrInvalid)
+	errCanceled  = fmt.Errorf("the transfer was %w", ucs.ErrCanceled)
 )
 
 // A Handle follows one transfer, from Begin to End, and then may follow it again
@@ -39,7 +40,7 @@ func New(spans int, onCancel func()) (*Handle, error) {
 	if spans > MaxSpans {
 		return nil, &ucs.LimitError{What: "the number of spans", Need: spans, Limit: MaxSpans}
 	}
-	h := &Handle{onCancel: onCancel, done: make(chan struct{}, 1), ended: make(chan struct{}, 1), results: make([]error, spans)}
+	h := &Handle{onCancel: onCancel, done: make(chan struct{}, 1), ended: make(chan struct{}, 1), results: make([]error, spans), err: errUnstarted}
 	return h, nil
 }
 
@@ -136,6 +137,8 @@ func (h *Handle) Result(span int) error {
 	switch {
 	case h.running:
 		return errRunning
+	case h.err == errUnstarted: //nolint:errorlint // it is never wrapped
+		return h.err
 	case span < 0 || span >= len(h.results):
 		return fmt.Errorf("%w: a transfer of %d spans has no span %d", ucs.ErrInvalid, len(h.results), span)
 	}
