@@ -46,9 +46,9 @@ const (
 	pieceSize               = 1 << 20
 	// registerFrom is the shortest buffer that is worth registering for one use.
 	registerFrom = 16 << 10
-	// readDepth is what every release of UCX can answer at a time. The two sides do
+	// readDepth is how many reads UCX answers at a time on a ConnectX. The two sides do
 	// not tell each other, and asking for more breaks the queue pair.
-	readDepth = 4
+	readDepth = 16
 
 	sendID, receiveID = 0, 1
 )
