@@ -233,18 +233,24 @@ func (c *Conn) initiate(ctx context.Context, peer wire.Address, routes []route) 
 			return errModes
 		case m.Step != wire.Request:
 			return c.conclude(m, peer, offered)
-		case m.To == 0 && c.worker.uuid < m.Address.UUID:
-			continue // when both ask at once, the request of the lower uuid stands
-		case m.To == 0:
-			// Ours must be seen, and ignored, before our reply is.
-			if err := first.flush(ctx, nil); err != nil {
-				return err
-			}
+		case c.worker.outranks(m):
+			continue
+		}
+		// Our request must be seen, and ignored, before our reply is.
+		if err := first.flush(ctx, nil); err != nil {
+			return err
 		}
 		closeRails(offered)
 		return c.respond(ctx, m)
 	}
 }
+
+// outranks reports whether our request stands against the peer's, when both ask at
+// once. That of the lower uuid does.
+func (w *Worker) outranks(m wireup) bool { return w.uuid < m.Address.UUID }
+
+// newUUID returns one that outranks all but one in two million of UCX's.
+func newUUID() uint64 { return secret() >> 20 }
 
 // noticeSilence returns once a peer has gone on making progress for a while without
 // answering. UCX sends nothing when it refuses a request.
@@ -266,13 +272,14 @@ func noticeSilence(ctx context.Context, l *link) error {
 
 // respond answers a request.
 func (c *Conn) respond(ctx context.Context, m wireup) error {
-	c.peerID = m.From
 	if err := c.adopt(m.link, m.Address); err != nil {
 		return err
 	}
-	if m.To == 0 && len(c.worker.cards) > 1 && wantsRails(m.Address) {
+	if len(c.worker.cards) > 1 && wantsRails(m.Address) && c.worker.outranks(m) {
 		// A request does not say which of our cards each lane was chosen for, yet the
-		// peer will use that card's keys on it. A reply does, so we ask in turn.
+		// peer will use that card's keys on it. A reply does, so we ask in turn, as
+		// if at the same time. Naming the peer's endpoint in that request would leave it
+		// among those that await a pair, where UCX cannot flush it.
 		offered, err := c.request(c.link, m.Address)
 		if err != nil {
 			return err
@@ -283,6 +290,7 @@ func (c *Conn) respond(ctx context.Context, m wireup) error {
 		}
 		return c.conclude(reply, m.Address, offered)
 	}
+	c.peerID = m.From
 	devices, err := c.answerRails(m.Address, c.worker.cards)
 	if err != nil {
 		return err

@@ -59,7 +59,7 @@ func NewWorker(config Config) (*Worker, error) {
 		return nil, err
 	}
 	w := &Worker{
-		config: config, uuid: secret(),
+		config: config, uuid: newUUID(),
 		ports: map[netip.Addr]*port{},
 		conns: map[uint64]*Conn{}, laneKeys: map[uint64]*Conn{}, pairs: map[pairing]*Conn{},
 		sequences: map[uint64]uint16{}, requests: map[uint64]*request{}, arriving: map[uint64]*message{},
