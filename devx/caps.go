@@ -32,6 +32,8 @@ type Caps struct {
 	// posted. Otherwise adaptive routing may let one overtake an earlier write,
 	// unless it has a strong-order fence.
 	InOrder bool
+	// ForcesOrder means that InOrder holds only because QPs refuse adaptive routing.
+	ForcesOrder bool
 	// RelaxedKeysOnly means that every memory key has [RelaxedOrdering], so that
 	// only a read, an atomic or a completion proves that a write is in memory.
 	RelaxedKeysOnly bool
@@ -105,11 +107,11 @@ func (d *Device) loadCaps() error {
 	if general.HCACap2().Get() && reorders {
 		// Older kernels and firmware refuse this group, and have no such override.
 		raw, err = d.queryCaps(mlx5ifc.CapGeneral2)
-		d.forcesOrder = err == nil && mlx5ifc.CmdHCACap2(raw).DpOrderingForce().Get()
+		d.caps.ForcesOrder = err == nil && mlx5ifc.CmdHCACap2(raw).DpOrderingForce().Get()
 	}
 	// An administrator may turn adaptive routing on at any time, so what counts is
 	// whether the device could do it.
-	d.caps.InOrder = d.forcesOrder || !reorders && !general.OooSLMask().Get()
+	d.caps.InOrder = d.caps.ForcesOrder || !reorders && !general.OooSLMask().Get()
 	return nil
 }
 

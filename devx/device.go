@@ -41,7 +41,6 @@ type Device struct {
 
 	bondedPorts uint32 // 0 if a QP cannot choose its physical port
 	nextBonded  atomic.Uint32
-	forcesOrder bool // a QP can insist on InfiniBand's ordering
 
 	// Calls hold inUse for reading, so that Close waits for them.
 	inUse  sync.RWMutex

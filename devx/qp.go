@@ -25,6 +25,9 @@ type QPConfig struct {
 	// UserIndex, below 2^24-1, comes back in each CQE: see [Caps.UserIndex].
 	UserIndex uint32
 
+	// AdaptiveRouting exempts an RC QP from [Caps.ForcesOrder].
+	AdaptiveRouting bool
+
 	// ScatterRecv lets an RC QP's small receives arrive inside the CQE in place
 	// of their buffer, and ScatterSend its read and atomic replies. Small is 32
 	// bytes for 64-byte entries, and 64 for 128. With ScatterSend, every read
@@ -39,10 +42,11 @@ type QP struct {
 	object
 	Send, Recv Ring
 
-	pd      *PD
-	local   Local
-	service uint32
-	qkey    uint32
+	pd       *PD
+	local    Local
+	service  uint32
+	qkey     uint32
+	adaptive bool
 }
 
 const max24 = 1<<24 - 1
@@ -55,7 +59,7 @@ func (pd *PD) CreateRC(cfg QPConfig) (*QP, error) {
 	if !pd.dev.caps.RC {
 		return nil, invalid("this device has no RC queue pairs")
 	}
-	qp := &QP{service: mlx5ifc.QPTypeRC}
+	qp := &QP{service: mlx5ifc.QPTypeRC, adaptive: cfg.AdaptiveRouting}
 	return pd.createQP(qp, cfg, qp.start)
 }
 

@@ -178,7 +178,7 @@ func (qp *QP) connect(peer Peer) error {
 	c.LogRRAMax().Set(log2(int(path.ReadDepth)))
 	// An administrator can make out-of-order placement the default, under which
 	// one write would not prove that an earlier one has landed.
-	c.DpOrderingForce().Set(qp.dev.forcesOrder)
+	c.DpOrderingForce().Set(qp.dev.caps.ForcesOrder && !qp.adaptive)
 	// Memory keys decide what a peer may do; the QP forbids nothing.
 	atomics := qp.dev.caps.Atomics.mode()
 	c.RRE().Set(true)

@@ -84,7 +84,8 @@ func requireMessages(tb testing.TB, client, server *ucp.Conn) {
 
 func TestRemoteAccessOnRDMANeedsNoCPU(t *testing.T) {
 	for name, model := range map[string]mlx5sim.Config{
-		"Plain": {}, "NoMaskedAtomics": {NoMaskedAtomics: true}, "Reordering": {AdaptiveRouting: true, NoForcedOrder: true, RelaxedKeysOnly: true},
+		"Plain": {}, "NoMaskedAtomics": {NoMaskedAtomics: true},
+		"AdaptiveRouting": {AdaptiveRouting: true}, "Reordering": {AdaptiveRouting: true, NoForcedOrder: true, RelaxedKeysOnly: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			testenv.CheckLeaks(t)

@@ -14,6 +14,10 @@ type EndpointConfig struct {
 	// OnFailure, if set, is called once if the endpoint fails, after all its
 	// operations and queued requests have ended. The endpoint still needs Close.
 	OnFailure func(ep *Endpoint, err error)
+	// AdaptiveRouting lets an RDMA network that is set up for it send the endpoint's packets
+	// by different ways. Operations may then overtake earlier puts, and Fence costs a round
+	// trip. Set it at both ends or at neither.
+	AdaptiveRouting bool
 }
 
 // An Endpoint sends to one peer.
@@ -41,6 +45,7 @@ type Endpoint struct {
 
 	onFailure func(*Endpoint, error)
 	address   []byte // the driver's
+	adaptive  bool   // EndpointConfig.AdaptiveRouting
 	announced bool   // Address has been called
 	index     int    // in iface.endpoints
 }
@@ -58,7 +63,7 @@ func (iface *Interface) NewEndpoint(config EndpointConfig) (*Endpoint, error) {
 	if iface.closed {
 		return nil, errInterfaceClosed
 	}
-	ep := &Endpoint{iface: iface, domain: iface.domain, onFailure: config.OnFailure}
+	ep := &Endpoint{iface: iface, domain: iface.domain, onFailure: config.OnFailure, adaptive: config.AdaptiveRouting}
 	ep.state.Domain = iface.domain.id
 	var err error
 	if ep.driver, err = iface.newEndpoint(ep); err != nil {

@@ -25,6 +25,9 @@ const (
 	// ReadOnly promises that nothing writes to the region, so that memory
 	// mapped read-only can be registered. It goes with RemoteRead only.
 	ReadOnly
+	// Unordered lets an RDMA card write to the region in any order, in spite of Fence,
+	// which is faster on some CPUs. A remote flush still makes all earlier puts visible.
+	Unordered
 
 	RemoteAll = RemoteRead | RemoteWrite | RemoteAtomic
 )
@@ -107,7 +110,7 @@ func checkRegion(size int, access Access) error {
 	switch {
 	case size <= 0:
 		return fmt.Errorf("%w: a region cannot have %d bytes", ucs.ErrInvalid, size)
-	case access&^(RemoteAll|ReadOnly) != 0:
+	case access&^(RemoteAll|ReadOnly|Unordered) != 0:
 		return fmt.Errorf("%w: unknown access flags %#x", ucs.ErrInvalid, uint8(access))
 	case access&ReadOnly != 0 && access&(RemoteWrite|RemoteAtomic) != 0:
 		return fmt.Errorf("%w: a ReadOnly region cannot allow RemoteWrite or RemoteAtomic", ucs.ErrInvalid)

@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"slices"
 	"strings"
 	"testing"
@@ -125,6 +126,11 @@ func TestAnInterfaceThatIsCutIsReplacedAndTakenBack(t *testing.T) {
 		exchangeUntil(t, p.Conn, p.remote, "rail1", true)
 		exchange(t, p.remote, 100)
 		p.here.Shell(t, "tc qdisc change dev rail1 root tbf rate 1gbit burst 256k limit 10m")
+		// Only a new packet makes the queue move.
+		nudge, err := net.Dial("udp", "10.0.1.2:9")
+		require.NoError(t, err)
+		_, err = nudge.Write([]byte{0})
+		require.NoError(t, errors.Join(err, nudge.Close()))
 		time.Sleep(100 * time.Millisecond)
 		got := make([]byte, p.remote.Len())
 		require.NoError(t, p.remote.Get(t.Context(), got, 0))

@@ -60,6 +60,7 @@ func (d *domain) Register(region *uct.Region) (driver.Registration, error) {
 	}
 	for from, to := range map[uct.Access]devx.Access{
 		uct.RemoteRead: devx.RemoteRead, uct.RemoteWrite: devx.RemoteWrite, uct.RemoteAtomic: devx.RemoteAtomic,
+		uct.Unordered: devx.RelaxedOrdering,
 	} {
 		if region.Access()&from != 0 {
 			access |= to

@@ -117,6 +117,7 @@ func (dev *rcDevice) Limits() rcproto.Limits {
 		MaxTransfer:     dev.caps.MaxMessage,
 		BigEndian32:     true,
 		BigEndian64:     dev.caps.Atomics.BigEndian64,
+		CanReorder:      dev.caps.ForcesOrder,
 		Reorders:        !dev.caps.InOrder,
 		RelaxedKeys:     dev.caps.RelaxedKeysOnly,
 	}

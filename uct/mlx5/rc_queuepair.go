@@ -67,7 +67,8 @@ func (q *queuePair) create(sendBlocks int) error {
 		Local: q.ep.Local(), UAR: dev.uar, SendCQ: dev.sendCQ.object, RecvCQ: dev.recvCQ.object,
 		SendBlocks: sendBlocks, SRQ: dev.srqObject,
 		// Not ScatterSend: the byte order of an atomic's reply would be in doubt.
-		ScatterRecv: dev.caps.ScatterToCQE,
+		ScatterRecv:     dev.caps.ScatterToCQE,
+		AdaptiveRouting: q.host.AdaptiveRouting(),
 	}
 	var object *devx.QP
 	err := q.host.Command(func() (err error) {

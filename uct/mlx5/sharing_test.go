@@ -73,3 +73,29 @@ func TestABatchOfTransfersEndsInOneCompletion(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyAnEndpointThatAsksIsRoutedAdaptively(t *testing.T) {
+	for _, adaptive := range []bool{false, true} {
+		r := newRig(t)
+		model, config := mlx5sim.Config{AdaptiveRouting: true}, uct.EndpointConfig{AdaptiveRouting: adaptive}
+		a, b := r.host(model, mlx5.Transport{}), r.host(model, mlx5.Transport{})
+		ep, err := a.iface.NewEndpoint(config)
+		require.NoError(t, err)
+		theirs, err := b.iface.Connect(ep.Address(), config)
+		require.NoError(t, err)
+		require.NoError(t, ep.Connect(theirs.Address()))
+		region, err := b.domain.Allocate(1, uct.RemoteWrite|uct.Unordered)
+		require.NoError(t, err)
+		key, overtaken := a.keyOf(region), false
+		for range 100 {
+			region.Bytes()[0] = 0
+			for _, value := range []byte{1, 2} {
+				r.post(func() error { return ep.PutShort([]byte{value}, key, 0) })
+			}
+			r.flush(ep, uct.FlushRemote)
+			require.NotZero(t, region.Bytes()[0], "the flush has overtaken both")
+			overtaken = overtaken || region.Bytes()[0] == 1
+		}
+		require.Equal(t, adaptive, overtaken)
+	}
+}

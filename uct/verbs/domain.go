@@ -71,6 +71,9 @@ func (d *domain) Register(region *uct.Region) (driver.Registration, error) {
 			access |= right
 		}
 	}
+	if region.Access()&uct.Unordered != 0 && d.device.Driver() == "mlx5" { // others may refuse the flag
+		access |= ibv.RelaxedOrdering
+	}
 	mr, err := d.pd.Register(region.Bytes(), access)
 	if err != nil {
 		return driver.Registration{}, err

@@ -20,7 +20,8 @@ type berth struct {
 
 var errLaneClosed = fmt.Errorf("lane: %w", ucs.ErrClosed)
 
-// open makes the endpoint on the named device. onFailure is called under the worker's lock.
+// open makes the endpoint on the named device. Nothing relies on the order of its operations.
+// onFailure is called under the worker's lock.
 func (b *berth) open(rs *Rails, name string, onFailure func(error)) error {
 	w, err := rs.seat(name)
 	if err != nil {
@@ -34,7 +35,7 @@ func (b *berth) open(rs *Rails, name string, onFailure func(error)) error {
 	}
 	var ep *uct.Endpoint
 	w.administer(func() {
-		ep, err = w.iface.NewEndpoint(uct.EndpointConfig{OnFailure: func(_ *uct.Endpoint, err error) { onFailure(err) }})
+		ep, err = w.iface.NewEndpoint(uct.EndpointConfig{AdaptiveRouting: true, OnFailure: func(_ *uct.Endpoint, err error) { onFailure(err) }})
 	})
 	if err != nil {
 		w.leave()

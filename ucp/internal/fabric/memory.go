@@ -41,6 +41,10 @@ var errMemoryClosed = fmt.Errorf("memory: %w", ucs.ErrClosed)
 
 // NewMemory returns a Memory that is not registered with anything yet.
 func NewMemory(bytes []byte, access uct.Access) *Memory {
+	// Each round of puts ends with a flush, so their order is free. That of atomics is not.
+	if access&(uct.RemoteAtomic|uct.ReadOnly) == 0 {
+		access |= uct.Unordered
+	}
 	return &Memory{bytes: bytes, access: access, node: sync.OnceValues(func() (int, bool) { return mem.NodeOf(bytes) })}
 }
 

@@ -20,6 +20,7 @@ var host = seam.Host.(interface {
 	EndTagReceive(r *uct.TagReceive)
 
 	Command(ep *uct.Endpoint, command func())
+	AdaptiveRouting(ep *uct.Endpoint) bool
 	Driver(ep *uct.Endpoint) Endpoint
 	Fail(ep *uct.Endpoint, err error)
 	EndSoon(ep *uct.Endpoint, comp *ucs.Completion)
@@ -91,6 +92,9 @@ func (h *EndpointHost) public() *uct.Endpoint { return (*uct.Endpoint)(h) }
 
 // Driver returns what the transport's NewEndpoint returned.
 func (h *EndpointHost) Driver() Endpoint { return host.Driver(h.public()) }
+
+// AdaptiveRouting returns the setting of that name in uct.EndpointConfig.
+func (h *EndpointHost) AdaptiveRouting() bool { return host.AdaptiveRouting(h.public()) }
 
 // Command runs a device command for the endpoint, and returns its error. Meanwhile another
 // goroutine may use the worker, so the command must touch nothing that it shares with that.

@@ -73,6 +73,8 @@ type Limits struct {
 	// Reorders says that a request may overtake an earlier write, unless it is
 	// Ordered.
 	Reorders bool
+	// CanReorder says the same of the queue pairs that allow adaptive routing.
+	CanReorder bool
 	// RelaxedKeys says that peers' writes reach this host's memory in any order,
 	// unless a read comes between them.
 	RelaxedKeys bool

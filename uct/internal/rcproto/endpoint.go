@@ -64,7 +64,7 @@ func (iface *Interface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint,
 		grantAt: uint32(min((iface.config.Window+1)/2, maxGrant)),
 	}
 	ep.fence = Fence
-	if iface.limits.Reorders {
+	if iface.limits.Reorders || iface.limits.CanReorder && host.AdaptiveRouting() {
 		ep.fence = Ordered
 	}
 	var err error
