@@ -8,6 +8,7 @@ import (
 
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/transfer"
+	"github.com/gouct/gouct/internal/wait"
 	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/ucs"
 )
@@ -21,6 +22,7 @@ type batch struct {
 	waiter // woken when pieces have ended
 	batchState
 	pinned []*Memory
+	sharer wait.Sharer
 	rails  railWork
 }
 
@@ -32,6 +34,7 @@ type batchState struct {
 	patience  time.Duration // for puts that are in flight when it stops
 
 	single    [1]Span // for a call that has only one
+	begun     bool    // a piece has been copied
 	requested bool    // some piece has gone to the peer
 	unchecked int     // bytes that may be copied before the next look at the limit
 
@@ -216,6 +219,7 @@ func (b *batch) copyRun(r *run) error {
 				return err
 			}
 			b.unchecked = maxPiece
+			b.share()
 		}
 		buf := r.buf[at:min(at+maxPiece, len(r.buf))]
 		b.unchecked -= len(buf) + messageCharge
@@ -228,6 +232,14 @@ func (b *batch) copyRun(r *run) error {
 		}
 	}
 	return nil
+}
+
+// share lets others run during a long batch.
+func (b *batch) share() {
+	if b.begun && b.sharer.Due() {
+		b.sharer.Share(func() {}, func() {})
+	}
+	b.begun = true
 }
 
 // request sends the piece of a run that starts at an offset, and returns its length.
@@ -262,6 +274,7 @@ func (b *batch) request(r *run, at int) (n int, err error) {
 		return 0, err
 	}
 	s.write(f, payload[:room])
+	s.out.Yield()
 	if b.direction == Get {
 		return len(buf), nil
 	}

@@ -117,7 +117,7 @@ func (s *session) startCalls() {
 
 func (s *session) mayStartCall() bool {
 	calls := &s.handlers.calls
-	return calls.ready.length > 0 && calls.running < s.config.MaxCalls && calls.bytes < maxWindow
+	return calls.ready.length > 0 && calls.running < s.config.MaxCalls && calls.bytes < maxBehindHandlers
 }
 
 // take gives the answerer the oldest request. That leaves the window, so that slow calls

@@ -38,7 +38,7 @@ type Config struct {
 	// 16 MiB.
 	MaxActive int
 	// Window is how much a peer may send ahead, in bytes, on each of the stream, tagged
-	// messages, active messages and calls. Zero means 1 MiB to begin with, and up to 64 MiB
+	// messages, active messages and calls. Zero means 1 MiB to begin with, and up to 128 MiB
 	// where the round trip is long enough to need that.
 	Window int
 

@@ -1,6 +1,7 @@
 package ucp
 
 import (
+	"cmp"
 	"sync/atomic"
 	"time"
 
@@ -14,17 +15,17 @@ import (
 // On TCP, a frame that reaches a process after its exit makes its kernel drop what it has
 // written and not yet delivered. So there credit is never sent on its own unless the
 // sender has asked, and is waiting. Each asking stalls the sender for a round trip, and
-// the window grows until that is a small part of the time.
+// the window is sized to make that a small part of the time.
 
 const (
 	defaultWindow = 1 << 20
 	minWindow     = 4 << 10
-	maxWindow     = 64 << 20
+	maxWindow     = 128 << 20
 	// maxFixedWindow is the most that Config.Window may be.
 	maxFixedWindow = 1 << 30
 	// messageCharge is added to the length of each message, for its records.
 	messageCharge = 256
-	// A window grows while its sender is stalled for more than 1/stallShare of the time.
+	// A window is sized for its sender to be stalled for 1/stallShare of the time.
 	stallShare = 32
 )
 
@@ -45,7 +46,8 @@ type window struct {
 	offer            atomic.Uint64 // granted, for the outbound side to send
 	asked            bool
 
-	grantedAt time.Time     // in answer to the last asking
+	grantedAt time.Time // in answer to the last asking
+	roundTrip time.Duration
 	stall     time.Duration // from then until data came again; negative until it has
 }
 
@@ -94,8 +96,12 @@ func (s *session) onAsk(channel wire.Channel) {
 	case s.config.Window != 0 || s.traits.SameHost:
 	case w.held > w.size/2:
 		w.size = max(w.size/2, defaultWindow) // the receiver is what holds it up
-	case w.stall*stallShare > time.Since(w.grantedAt):
-		w.size = min(4*w.size, maxWindow)
+	case w.stall > 0:
+		// The shortest stall is the round trip. Longer ones include somebody's pause.
+		w.roundTrip = min(cmp.Or(w.roundTrip, w.stall), w.stall)
+		sending := max(time.Since(w.grantedAt)-w.stall, 1)
+		wanted := float64(w.size) * stallShare * float64(w.roundTrip) / float64(sending)
+		w.size = int(min(max(wanted, defaultWindow), maxWindow))
 	}
 	w.asked, w.stall = true, 0
 	s.refund(channel, 0)

@@ -115,9 +115,12 @@ func (s *session) recoverHandler(stopped func()) {
 
 // Handlers that reply with SendActive can block each other: each side's waits for room in
 // the other's window, which only that side's handler makes. So a side that is waiting like
-// that takes in messages beyond its window. If both get to maxWindow, the sends fail.
+// that takes in messages beyond its window. If both get to maxBehindHandlers, the sends fail.
 
-var errHandlersStuck = fmt.Errorf("the peer's window is %w: the handlers of both sides wait to send, with %d MiB of messages behind them", ucs.ErrBusy, maxWindow>>20)
+// maxBehindHandlers also bounds the requests of the calls that are being answered.
+const maxBehindHandlers = 64 << 20
+
+var errHandlersStuck = fmt.Errorf("the peer's window is %w: the handlers of both sides wait to send, with %d MiB of messages behind them", ucs.ErrBusy, maxBehindHandlers>>20)
 
 // holdsUpHandlers reports whether an announced message must be let in though its window is full.
 func (s *session) holdsUpHandlers(m *message) bool {
@@ -127,7 +130,7 @@ func (s *session) holdsUpHandlers(m *message) bool {
 
 func (s *session) activeOverflows() bool {
 	w := &s.in.windows[wire.ActiveChannel]
-	return w.held >= max(maxWindow, w.size)
+	return w.held >= max(maxBehindHandlers, w.size)
 }
 
 // awaitActiveRoom is awaitAnswer for an announced active message.

@@ -75,11 +75,18 @@ func (s *session) inVacated() {
 	}
 }
 
+// leavesStreamInLink reports whether the keeper should stop buffering a stream that the
+// program is not reading. A window that has grown would let it take far more than a socket
+// does, and that is worth it only if something else may be waiting behind the stream.
+func (s *session) leavesStreamInLink() bool {
+	return s.stream.unread.Len() > s.config.window() && !s.keeper.permanent && s.handlers.idle == nil && !hasMemories()
+}
+
 // sweep starts the keeper if it is due, and reports whether to look again.
 func (s *session) sweep() bool {
 	s.in.Lock()
 	defer s.in.Unlock()
-	vacant := s.in.leader == nil && !s.released
+	vacant := s.in.leader == nil && !s.released && !s.leavesStreamInLink()
 	s.keeper.swept = vacant && s.keeper.visited
 	if vacant && !s.keeper.visited {
 		s.startKeeper()

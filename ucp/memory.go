@@ -158,6 +158,12 @@ func (m *Memory) enter() {
 	memories.high.Store(max(memories.high.Load(), start+uint64(len(m.bytes))))
 }
 
+func hasMemories() bool {
+	memories.RLock()
+	defer memories.RUnlock()
+	return len(memories.byKey) > 0
+}
+
 // findMemory returns the open Memory that a peer names, or nil.
 func findMemory(key uint64) *Memory {
 	memories.RLock()

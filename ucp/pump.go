@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/wait"
 	"github.com/gouct/gouct/ucp/internal/link"
 )
 
@@ -121,7 +122,9 @@ func (p *pump) follow(w *waiter) {
 func (p *pump) lead(w *waiter) {
 	for !w.over() {
 		if p.likely() && p.step() {
-			p.Yield()
+			if !w.done {
+				p.Yield()
+			}
 			continue
 		}
 		if !p.unlockAndSpin() {
@@ -219,6 +222,7 @@ func (p *pump) nudge() {
 type fairMutex struct {
 	mu     sync.Mutex
 	wanted atomic.Bool
+	sharer wait.Sharer
 }
 
 func (m *fairMutex) Lock() {
@@ -230,9 +234,12 @@ func (m *fairMutex) Lock() {
 
 func (m *fairMutex) Unlock() { m.mu.Unlock() }
 
-// Yield releases the lock for a moment if somebody has asked for it.
+// Yield releases the lock for a moment if somebody has asked for it, or the job has had the
+// processor for long.
 func (m *fairMutex) Yield() {
-	if m.wanted.Load() {
+	if m.sharer.Due() {
+		m.sharer.Share(m.mu.Unlock, m.mu.Lock)
+	} else if m.wanted.Load() {
 		m.wanted.Store(false)
 		m.mu.Unlock()
 		runtime.Gosched()

@@ -195,7 +195,8 @@ func (s *session) followAnswers(lim limit, m *outgoing, o *op) error {
 		}
 		// The link holds only a little of a long message, since all else waits behind that.
 		var err error
-		if borrowed && sent-int(o.paced) < s.flightLimit() {
+		timing := sent > 0 && s.remotes.roundTrip == 0 // the first piece goes alone, to be timed
+		if borrowed && !timing && sent-int(o.paced) < s.flightLimit() {
 			from := sent
 			sent = min(sent+maxPiece, len(m.data))
 			borrowed = sent < len(m.data)

@@ -83,6 +83,9 @@ func (st *streamState) land(s *session, n int) int {
 	if o == nil {
 		n = s.read(st.unread.Space(n))
 		st.unread.Grow(n)
+		if s.leavesStreamInLink() && s.in.leader == &s.keeper.waiter && s.in.followers.length == 0 {
+			s.in.finish(&s.keeper.waiter)
+		}
 		return n
 	}
 	n = o.land(s, min(n, len(o.buf)-o.n))

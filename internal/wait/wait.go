@@ -53,7 +53,7 @@ type history struct {
 	skips   int // waits to sleep through before polling is tried again
 	backoff int
 	awake   time.Duration // since when it has not slept, or zero
-	samples [2]metrics.Sample
+	census
 }
 
 // Spin calls poll until that returns true.
@@ -69,7 +69,7 @@ func (s *Spinner) SpinIfIdle(poll func() bool) bool {
 		return false
 	}
 	for start, first := now(), true; ; first = false {
-		runnable, running := s.census()
+		runnable, running := s.count()
 		at := now()
 		if runnable > 0 || running > 1 || at-start > budget/2 {
 			return s.missed()
@@ -99,7 +99,7 @@ func (h *history) run(poll func() bool, others *group) bool {
 		// A yield may wake another thread, which costs more than a short wait takes.
 		if spent >= turn {
 			runtime.Gosched()
-		} else if runnable, _ := h.census(); runnable > 0 {
+		} else if runnable, _ := h.count(); runnable > 0 {
 			runtime.Gosched()
 		}
 		if spent >= budget/4 {
@@ -131,11 +131,14 @@ func (h *history) run(poll func() bool, others *group) bool {
 	return h.missed()
 }
 
-// census counts the program's goroutines that wait for a processor, and that have one.
-func (h *history) census() (runnable, running uint64) {
-	h.samples[0].Name, h.samples[1].Name = "/sched/goroutines/runnable:goroutines", "/sched/goroutines/running:goroutines"
-	metrics.Read(h.samples[:])
-	return h.samples[0].Value.Uint64(), h.samples[1].Value.Uint64()
+// A census asks the scheduler about the program's goroutines.
+type census [2]metrics.Sample
+
+// count returns how many wait for a processor, and how many have one.
+func (c *census) count() (runnable, running uint64) {
+	c[0].Name, c[1].Name = "/sched/goroutines/runnable:goroutines", "/sched/goroutines/running:goroutines"
+	metrics.Read(c[:])
+	return c[0].Value.Uint64(), c[1].Value.Uint64()
 }
 
 func (h *history) needsBreath(at time.Duration) bool {

@@ -1,0 +1,59 @@
+package wait
+
+import (
+	"runtime"
+	"time"
+)
+
+// A Sharer lets others run between the pieces of a long copy, which would otherwise keep a
+// short call waiting for a time slice of Go's or the kernel's. It offers the processor as
+// often as a wait may poll. The zero value is ready.
+type Sharer struct {
+	last, next          time.Duration
+	goroutines, threads offer
+	census
+}
+
+// An offer is when the processor is next offered to one kind of others. If they keep it for
+// long again and again, they are not short calls, and the copy then goes on undisturbed for
+// up to many times as long.
+type offer struct {
+	due     time.Duration
+	backoff time.Duration
+}
+
+func (o offer) make(yield func()) offer {
+	start := now()
+	if start < o.due {
+		return o
+	}
+	yield()
+	if given := now() - start; given > breath {
+		return offer{start + o.backoff*given, min(2*o.backoff+1, missCost*missCost)}
+	}
+	return offer{backoff: max(o.backoff-1, 0)}
+}
+
+// Due follows each piece, and reports whether to call Share.
+func (s *Sharer) Due() bool {
+	at := now()
+	if at-s.last > breath { // this is a new copy
+		s.next = at + budget
+	}
+	s.last = at
+	return at >= s.next
+}
+
+// Share unlocks, lets others run, and locks again. The lock guards the Sharer.
+func (s *Sharer) Share(unlock, lock func()) {
+	runnable, _ := s.count()
+	goroutines, threads := s.goroutines, s.threads
+	s.next = s.last + budget
+	unlock()
+	if runnable > 0 {
+		goroutines = goroutines.make(runtime.Gosched)
+	}
+	threads = threads.make(yieldThread)
+	lock()
+	s.goroutines, s.threads = goroutines, threads
+}
