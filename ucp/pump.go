@@ -221,14 +221,15 @@ func (p *pump) nudge() {
 // Merely unlocking and locking a sync.Mutex keeps them out for a millisecond.
 type fairMutex struct {
 	mu     sync.Mutex
-	wanted atomic.Bool
+	queued atomic.Int32
 	sharer wait.Sharer
 }
 
 func (m *fairMutex) Lock() {
 	if !m.mu.TryLock() {
-		m.wanted.Store(true)
+		m.queued.Add(1)
 		m.mu.Lock()
+		m.queued.Add(-1)
 	}
 }
 
@@ -237,12 +238,12 @@ func (m *fairMutex) Unlock() { m.mu.Unlock() }
 // Yield releases the lock for a moment if somebody has asked for it, or the job has had the
 // processor for long.
 func (m *fairMutex) Yield() {
-	if m.sharer.Due() {
-		m.sharer.Share(m.mu.Unlock, m.mu.Lock)
-	} else if m.wanted.Load() {
-		m.wanted.Store(false)
+	if m.queued.Load() > 0 {
 		m.mu.Unlock()
 		runtime.Gosched()
 		m.mu.Lock()
+	}
+	if m.sharer.Due() {
+		m.sharer.Share(m.mu.Unlock, m.mu.Lock)
 	}
 }
