@@ -101,7 +101,10 @@ func (s *session) onAsk(channel wire.Channel) {
 		w.roundTrip = min(cmp.Or(w.roundTrip, w.stall), w.stall)
 		sending := max(time.Since(w.grantedAt)-w.stall, 1)
 		wanted := float64(w.size) * stallShare * float64(w.roundTrip) / float64(sending)
-		w.size = int(min(max(wanted, defaultWindow), maxWindow))
+		if wanted > float64(w.size) {
+			wanted *= stallShare // the sender may still be speeding up, as TCP does at its start
+		}
+		w.size = int(min(max(wanted, defaultWindow, float64(w.size)/2), maxWindow))
 	}
 	w.asked, w.stall = true, 0
 	s.refund(channel, 0)

@@ -4,6 +4,7 @@ import (
 	"sync"
 
 	"github.com/gouct/gouct/internal/buffers"
+	"github.com/gouct/gouct/internal/cpu/clock"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/tagmatch"
 	"github.com/gouct/gouct/ucp/internal/wire"
@@ -360,6 +361,7 @@ func (s *session) ask(lim limit, f wire.Frame, o *op) error {
 	s.expect(o)
 	s.in.Unlock()
 	f.ID = o.id
+	asked := clock.Now()
 	s.out.Lock()
 	err := s.sendHeader(lim, f)
 	s.out.Unlock()
@@ -367,6 +369,9 @@ func (s *session) ask(lim limit, f wire.Frame, o *op) error {
 	defer s.in.Unlock()
 	for err == nil && !o.ended {
 		err = s.awaitAnswer(lim, o)
+	}
+	if err == nil {
+		s.noteRoundTrip(clock.Now() - asked)
 	}
 	s.forget(o)
 	return err

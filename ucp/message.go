@@ -192,7 +192,7 @@ func (m *message) landed(s *session) {
 		s.answer(m.id, wire.Filled, 0, nil)
 	case m.got == m.size:
 		s.complete(m)
-	case m.phase == borrowing && m.got >= m.paced+maxPiece:
+	case m.phase == borrowing && (m.paced == 0 || m.got >= m.paced+maxPiece):
 		m.paced = m.got
 		s.answer(m.id, wire.Landed, uint64(m.got), nil)
 	}

@@ -195,10 +195,14 @@ func (s *session) followAnswers(lim limit, m *outgoing, o *op) error {
 		}
 		// The link holds only a little of a long message, since all else waits behind that.
 		var err error
-		timing := sent > 0 && s.remotes.roundTrip == 0 // the first piece goes alone, to be timed
+		// One byte goes first, to time the round trip. That is waited for only once.
+		timing := sent > 0 && s.remotes.roundTrip == 0
 		if borrowed && !timing && sent-int(o.paced) < s.flightLimit() {
 			from := sent
-			sent = min(sent+maxPiece, len(m.data))
+			sent = min(from+maxPiece, len(m.data))
+			if from == 0 {
+				sent = min(1, sent)
+			}
 			borrowed = sent < len(m.data)
 			err = s.outside(func() error { return s.sendFragments(lim, o.id, m.data, from, sent) })
 		} else {

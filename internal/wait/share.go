@@ -3,13 +3,15 @@ package wait
 import (
 	"runtime"
 	"time"
+
+	"github.com/gouct/gouct/internal/cpu/clock"
 )
 
 // A Sharer lets others run between the pieces of a long copy, which would otherwise keep a
 // short call waiting for a time slice of Go's or the kernel's. It offers the processor as
 // often as a wait may poll. The zero value is ready.
 type Sharer struct {
-	last, next          time.Duration
+	last, next, yielded time.Duration
 	goroutines, threads offer
 	census
 }
@@ -23,12 +25,12 @@ type offer struct {
 }
 
 func (o offer) make(yield func()) offer {
-	start := now()
+	start := clock.Now()
 	if start < o.due {
 		return o
 	}
 	yield()
-	if given := now() - start; given > breath {
+	if given := clock.Now() - start; given > breath {
 		return offer{start + o.backoff*given, min(2*o.backoff+1, missCost*missCost)}
 	}
 	return offer{backoff: max(o.backoff-1, 0)}
@@ -36,7 +38,7 @@ func (o offer) make(yield func()) offer {
 
 // Due follows each piece, and reports whether to call Share.
 func (s *Sharer) Due() bool {
-	at := now()
+	at := clock.Now()
 	if at-s.last > breath { // this is a new copy
 		s.next = at + budget
 	}
@@ -46,11 +48,17 @@ func (s *Sharer) Due() bool {
 
 // Share unlocks, lets others run, and locks again. The lock guards the Sharer.
 func (s *Sharer) Share(unlock, lock func()) {
+	// Even with nothing to run, a yield has an idle thread look for ready sockets. None may
+	// be doing so, if this goroutine was found by the last that did.
 	runnable, _ := s.count()
+	yields := runnable > 0 || s.last-s.yielded > breath/2
+	if yields {
+		s.yielded = s.last
+	}
 	goroutines, threads := s.goroutines, s.threads
 	s.next = s.last + budget
 	unlock()
-	if runnable > 0 {
+	if yields {
 		goroutines = goroutines.make(runtime.Gosched)
 	}
 	threads = threads.make(yieldThread)

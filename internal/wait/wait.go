@@ -11,6 +11,8 @@ import (
 	"runtime"
 	"runtime/metrics"
 	"time"
+
+	"github.com/gouct/gouct/internal/cpu/clock"
 )
 
 const (
@@ -31,10 +33,6 @@ const (
 	// pollsPerLook spaces the looks at the clock, which costs about as much as that many polls.
 	pollsPerLook = 32
 )
-
-var epoch = time.Now()
-
-func now() time.Duration { return time.Since(epoch) }
 
 // A Spinner remembers how one goroutine's recent waits went. The zero value is ready.
 //
@@ -68,9 +66,9 @@ func (s *Spinner) SpinIfIdle(poll func() bool) bool {
 	if s.Off || !s.due() {
 		return false
 	}
-	for start, first := now(), true; ; first = false {
+	for start, first := clock.Now(), true; ; first = false {
 		runnable, running := s.count()
-		at := now()
+		at := clock.Now()
 		if runnable > 0 || running > 1 || at-start > budget/2 {
 			return s.missed()
 		}
@@ -78,7 +76,7 @@ func (s *Spinner) SpinIfIdle(poll func() bool) bool {
 			return false
 		}
 		if poll() {
-			return first || s.came(now()-start <= budget/2)
+			return first || s.came(clock.Now()-start <= budget/2)
 		}
 	}
 }
@@ -105,7 +103,7 @@ func (h *history) run(poll func() bool, others *group) bool {
 		if spent >= budget/4 {
 			yieldThread() // the peer's thread may be waiting for this processor
 		}
-		at := now()
+		at := clock.Now()
 		if start == 0 {
 			start, last = at, at
 		}
