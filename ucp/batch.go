@@ -396,16 +396,13 @@ func (b *batch) failLocked(first, end int, err error) {
 	b.fail(first, end, err)
 }
 
-// fastestLink is the speed, in bytes a nanosecond, that flightLimit keeps a link busy at.
-const fastestLink = 12
-
 // flightLimit is how much bulk may be under way. More would only sit in the link, in front
 // of everything else. It needs the inbound lock, as does noteRoundTrip.
 func (s *session) flightLimit() int {
 	if s.traits.SameHost {
 		return defaultWindow
 	}
-	return int(min(max(s.remotes.roundTrip*fastestLink, defaultWindow), maxWindow))
+	return keepsBusy(time.Duration(s.remotes.roundTrip))
 }
 
 func (s *session) noteRoundTrip(d time.Duration) {

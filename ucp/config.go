@@ -38,8 +38,8 @@ type Config struct {
 	// 16 MiB.
 	MaxActive int
 	// Window is how much a peer may send ahead, in bytes, on each of the stream, tagged
-	// messages, active messages and calls. Zero means 1 MiB to begin with, and up to 128 MiB
-	// where the round trip is long enough to need that.
+	// messages, active messages and calls. Zero means 1 MiB for a near peer, and up to
+	// 128 MiB where the round trip is long enough to need that.
 	Window int
 
 	// TLS, if set, authenticates peers before anything else is exchanged, and encrypts all

@@ -29,6 +29,12 @@ const (
 	stallShare = 32
 )
 
+// keepsBusy returns how many bytes under way keep a link of 100 Gb/s busy.
+func keepsBusy(roundTrip time.Duration) int {
+	const bytesPerNanosecond = 12
+	return int(min(max(roundTrip*bytesPerNanosecond, defaultWindow), maxWindow))
+}
+
 // A credit is the sender's side of a channel. The outbound lock guards it.
 type credit struct {
 	charged, limit uint64
@@ -101,10 +107,7 @@ func (s *session) onAsk(channel wire.Channel) {
 		w.roundTrip = min(cmp.Or(w.roundTrip, w.stall), w.stall)
 		sending := max(time.Since(w.grantedAt)-w.stall, 1)
 		wanted := float64(w.size) * stallShare * float64(w.roundTrip) / float64(sending)
-		if wanted > float64(w.size) {
-			wanted *= stallShare // the sender may still be speeding up, as TCP does at its start
-		}
-		w.size = int(min(max(wanted, defaultWindow, float64(w.size)/2), maxWindow))
+		w.size = max(int(min(wanted, maxWindow)), keepsBusy(w.roundTrip))
 	}
 	w.asked, w.stall = true, 0
 	s.refund(channel, 0)

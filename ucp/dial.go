@@ -158,7 +158,7 @@ func (h *dialing) queueHello(intro wire.Introduction) {
 		transports = transports[:i+1]
 	}
 	intro.Transports = uint8(len(transports))
-	h.queue(wire.Note{Kind: wire.Hello, Body: intro.Append(h.node.settings().Append(nil))})
+	h.queue(wire.Note{Kind: wire.Hello, Body: intro.Append(h.settings().Append(nil))})
 	for _, t := range transports {
 		note := wire.Note{Kind: wire.Transport, Name: t.Name()}
 		if err := h.node.forbids(t); err != nil {

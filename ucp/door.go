@@ -216,6 +216,6 @@ func (a *arrival) choose() (string, error) {
 
 // welcome says the last word.
 func (a *arrival) welcome(transport string) error {
-	a.queue(wire.Note{Kind: wire.Welcome, Name: transport, Body: a.node.settings().Append(nil)})
+	a.queue(wire.Note{Kind: wire.Welcome, Name: transport, Body: a.settings().Append(nil)})
 	return a.flush()
 }

@@ -138,6 +138,16 @@ type peerError string
 func (e peerError) Error() string { return "at the peer: " + string(e) }
 func (peerError) Unwrap() error   { return ucs.ErrUnreachable }
 
+// settings returns this side's, with a first window that suits the peer's distance.
+func (h *handshake) settings() wire.Settings {
+	settings := h.node.settings()
+	if h.node.config.Window == 0 {
+		settings.Window = uint64(keepsBusy(h.socket.RoundTrip()))
+	}
+	h.info.window = int(settings.Window)
+	return settings
+}
+
 func (h *handshake) readSettings(body []byte) (rest []byte, err error) {
 	h.info.peer, rest, err = wire.CutSettings(body)
 	if err == nil && (h.info.peer.Window < minWindow || h.info.peer.Window > maxFixedWindow) {

@@ -60,6 +60,7 @@ type sessionInfo struct {
 	local, remote net.Addr
 	tls           *tls.ConnectionState
 	peer          wire.Settings
+	window        int // that the peer starts with
 }
 
 // An ending is how far a session has got with its goodbyes.
@@ -82,7 +83,7 @@ func (c *Conn) start(l link.Link, info sessionInfo) *session {
 	s.initPump(&s.out.pump, link.Out, s.checkRoom, func() bool { return true }, s.outVacated)
 	s.out.beforeSleep = s.relievePeer
 	for channel := range wire.NumChannels {
-		s.in.windows[channel].init(s.config.window())
+		s.in.windows[channel].init(s.window)
 		s.out.credits[channel].limit = s.peer.Window
 	}
 	s.in.Lock()

@@ -16,6 +16,8 @@ type Socket interface {
 	// KeepAlive makes the link fail if the peer's host stops answering the probes that
 	// are sent to it at this interval. A negative interval turns them off.
 	KeepAlive(interval time.Duration)
+	// RoundTrip returns the shortest that the kernel has seen, or zero if it does not know.
+	RoundTrip() time.Duration
 }
 
 // LongAgo is a deadline that has passed.
@@ -44,10 +46,11 @@ func newPortable(conn net.Conn) *portable {
 	return &portable{conn: conn, readBuf: make([]byte, 512), outReady: make(chan struct{}, 1)}
 }
 
-func (p *portable) Traits() Traits          { return Traits{ResetLosesData: true, Polling: PollNever} }
-func (p *portable) KeepAlive(time.Duration) {} // left to whoever made the connection
-func (p *portable) Check() (bool, error)    { return false, nil }
-func (p *portable) Close(bool) error        { return p.conn.Close() }
+func (p *portable) Traits() Traits           { return Traits{ResetLosesData: true, Polling: PollNever} }
+func (p *portable) KeepAlive(time.Duration)  {} // left to whoever made the connection
+func (p *portable) RoundTrip() time.Duration { return 0 }
+func (p *portable) Check() (bool, error)     { return false, nil }
+func (p *portable) Close(bool) error         { return p.conn.Close() }
 
 func (p *portable) Readable() bool {
 	p.mu.Lock()

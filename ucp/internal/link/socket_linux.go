@@ -2,6 +2,7 @@ package link
 
 import (
 	"io"
+	"math"
 	"net"
 	"os"
 	"syscall"
@@ -178,6 +179,14 @@ func (s *socket) KeepAlive(interval time.Duration) {
 	if conn, ok := s.conn.(*net.TCPConn); ok {
 		s.silence.start(conn, interval)
 	}
+}
+
+func (s *socket) RoundTrip() time.Duration {
+	info, err := unix.GetsockoptTCPInfo(s.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err != nil || info.Min_rtt == math.MaxUint32 {
+		return 0
+	}
+	return time.Duration(info.Min_rtt) * time.Microsecond
 }
 
 func (s *socket) Check() (bool, error) { return s.silence.check(s.fd) }
