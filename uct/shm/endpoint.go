@@ -65,6 +65,7 @@ func (ep *endpoint) Connect(peer driver.Peer) error {
 	}
 	ep.init(i, conn, to.name, ep.host)
 	i.connecting = append(i.connecting, ep)
+	ep.peer.endpoints[ep] = struct{}{}
 	ep.peerGone = ep.theirs(gone)
 	ep.paired = to.endpoint != 0
 	ep.pid = int(owner.Pid)
@@ -141,6 +142,7 @@ func (ep *endpoint) Close(reason error) error {
 	delete(ep.iface.endpoints, ep.id)
 	ep.iface.board.revoke(ep.id, ep.called)
 	if ep.connection != nil {
+		delete(ep.peer.endpoints, ep)
 		ep.close(farewellFor(reason))
 	}
 	if ep.inbound != nil {

@@ -17,17 +17,17 @@ import (
 // region was mapped, and no fence has come since.
 type lastAccess struct {
 	key    *uct.RemoteKey
-	region *mapping
+	region mapping // a copy, which saves each operation a load
 }
 
-var noAccess = lastAccess{new(uct.RemoteKey), &noMapping}
+var noAccess = lastAccess{new(uct.RemoteKey), noMapping}
 
 // recall makes key the last one if it can be, and otherwise one that allows nothing.
 func (f *fastPath) recall(key *uct.RemoteKey) {
 	f.last = noAccess
 	if f.host.Accepts(key) && f.ready && !f.link.Fenced() {
 		if m := f.peer.recentFor(key); m.serves(key) && key.Len() <= len(m.bytes) {
-			f.last = lastAccess{key, m}
+			f.last = lastAccess{key, *m}
 		}
 	}
 }
@@ -36,7 +36,9 @@ func (f *fastPath) recall(key *uct.RemoteKey) {
 func (l *lastAccess) at(offset uint64, n int) []byte { return mem.Within(l.region.bytes, offset, n) }
 
 // reachable reports whether the last region is open, and the peer has not closed.
-func (f *fastPath) reachable() bool { return f.last.region.open() && !(*endpoint)(f).dismissed() }
+func (f *fastPath) reachable() bool {
+	return atomic.LoadUint64(f.last.region.entry)^f.last.region.digest|atomic.LoadUint64(f.peerGone) == 0
+}
 
 // cannotFault reports whether a region came from Allocate. Any other may be a mapped
 // file, and is copied under a guard.
@@ -173,7 +175,12 @@ func (f *fastPath) Atomic32(op uct.AtomicOp, value, compare uint32, key *uct.Rem
 	}
 	if op < uct.NumAtomicOps && f.last.canAtomic(offset, size) {
 		if f.reachable() {
-			old := atomics.Apply32(atomics.Op(op), mem.Uint32(f.last.at(offset, size)), value, compare)
+			var old uint32
+			if word := mem.Uint32(f.last.at(offset, size)); op == uct.AtomicAdd {
+				old = atomic.AddUint32(word, value) - value
+			} else {
+				old = atomics.Apply32(atomics.Op(op), word, value, compare)
+			}
 			if result == nil {
 				f.host.Count(uct.OpAtomicPost, size)
 				return nil

@@ -148,6 +148,8 @@ func TestKeyThatWasJustUsedIsStillChecked(t *testing.T) {
 	p.Peer.Resume()
 
 	use()
+	driverOf(p.Endpoint).iface.unmapAnyRegion()
+	use()
 	require.NoError(t, w.Key.Close())
 	require.ErrorIs(t, p.Endpoint.PutShort(make([]byte, 8), w.Key, 0), ucs.ErrClosed)
 	w.Check()

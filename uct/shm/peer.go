@@ -15,9 +15,10 @@ type peer struct {
 	recent   [recentMappings]*mapping // by the key's slot; never nil, and none that failed
 	mappings map[uint64]*mapping      // by digest
 
-	name     name
-	channels int
-	bell     bell
+	name      name
+	channels  int
+	endpoints map[*endpoint]struct{} // connected to it
+	bell      bell
 	// These come only from a welcome, and so from the owner of the name.
 	ledger       ledger
 	ledgerMemory *mem.Block
@@ -54,7 +55,7 @@ func (m *mapping) open() bool { return atomic.LoadUint64(m.entry) == m.digest }
 func (i *iface) holdPeer(n name) *peer {
 	p := i.peers[n]
 	if p == nil {
-		p = &peer{name: n, mappings: map[uint64]*mapping{}}
+		p = &peer{name: n, mappings: map[uint64]*mapping{}, endpoints: map[*endpoint]struct{}{}}
 		for slot := range p.recent {
 			p.recent[slot] = &noMapping
 		}
@@ -121,6 +122,9 @@ func (i *iface) mapRegion(p *peer, w *wish, fds []int) {
 func (i *iface) unmapRegion(p *peer, m *mapping) {
 	delete(p.mappings, m.digest)
 	i.mappings--
+	for ep := range p.endpoints {
+		ep.last = noAccess
+	}
 	unmap(m.memory)
 	*m = noMapping // it may be among the recent
 }
