@@ -13,8 +13,11 @@ import (
 // one, as package hold describes. Small ones are held in the outbox. Large ones go
 // straight to the socket, where what does not fill a segment is held.
 
-// maxParts is what a write may gather: the outbox, two headers, the buffers.
-const maxParts = 3 + softrma.MaxIOV
+const (
+	// maxParts is what a write may gather: the outbox, two headers, the buffers.
+	maxParts = 3 + softrma.MaxIOV
+	pageSize = 4 << 10
+)
 
 // send sends a frame of header and payload. It does not survive a fault, which would
 // take a deferred call, and so is only for short messages.
@@ -101,7 +104,7 @@ func (s *stream) commit(t frameType, n int) {
 		s.attend()
 	case o.pending() >= inboxSize || s.isLone(): // the peer reads no more at a time
 		s.write()
-	case o.pending()%directBytes < frameHeaderSize+n && s.heldTooLong(): // which spares most frames the clock
+	case o.pending()%pageSize < frameHeaderSize+n && s.heldTooLong(): // the clock is read once a page
 		s.write()
 	default:
 		s.hold()
