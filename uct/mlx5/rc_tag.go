@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/gouct/gouct/devx"
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
@@ -107,8 +108,7 @@ func (dev *rcDevice) listEvent(iface *rcproto.Interface, from *rcproto.Endpoint,
 			event.Kind = rcproto.TagLeftToSoftware
 		}
 		payload, ok := dev.recvCQ.Scattered(cqe)
-		copy(iface.TagBuffer(event.Entry), payload)
-		if !ok {
+		if _, fault := mem.GuardedCopy(iface.TagBuffer(event.Entry), payload); !ok || fault != nil {
 			receiveFailed(from, cqe)
 			event.Kind = rcproto.TagAbandoned
 		}
