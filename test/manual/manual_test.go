@@ -26,8 +26,17 @@ func read(t *testing.T, path string) string {
 	return string(content)
 }
 
-func TestTheReadmesProgramPrintsWhatItSays(t *testing.T) {
-	program := regexp.MustCompile("(?s)```go\n(.*?)```").FindStringSubmatch(read(t, root+"/README.md"))[1]
+func TestProgramsPrintWhatTheySay(t *testing.T) {
+	for _, page := range []string{"README.md", "docs/api.md"} {
+		t.Run(page, func(t *testing.T) {
+			t.Parallel()
+			runFirstProgram(t, page)
+		})
+	}
+}
+
+func runFirstProgram(t *testing.T, page string) {
+	program := regexp.MustCompile("(?s)```go\n(.*?)```").FindStringSubmatch(read(t, filepath.Join(root, page)))[1]
 	file := filepath.Join(t.TempDir(), "main.go")
 	require.NoError(t, os.WriteFile(file, []byte(program), 0o600))
 	run := exec.CommandContext(t.Context(), testenv.NeedProgram(t, "go"), "run", file)

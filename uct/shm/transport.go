@@ -17,8 +17,8 @@ type Transport struct {
 	Directory string
 	// AnyUser lets in the processes of other users that have set it too.
 	AnyUser bool
-	// NoCrossMemory keeps this side from calling process_vm_readv and
-	// process_vm_writev, for sandboxes that kill a process that tries.
+	// NoCrossMemory keeps this side from calling process_vm_readv,
+	// process_vm_writev and membarrier, for sandboxes that kill a process that tries.
 	NoCrossMemory bool
 }
 
