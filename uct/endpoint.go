@@ -66,7 +66,8 @@ func (iface *Interface) NewEndpoint(config EndpointConfig) (*Endpoint, error) {
 	ep := &Endpoint{iface: iface, domain: iface.domain, onFailure: config.OnFailure, adaptive: config.AdaptiveRouting}
 	ep.state.Domain = iface.domain.id
 	var err error
-	if ep.driver, err = iface.newEndpoint(ep); err != nil {
+	ep.driver, err = iface.newEndpoint(ep)
+	if err != nil {
 		return nil, fmt.Errorf("create an endpoint on %v: %w", iface.domain, err)
 	}
 	ep.address, ep.index = bytes.Clone(ep.driver.Address()), len(iface.endpoints)
@@ -151,7 +152,8 @@ func (ep *Endpoint) route() {
 	}
 	ep.fast, ep.copying = (*general)(ep), (*general)(ep)
 	if ep.refusal == nil && ep.shortcut != nil && ep.iface.tracer == nil {
-		if ep.fast = ep.shortcut; ep.copier != nil {
+		ep.fast = ep.shortcut
+		if ep.copier != nil {
 			ep.copying = ep.copier
 		}
 	}

@@ -70,7 +70,8 @@ func (d *Domain) OpenInterface(w *Worker, config InterfaceConfig) (*Interface, e
 		iface.setHandler(id, nil)
 	}
 	var err error
-	if iface.driver, iface.newEndpoint, err = d.openInterface(iface, config); err != nil {
+	iface.driver, iface.newEndpoint, err = d.openInterface(iface, config)
+	if err != nil {
 		return nil, fmt.Errorf("open an interface on %v: %w", d, err)
 	}
 	iface.attributes, iface.address = iface.driver.Attributes(), bytes.Clone(iface.driver.Address())

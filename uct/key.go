@@ -49,7 +49,8 @@ func (d *Domain) UnpackKey(packed []byte) (*RemoteKey, error) {
 		return nil, err
 	}
 	defer d.mu.Unlock()
-	if key.state.Binding, err = d.driver.UnpackKey(key, e.second); err != nil {
+	key.state.Binding, err = d.driver.UnpackKey(key, e.second)
+	if err != nil {
 		return nil, fmt.Errorf("unpack a key on %v: %w", d, err)
 	}
 	if key.state.Binding.Handle != nil {

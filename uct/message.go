@@ -100,7 +100,8 @@ func (m Message) Keep() Kept {
 	}
 	if keeper, ok := iface.driver.(seam.Keeper); ok && iface.lastKept != iface.state.Received.Calls {
 		iface.lastKept = iface.state.Received.Calls
-		if slot.token, slot.borrowed = keeper.Keep(); slot.borrowed {
+		slot.token, slot.borrowed = keeper.Keep()
+		if slot.borrowed {
 			return Kept{m.Data, slot, slot.life}
 		}
 	}

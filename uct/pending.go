@@ -95,7 +95,8 @@ func (iface *Interface) serveRequests() (served int) {
 		ep := *iface.waiting.At(0)
 		ran := ep.failure == nil && ep.requests.Len() > 0 && ep.serveOldest()
 		iface.waiting.Pop()
-		if ep.waiting = ep.failure == nil && ep.requests.Len() > 0; ep.waiting {
+		ep.waiting = ep.failure == nil && ep.requests.Len() > 0
+		if ep.waiting {
 			iface.waiting.Push(ep)
 		}
 		switch {

@@ -99,7 +99,8 @@ func (iface *Interface) PostTagReceive(r *TagReceive) error {
 			return err
 		}
 	}
-	if r.entry, err = driver.PostTagReceive(r); err == nil {
+	r.entry, err = driver.PostTagReceive(r)
+	if err == nil {
 		r.iface, r.Result = iface, TagResult{}
 	}
 	return err

@@ -53,7 +53,8 @@ func (w *Worker) runTimers() (fired int) {
 			return fired
 		}
 		t := w.timers[i]
-		if t.Stop(); t.fire != nil {
+		t.Stop()
+		if t.fire != nil {
 			t.fire()
 		}
 		fired++

@@ -53,7 +53,8 @@ func TestWorkerSurvivesAPanickingHandler(t *testing.T) {
 	ep := connected(t)
 	var got []byte
 	require.NoError(t, ep.Interface().SetHandler(1, func(m uct.Message) {
-		if got = append(got, m.Data[0]); len(got) == 2 {
+		got = append(got, m.Data[0])
+		if len(got) == 2 {
 			panic("handler")
 		}
 	}))
@@ -111,7 +112,8 @@ func TestChainOfCompletionsCannotHoldProgress(t *testing.T) {
 	ep, ends := connected(t), 0
 	comp := new(ucs.Completion)
 	comp.Done = func(error) {
-		if ends++; ep.Err() == nil {
+		ends++
+		if ep.Err() == nil {
 			require.NoError(t, ep.Flush(uct.FlushLocal, comp))
 		}
 	}
@@ -131,7 +133,8 @@ func TestEndpointsTakeTurns(t *testing.T) {
 		ep, turns := must(iface.Connect(iface.Address(), uct.EndpointConfig{})), 0
 		r := &uct.Request{Run: func() uct.Outcome {
 			order += string(name)
-			if turns++; turns > int(name-'a') {
+			turns++
+			if turns > int(name-'a') {
 				return uct.Finished
 			}
 			return uct.Yielded

@@ -25,7 +25,8 @@ type endpoint struct {
 func (ep *endpoint) Address() []byte { return ep.port.address() }
 
 func (ep *endpoint) Connect(peer driver.Peer) (err error) {
-	if ep.peer, err = findPort(peer, ep); err == nil {
+	ep.peer, err = findPort(peer, ep)
+	if err == nil {
 		ep.target = ep.peer.iface
 	}
 	return err

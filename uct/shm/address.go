@@ -73,7 +73,8 @@ func (t Transport) dial(a address) (fd int, peer *unix.Ucred, err error) {
 	case err != nil:
 		return 0, nil, fmt.Errorf("%w: %w", ucs.ErrUnreachable, err)
 	}
-	if peer, err = local.Credentials(fd); err == nil && !local.IsSameUser(peer) && (!t.AnyUser || !a.anyUser) {
+	peer, err = local.Credentials(fd)
+	if err == nil && !local.IsSameUser(peer) && (!t.AnyUser || !a.anyUser) {
 		err = fmt.Errorf("%w: it belongs to user %d: set shm's AnyUser on both sides to allow that", ucs.ErrUnreachable, peer.Uid)
 	}
 	if err != nil {

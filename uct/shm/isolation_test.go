@@ -33,7 +33,8 @@ func inContainer(t *testing.T, s ucttest.Subject) ucttest.Subject {
 	}
 	probe := exec.Command("/proc/self/exe", "-test.run=^$")
 	probe.SysProcAttr, probe.Env = new(syscall.SysProcAttr), []string{"GORACE=atexit_sleep_ms=0"}
-	if s.Process.Prepare(probe); probe.Run() != nil {
+	s.Process.Prepare(probe)
+	if probe.Run() != nil {
 		testenv.Missing(t, "permission to make user namespaces")
 	}
 	return s

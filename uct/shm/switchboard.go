@@ -95,17 +95,20 @@ var errTooManyChannels = fmt.Errorf("shm: %w", &ucs.LimitError{What: "the number
 // start listens as self. If it fails, the switchboard still needs close.
 func (s *switchboard) start(self name) (err error) {
 	s.watched, s.callers = map[int]*connection{}, map[uint64]*connection{}
-	if s.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+	s.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
 		return os.NewSyscallError("epoll_create1", err)
 	}
-	if s.poller, err = poller.New(); err != nil {
+	s.poller, err = poller.New()
+	if err != nil {
 		return err
 	}
 	if err := errors.Join(s.poller.Add(s.epoll), s.addListener(local.Listen(self.abstract()))); err != nil {
 		return err
 	}
 	if dir := s.domain.config.Directory; dir != "" {
-		if s.path, err = filepath.Abs(filepath.Join(dir, self.file())); err != nil {
+		s.path, err = filepath.Abs(filepath.Join(dir, self.file()))
+		if err != nil {
 			return err
 		}
 		if err := s.addListener(local.Listen(s.path)); err != nil {
@@ -259,7 +262,8 @@ func (s *switchboard) greet(hello *event) (err error) {
 	if err != nil {
 		return err
 	}
-	if c.slot, err = s.takeSlot(); err != nil {
+	c.slot, err = s.takeSlot()
+	if err != nil {
 		unmap(memory)
 		return err
 	}
@@ -365,11 +369,13 @@ func (s *switchboard) revoke(endpoint uint64, adopted bool) {
 func (s *switchboard) call(c *connection, hello note, segmentFD int) (err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if c.slot, err = s.takeSlot(); err != nil {
+	c.slot, err = s.takeSlot()
+	if err != nil {
 		return err
 	}
 	hello.Kind, hello.Slot = noteHello, uint16(c.slot)
-	if err = sendNote(c.fd, hello, s.bell.memory.FD(), s.bell.eventfd, segmentFD); err != nil {
+	err = sendNote(c.fd, hello, s.bell.memory.FD(), s.bell.eventfd, segmentFD)
+	if err != nil {
 		err = fmt.Errorf("%w: %w", ucs.ErrUnreachable, err)
 	} else {
 		err = s.watch(c)

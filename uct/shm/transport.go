@@ -36,7 +36,8 @@ func (t Transport) Capabilities() uct.Capabilities {
 func (t Transport) Devices() ([]uct.Device, error) {
 	d := device
 	domain, err := t.Open(d.Name)
-	if d.Unusable = err; err != nil {
+	d.Unusable = err
+	if err != nil {
 		return []uct.Device{d}, nil
 	}
 	return []uct.Device{d}, domain.Close()

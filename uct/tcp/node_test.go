@@ -99,7 +99,8 @@ func until(tb testing.TB, done func() bool, nodes ...*node) {
 				idle = 0
 			}
 		}
-		if runtime.Gosched(); idle > 20 {
+		runtime.Gosched()
+		if idle > 20 {
 			require.True(tb, time.Now().Before(deadline), "timed out")
 			time.Sleep(50 * time.Microsecond)
 		}

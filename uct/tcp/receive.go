@@ -30,7 +30,8 @@ func (s *stream) receive() (events int) {
 	for more := true; more && events < maxReads && !s.ended; events++ {
 		var n int
 		var err error
-		if n, more, err = s.read(); err != nil {
+		n, more, err = s.read()
+		if err != nil {
 			s.fail(s.explain(err))
 		} else if n == 0 {
 			break
@@ -47,7 +48,8 @@ func (s *stream) explain(err error) error {
 	if errors.Is(err, io.EOF) {
 		s.out.Lock()
 		defer s.out.Unlock()
-		if err = s.out.err; err == nil {
+		err = s.out.err
+		if err == nil {
 			return errPeerClosed
 		}
 	}

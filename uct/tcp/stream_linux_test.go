@@ -231,7 +231,8 @@ func TestOnlyStreamMissesNothingOutsideTheEventSet(t *testing.T) {
 	require.NoError(t, busy.AmShort(1, 0, nil))
 	for len(b.received) == 0 {
 		require.NoError(t, b.Worker().Sleep(ctx))
-		if b.Worker().Progress(); len(b.received) == 0 {
+		b.Worker().Progress()
+		if len(b.received) == 0 {
 			b.Worker().Arm()
 		}
 	}

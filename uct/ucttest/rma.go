@@ -63,7 +63,8 @@ func testPut(t *testing.T, s Subject) {
 				data, comp := span.of(source.Bytes()), new(ucs.Completion)
 				copy(span.of(w.Want), data)
 				comp.Done = func(error) { clear(data) }
-				if p.move(form, source, w, span, comp); form.copies {
+				p.move(form, source, w, span, comp)
+				if form.copies {
 					clear(data)
 				}
 			}

@@ -32,7 +32,8 @@ func Pin(cpus []int) error {
 	// A thread that has not been moved yet may start another.
 	for moved := true; moved; {
 		var err error
-		if moved, err = moveThreads(&want); err != nil {
+		moved, err = moveThreads(&want)
+		if err != nil {
 			return err
 		}
 	}

@@ -42,7 +42,8 @@ func CopyZcopy(ep Endpoint, id uct.AmID, header []byte, iov []uct.IOV) error {
 	var fault error
 	size := len(header) + uct.TotalLen(iov)
 	_, err := ep.AmBcopy(id, size, mem.BorrowFunc(func(dst []byte) int {
-		if fault = Gather(dst[copy(dst, header):], iov); fault != nil {
+		fault = Gather(dst[copy(dst, header):], iov)
+		if fault != nil {
 			return -1 // which sends nothing
 		}
 		return size

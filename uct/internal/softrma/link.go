@@ -38,7 +38,8 @@ func (send PackChannel) Send(header, payload []byte) error {
 func (send PackChannel) SendPacked(header []byte, size int, pack uct.Packer) (n int, err error) {
 	var packErr error
 	_, err = send(len(header)+size, mem.BorrowFunc(func(dst []byte) int {
-		if n, packErr = driver.Pack(pack, dst[copy(dst, header):]); packErr != nil {
+		n, packErr = driver.Pack(pack, dst[copy(dst, header):])
+		if packErr != nil {
 			return -1 // which makes send fail and send nothing
 		}
 		return len(header) + n

@@ -41,7 +41,8 @@ func (p *pipe) deliver(to *Link) error {
 	for p.head < p.tail {
 		i := p.head % len(p.slots)
 		err := to.Receive(p.slots[i][:p.sizes[i]])
-		if p.head++; err != nil {
+		p.head++
+		if err != nil {
 			return err
 		}
 	}
@@ -322,7 +323,8 @@ func FuzzReceive(f *testing.F) {
 	f.Fuzz(func(t *testing.T, msg []byte, knowsKey bool) {
 		r, memory := newRig(t), make([]byte, 96)
 		_, key := r.share(t, memory[32:64], uct.RemoteAll)
-		if msg = bytes.Clone(msg); knowsKey && len(msg) >= placeSize {
+		msg = bytes.Clone(msg)
+		if knowsKey && len(msg) >= placeSize {
 			KeyOf(key).put(msg[keyOffset:])
 		}
 		require.NoError(t, r.target.GetBcopy(memory[32:40], key, 0, nil))
