@@ -141,8 +141,9 @@ func (peerError) Unwrap() error   { return ucs.ErrUnreachable }
 // settings returns this side's, with a first window that suits the peer's distance.
 func (h *handshake) settings() wire.Settings {
 	settings := h.node.settings()
+	roundTrip := h.socket.RoundTrip()
 	if h.node.config.Window == 0 {
-		settings.Window = uint64(keepsBusy(h.socket.RoundTrip()))
+		settings.Window = uint64(keepsBusy(roundTrip))
 	}
 	h.info.window = int(settings.Window)
 	return settings

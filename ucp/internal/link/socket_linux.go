@@ -5,6 +5,7 @@ import (
 	"math"
 	"net"
 	"os"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -43,6 +44,10 @@ type socket struct {
 	room int
 	// unsent is what the kernel refused after all, as it may when memory is short.
 	unsent buffers.Queue
+
+	roundTrip time.Duration // as RoundTrip has found it
+	wrote     atomic.Bool   // since the writer last slept
+	looks     int           // for room, since it last wrote
 
 	silence silenceCheck
 	try     [2]func() bool
@@ -141,6 +146,7 @@ func (s *socket) Room(want int) (int, error) {
 
 func (s *socket) Write(head, body []byte) error {
 	s.room -= len(head) + len(body) + packetOverhead
+	s.wrote.Store(true)
 	n := 0
 	if s.unsent.Len() == 0 {
 		var errno syscall.Errno
@@ -186,21 +192,45 @@ func (s *socket) RoundTrip() time.Duration {
 	if err != nil || info.Min_rtt == math.MaxUint32 {
 		return 0
 	}
-	return time.Duration(info.Min_rtt) * time.Microsecond
+	s.roundTrip = time.Duration(info.Min_rtt) * time.Microsecond
+	return s.roundTrip
 }
 
 func (s *socket) Check() (bool, error) { return s.silence.check(s.fd) }
 
 func (s *socket) Sleep(d Direction, try func() bool) {
 	s.try[d] = try
-	// The only error is Wake's deadline, since the socket is open.
+	// The only error is a deadline, since the socket is open.
 	if d == In {
 		if s.raw.Read(s.onReady[In]) != nil {
 			_ = s.conn.SetReadDeadline(time.Time{})
 		}
-	} else if s.raw.Write(s.onReady[Out]) != nil {
+		return
+	}
+	timed := s.timeTopUp()
+	if s.raw.Write(s.onReady[Out]) != nil || timed {
 		_ = s.conn.SetWriteDeadline(time.Time{})
 	}
+}
+
+// topUps is how often in a round trip a writer to a distant peer looks for room.
+const topUps = 8
+
+// timeTopUp may limit a writer's sleep, and reports whether it has.
+//
+// Over a long distance, the send buffer is all that is in flight. The kernel wakes a writer
+// only once a third of that is empty, which costs a sixth of the rate. The looks stop when
+// a round trip has brought no room, and are not made more often than Go's timers can.
+func (s *socket) timeTopUp() bool {
+	if s.wrote.Swap(false) {
+		s.looks = 0
+	}
+	s.looks++
+	if s.looks > topUps || s.roundTrip < topUps*time.Millisecond/2 {
+		return false
+	}
+	// If this undoes a Wake, the sleep still ends soon.
+	return s.conn.SetWriteDeadline(time.Now().Add(s.roundTrip/topUps)) == nil
 }
 
 func (s *socket) Wake(d Direction) {
