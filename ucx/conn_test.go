@@ -359,6 +359,16 @@ func eventuallyWaiting(w *Worker) {
 	}
 }
 
+func TestAnotherWorkerAtTheSamePortIsNoticed(t *testing.T) {
+	t.Parallel()
+	address, err := newWorker(t, Config{}).Address()
+	require.NoError(t, err)
+	const uuidAt = 2
+	address[uuidAt]++
+	_, err = newWorker(t, Config{}).Connect(patience(t), address)
+	require.ErrorIs(t, err, ucs.ErrStale)
+}
+
 func TestBadArguments(t *testing.T) {
 	t.Parallel()
 	for _, config := range []Config{{Window: -1}, {Interfaces: []string{"absent0"}}, {Cards: []string{"mlx5_0:one"}}} {

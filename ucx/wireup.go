@@ -229,6 +229,9 @@ func (c *Conn) initiate(ctx context.Context, peer wire.Address, routes []route) 
 		switch {
 		case err != nil:
 			return err
+		case m.Address.UUID != peer.UUID:
+			m.link.fail(ErrClosed)
+			return fmt.Errorf("%w: another worker now has the port at %v", ucs.ErrStale, first.remote)
 		case m.Mode != c.mode:
 			return errModes
 		case m.Step != wire.Request:
