@@ -52,7 +52,7 @@ func (s AtomicSet) String() string {
 	return strings.Join(names, ",")
 }
 
-// An Atomic describes one atomic operation, in a batch and to a driver.
+// An Atomic describes one atomic operation of a batch.
 type Atomic struct {
 	Op AtomicOp
 	// Size is 4 or 8 bytes.
