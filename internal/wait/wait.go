@@ -4,7 +4,7 @@
 // Polling saves a sleep and a wake-up if the work comes soon, and wastes a processor if it
 // does not. So a Spinner polls for at most a few times what those cost, and only while
 // that has been paying. It never polls in front of a goroutine that could run.
-// docs/waiting.md has the measurements behind the constants.
+// docs/performance.md has the measurements behind the constants.
 package wait
 
 import (

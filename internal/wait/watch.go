@@ -81,8 +81,8 @@ func (g *group) await(m *member) result {
 }
 
 // maxLooks is how often a member is looked at before it is left to sleep on its own, as its
-// connection has gone quiet. It is a few budgets' worth.
-const maxLooks = 1024
+// connection has gone quiet.
+const maxLooks = int(breath / turn)
 
 // wakeReady wakes the members whose wait is over, and reports whether there were any.
 func (g *group) wakeReady() (woke bool) {
