@@ -110,6 +110,8 @@ func findGPU(index int) (*gpu, error) {
 	return all[index], nil
 }
 
+func (g *gpu) Ordinal() int { return g.Index }
+
 func (g *gpu) has(attribute uintptr) bool {
 	value, err := cuDeviceGetAttribute.get(attribute, g.handle)
 	return err == nil && value != 0

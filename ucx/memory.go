@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/gouct/gouct/ibv"
+	"github.com/gouct/gouct/internal/device"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -38,7 +39,8 @@ type Memory struct {
 	size    int
 	access  Access
 	key     wire.Key
-	block   *mem.Block // if it came from Allocate
+	block   *mem.Block     // if it came from Allocate
+	gpu     *device.Region // if it came from RegisterGPU, and then it has no bytes
 
 	mu            sync.RWMutex // held for reading while a peer's data is copied
 	bytes         []byte
@@ -151,7 +153,7 @@ func (m *Memory) Key() []byte { return m.key.Append(nil) }
 // Len returns the memory's size.
 func (m *Memory) Len() int { return m.size }
 
-// Bytes returns the memory, or nil after Close.
+// Bytes returns the memory, or nil after Close or if it is on a GPU.
 func (m *Memory) Bytes() []byte {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
@@ -184,7 +186,7 @@ func (m *Memory) letGo() (err error) {
 		err = errors.Join(err, mr.Close())
 	}
 	m.bytes, m.registrations = nil, nil
-	return errors.Join(err, m.block.Close())
+	return errors.Join(err, m.block.Close(), m.gpu.Close())
 }
 
 // Peers' addresses have 63 bits, to suit programs that keep them signed. Each Memory
@@ -276,7 +278,7 @@ func (t *regionTable) find(address, size uint64, need Access) (access, error) {
 	case m.access&need == 0:
 		return access{}, fmt.Errorf("%w: the Memory was not registered for it", ucs.ErrRemoteAccess)
 	}
-	return access{m, int(address - m.address), int(size)}, nil
+	return access{m, int(address - m.address), int(size), need == RemoteWrite}, nil
 }
 
 // borrow returns the Memory that buf is a part of, or nil. It stays open until giveBack.

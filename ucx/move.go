@@ -26,6 +26,11 @@ type Span struct {
 	Buf    []byte
 	Offset int64
 	Remote *Remote
+
+	// Memory, if set, names the local bytes in place of Buf: Len of them, from MemoryOffset.
+	Memory       *Memory
+	MemoryOffset int64
+	Len          int
 }
 
 // A mover keeps the spans of one call in flight, each on RDMA or on TCP.
@@ -48,6 +53,9 @@ const (
 // move reads or writes spans. One that is invalid fails alone, and any other error
 // fails them all. results, unless it is nil, gets each span's error.
 func (c *Conn) move(ctx context.Context, d Direction, spans []Span, results []error) error {
+	if slices.ContainsFunc(spans, func(s Span) bool { return s.Memory != nil || s.Len != 0 || s.MemoryOffset != 0 }) {
+		return c.moveNamed(ctx, d, spans, results)
+	}
 	m := movers.Get().(*mover)
 	m.conn = c
 	regions := &c.worker.regions
@@ -91,7 +99,7 @@ func (c *Conn) locate(s *Span) (uint64, error) {
 	if s.Remote == nil || s.Remote.conn != c {
 		return 0, fmt.Errorf("%w: a span's Remote was not opened on this connection", ucs.ErrInvalid)
 	}
-	return s.Remote.at(s.Offset, len(s.Buf))
+	return s.Remote.at(s.Offset, len(s.Buf)+s.Len)
 }
 
 func (m *mover) start(ctx context.Context, d Direction, buf []byte, address uint64, key wire.Key) error {

@@ -33,6 +33,7 @@ type target struct {
 type access struct {
 	memory       *Memory
 	offset, left int
+	writes       bool
 }
 
 // A reply is a get that is being answered.
@@ -131,6 +132,9 @@ func (a *access) touch(limit int, use func([]byte) (int, error)) (n int, err err
 	if m.closed {
 		return 0, fmt.Errorf("%w: the memory was closed", ucs.ErrRemoteAccess)
 	}
+	if m.gpu != nil {
+		return a.touchGPU(limit, use)
+	}
 	var b []byte
 	if m.bytes != nil {
 		b = m.bytes[a.offset:][:min(limit, a.left)]
@@ -198,12 +202,19 @@ func (l *link) reply() (staged bool, err error) {
 	}
 	for err == nil && o.err == nil && t.replies.Len() > 0 && o.backlog() < arenaSize-longFrame-lendFrom {
 		r := t.replies.At(0)
-		var n int
-		n, err = r.touch(l.maxData(wire.GetReply), func(b []byte) (int, error) {
-			o.stage(&wire.Frame{ID: wire.GetReply, Request: r.request, Offset: uint64(r.sent), Data: b}, false)
+		perFrame := l.maxData(wire.GetReply)
+		limit := perFrame
+		if r.memory.gpu != nil { // from which each copy is slow, so take what fits the arena
+			limit = max(limit, (arenaSize-lendFrom-o.backlog())/(perFrame+2*wire.MaxFields)*perFrame)
+		}
+		_, err = r.touch(limit, func(b []byte) (int, error) {
+			for rest, more := b, true; more; more = len(rest) > 0 {
+				n := min(len(rest), perFrame)
+				o.stage(&wire.Frame{ID: wire.GetReply, Request: r.request, Offset: uint64(r.sent), Data: rest[:n]}, false)
+				r.sent, rest = r.sent+n, rest[n:]
+			}
 			return len(b), nil
 		})
-		r.sent += n
 		if r.left == 0 {
 			t.replies.Pop()
 		}

@@ -13,6 +13,8 @@ import (
 
 // A Device is one accelerator. Any goroutine may call its methods.
 type Device interface {
+	// Ordinal is its number in this process.
+	Ordinal() int
 	// Copy does the copies in any order, and returns when all have ended.
 	Copy(copies []Copy) error
 	// Stage lends StageSize bytes of pinned host memory, until Unstage. The device

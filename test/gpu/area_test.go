@@ -42,6 +42,7 @@ const readWrite = ucp.RemoteRead | ucp.RemoteWrite
 type area struct {
 	*ucp.Memory
 	buffer gpuBuffer // nil in host memory
+	bytes  []byte    // nil on the GPU
 	parent gpuBuffer // of an adopted one
 }
 
@@ -70,6 +71,7 @@ func newArea(k kind, size int, seed uint64) (a *area, err error) {
 	if err != nil {
 		return nil, err
 	}
+	a.bytes = a.Bytes()
 	return a, a.write(stretch{Len: size, Seed: seed})
 }
 
@@ -134,7 +136,7 @@ func inPieces(stretches []stretch, do func(stretch) error) error {
 func (a *area) write(stretches ...stretch) error {
 	return inPieces(stretches, func(s stretch) error {
 		if a.buffer == nil {
-			copy(a.Bytes()[s.Offset:], s.pattern())
+			copy(a.bytes[s.Offset:], s.pattern())
 			return nil
 		}
 		_, err := a.buffer.WriteAt(s.pattern(), int64(s.Offset))
@@ -146,7 +148,7 @@ func (a *area) check(stretches ...stretch) error {
 	return inPieces(stretches, func(s stretch) (err error) {
 		got := make([]byte, s.Len)
 		if a.buffer == nil {
-			copy(got, a.Bytes()[s.Offset:])
+			copy(got, a.bytes[s.Offset:])
 		} else {
 			_, err = a.buffer.ReadAt(got, int64(s.Offset))
 		}

@@ -43,6 +43,8 @@ func at(address, n uint64) []byte {
 	return unsafe.Slice(*(**byte)(unsafe.Pointer(&address)), n)
 }
 
+func (standIn) Ordinal() int { return 0 }
+
 func (standIn) Copy(copies []device.Copy) error {
 	for _, c := range copies {
 		copy(at(c.To, c.Len), at(c.From, c.Len))

@@ -23,20 +23,27 @@ var betweenProcesses = []string{"shm", "tcp"}
 // A block is n bytes at an offset on each side.
 type block struct{ local, remote, n int }
 
-// exchange gets the blocks, and then puts other bytes there. It checks every byte of both sides.
-func (r *rig) exchange(localKind, remoteKind kind, size int, blocks []block) {
-	const localSeed, remoteSeed = 1, 2
-	local, remote := r.local(localKind, size, localSeed), r.remote(remoteKind, size, remoteSeed)
-	var spans []ucp.Span
-	var got, put []stretch
+// landings returns what getting the blocks writes, and what putting them does.
+func landings(blocks []block, localSeed, remoteSeed uint64) (got, put []stretch) {
 	for _, b := range blocks {
-		spans = append(spans, local.span(b.local, b.remote, b.n))
 		got = append(got, stretch{b.local, b.n, remoteSeed, b.remote})
 		put = append(put, stretch{b.remote, b.n, localSeed, b.local})
 	}
 	byOffset := func(a, b stretch) int { return a.Offset - b.Offset }
 	slices.SortFunc(got, byOffset)
 	slices.SortFunc(put, byOffset)
+	return got, put
+}
+
+// exchange gets the blocks, and then puts other bytes there. It checks every byte of both sides.
+func (r *rig) exchange(localKind, remoteKind kind, size int, blocks []block) {
+	const localSeed, remoteSeed = 1, 2
+	local, remote := r.local(localKind, size, localSeed), r.remote(remoteKind, size, remoteSeed)
+	var spans []ucp.Span
+	for _, b := range blocks {
+		spans = append(spans, local.span(b.local, b.remote, b.n))
+	}
+	got, put := landings(blocks, localSeed, remoteSeed)
 
 	require.NoError(r, remote.GetAll(r.ctx, spans))
 	require.NoError(r, local.check(withGaps(got, size, localSeed)...))

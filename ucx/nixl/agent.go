@@ -86,6 +86,12 @@ func (a *Agent) Allocate(size int, access ucx.Access) (*ucx.Memory, error) {
 	return a.publish(a.worker.Allocate(size, access))
 }
 
+// RegisterGPU is Register for a buffer on a GPU, as in ucx.Worker.RegisterGPU. Peers see it
+// as VRAM, with the GPU's index as its device.
+func (a *Agent) RegisterGPU(buf ucx.GPUBuffer, access ucx.Access) (*ucx.Memory, error) {
+	return a.publish(a.worker.RegisterGPU(buf, access))
+}
+
 func (a *Agent) publish(m *ucx.Memory, err error) (*ucx.Memory, error) {
 	if err != nil {
 		return nil, err
@@ -101,7 +107,10 @@ func (a *Agent) publish(m *ucx.Memory, err error) (*ucx.Memory, error) {
 }
 
 func (a *Agent) forgetClosed() {
-	a.memories = slices.DeleteFunc(a.memories, func(m *ucx.Memory) bool { return m.Bytes() == nil })
+	a.memories = slices.DeleteFunc(a.memories, func(m *ucx.Memory) bool {
+		_, onGPU := m.GPU()
+		return m.Bytes() == nil && !onGPU
+	})
 }
 
 // Metadata returns what a NIXL agent passes to add_remote_agent or loadRemoteMD. It
@@ -116,7 +125,11 @@ func (a *Agent) Metadata() ([]byte, error) {
 	defer a.mu.Unlock()
 	a.forgetClosed()
 	for _, m := range a.memories {
-		md.regions = append(md.regions, region{Region{Address: m.Address(), Len: m.Len()}, m.Key()})
+		r := Region{Address: m.Address(), Len: m.Len()}
+		if index, onGPU := m.GPU(); onGPU {
+			r.Kind, r.Device = VRAM, uint64(index)
+		}
+		md.regions = append(md.regions, region{r, m.Key()})
 	}
 	return md.bytes(), nil
 }

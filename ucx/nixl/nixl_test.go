@@ -53,7 +53,7 @@ func TestTransfersAndNotifications(t *testing.T) {
 	at := memory.Address()
 	require.Equal(t, []Region{{Address: at, Len: 10}}, peer.Regions())
 
-	write, err := peer.StartTransfer(ctx, TransferConfig{Write, []Span{{[]byte("world"), at + 5}, {[]byte("hello"), at}}, []byte("done")})
+	write, err := peer.StartTransfer(ctx, TransferConfig{Write, []Span{{Buf: []byte("world"), Address: at + 5}, {Buf: []byte("hello"), Address: at}}, []byte("done")})
 	require.NoError(t, err)
 	n, err := server.NextNotification(ctx)
 	require.NoError(t, err)
@@ -62,11 +62,11 @@ func TestTransfersAndNotifications(t *testing.T) {
 	require.NoError(t, write.Wait(ctx))
 
 	got := make([]byte, 4)
-	read, err := peer.StartTransfer(ctx, TransferConfig{Direction: Read, Spans: []Span{{got, at + 3}}})
+	read, err := peer.StartTransfer(ctx, TransferConfig{Direction: Read, Spans: []Span{{Buf: got, Address: at + 3}}})
 	require.NoError(t, err)
 	require.NoError(t, read.Wait(ctx))
 	require.Equal(t, "lowo", string(got))
-	_, err = peer.NewTransfer(ctx, TransferConfig{Spans: []Span{{got, at}, {got, at + 7}}})
+	_, err = peer.NewTransfer(ctx, TransferConfig{Spans: []Span{{Buf: got, Address: at}, {Buf: got, Address: at + 7}}})
 	require.ErrorContains(t, err, "span 1")
 	require.ErrorIs(t, peer.Notify(ctx, make([]byte, MaxNotification+1)), ucs.ErrInvalid)
 

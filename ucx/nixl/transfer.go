@@ -20,6 +20,12 @@ const (
 type Span struct {
 	Buf     []byte
 	Address uint64
+
+	// Memory, if set, names the local bytes in place of Buf: Len of them, from MemoryOffset.
+	// Bytes on a GPU can be named only so.
+	Memory       *ucx.Memory
+	MemoryOffset int64
+	Len          int
 }
 
 // TransferConfig describes a transfer.
@@ -48,16 +54,20 @@ func (p *Peer) NewTransfer(ctx context.Context, config TransferConfig) (*ucx.Tra
 	index, opened := p.index(), map[*region]*ucx.Remote{}
 	transfer.Spans = make([]ucx.Span, len(config.Spans))
 	for i, s := range config.Spans {
-		r := index.find(s.Address, len(s.Buf))
+		size := len(s.Buf) + max(s.Len, 0)
+		r := index.find(s.Address, size)
 		if r == nil {
-			return nil, fmt.Errorf("%w: span %d, of %d bytes at %#x, is in no region of agent %q", ucs.ErrInvalid, i, len(s.Buf), s.Address, p.name)
+			return nil, fmt.Errorf("%w: span %d, of %d bytes at %#x, is in no region of agent %q", ucs.ErrInvalid, i, size, s.Address, p.name)
 		}
 		if opened[r] == nil {
 			if opened[r], err = conn.Open(r.Address, r.Len, r.key); err != nil {
 				return nil, err
 			}
 		}
-		transfer.Spans[i] = ucx.Span{Buf: s.Buf, Offset: int64(s.Address - r.Address), Remote: opened[r]}
+		transfer.Spans[i] = ucx.Span{
+			Buf: s.Buf, Memory: s.Memory, MemoryOffset: s.MemoryOffset, Len: s.Len,
+			Offset: int64(s.Address - r.Address), Remote: opened[r],
+		}
 	}
 	return conn.NewTransfer(transfer)
 }
