@@ -16,6 +16,7 @@ type family struct {
 	memories              map[*Memory]struct{}
 	allocated, registered mem.Index[*Memory]
 	countsReceives        bool
+	guarded               bool // see files.go
 
 	mu      sync.Mutex
 	domains []*uct.Domain // by transport

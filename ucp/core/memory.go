@@ -74,6 +74,8 @@ func (w *Worker) Register(buf []byte, access uct.Access) (*Memory, error) {
 	m.outer = w.family.allocated.Find(buf)
 	if m.outer != nil {
 		m.outer.inner[m] = struct{}{}
+	} else if !w.family.guarded && !mem.IsGo(buf) {
+		w.family.noteMapping()
 	}
 	return m, nil
 }

@@ -57,7 +57,7 @@ func (w *Worker) holdAllocation(r *Request) {
 // else any registered Memory that has all of r's buffer.
 func (w *Worker) holdMemory(r *Request) {
 	w.holdAllocation(r)
-	if r.memory != nil || len(r.buf) < minZcopy {
+	if r.memory != nil || len(r.buf) < minZcopy && !w.family.guarded {
 		return
 	}
 	if m := w.family.registered.Find(r.buf); m != nil {

@@ -31,7 +31,7 @@ func (m *message) claim() {
 // deliver hands a claimed message to its receive.
 func (m *message) deliver(r *Request) {
 	ch := m.ch
-	if n := len(m.data); n == m.length && m.ticket == 0 && n <= len(r.buf) {
+	if n := len(m.data); n == m.length && m.ticket == 0 && n <= len(r.buf) && !ch.ep.w.family.guarded {
 		r.tag, r.ep, r.length = m.tag, ch.ep, n
 		copyData(r.buf[:n], m.data)
 		ch.ep.w.complete(r)

@@ -241,11 +241,15 @@ func (o *offload) unexpectedRendezvous(e uct.TagEnvelope, r *uct.Rendezvous) {
 func (ch *channel) byDevice() bool { return ch.ep.offload.sends && ch.number == channelTags }
 
 func (ep *Endpoint) sendEagerByDevice(tag, ticket uint64, data []byte) error {
+	data, err := ep.w.stage(data)
+	if err != nil {
+		return err
+	}
 	link := ep.main.link
 	if ticket == 0 && len(data) <= min(ep.transport.Tag.MaxShort, maxShort) {
 		return link.TagShort(tag, data)
 	}
-	_, err := link.TagBcopy(tag, ticket, len(data), func(dst []byte) int { return copy(dst, data) })
+	_, err = link.TagBcopy(tag, ticket, len(data), func(dst []byte) int { return copy(dst, data) })
 	return err
 }
 

@@ -14,7 +14,8 @@ import (
 // reroute turns the endpoint's state into the words that those functions read.
 func (ep *Endpoint) reroute() {
 	ep.tags.quick, ep.active.quick, ep.stream.quick = 0, 0, 0
-	if ep.phase == open && ep.main.ring == nil {
+	plain := ep.phase == open && !ep.w.family.guarded
+	if plain && ep.main.ring == nil {
 		ep.tags.quick = min(ep.transport.Am.MaxShort-2*wordSize, ep.limits.whole) + 1
 		ep.active.quick = min(ep.tags.quick, int(ep.peer.MaxActive)+1)
 		ep.stream.quick = min(ep.transport.Am.MaxShort-wordSize, ep.limits.packet) + 1
@@ -22,7 +23,7 @@ func (ep *Endpoint) reroute() {
 	if ep.offload.sends {
 		ep.tags.quick = 0
 	}
-	ep.w.tokens.setDirect(ep, ep.phase == open && ep.rings.in == nil && ep.tags.inbox.offload == nil)
+	ep.w.tokens.setDirect(ep, plain && ep.rings.in == nil && ep.tags.inbox.offload == nil)
 }
 
 // copyData is copy, without a call for a word or two. dst is as long as src.

@@ -3,7 +3,6 @@ package core
 import (
 	"math"
 
-	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/tagmatch"
 )
 
@@ -44,7 +43,7 @@ func (ch *channel) arriveWhole(tag uint64, data []byte) {
 
 // fill is match for such a message.
 func (ch *channel) fill(r *Request, tag uint64, data []byte) {
-	if len(data) > len(r.buf) {
+	if len(data) > len(r.buf) || ch.ep.w.family.guarded {
 		ch.place(r, &header{tag: tag, length: len(data)}, data)
 		return
 	}
@@ -142,7 +141,7 @@ func (ch *channel) match(r *Request, h *header, data []byte) {
 func (ch *channel) receive(r *Request, h *header, data []byte) {
 	ep := ch.ep
 	ep.accept(r, h)
-	r.moved = mem.Copy(r.buf, data)
+	r.moved = ep.w.land(r, r.buf, data)
 	switch {
 	case len(data) == h.length:
 		r.received()
@@ -176,7 +175,7 @@ func (ch *channel) arriveMore(data []byte) {
 		ch.receiver, ch.partial = nil, nil
 	}
 	if r != nil {
-		r.moved += mem.Copy(r.buf[r.moved:], data)
+		r.moved += ch.ep.w.land(r, r.buf[r.moved:], data)
 		if ch.missing == 0 {
 			r.received()
 		}

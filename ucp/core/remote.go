@@ -106,7 +106,7 @@ func (m *Remote) Put(buf []byte, offset uint64, r *Request) error {
 	}
 	ep := m.ep
 	ep.counters.Put.add(len(buf))
-	if len(buf) <= min(ep.transport.Put.MaxShort, minZcopy) && ep.main.link.PutShort(buf, m.key, offset) == nil {
+	if len(buf) <= min(ep.transport.Put.MaxShort, minZcopy) && !ep.w.family.guarded && ep.main.link.PutShort(buf, m.key, offset) == nil {
 		ep.w.completeWhole(r, buf)
 		return nil
 	}

@@ -1,7 +1,6 @@
 package core
 
 import (
-	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/uct"
 )
 
@@ -141,7 +140,7 @@ func (ep *Endpoint) arriveData(ticket uint64, data []byte) {
 		ep.violate("data that was not asked for")
 		return
 	}
-	r.moved += mem.Copy(r.buf[r.moved:], data)
+	r.moved += ep.w.land(r, r.buf[r.moved:], data)
 	if r.moved == len(r.buf) {
 		r.succeed()
 	}

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -115,15 +114,15 @@ func (ep *Endpoint) Read(buf []byte, r *Request) error {
 		s.reads.push(r)
 		return nil
 	}
-	r.length = s.take(buf)
+	r.length = s.take(r, buf)
 	ep.w.complete(r)
 	return nil
 }
 
-func (s *streamChannel) take(buf []byte) (n int) {
+func (s *streamChannel) take(r *Request, buf []byte) (n int) {
 	for n < len(buf) && s.backlog.Len() > 0 {
 		chunk := *s.backlog.At(0)
-		copied := copy(buf[n:], chunk.data[s.taken:])
+		copied := s.ep.w.land(r, buf[n:], chunk.data[s.taken:])
 		n, s.taken = n+copied, s.taken+copied
 		if s.taken == len(chunk.data) {
 			s.ep.w.messages.put(s.backlog.Pop())
@@ -147,7 +146,7 @@ func (s *streamChannel) arrive(data []byte) (enough bool) {
 	s.packets, s.lastLen = s.packets+1, len(data)
 	ep.counters.Read += uint64(len(data))
 	for r := s.reads.head; r != nil && len(data) > 0; r = s.reads.head {
-		n := mem.Copy(r.buf[r.length:], data)
+		n := ep.w.land(r, r.buf[r.length:], data)
 		r.length, data = r.length+n, data[n:]
 		if r.length == len(r.buf) {
 			s.endRead()

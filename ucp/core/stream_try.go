@@ -55,7 +55,9 @@ func (ep *Endpoint) TryRead(buf []byte) (int, error) {
 	if s.backlog.Len() == 0 {
 		return 0, s.end
 	}
-	return s.take(buf), nil
+	var r Request
+	n := s.take(&r, buf)
+	return n, r.err
 }
 
 // Unread returns how many bytes of the stream wait for a Read or TryRead.

@@ -107,7 +107,8 @@ func (l *lane) postPiece(r *Request) (last bool, err error) {
 // inPlace returns the region of r's buffer, or nil if it must be copied.
 func (r *Request) inPlace(limits *uct.Limits) *uct.Region {
 	m := r.memory
-	if m == nil || len(r.buf) < minZcopy || limits.MaxZcopy == 0 || r.kind != kindPut && m.access&uct.ReadOnly != 0 {
+	// A transport guards a buffer only if it is given its region.
+	if m == nil || len(r.buf) < minZcopy && !m.family.guarded || limits.MaxZcopy == 0 || r.kind != kindPut && m.access&uct.ReadOnly != 0 {
 		return nil
 	}
 	return m.usableRegion(r.ep.transport)
@@ -119,7 +120,10 @@ func (l *lane) putPiece(r *Request) (int, error) {
 		piece := r.nextPiece(min(limits.MaxZcopy, maxPiece))
 		return len(piece), l.link.PutZcopy(piece, region, r.transfer.key, offset, &r.transfer.comp)
 	}
-	piece := r.nextPiece(min(limits.MaxBcopy, maxPiece))
+	piece, err := l.ep.w.stage(r.nextPiece(min(limits.MaxBcopy, maxPiece)))
+	if err != nil {
+		return 0, err
+	}
 	if limits.MaxShort >= limits.MaxBcopy { // the transport may then spare the copy
 		return len(piece), l.link.PutShort(piece, r.transfer.key, offset)
 	}

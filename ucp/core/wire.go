@@ -57,6 +57,10 @@ func (ep *Endpoint) room(id uct.AmID) int { return ep.limits.packet - wordsOf[id
 
 // send posts one message, whose data must fit its room.
 func (l *lane) send(id uct.AmID, data []byte, words ...uint64) error {
+	data, err := l.ep.w.stage(data)
+	if err != nil {
+		return err
+	}
 	if l.ring != nil {
 		return l.ring.send(l, id, data, words)
 	}

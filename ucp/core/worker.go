@@ -36,6 +36,7 @@ type Worker struct {
 	number     int        // in its family
 	recent     *memoryUse // the allocation that a request last held
 	endpoints  map[*Endpoint]struct{}
+	staged     []byte
 	handlers   []Handler
 	messages   messagePool
 	bulkLanes  int
