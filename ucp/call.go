@@ -151,7 +151,8 @@ func (a *answerer) letGo() {
 func (a *answerer) answerAll() {
 	s := a.session
 	calls := &s.handlers.calls
-	defer s.recoverHandler(a.letGo)
+	returned := false
+	defer s.recoverHandler(&returned, a.letGo)
 	for {
 		a.answer()
 		s.in.Lock()
@@ -168,6 +169,7 @@ func (a *answerer) answerAll() {
 	}
 	s.noteIdle()
 	s.unlockIn()
+	returned = true
 }
 
 // answer runs the handler and sends its reply. It holds no lock to begin with.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -157,6 +158,17 @@ func TestCallsRunTogetherUpToTheBound(t *testing.T) {
 		require.NoError(t, <-call)
 	}
 	require.EqualValues(t, callers, begun.Load(), "a call that is given up while it waits never runs")
+}
+
+func TestAHandlerThatEndsItsGoroutineEndsItsConnection(t *testing.T) {
+	ctx := testbed.Context(t)
+	client, server := pair(t, answering(func(context.Context, *ucp.Conn, []byte, []byte) ([]byte, error) {
+		runtime.Goexit()
+		return nil, nil
+	}))
+	_, err := client.Call(ctx, 0, nil, nil)
+	require.ErrorIs(t, err, ucs.ErrPeerFailed)
+	require.ErrorIs(t, server.Wait(ctx), ucs.ErrCanceled)
 }
 
 func TestCallsAllocateNothing(t *testing.T) {

@@ -78,7 +78,8 @@ func (s *session) serveActive() {
 // runActive takes the lock itself.
 func (s *session) runActive() {
 	h := &s.handlers
-	defer s.recoverHandler(func() { h.serving = false })
+	returned := false
+	defer s.recoverHandler(&returned, func() { h.serving = false })
 	s.in.Lock()
 	for m := h.active.front(); m != nil && m.phase == whole; m = h.active.front() {
 		h.active.pop()
@@ -93,15 +94,16 @@ func (s *session) runActive() {
 	s.admitWaiting(wire.ActiveChannel)
 	s.noteIdle()
 	s.unlockIn()
+	returned = true
 }
 
 // recoverHandler is deferred by the goroutines that run handlers, which hold no lock
 // meanwhile. After a panic it ends the session, and calls stopped under the lock.
-func (s *session) recoverHandler(stopped func()) {
-	value := recover()
-	if value == nil {
+func (s *session) recoverHandler(returned *bool, stopped func()) {
+	if *returned {
 		return
 	}
+	value := recover() // which is nil after runtime.Goexit
 	s.config.Logger.Error("ucp: a handler panicked", "peer", s.remote, "panic", value, "stack", string(debug.Stack()))
 	s.in.Lock()
 	defer s.in.Unlock()

@@ -33,9 +33,10 @@ func (s *session) spinFor(p *pump) func() bool {
 // watchRing polls the word that the peer will write next, and takes no lock for that.
 func (s *session) watchRing(p *pump, spinner *wait.Spinner) func() bool {
 	var next *uint64
-	ready := func() bool { return atomic.LoadUint64(next) != 0 || p.stirred.Load() }
+	var lim limit
+	ready := func() bool { return atomic.LoadUint64(next) != 0 || p.stirred.Load() || lim.Err() != nil }
 	return func() bool {
-		next, p.watching = s.shared.Next(), true
+		next, lim, p.watching = s.shared.Next(), p.leader.limit, true
 		if p.stirred.Load() {
 			p.stirred.Store(false)
 		}
