@@ -15,7 +15,7 @@ import (
 	"github.com/gouct/gouct/uct/catalog"
 )
 
-const usage = `Lists gouct's transports, devices and limits, and why any is unusable.
+const usage = `Lists gouct's transports, devices, limits and GPUs, and why any is unusable.
 
 Usage: uct_info [-x TRANSPORT] [--json]
 
@@ -52,6 +52,9 @@ func run(args []string, stdout io.Writer) error {
 		chosen = []uct.Transport{transport}
 	}
 	found := survey(chosen)
+	if *only == "" {
+		found.GPUs = surveyGPUs()
+	}
 	if *asJSON {
 		out := json.NewEncoder(stdout)
 		out.SetIndent("", "  ")

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/cuda"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/catalog"
 )
@@ -19,6 +20,33 @@ type machine struct {
 	// LockedMemory is nil where there is no limit.
 	LockedMemory *uint64     `json:"locked_memory_limit"`
 	Transports   []transport `json:"transports"`
+	// GPUs is nil if one transport was asked for.
+	GPUs *gpus `json:"cuda,omitempty"`
+}
+
+type gpus struct {
+	Unusable string `json:"unusable,omitempty"`
+	Devices  []gpu  `json:"devices"`
+}
+
+type gpu struct {
+	Index  int    `json:"index"`
+	Name   string `json:"name"`
+	Bus    string `json:"bus"`
+	Memory int    `json:"memory"`
+	Driver string `json:"cuda_version"`
+}
+
+func surveyGPUs() *gpus {
+	found := &gpus{Devices: []gpu{}}
+	devices, err := cuda.Devices()
+	if err != nil {
+		found.Unusable = err.Error()
+	}
+	for _, d := range devices {
+		found.Devices = append(found.Devices, gpu(d))
+	}
+	return found
 }
 
 type transport struct {

@@ -19,6 +19,20 @@ func (m machine) String() string {
 			text += fmt.Sprintf("\n%s/%s\n%v", t.Name, d.Name, d)
 		}
 	}
+	return text + m.GPUs.String()
+}
+
+func (g *gpus) String() (text string) {
+	if g == nil {
+		return ""
+	}
+	if g.Unusable != "" {
+		text = "\ncuda\n" + field("unusable", g.Unusable)
+	}
+	for _, d := range g.Devices {
+		text += fmt.Sprintf("\ncuda/%d\n", d.Index) + field("device", d.Name+" at "+d.Bus) +
+			field("memory", fmt.Sprintf("%d MiB", d.Memory>>20)) + field("driver", "for CUDA "+d.Driver)
+	}
 	return text
 }
 

@@ -69,6 +69,9 @@ func (c *command) runJob(client *bench.Client, j job, out report.Writer) error {
 	if c.sweep != nil && j.Duration == 0 && !j.counted {
 		j.Duration = sweepTime
 	}
+	if j.Test.Scattered() && j.Duration == 0 && !j.counted {
+		j.Duration = blocksTime
+	}
 	if j.Duration > 0 && !j.counted {
 		j.Iterations = 0
 	}
@@ -139,3 +142,6 @@ func namesModel(jobs []job) bool {
 	delete(devices, "")
 	return slices.ContainsFunc(slices.Collect(maps.Keys(devices)), catalog.IsModel)
 }
+
+// blocksTime takes the place of the default count, since an iteration moves thousands of blocks.
+const blocksTime = 3 * time.Second

@@ -84,6 +84,8 @@ func (j *job) flags() *pflag.FlagSet {
 	})
 	f.Float64VarP(&j.Percentile, "percentile", "R", j.Percentile, "the `rank` of the percentile column")
 	f.BoolVarP(&j.Verify, "verify", "V", j.Verify, "check every payload byte and atomic result")
+	f.FuncP("memory", "m", "the `kind` of memory, host or cuda, or the client's and the server's, as in cuda,host (default host)", into(&j.Memory, parseMemory))
+	f.Func("blocks", "the `count` of blocks, each of -s bytes, in blocks_get and blocks_put (default 4096)", into(&j.Blocks, parseInt))
 	f.BoolVar(&j.GoMemory, "go-memory", j.GoMemory, "use ordinary Go slices, not the library's memory")
 	f.DurationVar(&j.Timeout, "timeout", j.Timeout, "fail when nothing has happened for this `time`")
 	addUCXFlags(f)

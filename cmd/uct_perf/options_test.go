@@ -95,7 +95,8 @@ func TestBadCommandLinesNameTheirFault(t *testing.T) {
 		"-s 8:1M":                              "use --sweep",
 		"--sweep 1M:8":                         "the least size",
 		"-p 70000":                             "a port is from",
-		"-m cuda":                              "no GPU memory",
+		"-m rocm":                              "host and cuda",
+		"-l -t tag_lat -x shm -m CUDA":         "cannot use GPU memory",
 		"-K mlx5_0:1":                          "no MAD set-up",
 		"-l -x self -t ucp_get -D iov":         "no layout iov",
 		"-l -x self -t tag_bw -T 999":          "-T must be",
@@ -176,10 +177,10 @@ func TestBadBatchFilesNameTheLine(t *testing.T) {
 }
 
 func TestBatchLinesThatOnlyUCXCanRunFailAlone(t *testing.T) {
-	tests := writeFile(t, "tests", "gpu -t tag_lat -m cuda,host\nlist -t tag_lat -g 127.0.0.1\nplain -t tag_lat -D contig,contig")
+	tests := writeFile(t, "tests", "gpu -t tag_lat -m rocm,host\nlist -t tag_lat -g 127.0.0.1\nplain -t tag_lat -D contig,contig")
 	o := perf("-l -x self -n 1 -w 0 --json -b " + tests + " -b " + writeFile(t, "sizes", "small -s 8"))
 	require.Equal(t, exitFailed, o.status)
-	require.Regexp(t, "gpu/small: there is no GPU memory\n.*list/small: there is no daemon\n$", o.stderr)
+	require.Regexp(t, "gpu/small: the kinds of memory are host and cuda\n.*list/small: there is no daemon\n$", o.stderr)
 	results := records(t, o.stdout)
 	require.Len(t, results, 1)
 	require.Equal(t, []string{"plain", "small"}, results[0].Names)

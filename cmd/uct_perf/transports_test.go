@@ -35,6 +35,9 @@ func everyTest(t *testing.T, transport string) (path string, count int) {
 			if layout == bench.Auto {
 				sizes, layout = []string{"8 -C", "9000 -U -E sleep"}, "contig"
 			}
+			if test.Scattered() {
+				sizes = []string{"5000 --blocks 7", "61 --blocks 3 --go-memory -O 2"}
+			}
 			if strings.Contains(test.Description, "atomic") {
 				sizes = []string{"8", "8 -O 8", "4"}
 				if transport == "rc_verbs" { // verbs has only 64-bit atomics
@@ -107,7 +110,7 @@ func TestEveryTestAndLayoutBetweenProcesses(t *testing.T) {
 func TestUncheckedLoopsBetweenProcesses(t *testing.T) {
 	var lines string
 	for _, test := range bench.Tests {
-		lines += fmt.Sprintf("%s -t %[1]s\n", test.Name)
+		lines += fmt.Sprintf("%s -t %[1]s --blocks 9\n", test.Name)
 	}
 	lines += "wrap -t am_bw -n 1000 -D zcopy -H 0 -O 8\nquiet -t put_lat -o\nquiet -t put_bw -o"
 	server, address := startServer(t, "")

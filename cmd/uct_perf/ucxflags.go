@@ -10,9 +10,8 @@ import (
 // addUCXFlags adds the flags of ucx_perftest that have nothing to change here, so
 // that its command lines and batch files still run, or say why they cannot.
 func addUCXFlags(f *pflag.FlagSet) {
-	const noGPU, noDaemon = "there is no GPU memory", "there is no daemon"
+	const noGPU, noDaemon = "GPU kernels cannot start transfers", "there is no daemon"
 	u := newFlagSet()
-	u.FuncP("memory", "m", "", only(noGPU, "host", "host,host"))
 	u.FuncP("mpi", "P", "", only("a launcher's job always plays both parts", "1"))
 	u.FuncP("receive-mode", "r", "", checking(oneOf("recv", "recv_data")))
 	u.FuncP("async", "A", "", checking(oneOf("thread", "thread_spinlock", "thread_mutex", "signal")))

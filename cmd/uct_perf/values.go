@@ -152,6 +152,24 @@ func parseLayout(text string) (bench.Layout, error) {
 	return oneOf(bench.Short, bench.ShortIOV, bench.Bcopy, bench.Zcopy, bench.SendIOV, bench.RecvIOV, bench.BothIOV)(text)
 }
 
+// parseMemory reads one kind of memory for both sides, or one for each.
+func parseMemory(text string) (kinds [2]bench.Memory, err error) {
+	first, second, both := strings.Cut(text, ",")
+	if !both {
+		second = first
+	}
+	for i, name := range [...]string{first, second} {
+		kind, err := oneOf("host", bench.CUDA)(name)
+		if err != nil {
+			return kinds, absentError("the kinds of memory are host and cuda")
+		}
+		if kind == bench.CUDA {
+			kinds[i] = kind
+		}
+	}
+	return kinds, nil
+}
+
 func parsePort(text string) (int, error) {
 	port, err := strconv.ParseUint(strings.TrimSpace(text), 10, 16)
 	if err != nil {

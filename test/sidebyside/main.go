@@ -180,8 +180,16 @@ func (o options) newRig(ucx string) rig {
 		return times[""], err
 	}
 	return rig{
-		ucx:      func(r row) (float64, error) { return run(r, r.ucx(ucx)) },
-		ours:     func(r row) (float64, error) { return run(r, r.ours(o.perf)) },
+		ucx: func(r row) (float64, error) {
+			if r.variant == ownCopies {
+				return r.copyBlocks(o.cpus[1])
+			}
+			return run(r, r.ucx(ucx))
+		},
+		ours: func(r row) (float64, error) {
+			ns, err := run(r, r.ours(o.perf))
+			return ns / r.perIteration(), err
+		},
 		distance: func() (bench.Distance, error) { return bench.MeasureDistance(o.cpus) },
 	}
 }

@@ -30,6 +30,8 @@ const (
 	goMemory variant = "go-memory"
 	// tunedUCX gives UCX the largest TCP segments.
 	tunedUCX variant = "tuned-ucx"
+	// ownCopies puts copies within one process in the place of UCX.
+	ownCopies variant = "copies"
 )
 
 // A row is one comparison.
@@ -63,6 +65,8 @@ var rows = []row{
 	{shm, "tag_bw", "", 64 << 10, 30_000, 1, 1, goMemory},
 	{shm, "tag_bw", "", mib, 2000, 2, 2, ""},
 	{shm, "tag_bw", "", mib, 2000, 1, 1, goMemory},
+	{shm, blocksTest, "", 16 << 10, 32 * blockCount, 0.9, 0.9, ownCopies},
+	{shm, blocksTest, "", 128 << 10, 4 * blockCount, 0.9, 0.9, ownCopies},
 	{tcp, "am_lat", "short", 8, 20_000, 0.95, 0.95, ""},
 	{tcp, "am_bw", "short", 8, 100_000, 10, 10, ""},
 	{tcp, "am_bw", "bcopy", 8000, 40_000, 2, 2, ""},
@@ -71,6 +75,10 @@ var rows = []row{
 	{tcp, "tag_bw", "", mib, 1000, 0.95, 0.95, tunedUCX},
 	{tcp, "ucp_get", "", mib, 500, 3, 3, ""},
 	{tcp, "ucp_get", "", mib, 1000, 0.95, 0.95, tunedUCX},
+	{tcp, blocksTest, "", 16 << 10, 6 * blockCount, 2, 2, ""},
+	{tcp, blocksTest, "", 16 << 10, 6 * blockCount, 1, 1, tunedUCX},
+	{tcp, blocksTest, "", 128 << 10, blockCount, 2, 2, ""},
+	{tcp, blocksTest, "", 128 << 10, 2 * blockCount, 1, 1, tunedUCX},
 	{xdp, "am_lat", "short", 8, 20_000, 2, 2, ""},
 	{xdp, "am_bw", "short", 8, 100_000, 2, 2, ""},
 }
@@ -117,8 +125,19 @@ func (r row) flags() []string {
 	return append(flags, "-D", r.layout)
 }
 
-func (r row) ours(path string) program { return r.forOurs(program{path: path, args: r.flags()}) }
-func (r row) ucx(path string) program  { return r.forUCX(program{path: path, args: r.flags()}) }
+func (r row) ours(path string) program {
+	if r.scattered() {
+		return r.forOurs(program{path: path, args: r.ourBlockFlags()})
+	}
+	return r.forOurs(program{path: path, args: r.flags()})
+}
+
+func (r row) ucx(path string) program {
+	if r.scattered() {
+		return r.forUCX(program{path: path, args: r.ucxBlockFlags()})
+	}
+	return r.forUCX(program{path: path, args: r.flags()})
+}
 
 // forOurs tells uct_perf the row's link and variant.
 func (r row) forOurs(p program) program {

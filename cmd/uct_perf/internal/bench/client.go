@@ -65,7 +65,9 @@ func openThread(ctx context.Context, p *Params, r role) (side, error) {
 		return nil, err
 	}
 	open := openUCT
-	if p.Test.Layer == UCP {
+	if p.byTransfers() {
+		open = openTransfers
+	} else if p.Test.Layer == UCP {
 		open = openUCP
 	}
 	s, err := open(ctx, transport, p, r)

@@ -151,7 +151,7 @@ func (m *meter) result() Result {
 func (s span) rates(p *Params) Rates {
 	rate := float64(s.iterations) * p.Test.messages() / max(s.elapsed, 1).Seconds()
 	total := rate * float64(p.threads())
-	return Rates{Latency: 1 / rate, BytesPerSecond: total * float64(p.Size()), MessagesPerSecond: total}
+	return Rates{Latency: 1 / rate, BytesPerSecond: total * float64(p.Size()*p.BlockCount()), MessagesPerSecond: total}
 }
 
 // rank returns the index of a percentile among n sorted samples.

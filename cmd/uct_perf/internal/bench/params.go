@@ -92,13 +92,19 @@ type Params struct {
 	Sleep bool
 	// GoMemory takes buffers from the Go heap, not from the library.
 	GoMemory bool
-	Verify   bool
+	// Memory is where the client's buffers are, and where the server's.
+	Memory [2]Memory
+	// Blocks is how many a test of scattered blocks has. Zero is the default.
+	Blocks int
+	Verify bool
 	// Percentile is the rank of Result.Percentile, from 0 to 100.
 	Percentile float64
 	// Tails asks for percentiles of all iterations, at about a nanosecond each.
 	Tails bool
 	// Timeout is how long nothing may happen before the test fails.
 	Timeout time.Duration
+
+	host string // the address at which the client has reached the server
 }
 
 // Defaults returns the parameters that no flag has changed.
@@ -148,7 +154,10 @@ func (p *Params) Check() error {
 	case (p.Layout.gathers() || p.Layout.scatters()) && !slices.Contains(p.Test.Layouts(), p.Layout):
 		return unsupportedf("%s has no layout iov, which is for the UCP tests of messages", p.Test.Name)
 	}
-	return p.checkSizes()
+	if err := p.checkSizes(); err != nil {
+		return err
+	}
+	return p.checkTransfers()
 }
 
 func (p *Params) checkSizes() error {

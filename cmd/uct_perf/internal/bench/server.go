@@ -98,6 +98,7 @@ func (sv Server) serveTest(c *control) (err error) {
 	}
 	p := m.Params
 	sv.override(p)
+	p.host, _, _ = net.SplitHostPort(c.conn.LocalAddr().String()) // or else it is the loopback address
 	s, err := sv.open(c.ctx, p, server)
 	if err != nil {
 		return c.send(message{Refusal: err.Error()})

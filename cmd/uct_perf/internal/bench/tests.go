@@ -63,6 +63,8 @@ const (
 	request
 	// stream sends one way, as fast as the window allows.
 	stream
+	// scatter moves many blocks in each iteration, with one ucp.Transfer.
+	scatter
 )
 
 // A Test is one of the tests that -t names.
@@ -104,6 +106,9 @@ var Tests = []Test{
 	{"stream_lat", "stream latency", UCP, opStream, pingPong, 1},
 	{"ucp_am_lat", "am latency", UCP, opAm, pingPong, 1},
 	{"ucp_am_bw", "am bandwidth / message rate", UCP, opAm, stream, 32},
+
+	{"blocks_get", "transfers that read scattered blocks", UCP, opGet, scatter, 1},
+	{"blocks_put", "transfers that write scattered blocks", UCP, opPut, scatter, 1},
 }
 
 // FindTest returns the test with the given name, in any case.
@@ -131,6 +136,9 @@ func (t *Test) UnmarshalText(name []byte) (err error) {
 // MeasuresLatency reports whether an iteration's time is a latency, rather than
 // the overhead of posting.
 func (t Test) MeasuresLatency() bool { return t.shape != stream }
+
+// Scattered reports whether an iteration moves many blocks.
+func (t Test) Scattered() bool { return t.shape == scatter }
 
 // Layouts returns the layouts that the test has.
 func (t Test) Layouts() []Layout {

@@ -128,6 +128,7 @@ type Record struct {
 	Layout            string   `json:"layout,omitempty"`
 	Threads           int      `json:"threads,omitempty"`
 	Size              int      `json:"size"`
+	Blocks            int      `json:"blocks,omitempty"`
 	Outstanding       int      `json:"outstanding"`
 	Verified          bool     `json:"verified"`
 	TagOffload        bool     `json:"tag_offload"`
@@ -153,7 +154,7 @@ func (w jsonWriter) Write(names []string, r bench.Result) error {
 	p := &r.Params
 	return w.out.Encode(Record{
 		Names: names, Test: p.Test.Name, Transport: p.Transport, Device: p.Device, Timing: timing(r),
-		Layout: string(p.Layout), Threads: p.Threads, Size: p.Size(), Outstanding: p.Window(), Verified: p.Verify, TagOffload: p.TagOffload,
+		Layout: string(p.Layout), Threads: p.Threads, Size: p.Size(), Blocks: p.Blocks, Outstanding: p.Window(), Verified: p.Verify, TagOffload: p.TagOffload,
 		Iterations: r.Iterations, Seconds: r.Elapsed.Seconds(), Latency: r.Overall.Latency / microsecond,
 		P50: r.P50 / microsecond, P99: r.P99 / microsecond, P999: r.P999 / microsecond,
 		BytesPerSecond: r.Overall.BytesPerSecond, MessagesPerSecond: r.Overall.MessagesPerSecond,

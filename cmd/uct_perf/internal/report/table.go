@@ -42,10 +42,14 @@ func bannerTop(p bench.Params, model bool, size, layout string) string {
 	if p.GoMemory {
 		memory = "host (Go heap)"
 	}
+	if p.Test.Scattered() {
+		size += fmt.Sprintf(" in each of %d blocks", p.BlockCount())
+	}
 	text := rule(innerWidth)
 	for _, line := range [][2]string{
 		{"API", layerNames[p.Test.Layer]}, {"Test", p.Test.Description}, {"Device", device}, {"Data layout", cmp.Or(layout, "(automatic)")},
-		{"Send memory", memory}, {"Recv memory", memory}, {"Message size", size}, {"Window size", strconv.Itoa(p.Window())},
+		{"Send memory", cmp.Or(string(p.Memory[0]), memory)}, {"Recv memory", cmp.Or(string(p.Memory[1]), memory)},
+		{"Message size", size}, {"Window size", strconv.Itoa(p.Window())},
 	} {
 		text += fmt.Sprintf("| %-14s%-91s|\n", line[0]+":", line[1])
 	}
