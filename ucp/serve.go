@@ -4,6 +4,7 @@ import (
 	"github.com/gouct/gouct/internal/buffers"
 	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucp/internal/link"
 	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/uct"
 )
@@ -101,8 +102,28 @@ func (s *session) serveGet() {
 		return
 	}
 	room, err := s.reserve(noLimit, int(gets.At(0).size))
-	if err == nil && s.answerGet(gets.At(0), uint64(room), s.write) {
+	if err != nil {
+		return
+	}
+	if gets.Len() > 1 {
+		s.cork()
+	}
+	if s.answerGet(gets.At(0), uint64(room), s.write) {
 		gets.Pop()
+	}
+}
+
+// cork says that another frame follows the next at once, so that the blocks of a transfer
+// share packets. It needs the outbound lock, as does uncork, for when none follows after all.
+func (s *session) cork() {
+	if c, ok := s.link.(link.Corker); ok {
+		c.Cork()
+	}
+}
+
+func (s *session) uncork() {
+	if c, ok := s.link.(link.Corker); ok && !s.released {
+		c.Push()
 	}
 }
 

@@ -30,9 +30,23 @@ const sendFlags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
 // Send writes first and then second, and returns how many bytes the socket took. It tells
 // the scheduler, because within a host the kernel delivers the packets inside the call.
 func Send(fd int, first, second []byte) (int, syscall.Errno) {
+	return send(fd, first, second, sendFlags)
+}
+
+// SendMore is Send, but lets TCP keep a packet that is not full until the next Send or Push.
+func SendMore(fd int, first, second []byte) (int, syscall.Errno) {
+	return send(fd, first, second, sendFlags|unix.MSG_MORE)
+}
+
+// Push sends what SendMore has let TCP keep.
+func Push(fd int) {
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1) // other sockets keep nothing
+}
+
+func send(fd int, first, second []byte, flags uintptr) (int, syscall.Errno) {
 	iov := pair(first, second)
 	header := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
-	n, _, errno := unix.Syscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), sendFlags)
+	n, _, errno := unix.Syscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), flags)
 	return result(n, errno)
 }
 

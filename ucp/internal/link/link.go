@@ -58,6 +58,15 @@ type Link interface {
 	Close(orderly bool) error
 }
 
+// A Corker is a link that sends packets, and is faster if they are full. Its methods belong
+// to the direction Out.
+type Corker interface {
+	// Cork lets the end of the next Write wait for a later one. A Write without Cork, or
+	// Push, must follow soon.
+	Cork()
+	Push()
+}
+
 // A Shared link joins two processes that can map each other's memory.
 type Shared interface {
 	Link

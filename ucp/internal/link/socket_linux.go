@@ -42,6 +42,8 @@ type socket struct {
 	more    bool // the last system call filled its buffers
 
 	room int
+	// corked is about the next Write, and held about the last.
+	corked, held bool
 	// unsent is what the kernel refused after all, as it may when memory is short.
 	unsent buffers.Queue
 
@@ -144,13 +146,27 @@ func (s *socket) Room(want int) (int, error) {
 	return min(s.room, maxWrite), nil
 }
 
+func (s *socket) Cork() { s.corked = true }
+
+func (s *socket) Push() {
+	if s.held {
+		s.held = false
+		rawio.Push(s.fd)
+	}
+}
+
 func (s *socket) Write(head, body []byte) error {
+	s.held, s.corked = s.corked, false
 	s.room -= len(head) + len(body) + packetOverhead
 	s.wrote.Store(true)
 	n := 0
 	if s.unsent.Len() == 0 {
 		var errno syscall.Errno
-		n, errno = rawio.Send(s.fd, head, body)
+		if s.held {
+			n, errno = rawio.SendMore(s.fd, head, body)
+		} else {
+			n, errno = rawio.Send(s.fd, head, body)
+		}
 		if errno != 0 && errno != unix.EAGAIN {
 			return os.NewSyscallError("write", errno)
 		}

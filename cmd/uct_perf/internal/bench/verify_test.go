@@ -214,7 +214,7 @@ func TestLoopsAllocateNothing(t *testing.T) {
 	for _, test := range Tests {
 		for _, layout := range test.Layouts() {
 			p := params(t, test.Name)
-			p.Layout, p.Verify = layout, false
+			p.Layout, p.Verify, p.Blocks = layout, false, 3
 			s := connected(t, &p)
 			m := &meter{ctx: t.Context()}
 			round := func() {
