@@ -192,7 +192,9 @@ func TestAThousandQuietConnectionsAreCheap(t *testing.T) {
 			count = 100
 		}
 		d, l := &ucp.Dialer{Config: config}, listen(t, config)
-		connect(t, d, l)
+		for range config.Workers { // whose queues all connections share
+			connect(t, d, l)
+		}
 		before := testenv.HeapInUse() + stackInUse()
 		var conns []*ucp.Conn
 		for range count {
