@@ -31,7 +31,7 @@ func (o offer) make(yield func()) offer {
 	}
 	yield()
 	if given := clock.Now() - start; given > breath {
-		return offer{start + o.backoff*given, min(2*o.backoff+1, missCost*missCost)}
+		return offer{start + o.backoff*given, min(2*o.backoff+1, maxScore)}
 	}
 	return offer{backoff: max(o.backoff-1, 0)}
 }

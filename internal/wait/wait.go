@@ -22,8 +22,8 @@ const (
 	// that somebody else wants to run. It is also the most that one yield is charged, so
 	// that time which others have used does not count against the budget.
 	turn = time.Microsecond
-	// maxSkips is the most waits that sleep at once before polling is tried again.
-	maxSkips = 256
+	// maxPause is the longest that polling which has not paid is left off.
+	maxPause = 32 * breath
 	// breath is how long a program with one processor may go without sleeping. Go looks for
 	// ready sockets only when it has nothing to run, and otherwise every 10 ms.
 	breath = time.Millisecond
@@ -45,15 +45,6 @@ type Spinner struct {
 	member member
 }
 
-// A history is how the recent waits of a Spinner or a group went.
-type history struct {
-	score   int
-	skips   int // waits to sleep through before polling is tried again
-	backoff int
-	awake   time.Duration // since when it has not slept, or zero
-	census
-}
-
 // Spin calls poll until that returns true.
 func (s *Spinner) Spin(poll func() bool) bool {
 	return !s.Off && s.due() && (poll() || s.run(poll, nil))
@@ -69,7 +60,7 @@ func (s *Spinner) SpinIfIdle(poll func() bool) bool {
 	for start, first := clock.Now(), true; ; first = false {
 		runnable, running := s.count()
 		at := clock.Now()
-		if runnable > 0 || running > 1 || at-start > budget/2 {
+		if runnable > 0 || running > 1 || at-start > s.allowance(budget/2) {
 			return s.missed()
 		}
 		if s.needsBreath(at) {
@@ -81,19 +72,11 @@ func (s *Spinner) SpinIfIdle(poll func() bool) bool {
 	}
 }
 
-func (h *history) due() bool {
-	if h.skips > 0 {
-		h.skips--
-		return false
-	}
-	return true
-}
-
 // run polls until poll returns true or the budget is spent. It also watches for the others
 // in a group, if it is given one, and their successes renew the budget.
 func (h *history) run(poll func() bool, others *group) bool {
 	var spent, start, last time.Duration
-	for spent < budget {
+	for spent < h.allowance(budget) {
 		// A yield may wake another thread, which costs more than a short wait takes.
 		if spent >= turn {
 			runtime.Gosched()
@@ -137,41 +120,4 @@ func (c *census) count() (runnable, running uint64) {
 	c[0].Name, c[1].Name = "/sched/goroutines/runnable:goroutines", "/sched/goroutines/running:goroutines"
 	metrics.Read(c[:])
 	return c[0].Value.Uint64(), c[1].Value.Uint64()
-}
-
-func (h *history) needsBreath(at time.Duration) bool {
-	if h.awake != 0 && at-h.awake < breath {
-		return false
-	}
-	needs := h.awake != 0 && runtime.GOMAXPROCS(0) == 1
-	h.awake = at
-	if needs {
-		h.awake = 0
-	}
-	return needs
-}
-
-// The score rises with each success, up to what a few misses would undo. Once it has run
-// out, each further miss doubles the number of waits that do not poll.
-
-// came scores a wait that has ended while it polled. If that took long, it has not paid.
-func (h *history) came(soon bool) bool {
-	if !soon {
-		h.missed()
-		return true
-	}
-	h.score++
-	if h.score >= missCost*missCost {
-		h.score, h.backoff = missCost*missCost, 0
-	}
-	return true
-}
-
-func (h *history) missed() bool {
-	h.awake, h.score = 0, h.score-missCost
-	if h.score < 0 {
-		h.backoff = min(2*h.backoff+1, maxSkips)
-		h.score, h.skips = 0, h.backoff
-	}
-	return false
 }

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -42,7 +43,16 @@ func TestOffNeverPolls(t *testing.T) {
 func TestPollingIsTriedAgain(t *testing.T) {
 	s := new(wait.Spinner)
 	spins(t, s, (*wait.Spinner).Spin, 5000)
-	require.Positive(t, spins(t, s, (*wait.Spinner).Spin, 300))
+	require.Eventually(t, func() bool { return spins(t, s, (*wait.Spinner).Spin, 300) > 0 }, time.Minute, time.Millisecond)
+}
+
+func TestWaitsThatAreFarApartStopPollingForGood(t *testing.T) {
+	s := new(wait.Spinner)
+	spins(t, s, (*wait.Spinner).Spin, 1)
+	for range 50 {
+		time.Sleep(time.Millisecond)
+		require.Zero(t, spins(t, s, (*wait.Spinner).Spin, 2))
+	}
 }
 
 func TestAPollerLetsTheGoroutineRunThatItWaitsFor(t *testing.T) {

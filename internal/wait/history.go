@@ -1,0 +1,96 @@
+package wait
+
+import (
+	"runtime"
+	"time"
+)
+
+// A history is how the recent waits of a Spinner or a group went.
+//
+// Its score rises with each wait that polling has paid for, and falls with each that it has
+// not. When the score runs out, polling pauses, for twice as long each time in a row.
+//
+// Two peers that both sleep each see long waits, because the other must wake first, though
+// both would see short ones if they polled. So pauses end at round times of the wall clock,
+// which makes both try again together, and that first trial may take longer than a wait may.
+type history struct {
+	score int
+	pause time.Duration // the length of the last, or zero once polling has proved itself
+
+	paused   bool
+	resume   int64 // by the wall clock, as is lastWait
+	lastWait int64
+	streak   int // of waits that have begun soon after each other
+
+	trial bool
+	awake time.Duration // since when it has not slept, or zero
+	census
+}
+
+const (
+	maxScore = missCost * missCost
+	// A trial has this many budgets.
+	trialBudgets = 3
+)
+
+// due reports whether this wait should poll.
+func (h *history) due() bool {
+	h.trial = false
+	if !h.paused {
+		return true
+	}
+	// Waits that are far apart cannot all be short, so they get no trial.
+	at := time.Now().UnixNano()
+	h.streak++
+	if time.Duration(at-h.lastWait) > trialBudgets*budget {
+		h.streak = 0
+	}
+	h.lastWait = at
+	// The second condition holds only if the clock has been set back.
+	if h.streak >= 2*missCost && (at >= h.resume || h.resume-at > int64(maxPause)) {
+		h.paused, h.trial, h.score = false, true, missCost
+	}
+	return !h.paused
+}
+
+// allowance returns how long this wait may poll, given an ordinary one's time.
+func (h *history) allowance(ordinary time.Duration) time.Duration {
+	if h.trial {
+		return trialBudgets * ordinary
+	}
+	return ordinary
+}
+
+// came scores a wait that has ended while it polled. If that took long, it has not paid.
+func (h *history) came(soon bool) bool {
+	switch {
+	case soon && h.score < maxScore:
+		h.score++
+	case soon:
+		h.pause = 0
+	case !h.trial:
+		h.missed()
+	}
+	return true
+}
+
+func (h *history) missed() bool {
+	h.awake, h.score = 0, h.score-missCost
+	if h.score < 0 && !h.paused {
+		h.pause = min(max(2*h.pause, breath), maxPause)
+		h.paused, h.streak, h.resume = true, 0, time.Now().Truncate(h.pause).Add(h.pause).UnixNano()
+	}
+	return false
+}
+
+func (h *history) needsBreath(at time.Duration) bool {
+	if h.awake != 0 && at-h.awake < breath {
+		return false
+	}
+	needs := h.awake != 0 && runtime.GOMAXPROCS(0) == 1
+	h.awake = at
+	if needs {
+		h.awake = 0
+	}
+	return needs
+}
