@@ -10,6 +10,7 @@ package wait
 import (
 	"runtime"
 	"runtime/metrics"
+	"sync/atomic"
 	"time"
 
 	"github.com/gouct/gouct/internal/cpu/clock"
@@ -50,24 +51,35 @@ func (s *Spinner) Spin(poll func() bool) bool {
 	return !s.Off && s.due() && (poll() || s.run(poll, nil))
 }
 
-// SpinIfIdle is Spin for a poll that is a system call. It stops as soon as the program has
-// anything else to do, since the netpoller then finds the event at no cost. A wake-up is
-// all that it can save, so it has less time.
+// callsKernel is set while a goroutine is in SpinIfIdle.
+var callsKernel atomic.Bool
+
+// SpinIfIdle is Spin for a poll that is a system call. Only one goroutine does that at a time,
+// and it stops once the program keeps another processor busy, since the netpoller then finds
+// the event at no cost.
 func (s *Spinner) SpinIfIdle(poll func() bool) bool {
 	if s.Off || !s.due() {
 		return false
 	}
+	if !callsKernel.CompareAndSwap(false, true) {
+		return s.missed()
+	}
+	defer callsKernel.Store(false)
 	for start, first := clock.Now(), true; ; first = false {
 		runnable, running := s.count()
 		at := clock.Now()
-		if runnable > 0 || running > 1 || at-start > s.allowance(budget/2) {
+		if running > 1 && !s.trial || at-start > s.allowance(budget) {
 			return s.missed()
 		}
 		if s.needsBreath(at) {
 			return false
 		}
+		// The kernel tends to put both peers on one core. A yield can move this one off it.
+		if runnable > 0 || s.trial {
+			runtime.Gosched()
+		}
 		if poll() {
-			return first || s.came(clock.Now()-start <= budget/2)
+			return first || s.came(clock.Now()-start <= budget)
 		}
 	}
 }
