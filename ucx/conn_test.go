@@ -345,7 +345,7 @@ func TestShortCallsDoNotAllocate(t *testing.T) {
 			t.Error(err)
 		}
 	})
-	if !raceDetector {
+	if !raceDetector { // which makes sync.Pool drop what it is given
 		require.Zero(t, allocations)
 	}
 }

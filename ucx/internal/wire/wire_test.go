@@ -39,6 +39,20 @@ func TestOldReleasesKeepFlagsInTheDomain(t *testing.T) {
 	}
 }
 
+func TestAnIntroductionsLayoutIsRecognisedAtEveryPort(t *testing.T) {
+	for port := range uint16(256) {
+		for _, final := range []bool{false, true} {
+			endpoints := []Endpoint{{1, TCPEndpoint(port<<8, 2)}}
+			want := Introduction{From: 1, Final: final, Address: Address{Devices: []Device{
+				{Address: []byte{}, Interfaces: []Interface{{Transport: TCP, Address: TCPPort(port << 8), Endpoints: endpoints}}},
+			}}}
+			got, err := ParseIntroduction(want.Bytes())
+			require.NoError(t, err)
+			require.Equal(t, want, got)
+		}
+	}
+}
+
 func FuzzAddress(f *testing.F) {
 	for layout := range Layout(4) {
 		f.Add(sample.Append(nil, layout), uint8(layout))

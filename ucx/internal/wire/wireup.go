@@ -105,11 +105,24 @@ func ParseIntroduction(b []byte) (i Introduction, err error) {
 	case i.Mode > ErrorsPeer:
 		return i, errFailover
 	}
-	if i.Address, err = ParseAddress(r.Rest, i.layout()); err != nil {
-		i.Final = true
-		i.Address, err = ParseAddress(r.Rest, i.layout())
+	// Read in the wrong layout, an address may still fill its bytes, but has no lane.
+	if i.Address, err = ParseAddress(r.Rest, i.layout()); err == nil && i.Address.hasTCPLane() {
+		return i, nil
+	}
+	if final, wrong := ParseAddress(r.Rest, 0); wrong == nil && final.hasTCPLane() {
+		i.Address, i.Final = final, true
+		return i, nil
 	}
 	return i, err
+}
+
+func (a Address) hasTCPLane() bool {
+	for _, i := range a.On(TCP) {
+		if len(i.Endpoints) > 0 && len(i.Address) == len(TCPPort(0)) {
+			return true
+		}
+	}
+	return false
 }
 
 // A Status is one of UCX's error codes, or 0.

@@ -2,5 +2,4 @@
 
 package ucx
 
-// raceDetector makes sync.Pool drop what it is given.
 const raceDetector = true
