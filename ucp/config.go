@@ -107,7 +107,7 @@ func (c *Config) transport(name string) uct.Transport {
 func (c Config) withDefaults() (Config, error) {
 	c.Transports = slices.Clone(c.Transports)
 	if c.Transports == nil {
-		c.Transports = defaultTransports()
+		c.Transports = DefaultTransports()
 	}
 	if err := c.check(); err != nil {
 		return c, err

@@ -61,30 +61,57 @@ type counters struct {
 	unexpected, dropped, pushed, pulled, written, read, atomics, servedAtomics, creditWaits atomic.Uint64
 }
 
-// Counters returns a snapshot of the connection's counters.
+// Counters returns a snapshot of the connection's counters. It waits for nothing.
 func (c *Conn) Counters() Counters {
 	s := c.line.session.Load()
 	if s == nil {
 		return Counters{}
 	}
+	snapshot := s.counts()
+	s.addLevels(&snapshot)
+	return snapshot
+}
+
+// counts returns those of the Counters that only grow.
+func (s *session) counts() Counters {
 	n := &s.counters
 	snapshot := Counters{
 		Sent: n.sent.load(), Received: n.received.load(), Unexpected: n.unexpected.Load(), Dropped: n.dropped.Load(),
 		Pushed: n.pushed.Load(), Written: n.written.Load(), Read: n.read.Load(), Calls: n.calls.load(), Answered: n.answered.load(),
 		Put: n.put.load(), Got: n.got.load(), Atomics: n.atomics.Load(), CreditWaits: n.creditWaits.Load(),
-		ServedPuts: n.servedPuts.load(), ServedGets: n.servedGets.load(), ServedAtomics: n.servedAtomics.Load(),
+		ServedPuts: n.servedPuts.load(), ServedGets: n.servedGets.load(), ServedAtomics: n.servedAtomics.Load(), Pulled: n.pulled.Load(),
 	}
-	snapshot.Pulled = n.pulled.Load()
 	if l, ok := s.link.(*fabric.Link); ok {
-		snapshot.ByRing, snapshot.Lanes = l.ByRing(), 1
-	}
-	if s.rails != nil {
-		snapshot.Lanes += s.rails.Lanes()
-	}
-	s.in.Lock()
-	defer s.in.Unlock()
-	for channel := range wire.NumChannels {
-		snapshot.Held += s.in.windows[channel].held
+		snapshot.ByRing = l.ByRing()
 	}
 	return snapshot
+}
+
+// addLevels adds those that rise and fall.
+func (s *session) addLevels(to *Counters) {
+	if _, ok := s.link.(*fabric.Link); ok {
+		to.Lanes++
+	}
+	if s.rails != nil {
+		to.Lanes += s.rails.Lanes()
+	}
+	for channel := range wire.NumChannels {
+		to.Held += s.in.windows[channel].held()
+	}
+}
+
+func (c *Counters) counts() [26]*uint64 {
+	return [...]*uint64{
+		&c.Sent.Count, &c.Sent.Bytes, &c.Received.Count, &c.Received.Bytes, &c.Unexpected, &c.Dropped, &c.Pushed, &c.Written, &c.Read,
+		&c.Calls.Count, &c.Calls.Bytes, &c.Answered.Count, &c.Answered.Bytes, &c.Put.Count, &c.Put.Bytes, &c.Got.Count, &c.Got.Bytes, &c.Atomics,
+		&c.ServedPuts.Count, &c.ServedPuts.Bytes, &c.ServedGets.Count, &c.ServedGets.Bytes, &c.ServedAtomics, &c.CreditWaits, &c.Pulled, &c.ByRing,
+	}
+}
+
+// addGrowth adds what has been counted between two snapshots.
+func (c *Counters) addGrowth(before, after *Counters) {
+	from, to := before.counts(), after.counts()
+	for i, count := range c.counts() {
+		*count += *to[i] - *from[i]
+	}
 }

@@ -47,7 +47,7 @@ func (c *credit) left() int { return int(min(c.limit-c.charged, maxFixedWindow))
 // A window is the receiver's side of a channel. The inbound lock guards it.
 type window struct {
 	size             int
-	held             int // the charges for what is buffered, or on its way
+	taken            atomic.Int64 // the charges for what is buffered or on its way, which Counters reads
 	charged, granted uint64
 	offer            atomic.Uint64 // granted, for the outbound side to send
 	asked            bool
@@ -59,10 +59,14 @@ type window struct {
 
 func (w *window) init(size int) { w.size, w.granted = size, uint64(size) }
 
+func (w *window) held() int { return int(w.taken.Load()) }
+
+func (w *window) hold(charge int) { w.taken.Add(int64(charge)) }
+
 // charge accounts for data that the peer has sent on its credit.
 func (w *window) charge(n int) error {
 	w.charged += uint64(n)
-	w.held += n
+	w.hold(n)
 	if w.charged > w.granted {
 		return wire.Violation("more than its credit")
 	}
@@ -79,10 +83,10 @@ func (w *window) noteData() {
 // refund accounts for data that is no longer held, and grants credit if enough is due.
 func (s *session) refund(channel wire.Channel, n int) {
 	w := &s.in.windows[channel]
-	w.held -= n
-	limit := w.charged + uint64(max(w.size-w.held, 0))
+	w.hold(-n)
+	limit := w.charged + uint64(max(w.size-w.held(), 0))
 	switch {
-	case w.asked && w.held <= w.size/2:
+	case w.asked && w.held() <= w.size/2:
 		w.asked, w.grantedAt, w.stall = false, time.Now(), -1
 		s.in.flushDue = true
 	case limit >= w.granted+uint64(w.size/4):
@@ -100,7 +104,7 @@ func (s *session) onAsk(channel wire.Channel) {
 	w := &s.in.windows[channel]
 	switch {
 	case s.config.Window != 0 || s.traits.SameHost:
-	case w.held > w.size/2:
+	case w.held() > w.size/2:
 		w.size = max(w.size/2, defaultWindow) // the receiver is what holds it up
 	case w.stall > 0:
 		// The shortest stall is the round trip. Longer ones include somebody's pause.

@@ -8,7 +8,6 @@ import (
 	"net"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/gouct/gouct/internal/netio/unpaced"
 	"github.com/gouct/gouct/ucp/internal/ring"
@@ -26,8 +25,7 @@ type Dialer struct {
 	// if nothing faster can. It is for proxies and for socket options.
 	DialSocket func(ctx context.Context, network, address string) (net.Conn, error)
 
-	mu   sync.Mutex
-	node *node
+	node lazyNode
 }
 
 var defaultDialer Dialer
@@ -56,17 +54,11 @@ func (d *Dialer) DialContext(ctx context.Context, _, address string) (net.Conn, 
 	return c, nil
 }
 
-func (d *Dialer) open() (n *node, err error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.node == nil {
-		d.node, err = newNode(d.Config)
-	}
-	return d.node, err
-}
+// Totals sums up all connections that the Dialer has made, or has failed to make.
+func (d *Dialer) Totals() Totals { return d.node.totals() }
 
 func (d *Dialer) dial(ctx context.Context, address string) (*Conn, error) {
-	n, err := d.open()
+	n, err := d.node.get(&d.Config)
 	if err != nil {
 		return nil, err
 	}
@@ -79,10 +71,19 @@ func (d *Dialer) dial(ctx context.Context, address string) (*Conn, error) {
 		conn, err = unpaced.Dial(ctx, address)
 	}
 	if err != nil {
+		n.ledger.fail(Connecting, err)
 		return nil, err
 	}
+	return n.connect(ctx, conn, address)
+}
+
+// connect runs the dialer's side of a handshake on conn, which it takes over.
+func (n *node) connect(ctx context.Context, conn net.Conn, address string) (_ *Conn, err error) {
 	h := n.newDialing(ctx, conn, address)
-	defer h.close()
+	defer func() {
+		h.close()
+		n.ledger.fail(Connecting, err)
+	}()
 	if err := h.introduce(wire.Introduction{}); err != nil {
 		return nil, err
 	}

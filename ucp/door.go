@@ -7,15 +7,14 @@ import (
 	"fmt"
 	"net"
 	"sync"
-	"time"
 
+	"github.com/gouct/gouct/internal/netio/accept"
 	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
 
-// A door is the port of a Listener or Mesh. Each arrival has a goroutine, so that one which
-// is silent holds up no other.
+// A door is the port of a Listener or Mesh.
 type door struct {
 	allocator
 	node   *node
@@ -23,95 +22,58 @@ type door struct {
 	ctx    context.Context // ends with shut, or when the socket is closed by somebody else
 	cancel context.CancelCauseFunc
 	tasks  sync.WaitGroup
-	slots  chan struct{} // holds a value for each handshake
-
-	mu     sync.Mutex
-	silent list[arrival] // those that have not introduced themselves, oldest first
 }
-
-const (
-	// maxArrivals bounds the handshakes under way. Further dialers wait in the kernel.
-	maxArrivals = 4096
-	// silenceAllowed is how long an arrival may say nothing while others wait for its place.
-	silenceAllowed = time.Second
-	// acceptPause follows a failed accept, as when descriptors have run out.
-	acceptPause = 10 * time.Millisecond
-)
-
-var errCrowdedOut = fmt.Errorf("a silent handshake was %w to make room for others", ucs.ErrCanceled)
 
 // An arrival is the listener's side of a handshake.
 type arrival struct {
 	*handshake
 	intro      wire.Introduction
 	transports []wire.Note // the dialer's
-
-	since  time.Time
-	cancel context.CancelCauseFunc
-	place  place[arrival]
 }
 
 // open takes over socket.
 func (d *door) open(n *node, socket net.Listener) {
-	d.node, d.socket, d.slots = n, socket, make(chan struct{}, maxArrivals)
+	d.node, d.socket = n, socket
 	d.ctx, d.cancel = context.WithCancelCause(context.Background())
 }
 
 // serve runs admit for each arrival that introduces itself.
 func (d *door) serve(admit func(*arrival) error) {
+	greet := func(ctx context.Context, conn net.Conn, heard func()) {
+		_ = d.node.answer(ctx, conn, heard, admit) // which has logged and counted it
+	}
 	d.tasks.Go(func() {
-		for d.ctx.Err() == nil {
-			if len(d.slots) == maxArrivals {
-				d.pause()
-				continue
-			}
-			conn, err := d.socket.Accept()
-			switch {
-			case err == nil:
-				d.slots <- struct{}{}
-				d.tasks.Go(func() { d.greet(conn, admit) })
-			case errors.Is(err, net.ErrClosed):
+		accept.Loop(d.ctx, d.socket, greet, func(err error) {
+			if errors.Is(err, net.ErrClosed) {
 				d.cancel(ErrClosed)
-			case d.ctx.Err() == nil:
+			} else {
+				d.node.ledger.fail(Connecting, err)
 				d.node.config.Logger.Warn("ucp: accept failed", "error", err)
-				d.pause()
 			}
-		}
+		})
 	})
 }
 
-// pause waits for room, and makes some at the cost of those who have long been silent.
-func (d *door) pause() {
-	d.mu.Lock()
-	for a := d.silent.front(); a != nil && time.Since(a.since) > silenceAllowed; a = d.silent.front() {
-		d.silent.pop().cancel(errCrowdedOut)
-	}
-	d.mu.Unlock()
-	time.Sleep(acceptPause)
-}
-
-func (d *door) greet(conn net.Conn, admit func(*arrival) error) {
-	defer func() { <-d.slots }()
-	ctx, stop := d.node.connectContext(d.ctx)
+// answer runs the listener's side of a handshake on conn, which it takes over. It calls
+// heard once the dialer has shown itself to be one.
+func (n *node) answer(ctx context.Context, conn net.Conn, heard func(), admit func(*arrival) error) error {
+	ctx, stop := n.connectContext(ctx)
 	defer stop()
-	a := &arrival{since: time.Now()}
-	ctx, a.cancel = context.WithCancelCause(ctx)
-	a.handshake = d.node.newHandshake(ctx, conn)
+	a := &arrival{handshake: n.newHandshake(ctx, conn)}
 	defer a.close()
-	d.mu.Lock()
-	d.silent.push(&a.place, a)
-	d.mu.Unlock()
-	err := a.listen()
-	d.mu.Lock()
-	d.silent.remove(&a.place)
-	d.mu.Unlock()
+	err := a.listen(heard)
 	if err == nil {
 		err = admit(a)
 	}
 	if err != nil {
-		d.node.config.Logger.Info("ucp: refused", "peer", a.info.remote, "error", err)
+		n.ledger.fail(Connecting, err)
+		n.config.Logger.Info("ucp: refused", "peer", a.info.remote, "error", err)
 	}
+	return err
 }
+
+// Totals sums up all connections so far, and the handshakes that have failed.
+func (d *door) Totals() Totals { return d.node.totals() }
 
 // shut ends the handshakes and waits for them.
 func (d *door) shut() error {
@@ -125,8 +87,8 @@ func (d *door) shut() error {
 }
 
 // listen reads all that a dialer says before it needs an answer.
-func (a *arrival) listen() error {
-	if err := a.greet(); err != nil {
+func (a *arrival) listen(heard func()) error {
+	if err := a.greet(heard); err != nil {
 		return err
 	}
 	hello, err := wire.ReadNote(a.io)
@@ -150,8 +112,11 @@ func (a *arrival) listen() error {
 	return nil
 }
 
-func (a *arrival) greet() error {
+func (a *arrival) greet(heard func()) error {
 	usesTLS, err := wire.ReadGreeting(a.io)
+	if err == nil {
+		heard()
+	}
 	var version wire.VersionError
 	switch {
 	case errors.As(err, &version) && version.Peer == 1: // which expects no greeting

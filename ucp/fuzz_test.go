@@ -54,7 +54,7 @@ func FuzzHandshake(f *testing.F) {
 		peer := func() net.Conn { return recording{said: bytes.NewReader(slices.Concat(wire.Greeting(false), said))} }
 		a := &arrival{handshake: n.newHandshake(t.Context(), peer())}
 		defer a.close()
-		if a.listen() == nil {
+		if a.listen(func() {}) == nil {
 			if transport, err := a.choose(); err == nil {
 				require.Equal(t, "tcp", transport)
 			}

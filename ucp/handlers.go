@@ -132,7 +132,7 @@ func (s *session) holdsUpHandlers(m *message) bool {
 
 func (s *session) activeOverflows() bool {
 	w := &s.in.windows[wire.ActiveChannel]
-	return w.held >= max(maxBehindHandlers, w.size)
+	return w.held() >= max(maxBehindHandlers, w.size)
 }
 
 // awaitActiveRoom is awaitAnswer for an announced active message.

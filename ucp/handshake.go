@@ -42,7 +42,7 @@ type handshake struct {
 // newHandshake takes over conn, which close or start disposes of.
 func (n *node) newHandshake(ctx context.Context, conn net.Conn) *handshake {
 	h := &handshake{node: n, conn: conn, socket: link.Over(conn)}
-	h.info = sessionInfo{config: &n.config, fabric: n.fabric, local: conn.LocalAddr(), remote: conn.RemoteAddr()}
+	h.info = sessionInfo{config: &n.config, fabric: n.fabric, ledger: &n.ledger, local: conn.LocalAddr(), remote: conn.RemoteAddr()}
 	h.io.Link = h.socket
 	h.bind(ctx)
 	return h
@@ -80,9 +80,9 @@ func (h *handshake) dropChosen() {
 func (h *handshake) checkTLS(peerUsesTLS bool) error {
 	switch usesTLS := h.node.config.TLS != nil; {
 	case peerUsesTLS && !usesTLS:
-		return fmt.Errorf("%w: the peer requires TLS, and Config.TLS is not set here", ucs.ErrUnreachable)
+		return tlsError{fmt.Errorf("%w: the peer requires TLS, and Config.TLS is not set here", ucs.ErrUnreachable)}
 	case !peerUsesTLS && usesTLS:
-		return fmt.Errorf("%w: Config.TLS is set here, and the peer does not use TLS", ucs.ErrUnreachable)
+		return tlsError{fmt.Errorf("%w: Config.TLS is set here, and the peer does not use TLS", ucs.ErrUnreachable)}
 	}
 	return nil
 }
@@ -90,7 +90,7 @@ func (h *handshake) checkTLS(peerUsesTLS bool) error {
 func (h *handshake) encrypt(side func(net.Conn, *tls.Config) *tls.Conn, config *tls.Config) error {
 	encrypted, err := link.Encrypt(h.io.Context, h.socket, h.conn, side, config)
 	if err != nil {
-		return h.explain(err)
+		return tlsError{h.explain(err)}
 	}
 	state := encrypted.State()
 	h.socket, h.io.Link, h.info.tls = encrypted, encrypted, &state
@@ -126,11 +126,23 @@ func (h *handshake) receive() (wire.Note, error) {
 var errHungUp = fmt.Errorf("%w: it hung up during the handshake", ucs.ErrPeerFailed)
 
 func (h *handshake) explain(err error) error {
+	if err == nil {
+		return nil
+	}
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 		return errHungUp
 	}
+	// In TLS 1.3 a dialer learns only after its handshake that its certificate was refused.
+	if alert := new(net.OpError); h.info.tls != nil && errors.As(err, &alert) && alert.Op == "remote error" {
+		return tlsError{fmt.Errorf("the peer has refused this side's TLS: %w", err)}
+	}
 	return err
 }
+
+// A tlsError is a failure to agree on TLS, or to authenticate.
+type tlsError struct{ error }
+
+func (e tlsError) Unwrap() error { return e.error }
 
 // A peerError is the peer's reason for refusing.
 type peerError string

@@ -6,6 +6,7 @@ import (
 	"net"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/gouct/gouct/internal/netio/unpaced"
 	"github.com/gouct/gouct/ucs"
@@ -86,11 +87,16 @@ func raise(signal chan struct{}) {
 	}
 }
 
-func (l *Listener) admit(a *arrival) error {
+// chooseForListener is choose, but turns the members of a Mesh away.
+func (a *arrival) chooseForListener() (string, error) {
 	if a.intro.Secret != "" {
-		return a.refuse(errNotAMesh)
+		return "", a.refuse(errNotAMesh)
 	}
-	transport, err := a.choose()
+	return a.choose()
+}
+
+func (l *Listener) admit(a *arrival) error {
+	transport, err := a.chooseForListener()
 	if err != nil {
 		return err
 	}
@@ -146,7 +152,7 @@ func (l *Listener) dropEnded() (dropped bool) {
 // awaitRoom returns false if ctx has ended. Nothing tells of a connection that has ended in
 // the backlog, so it also returns after a while.
 func (l *Listener) awaitRoom(ctx context.Context) bool {
-	soon, cancel := context.WithTimeout(ctx, silenceAllowed)
+	soon, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	select {
 	case <-l.left:

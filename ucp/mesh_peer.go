@@ -170,6 +170,7 @@ func (p *meshPeer) connect() *attempt {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		if err != nil {
+			p.mesh.node.ledger.fail(Connecting, err)
 			a.err = fmt.Errorf("ucp: connect to rank %d: %w: %w", p.rank, ucs.ErrUnreachable, err)
 		}
 		p.attempt, p.lastErr = nil, a.err

@@ -112,7 +112,7 @@ func (s *session) hold(m *message) {
 		m.useBuffer(m.size)
 	case m.flags&wire.Sync != 0 || m.channel == wire.TagChannel && m.size+messageCharge > w.size:
 		// Only a receive can ask for it.
-	case waiting.length == 0 && w.held+m.size+messageCharge <= w.size:
+	case waiting.length == 0 && w.held()+m.size+messageCharge <= w.size:
 		s.admit(m)
 	default:
 		waiting.push(&m.waiting, m)
@@ -133,7 +133,7 @@ func (m *message) useBuffer(size int) {
 func (s *session) admit(m *message) {
 	s.messages.waiting[m.channel].remove(&m.waiting)
 	m.phase, m.charge = arriving, m.size+messageCharge
-	s.in.windows[m.channel].held += m.charge
+	s.in.windows[m.channel].hold(m.charge)
 	if len(m.data) < m.size {
 		m.useBuffer(m.size)
 	}
@@ -145,7 +145,7 @@ func (s *session) admit(m *message) {
 func (s *session) admitWaiting(channel wire.Channel) {
 	waiting, w := &s.messages.waiting[channel], &s.in.windows[channel]
 	for m := waiting.front(); m != nil && s.err == nil; m = waiting.front() {
-		if w.held > w.size/2 && !s.holdsUpHandlers(m) {
+		if w.held() > w.size/2 && !s.holdsUpHandlers(m) {
 			return
 		}
 		s.admit(m)
@@ -288,7 +288,7 @@ func (m *message) free() {
 }
 
 func (s *session) releaseCharge(channel wire.Channel, charge int) {
-	s.in.windows[channel].held -= charge
+	s.in.windows[channel].hold(-charge)
 	if s.messages.waiting[channel].length > 0 {
 		s.admitWaiting(channel)
 	}

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
+	"sync/atomic"
 
 	"github.com/gouct/gouct/ucp/internal/fabric"
 	"github.com/gouct/gouct/ucp/internal/ring"
@@ -18,7 +20,37 @@ type node struct {
 	config  Config
 	rings   map[string]*ring.Node // by the name of their transport
 	fabric  *fabric.Node
+	ledger  ledger
 	timeout error
+}
+
+// A lazyNode is the node of a type whose zero value is ready.
+type lazyNode struct {
+	mu   sync.Mutex
+	node atomic.Pointer[node]
+}
+
+func (l *lazyNode) get(config *Config) (*node, error) {
+	if n := l.node.Load(); n != nil {
+		return n, nil
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.node.Load() == nil {
+		n, err := newNode(*config)
+		if err != nil {
+			return nil, err
+		}
+		l.node.Store(n)
+	}
+	return l.node.Load(), nil
+}
+
+func (l *lazyNode) totals() Totals {
+	if n := l.node.Load(); n != nil {
+		return n.totals()
+	}
+	return new(ledger).totals()
 }
 
 func newNode(config Config) (*node, error) {

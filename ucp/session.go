@@ -33,6 +33,7 @@ type session struct {
 	out      outbound
 	lastID   atomic.Uint64
 	counters counters
+	account  account
 
 	// These change under both locks, so either is enough to read them.
 	err      error // why the session takes no more calls
@@ -56,6 +57,7 @@ type session struct {
 type sessionInfo struct {
 	config        *Config
 	fabric        *fabric.Node
+	ledger        *ledger
 	path          Path
 	local, remote net.Addr
 	tls           *tls.ConnectionState
@@ -86,6 +88,7 @@ func (c *Conn) start(l link.Link, info sessionInfo) *session {
 		s.in.windows[channel].init(s.window)
 		s.out.credits[channel].limit = s.peer.Window
 	}
+	s.ledger.open(s)
 	s.in.Lock()
 	defer s.in.Unlock()
 	if len(s.config.Handlers)+len(s.config.Calls) > 0 {
@@ -155,6 +158,9 @@ func (s *session) fail(cause error) {
 	s.out.Lock()
 	s.ending.lost = s.out.sent-min(s.out.sent, uint64(s.link.Undelivered())) < s.out.lastData
 	s.out.Unlock()
+	if s.err == nil {
+		s.ledger.fail(Established, cause)
+	}
 	s.end(cause)
 	s.release()
 }
@@ -257,6 +263,7 @@ func (s *session) release() {
 	if s.released {
 		return
 	}
+	s.ledger.settle(s)
 	s.out.Lock()
 	s.released = true
 	s.out.queue = nil
@@ -303,6 +310,9 @@ func (s *session) close(shutdown context.Context) error {
 	s.closed, s.err = true, ErrClosed
 	s.out.Unlock()
 	s.dropUnread()
+	if s.released {
+		s.ledger.settle(s) // for what has been read since
+	}
 	s.noteIdle()
 	s.config.Logger.Debug("ucp: closed", "peer", s.remote, "cause", cause)
 	if shutdown == nil {

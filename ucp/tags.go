@@ -100,7 +100,7 @@ func (s *session) match(m *message, o *op) {
 		s.messages.waiting[m.channel].remove(&m.waiting)
 		m.phase, m.data = pulling, o.buf
 		s.finish(&o.waiter)
-	case m.phase == announced && (m.size > w.size || w.held > w.size):
+	case m.phase == announced && (m.size > w.size || w.held() > w.size):
 		s.messages.waiting[m.channel].remove(&m.waiting)
 		m.phase, m.data = borrowing, o.buf
 		s.answer(m.id, wire.Borrow, 0, nil)
@@ -143,7 +143,7 @@ func (s *session) giveBack(m *message) {
 	case filled: // its sender may have returned already
 		if m.charge == 0 {
 			m.charge = m.size + messageCharge
-			s.in.windows[m.channel].held += m.charge
+			s.in.windows[m.channel].hold(m.charge)
 		}
 		m.useBuffer(min(m.size, len(m.data)))
 	default:

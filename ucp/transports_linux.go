@@ -9,7 +9,8 @@ import (
 	"github.com/gouct/gouct/uct/verbs"
 )
 
-func defaultTransports() []uct.Transport {
+// DefaultTransports returns the transports of a Config that names none, best first.
+func DefaultTransports() []uct.Transport {
 	queues := fabric.Queues()
 	return []uct.Transport{shm.Transport{}, mlx5.Transport{RC: queues}, verbs.Transport{RC: queues}, tcp.Transport{}}
 }

@@ -4,4 +4,5 @@ package ucp
 
 import "github.com/gouct/gouct/uct"
 
-func defaultTransports() []uct.Transport { return nil }
+// DefaultTransports returns the transports of a Config that names none, best first.
+func DefaultTransports() []uct.Transport { return nil }

@@ -32,3 +32,8 @@ func (ep *Endpoint) Counters() Counters {
 func (iface *Interface) Counters() InterfaceCounters {
 	return InterfaceCounters{Tally(iface.state.Received), iface.dropped}
 }
+
+// DroppedPackets counts the packets that a ud transport has received and thrown away: those
+// that were malformed, were for no connection, had come before, or came too early to be kept.
+// Unlike the interface's other methods, it may be called from any goroutine.
+func (iface *Interface) DroppedPackets() uint64 { return iface.state.DroppedPackets.Load() }

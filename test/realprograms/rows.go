@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 )
@@ -14,6 +15,8 @@ type row struct {
 	size, callers int
 	// shm and tcp are the ratios to reach. Zero is no target.
 	shm, tcp float64
+	// ucpnet, if set, replaces both for that package.
+	ucpnet float64
 
 	// rate, if set, is the steady number of requests a second. Such a row compares
 	// CPU time rather than speed.
@@ -37,6 +40,11 @@ type row struct {
 func (r row) shmTarget() float64 { return r.shm }
 func (r row) tcpTarget() float64 { return r.tcp }
 func (r row) tlsTarget() float64 { return min(r.tcp, 0.9) }
+
+func (r row) ucpnetSHMTarget() float64 { return cmp.Or(r.ucpnet, r.shm) }
+
+// ucpnetTCPTarget asks for no more than a socket gives, since that is what it is.
+func (r row) ucpnetTCPTarget() float64 { return cmp.Or(r.ucpnet, min(r.tcp, 0.95)) }
 
 const (
 	kb = 1 << 10
@@ -74,7 +82,7 @@ var rows = []row{
 	{name: "stream/1MB/1", workload: stream, size: mb, callers: 1, shm: 2, tcp: 0.95},
 	{name: "stream/1MB/16", workload: stream, size: mb, callers: 16, shm: 2, tcp: 0.95},
 
-	{name: "dial/100B/1", workload: dialEchoClose, size: 100, callers: 1, againstTCP: true, shm: 0.5, tcp: 0.5},
+	{name: "dial/100B/1", workload: dialEchoClose, size: 100, callers: 1, againstTCP: true, shm: 0.5, tcp: 0.5, ucpnet: 0.9},
 
 	{name: "10ms/write/1MB/1", workload: stream, size: mb, callers: 1, roundTrip: 10 * time.Millisecond, stretch: 5, tcp: 0.9},
 	{name: "10ms/send/1MB/1", workload: sends, baseline: stream, size: mb, callers: 1, roundTrip: 10 * time.Millisecond, stretch: 5, tcp: 0.9},

@@ -8,6 +8,7 @@ import (
 	"os"
 
 	"github.com/gouct/gouct/ucp"
+	"github.com/gouct/gouct/ucpnet"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/tcp"
 )
@@ -29,6 +30,8 @@ var contenders = []contender{
 	{name: "shm", ours: overUCP("shm", ucp.Config{}), socket: unixSocket, target: row.shmTarget},
 	{name: "tcp", ours: overUCP("tcp", ucp.Config{Transports: tcpOnly}), socket: tcpSocket, target: row.tcpTarget, network: true},
 	{name: "tls", ours: overUCP("tcp", ucp.Config{Transports: tcpOnly, TLS: tlsConfig}), socket: tlsSocket, target: row.tlsTarget, network: true},
+	{name: "ucpnet", ours: overUCPNet("shm", ucpnet.Config{}), socket: unixSocket, target: row.ucpnetSHMTarget},
+	{name: "ucpnet-tcp", ours: overUCPNet("tcp", ucpnet.Config{NoSharedMemory: true, NoRDMA: true}), socket: tcpSocket, target: row.ucpnetTCPTarget, network: true},
 }
 
 func findContender(name string) (contender, error) {
@@ -89,6 +92,24 @@ func overUCP(transport string, config ucp.Config) way {
 			}
 			if path := c.Path(); path.Transport != transport {
 				return nil, errors.Join(fmt.Errorf("connected over %v, not %s", path, transport), c.Close())
+			}
+			return c, nil
+		},
+	}
+}
+
+// overUCPNet dials with the default settings, so a listener that offers no faster path is
+// searched for as a plain one is. It refuses a connection that took another transport.
+func overUCPNet(transport string, listener ucpnet.Config) way {
+	return way{
+		listen: func(host string, _ callHandlers) (net.Listener, error) { return listener.Listen("tcp", host+":0") },
+		dial: func(ctx context.Context, address string) (net.Conn, error) {
+			c, err := ucpnet.DialContext(ctx, "tcp", address)
+			if err != nil {
+				return nil, err
+			}
+			if _, plain := c.(*net.TCPConn); plain != (transport == "tcp") {
+				return nil, errors.Join(fmt.Errorf("connected over %v, not %s", ucpnet.Path(c), transport), c.Close())
 			}
 			return c, nil
 		},

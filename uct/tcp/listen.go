@@ -73,10 +73,10 @@ func (b *switchboard) hearStranger(conn net.Conn) (greeting, error) {
 
 // answer runs the listener's side of a handshake. Failures are the dialer's to
 // report: here they cost only the connection.
-func (b *switchboard) answer(conn net.Conn, known func()) {
-	defer closeWith(b.ctx, conn)()
+func (b *switchboard) answer(ctx context.Context, conn net.Conn, heard func()) {
+	defer closeWith(ctx, conn)()
 	theirs, err := b.hearStranger(conn)
-	known()
+	heard()
 	mine := greeting{to: theirs.from, from: theirs.to}
 	switch {
 	case errors.Is(err, errVersion): // answered, so that the dialer can say so

@@ -1,7 +1,10 @@
 package accept
 
 import (
+	"context"
+	"errors"
 	"net"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -18,26 +21,32 @@ type scripted struct {
 
 func (l scripted) Accept() (net.Conn, error) { return nil, <-l.answers }
 
-func TestStrangersWaitTheirTurnAndFailuresAreRetried(t *testing.T) {
+func TestOnlyTheSilentMakeRoomAndFailuresAreRetried(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		l := scripted{answers: make(chan error, MaxStrangers+3)}
+		const silent, waiting = 2, 3
+		l := scripted{answers: make(chan error, MaxStrangers+waiting+1)}
 		l.answers <- syscall.EMFILE
-		for range MaxStrangers + 1 {
+		for range MaxStrangers + waiting {
 			l.answers <- nil
 		}
-		served, failures, leave := make(chan func(), MaxStrangers+1), make(chan error, 1), make(chan struct{})
-		go Loop(t.Context(), l, func(_ net.Conn, known func()) {
-			served <- known
-			<-leave
+		var served, evicted atomic.Int32
+		failures := make(chan error, 1)
+		go Loop(t.Context(), l, func(ctx context.Context, _ net.Conn, heard func()) {
+			if served.Add(1) > silent {
+				heard()
+			}
+			<-ctx.Done()
+			if errors.Is(context.Cause(ctx), ErrCrowdedOut) {
+				evicted.Add(1)
+			}
 		}, func(err error) { failures <- err })
-		time.Sleep(2 * Pause)
+		time.Sleep(SilenceAllowed / 2)
 		require.ErrorIs(t, <-failures, syscall.EMFILE)
-		require.Len(t, served, MaxStrangers)
+		require.EqualValues(t, MaxStrangers, served.Load())
 
-		(<-served)()
-		synctest.Wait()
-		require.Len(t, served, MaxStrangers, "one more was let in")
-		l.answers <- net.ErrClosed
-		close(leave)
+		time.Sleep(10 * SilenceAllowed)
+		require.EqualValues(t, silent, evicted.Load())
+		require.EqualValues(t, MaxStrangers+silent, served.Load())
+		t.Cleanup(func() { time.Sleep(2 * Pause) })
 	})
 }

@@ -6,8 +6,10 @@ import (
 	"bytes"
 	"errors"
 	"math"
+	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -39,6 +41,40 @@ func Connect(path string) (int, error) {
 	}
 	return fd, nil
 }
+
+// ConnectAll returns a socket for each of the paths at which something listens. A path at
+// which nothing does costs one system call.
+func ConnectAll(paths []string) (sockets []int) {
+	for len(paths) > 0 {
+		fd, err := newSocket()
+		if err != nil {
+			break
+		}
+		found := slices.IndexFunc(paths, func(path string) bool { return unix.Connect(fd, &unix.SockaddrUnix{Name: path}) == nil })
+		if found < 0 {
+			closeFD(fd)
+			break
+		}
+		sockets, paths = append(sockets, fd), paths[found+1:]
+	}
+	return sockets
+}
+
+// A StandIn is a unix socket that carries one handshake in place of a TCP connection. It
+// gives that connection's addresses, and stays open for the next handshake.
+type StandIn struct {
+	*net.UnixConn
+	Local, Remote net.Addr
+}
+
+// LocalAddr returns Local.
+func (s *StandIn) LocalAddr() net.Addr { return s.Local }
+
+// RemoteAddr returns Remote.
+func (s *StandIn) RemoteAddr() net.Addr { return s.Remote }
+
+// Close does nothing.
+func (*StandIn) Close() error { return nil }
 
 func listen(path string) (int, error) {
 	if len(path) >= len(unix.RawSockaddrUnix{}.Path) {

@@ -56,6 +56,7 @@ func (d *device) addWorker(c *core.Worker) (*worker, error) {
 	}
 	w := newWorker(d, c, iface)
 	d.workers = append(d.workers, w)
+	d.transport.node.drops.watch(iface)
 	if w.locksMemory() {
 		workersInProcess.Add(1)
 	}
@@ -92,6 +93,7 @@ func (d *device) close() (err error) {
 	d.closed.Store(true)
 	for _, w := range d.workers {
 		err = errors.Join(err, w.close())
+		d.transport.node.drops.retire(w.iface)
 		if w.locksMemory() {
 			workersInProcess.Add(-1)
 		}

@@ -39,6 +39,8 @@ type Link struct {
 	// Counts of bytes: all that were written, those that the flush under way covers,
 	// and those that the peer's device is known to have.
 	written, flushing, delivered int64
+
+	byRing atomic.Uint64 // at the last look
 }
 
 var _ link.Link = (*Link)(nil)
@@ -93,9 +95,11 @@ func (l *Link) Device() uct.Device { return l.worker.device.domain.Device() }
 
 // ByRing returns how many packets have come through an eager ring.
 func (l *Link) ByRing() uint64 {
-	l.worker.mu.Lock()
-	defer l.worker.mu.Unlock()
-	return l.ep.Counters().ByRing
+	if l.worker.mu.TryLock() { // a busy worker is not waited for
+		l.byRing.Store(l.ep.Counters().ByRing)
+		l.worker.mu.Unlock()
+	}
+	return l.byRing.Load()
 }
 
 // ended takes the news that the endpoint has ended, after its last bytes.

@@ -48,6 +48,8 @@ type Node struct {
 	config     Config
 	transports map[string]*transport // by name; never changes
 
+	drops drops
+
 	mu      sync.Mutex // never held while a device is asked anything
 	devices map[*device]struct{}
 	closed  bool

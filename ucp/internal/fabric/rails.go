@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gouct/gouct/ucs"
@@ -62,6 +63,8 @@ type Rails struct {
 
 	outbox  [][]byte
 	telling bool
+
+	lanesUp atomic.Int32 // at the last look
 }
 
 // A rail is one local device.
@@ -164,13 +167,16 @@ func (rs *Rails) Status() (all []RailStatus, refusal error) {
 
 // Lanes returns how many of this side's lanes are up.
 func (rs *Rails) Lanes() (n int) {
-	rs.mu.Lock()
+	if !rs.mu.TryLock() { // busy rails are not waited for
+		return int(rs.lanesUp.Load())
+	}
 	defer rs.mu.Unlock()
 	for _, l := range rs.lanes {
 		if l.isUp() {
 			n++
 		}
 	}
+	rs.lanesUp.Store(int32(n))
 	return n
 }
 

@@ -45,10 +45,7 @@ var host = sync.OnceValue(func() []byte {
 	return bytes.TrimSpace(id)
 })
 
-var (
-	errOtherHost = fmt.Errorf("%w: it runs on another host", ucs.ErrUnreachable)
-	errNoShow    = fmt.Errorf("%w: its unix socket did not arrive", ucs.ErrUnreachable)
-)
+var errNoShow = fmt.Errorf("%w: its unix socket did not arrive", ucs.ErrUnreachable)
 
 // A Node sets up the links of one listener or dialer.
 type Node struct {
@@ -158,7 +155,7 @@ func (n *Node) connect(name token) (socket int, err error) {
 		}
 	}
 	if errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ENOENT) {
-		return -1, fmt.Errorf("%w: it is in another network namespace, and the two share no shm Directory", ucs.ErrUnreachable)
+		return -1, ErrOtherNamespace
 	}
 	if err != nil {
 		return -1, err
@@ -173,7 +170,7 @@ func (n *Node) connect(name token) (socket int, err error) {
 // Accept is the listener's side of the round.
 func (n *Node) Accept(hint []byte, talk link.Conversation) (*Link, error) {
 	if len(hint) < len(token{}) || !bytes.Equal(hint[len(token{}):], host()) {
-		return nil, errOtherHost
+		return nil, ErrOtherHost
 	}
 	c := n.spares.take(func(s spare) bool {
 		return s.side == listenerSide && subtle.ConstantTimeCompare(s.id[:], hint[:len(token{})]) == 1

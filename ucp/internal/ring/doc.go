@@ -5,6 +5,19 @@
 // passes descriptors, and tells each side when the other's process has ended.
 package ring
 
+import (
+	"fmt"
+
+	"github.com/gouct/gouct/ucs"
+)
+
+// The reasons why a peer cannot share memory with this process.
+var (
+	ErrOtherHost      = fmt.Errorf("%w: it runs on another host", ucs.ErrUnreachable)
+	ErrOtherNamespace = fmt.Errorf("%w: it is in another network namespace, and the two share no shm Directory", ucs.ErrUnreachable)
+	ErrOtherUser      = fmt.Errorf("%w: it runs as another user, and shm's AnyUser is not set", ucs.ErrUnreachable)
+)
+
 // Config says which peers may share memory with this process.
 type Config struct {
 	// Directory, if set, holds sockets that reach peers in other network namespaces.

@@ -40,6 +40,9 @@ func (h *InterfaceHost) public() *uct.Interface { return (*uct.Interface)(h) }
 // Domain returns the interface's domain.
 func (h *InterfaceHost) Domain() *uct.Domain { return h.public().Domain() }
 
+// CountDrop counts a packet that has been received and thrown away.
+func (h *InterfaceHost) CountDrop() { (*seam.InterfaceState)(unsafe.Pointer(h)).DroppedPackets.Add(1) }
+
 // Deliver runs the handler of an active message. Only Progress calls it, with
 // an id below uct.NumAmIDs.
 func (h *InterfaceHost) Deliver(id uct.AmID, data []byte) {

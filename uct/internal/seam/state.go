@@ -32,6 +32,8 @@ type InterfaceState struct {
 	Enough bool
 	// Handlers has one for each active message id, and none is nil.
 	Handlers [32]func(Message)
+	// DroppedPackets is read by any goroutine.
+	DroppedPackets atomic.Uint64
 }
 
 // EndpointState is the start of a uct.Endpoint.

@@ -191,32 +191,44 @@ func (i *iface) took(taken bool) bool {
 
 // receive drops whatever it does not understand, as a network might.
 func (i *iface) receive(packet []byte) {
+	if !i.dispatch(packet) {
+		i.host.CountDrop()
+	}
+}
+
+// dispatch reports whether the packet was of use.
+func (i *iface) dispatch(packet []byte) bool {
 	if len(packet) < headerSize || len(packet) > i.pool.mtu {
-		return
+		return false
 	}
 	h := headerOf(packet)
 	kind := h.kind & kindMask
 	if kind == kindHello {
-		if hello, ok := parseHello(packet); ok {
+		hello, ok := parseHello(packet)
+		if ok {
 			i.receiveHello(&hello)
 		}
-		return
+		return ok
 	}
 	slot := h.token.slot()
 	if slot >= len(i.slots) || i.slots[slot] == nil || i.slots[slot].local != h.token {
-		return
+		return false
 	}
 	switch s := i.slots[slot]; {
 	case kind == kindStatus:
-		if status, ok := parseStatus(packet); ok {
+		status, ok := parseStatus(packet)
+		if ok {
 			s.receiveStatus(status)
 		}
+		return ok
 	case s.remote == 0:
 	case kind == kindData:
-		s.receiveData(h, packet)
+		return s.receiveData(h, packet)
 	case kind == kindAck && len(packet) == ackSize:
 		s.receiveAck(h, packet[headerSize:])
+		return true
 	}
+	return false
 }
 
 func (i *iface) Arm() bool {

@@ -43,7 +43,7 @@ func (s *session) ackSoon() {
 	s.schedule()
 }
 
-func (s *session) receiveData(h header, packet []byte) {
+func (s *session) receiveData(h header, packet []byte) (kept bool) {
 	s.hear(h)
 	s.acknowledge(h.ack)
 	ahead := h.seq - s.expected.Load()
@@ -54,9 +54,11 @@ func (s *session) receiveData(h header, packet []byte) {
 	case ahead == 0:
 		s.accept(packet)
 		s.deliver()
+		return true
 	case ahead < window:
-		s.holdEarly(h.seq, packet)
+		return s.holdEarly(h.seq, packet)
 	}
+	return false
 }
 
 func (s *session) accept(packet []byte) {
@@ -73,18 +75,20 @@ func (s *session) onLateAck() {
 	}
 }
 
-func (s *session) holdEarly(seq uint32, data []byte) {
+func (s *session) holdEarly(seq uint32, data []byte) (kept bool) {
 	if s.early == nil {
 		s.early = new([window]*packet)
 	}
 	i, place := s.iface, &s.early[seq%window]
-	if *place == nil && i.early < maxEarly {
+	kept = *place == nil && i.early < maxEarly
+	if kept {
 		p := i.pool.top()
 		p.size = copy(p.buf, data)
 		*place = i.pool.take()
 		s.numEarly++
 		i.early++
 	}
+	return kept
 }
 
 func (s *session) takeEarly(seq uint32) *packet {

@@ -171,9 +171,11 @@ func TestPacketsOfAnEndedSessionAreRejected(t *testing.T) {
 	fresh := a.connect(b)
 	say(t, fresh, "again")
 	require.NoError(t, n.flush(fresh))
+	dropped := b.DroppedPackets()
 	replay()
 	n.pass(time.Minute)
 	assert.NoError(t, fresh.Err())
+	assert.Greater(t, b.DroppedPackets(), dropped)
 	assert.Equal(t, []string{"once", "again"}, *got)
 }
 
