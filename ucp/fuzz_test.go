@@ -105,7 +105,7 @@ func FuzzFrames(f *testing.F) {
 		ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
 		defer cancel()
 		c := newConn()
-		s := c.start(link.Over(recording{said: bytes.NewReader(said)}), sessionInfo{config: &n.config, peer: n.settings(), window: minWindow})
+		s := c.start(link.Over(recording{said: bytes.NewReader(said)}), sessionInfo{ledger: new(ledger), config: &n.config, peer: n.settings(), window: minWindow})
 		c.Abandon(1)
 		buf := make([]byte, 16)
 		for _, _, err := c.recv(ctx, 0, AnyTag, buf, -1); err == nil; _, _, err = c.recv(ctx, 0, AnyTag, buf, -1) {

@@ -37,7 +37,8 @@ type TransportTotals struct {
 }
 
 // A Fallback is a transport that was passed over, and why. The reasons are a small fixed
-// set of words such as "other_host", which docs/metrics.md lists.
+// set of words such as "other_host", which docs/metrics.md lists. A transport that only
+// the peer has goes by "other".
 type Fallback struct{ Transport, Reason string }
 
 // A Failure is when a connection failed, and why. The reasons are those of a Fallback.
@@ -129,7 +130,11 @@ func (l *ledger) open(s *session) {
 	}
 	l.ended[s.path.Transport].Connections++
 	for _, r := range s.path.Rejected {
-		l.fallbacks[Fallback{r.Transport, reasonFor(r.Err)}]++
+		name := r.Transport
+		if s.config.transport(name) == nil {
+			name = "other" // a peer may offer any name, and must not fill the map
+		}
+		l.fallbacks[Fallback{name, reasonFor(r.Err)}]++
 	}
 	l.live.push(&s.account.place, s)
 }

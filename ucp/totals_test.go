@@ -52,7 +52,7 @@ func TestTotalsNameFallbacksAndFailures(t *testing.T) {
 		return socket, err
 	}}
 	_, server := connect(t, d, l)
-	require.EqualValues(t, 1, l.Totals().Fallbacks[ucp.Fallback{Transport: "shm", Reason: "not_configured"}])
+	require.EqualValues(t, len(ucp.DefaultTransports())-1, l.Totals().Fallbacks[ucp.Fallback{Transport: "other", Reason: "not_configured"}])
 	require.EqualValues(t, 1, d.Totals().Fallbacks[ucp.Fallback{Transport: "shm", Reason: "at_peer"}])
 
 	require.NoError(t, socket.(*net.TCPConn).CloseWrite())
