@@ -38,6 +38,8 @@ type Caps struct {
 	// only a read, an atomic or a completion proves that a write is in memory.
 	RelaxedKeysOnly bool
 
+	DC DCCaps
+
 	// MaxTags is the most receives that an XRQ can match, or 0.
 	MaxTags int
 	// Rendezvous means that an XRQ can fetch a matched message's data itself.
@@ -89,7 +91,8 @@ func (d *Device) loadCaps() error {
 		if err != nil {
 			return err
 		}
-		d.caps.Atomics = atomicCaps(raw)
+		d.caps.Atomics = atomicCaps(raw, mlx5ifc.AtomicCaps(raw).AtomicSizeQP().Get())
+		d.caps.DC.Atomics = atomicCaps(raw, mlx5ifc.AtomicCaps(raw).AtomicSizeDC().Get())
 	}
 	if general.DeviceMemory().Get() {
 		raw, err = d.queryCaps(mlx5ifc.CapDevMem)
@@ -112,6 +115,7 @@ func (d *Device) loadCaps() error {
 	// An administrator may turn adaptive routing on at any time, so what counts is
 	// whether the device could do it.
 	d.caps.InOrder = d.caps.ForcesOrder || !reorders && !general.OooSLMask().Get()
+	d.caps.DC.InOrder = d.caps.ForcesOrder || d.caps.InOrder && !general.DpOrderingOooRwDC().Get() && !general.DpOrderingOooAllDC().Get()
 	return nil
 }
 
@@ -139,6 +143,13 @@ func generalCaps(g mlx5ifc.CmdHCACap) Caps {
 	if g.LogMaxRMP().Get() > 0 {
 		c.MaxSRQEntries = min(pow(g.LogMaxSRQSz()), maxSRQEntries)
 	}
+	if g.DCT().Get() {
+		c.DC = DCCaps{
+			Supported:    true,
+			MaxSendWQE:   int(g.MaxWQESzSQDC().Get()),
+			MaxReadDepth: min(pow(g.LogMaxRaReqDC()), pow(g.LogMaxRaResDC())),
+		}
+	}
 	if g.BF().Get() {
 		c.BlueFlameSize = pow(g.LogBFRegSize()) / 2
 	}
@@ -149,13 +160,13 @@ func generalCaps(g mlx5ifc.CmdHCACap) Caps {
 	return c
 }
 
-func atomicCaps(a mlx5ifc.AtomicCaps) AtomicCaps {
+func atomicCaps(a mlx5ifc.AtomicCaps, sizes uint32) AtomicCaps {
 	const (
 		plain  = mlx5ifc.AtomicOpsCmpSwap | mlx5ifc.AtomicOpsFetchAdd
 		masked = plain | mlx5ifc.AtomicOpsExtendedCmpSwap | mlx5ifc.AtomicOpsExtendedFetchAdd
 	)
 	has := func(ops, bytes uint32) bool {
-		return a.AtomicOperations().Get()&ops == ops && a.AtomicSizeQP().Get()&bytes != 0
+		return a.AtomicOperations().Get()&ops == ops && sizes&bytes != 0
 	}
 	return AtomicCaps{
 		Plain:       has(plain, 8),

@@ -142,8 +142,11 @@ func (qp *QP) start() error {
 	if err := qp.modify(in); err != nil {
 		return err
 	}
-	if qp.service == mlx5ifc.QPTypeUD {
+	switch qp.service {
+	case mlx5ifc.QPTypeUD:
 		return qp.startDatagrams()
+	case mlx5ifc.QPTypeDCI:
+		return qp.startInitiator()
 	}
 	return nil
 }
@@ -161,8 +164,6 @@ func (qp *QP) startDatagrams() error {
 }
 
 func (qp *QP) connect(peer Peer) error {
-	// Ask for an acknowledgement at least every 2^8 packets of a long message.
-	const logAckFrequency = 8
 	path := &peer.Path
 
 	in := qp.transition(mlx5ifc.OpInit2RTRQP)
@@ -190,10 +191,16 @@ func (qp *QP) connect(peer Peer) error {
 	if err := qp.modify(in); err != nil {
 		return err
 	}
+	return qp.startSending(path, peer.SendPSN)
+}
 
-	in = qp.transition(mlx5ifc.OpRTR2RTSQP)
-	c = in.QPC()
-	c.NextSendPSN().Set(peer.SendPSN)
+// startSending is the last step of a reliable QP.
+func (qp *QP) startSending(path *Path, psn uint32) error {
+	// Ask for an acknowledgement at least every 2^8 packets of a long message.
+	const logAckFrequency = 8
+	in := qp.transition(mlx5ifc.OpRTR2RTSQP)
+	c := in.QPC()
+	c.NextSendPSN().Set(psn)
 	c.LogSRAMax().Set(log2(int(path.ReadDepth)))
 	c.RetryCount().Set(uint32(path.Retries))
 	c.RNRRetry().Set(uint32(path.RNRRetries))

@@ -16,10 +16,11 @@ import (
 
 func TestConformance(t *testing.T) {
 	for name, c := range map[string]struct {
-		transport mlx5.Transport
-		model     mlx5sim.Config
-		faults    mlx5sim.Faults
-		slow      bool
+		transport  mlx5.Transport
+		initiators int // if not zero, the transport is DC
+		model      mlx5sim.Config
+		faults     mlx5sim.Faults
+		slow       bool
 	}{
 		"defaults":    {},
 		"tag offload": {transport: mlx5.Transport{TagOffload: true}, slow: true},
@@ -44,6 +45,17 @@ func TestConformance(t *testing.T) {
 			model: mlx5sim.Config{NoBlueFlame: true, NoMaskedAtomics: true, NoDeviceMemory: true},
 			slow:  true,
 		},
+		"DC": {initiators: 32, slow: true},
+		"DC on one initiator of a slow RoCE card that reorders, near its counters' wrap": {
+			initiators: 1,
+			transport:  mlx5.Transport{Hardware: mlx5.Hardware{CQESize: 64}, RC: rc.Config{SendQueue: 16, SendCQ: 64, ReceiveBuffers: 7, Window: 2}},
+			model: mlx5sim.Config{
+				RoCE: true, MTU: 1024, BigEndianAtomics: true, AdaptiveRouting: true, NoForcedOrder: true, RelaxedKeysOnly: true,
+				WQCounter: math.MaxUint16 - 20,
+			},
+			faults: mlx5sim.Faults{Delay: 4},
+			slow:   true,
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			fabric := mlx5sim.NewFabric(mlx5sim.FabricConfig{Seed: 1})
@@ -57,6 +69,9 @@ func TestConformance(t *testing.T) {
 			ucttest.Run(t, ucttest.Subject{Slow: c.slow, Open: func(side ucttest.Side) (*uct.Domain, error) {
 				transport := c.transport
 				transport.Sim, transport.Path.AckTimeout = adapters[side].Open, 100*time.Millisecond
+				if c.initiators > 0 {
+					return mlx5.DC{Hardware: transport.Hardware, RC: transport.RC, Initiators: c.initiators}.Open(mlx5.SimDevice)
+				}
 				return transport.Open(mlx5.SimDevice)
 			}})
 			require.NoError(t, fabric.Violations())

@@ -4,6 +4,8 @@ import (
 	"errors"
 
 	"github.com/gouct/gouct/devx"
+	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/rcproto"
@@ -82,3 +84,18 @@ func (d *domain) OpenInterface(host *driver.InterfaceHost, config uct.InterfaceC
 }
 
 func (d *domain) Close() error { return d.device.Close() }
+
+// addressVector returns a path from a GID of the given type as entries carry it, without
+// its target. On RoCE it may wait for the next hop's address.
+func (d *domain) addressVector(path devx.Path, gid ibpath.GIDType) (vector mlx5hw.AddressVector, err error) {
+	var mac [6]byte
+	if gid != ibpath.GIDInfiniBand {
+		mac, err = d.pd.ResolveMAC(path.Route)
+		if err != nil {
+			return vector, err
+		}
+	}
+	destination := mlx5hw.DestinationOf(path.Route, gid, mac)
+	destination.Compact = d.device.Caps().CompactAV && !path.Global
+	return destination.Encode(), nil
+}

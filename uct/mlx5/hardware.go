@@ -35,6 +35,9 @@ type Hardware struct {
 	Sim func() (devx.Driver, error)
 	// MoreSims open the devices named "sim1", "sim2" and so on.
 	MoreSims []func() (devx.Driver, error)
+
+	// lacks, if set, says why a device does not suit the transport.
+	lacks func(*devx.Device) error
 }
 
 // SimDevice is the name of the device that Hardware.Sim opens.
@@ -119,6 +122,9 @@ func (h Hardware) portOf(device *devx.Device, c card, num int, suffix string) po
 	}
 	p := port{device: device}
 	attr, err := device.Port(num)
+	if err == nil && h.lacks != nil {
+		err = h.lacks(device)
+	}
 	if err == nil {
 		p.local, err = ibpath.NewLocal(&attr, device.Caps().MaxReadDepth, h.Path)
 	}

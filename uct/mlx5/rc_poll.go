@@ -83,15 +83,25 @@ func (q *queuePair) completed(cqe *mlx5hw.CQE) {
 	if q.broken {
 		return
 	}
-	counter := cqe.Counter()
-	if cqe.Kind() != mlx5hw.KindSent || counter-q.tail >= q.sq.Head()-q.tail || cqe.HasPayload() {
-		q.broken = true
-		if !q.ep.Stopped() {
-			q.ep.Fail(completionError(cqe, mlx5hw.DumpWQE(q.sq.Bytes(counter), false)))
-		}
+	units, err := retire(&q.sq, &q.tail, cqe, false)
+	if err == nil {
+		q.ep.Retire(units)
 		return
 	}
-	end := q.sq.End(counter)
-	q.ep.Retire(int(end - q.tail))
-	q.tail = end
+	q.broken = true
+	if !q.ep.Stopped() {
+		q.ep.Fail(err)
+	}
+}
+
+// retire moves a send queue's tail past the entry that cqe completes, and returns by how
+// many blocks. addressed says that the queue's entries have an address vector.
+func retire(sq *mlx5hw.SendQueue, tail *uint16, cqe *mlx5hw.CQE, addressed bool) (int, error) {
+	counter := cqe.Counter()
+	if cqe.Kind() != mlx5hw.KindSent || counter-*tail >= sq.Head()-*tail || cqe.HasPayload() {
+		return 0, completionError(cqe, mlx5hw.DumpWQE(sq.Bytes(counter), addressed))
+	}
+	blocks := sq.End(counter) - *tail
+	*tail += blocks
+	return int(blocks), nil
 }

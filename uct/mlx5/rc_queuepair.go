@@ -35,7 +35,10 @@ type queuePair struct {
 	draining []uint64
 }
 
-var _ rcproto.NopQueuePair = (*queuePair)(nil)
+var _ interface {
+	rcproto.ConnectedQueuePair
+	rcproto.NopQueuePair
+} = (*queuePair)(nil)
 
 // rc's flags are the device's own.
 var _ = [1]struct{}{}[(rcproto.Signal^rcproto.Flags(mlx5hw.Signaled))|(rcproto.Fence^rcproto.Flags(mlx5hw.Fenced))|
@@ -134,10 +137,14 @@ func (q *queuePair) transfer(op mlx5hw.Opcode, flags rcproto.Flags, remote rcpro
 
 func (q *queuePair) Atomic(flags rcproto.Flags, at rcproto.Remote, a uct.Atomic, reply rcproto.Segment) int {
 	w := q.sq.Begin()
+	return commitAtomic(&w, mlx5hw.Flags(flags), at, a, reply)
+}
+
+func commitAtomic(w *mlx5hw.WQE, flags mlx5hw.Flags, at rcproto.Remote, a uct.Atomic, reply rcproto.Segment) int {
 	w.Remote(at.Addr, at.Key)
-	op := appendAtomic(&w, a)
+	op := appendAtomic(w, a)
 	w.Data(mlx5hw.Data(reply))
-	return w.Commit(op, mlx5hw.Flags(flags), 0)
+	return w.Commit(op, flags, 0)
 }
 
 // Nop is fenced so that it cannot complete before a read that is under way.

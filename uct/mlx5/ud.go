@@ -62,18 +62,12 @@ func (l *udLink) Route(to ibpath.Address) (udproto.Route, error) {
 	return r, r.follow(path)
 }
 
-func (r *udRoute) follow(path ibpath.Path) (err error) {
-	var mac [6]byte
-	if r.to.Type != ibpath.GIDInfiniBand {
-		mac, err = r.link.pd.ResolveMAC(path.Route)
-		if err != nil {
-			return err
-		}
+func (r *udRoute) follow(path ibpath.Path) error {
+	vector, err := r.link.addressVector(path, r.to.Type)
+	if err == nil {
+		r.vector, r.qpn, r.source = vector, 0, path.SGIDIndex
 	}
-	destination := mlx5hw.DestinationOf(path.Route, r.to.Type, mac)
-	destination.Compact = r.link.device.Caps().CompactAV && !path.Global
-	r.vector, r.qpn, r.source = destination.Encode(), 0, path.SGIDIndex
-	return nil
+	return err
 }
 
 func (r *udRoute) Send(qpn uint32, packet []byte) bool {

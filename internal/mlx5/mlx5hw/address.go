@@ -89,7 +89,13 @@ func (av *AddressVector) SetTarget(qpn, qkey uint32) {
 	binary.BigEndian.PutUint32(b[8:], uint32(b[8])<<24|qpn&0xffffff)
 }
 
-// Address appends a datagram's address vector.
+// SetDCTarget sets the DC target that the vector names, and its access key.
+func (av *AddressVector) SetDCTarget(number uint32, key uint64) {
+	av.SetTarget(number, 0)
+	binary.BigEndian.PutUint64(av[0].bytes()[:], key)
+}
+
+// Address appends the address vector of a datagram or of a DC request.
 func (w *WQE) Address(av *AddressVector) {
 	*w.add() = av[0]
 	if !av.Compact() {

@@ -64,6 +64,38 @@ func (q *SendQueue) ClaimInline(op Opcode, offset int, data []byte, flags Flags)
 // Signal adds Signaled to the WQE that starts in b, before its doorbell.
 func (b *Block) Signal() { b[0][1] |= uint64(Signaled) << 24 }
 
+// SetImmediate sets the immediate, whose bytes are reversed already, of the WQE that
+// starts in b.
+func (b *Block) SetImmediate(swapped uint32) { (*[4]uint32)(unsafe.Pointer(b))[3] = swapped }
+
+// ClaimTwo is Claim for a WQE of two blocks, which the end of the ring may part.
+func (q *SendQueue) ClaimTwo(op Opcode, size int, flags Flags) (first, second *Block) {
+	q.builtStart = q.head
+	first = q.Claim(op, size, flags)
+	second = (*Block)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(q.buf)), q.head&q.mask*BlockSize))
+	q.head++
+	q.builtEnd = q.head
+	return first, second
+}
+
+// Draft makes q an empty queue that no device reads, on which one WQE can be built
+// for a later Repost.
+func (q *SendQueue) Draft(blocks []Block) {
+	*q = SendQueue{buf: unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(blocks))), len(blocks)*BlockSize), mask: uint64(len(blocks) - 1)}
+}
+
+// Repost adds a copy of the WQE that starts in the first of blocks.
+func (q *SendQueue) Repost(blocks []Block) {
+	const placeBits = 0x00ffffff_00ffff00 // the queue pair's number and the counter
+	start, control := q.head, blocks[0][0][0]
+	for i := range (control>>56&MaxSegments + segmentsPerBlock - 1) / segmentsPerBlock {
+		*blockAt(q.buf, q.head&q.mask) = blocks[i]
+		q.head++
+	}
+	blockAt(q.buf, start&q.mask)[0][0] = control&^placeBits | q.qpn | uint64(bits.ReverseBytes16(uint16(start)))<<8
+	q.builtStart, q.builtEnd = start, q.head
+}
+
 // newest returns the start of the newest WQE.
 func (q *SendQueue) newest() uint64 {
 	if q.builtEnd == q.head {

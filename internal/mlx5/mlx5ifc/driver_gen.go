@@ -490,3 +490,48 @@ type QueryQPOut []byte
 const QueryQPOutSize = 272
 
 func (b QueryQPOut) QPC() QPC { return QPC(b[24:]) }
+
+const (
+	OpCreateDCT = 0x710
+)
+
+const (
+	QPTypeDCI = 0x5
+)
+
+func (b CmdHCACap) DCT() Flag                { return Flag{b, 0x21a} }
+func (b CmdHCACap) DpOrderingOooRwDC() Flag  { return Flag{b, 0x1c9} }
+func (b CmdHCACap) DpOrderingOooAllDC() Flag { return Flag{b, 0x333} }
+func (b CmdHCACap) LogMaxRaReqDC() Field     { return Field{b, 0x12a, 6} }
+func (b CmdHCACap) LogMaxRaResDC() Field     { return Field{b, 0x13a, 6} }
+func (b CmdHCACap) MaxWQESzSQDC() Field      { return Field{b, 0x2d0, 16} }
+
+type Dctc []byte
+
+const DctcSize = 64
+
+func (b Dctc) DpOrderingForce() Flag { return Flag{b, 0x27} }
+func (b Dctc) CQN() Field            { return Field{b, 0x48, 24} }
+func (b Dctc) CounterSetID() Field   { return Field{b, 0x60, 8} }
+func (b Dctc) AtomicMode() Field     { return Field{b, 0x68, 4} }
+func (b Dctc) RRE() Flag             { return Flag{b, 0x6c} }
+func (b Dctc) RWE() Flag             { return Flag{b, 0x6d} }
+func (b Dctc) RAE() Flag             { return Flag{b, 0x6e} }
+func (b Dctc) CSRes() Field          { return Field{b, 0x88, 8} }
+func (b Dctc) MinRNRNak() Field      { return Field{b, 0x93, 5} }
+func (b Dctc) SRQNXRQN() Field       { return Field{b, 0xa8, 24} }
+func (b Dctc) PD() Field             { return Field{b, 0xc8, 24} }
+func (b Dctc) DCAccessKey() Field64  { return Field64{b, 0x100} }
+func (b Dctc) MTU() Field            { return Field{b, 0x145, 3} }
+func (b Dctc) Port() Field           { return Field{b, 0x148, 8} }
+func (b Dctc) PkeyIndex() Field      { return Field{b, 0x150, 16} }
+func (b Dctc) MyAddrIndex() Field    { return Field{b, 0x168, 8} }
+func (b Dctc) Tclass() Field         { return Field{b, 0xe0, 8} }
+func (b Dctc) DSCP() Field           { return Field{b, 0x1ba, 6} }
+func (b Dctc) HopLimit() Field       { return Field{b, 0x178, 8} }
+
+type CreateDCTIn []byte
+
+const CreateDCTInSize = 128
+
+func (b CreateDCTIn) DCTContextEntry() Dctc { return Dctc(b[16:]) }

@@ -543,7 +543,6 @@ const ModifySQInSize = 272
 func (b ModifySQIn) Ctx() Sqc { return Sqc(b[32:]) }
 
 const (
-	OpCreateDCT           = 0x710
 	OpQueryDCT            = 0x713
 	OpDrainDCT            = 0x712
 	OpDestroyDCT          = 0x711
@@ -551,7 +550,6 @@ const (
 )
 
 const (
-	QPTypeDCI = 0x5
 	QPTypeDCT = 0x6
 )
 
@@ -560,47 +558,16 @@ const (
 	DCTStateDrained = 2
 )
 
-func (b CmdHCACap) DCT() Flag               { return Flag{b, 0x21a} }
-func (b CmdHCACap) LAGDCT() Field           { return Field{b, 0x276, 2} }
-func (b CmdHCACap) DpOrderingOooRwDC() Flag { return Flag{b, 0x1c9} }
-func (b CmdHCACap) LogMaxRaReqDC() Field    { return Field{b, 0x12a, 6} }
-func (b CmdHCACap) LogMaxRaResDC() Field    { return Field{b, 0x13a, 6} }
-func (b CmdHCACap) MaxWQESzSQDC() Field     { return Field{b, 0x2d0, 16} }
-func (b CmdHCACap) RndvOffloadDC() Flag     { return Flag{b, 0x5f2} }
+func (b CmdHCACap) LAGDCT() Field       { return Field{b, 0x276, 2} }
+func (b CmdHCACap) RndvOffloadDC() Flag { return Flag{b, 0x5f2} }
 
 func (b QPC) LogNumDCIStreamChannels() Field { return Field{b, 0x3e3, 5} }
 
-type Dctc []byte
-
-const DctcSize = 64
-
 func (b Dctc) State() Field                     { return Field{b, 0x4, 4} }
 func (b Dctc) OffloadType() Field               { return Field{b, 0x18, 4} }
-func (b Dctc) DpOrderingForce() Flag            { return Flag{b, 0x27} }
 func (b Dctc) UserIndex() Field                 { return Field{b, 0x28, 24} }
-func (b Dctc) CQN() Field                       { return Field{b, 0x48, 24} }
-func (b Dctc) CounterSetID() Field              { return Field{b, 0x60, 8} }
-func (b Dctc) AtomicMode() Field                { return Field{b, 0x68, 4} }
-func (b Dctc) RRE() Flag                        { return Flag{b, 0x6c} }
-func (b Dctc) RWE() Flag                        { return Flag{b, 0x6d} }
-func (b Dctc) RAE() Flag                        { return Flag{b, 0x6e} }
-func (b Dctc) CSRes() Field                     { return Field{b, 0x88, 8} }
-func (b Dctc) MinRNRNak() Field                 { return Field{b, 0x93, 5} }
-func (b Dctc) SRQNXRQN() Field                  { return Field{b, 0xa8, 24} }
-func (b Dctc) PD() Field                        { return Field{b, 0xc8, 24} }
-func (b Dctc) DCAccessKey() Field64             { return Field64{b, 0x100} }
-func (b Dctc) MTU() Field                       { return Field{b, 0x145, 3} }
-func (b Dctc) Port() Field                      { return Field{b, 0x148, 8} }
-func (b Dctc) PkeyIndex() Field                 { return Field{b, 0x150, 16} }
-func (b Dctc) MyAddrIndex() Field               { return Field{b, 0x168, 8} }
 func (b Dctc) DCAccessKeyViolationCount() Field { return Field{b, 0x180, 32} }
 func (b Dctc) ECE() Field                       { return Field{b, 0x1e0, 32} }
-
-type CreateDCTIn []byte
-
-const CreateDCTInSize = 128
-
-func (b CreateDCTIn) DCTContextEntry() Dctc { return Dctc(b[16:]) }
 
 type QueryDCTOut []byte
 

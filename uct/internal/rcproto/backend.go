@@ -88,16 +88,18 @@ type Limits struct {
 	// LoneFetch says that a fetching atomic must not follow work of another kind
 	// until that has completed. It too rules a fast path out.
 	LoneFetch bool
+	// Dynamic says that the queue pairs are DynamicQueuePairs.
+	Dynamic bool
 }
 
-// A QueuePair is a back end's side of an Endpoint.
+// A QueuePair is a back end's side of an Endpoint. It is also either a
+// ConnectedQueuePair or a DynamicQueuePair.
 //
 // The posting methods are called only when Limits.MaxUnits are free. They
 // return the units taken, and keep none of their slices. One that cannot post
 // calls Endpoint.Fail.
 type QueuePair interface {
 	Number() uint32
-	Connect(peer Peer) error
 
 	// Send sends head and inline, which it copies, followed by gather.
 	Send(flags Flags, head, inline []byte, gather []Segment) int
@@ -107,9 +109,6 @@ type QueuePair interface {
 	Atomic(flags Flags, at Remote, a uct.Atomic, reply Segment) int
 	// Ring makes the device run the one post, or the batch, since the last Ring.
 	Ring(batch bool)
-	// Hold says that posts must not reach the device until Hold(false) and the Ring
-	// that follows it. A fast path must be off meanwhile.
-	Hold(hold bool)
 
 	// Stop moves the queue pair to the error state, and waits briefly until it
 	// takes no more from the shared receive queue.
@@ -118,6 +117,14 @@ type QueuePair interface {
 	// its work and no new CQE names it; Poll still reports, with no endpoint,
 	// the receives that do.
 	Close() error
+}
+
+// A ConnectedQueuePair is a queue pair of the device's that talks to one other.
+type ConnectedQueuePair interface {
+	Connect(peer Peer) error
+	// Hold says that posts must not reach the device until Hold(false) and the Ring
+	// that follows it. A fast path must be off meanwhile.
+	Hold(hold bool)
 }
 
 // A NopQueuePair is a QueuePair that can post work that only completes. On any

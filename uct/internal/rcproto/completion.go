@@ -58,6 +58,9 @@ func (ep *Endpoint) endRetired() {
 	for ep.waiting.Len() > 0 && ep.waiting.At(0).until <= ep.retired {
 		ep.endOldest(nil)
 	}
+	if ep.resting {
+		ep.Rest()
+	}
 }
 
 func (ep *Endpoint) endOldest(err error) {

@@ -1,5 +1,5 @@
 // Package rcproto is the protocol of the reliable connected transports, rc_mlx5 and
-// rc_verbs. A back end encodes work, rings doorbells and decodes completions;
+// rc_verbs, and of dc_mlx5, for which see dynamic.go. A back end encodes work, rings doorbells and decodes completions;
 // connections, credits, ordering, flush and failure are here.
 //
 // # Resources

@@ -54,6 +54,7 @@ type Endpoint struct {
 	mayHaveLost                     bool // it has sent before the peer was known to be ready
 	owesHello, owesGrant, owesFence bool
 	mayBeGreeted                    bool // while it connects, by a peer that is doing the same
+	resting, hasQueue               bool // see Rest
 	ripe, listed                    bool // in the interface's queues
 }
 
@@ -85,7 +86,8 @@ func (iface *Interface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint,
 // Host returns uct's side of the endpoint.
 func (ep *Endpoint) Host() *driver.EndpointHost { return ep.host }
 
-// Local returns the port, as it stood when the endpoint was made.
+// Local returns the port, as it stood when the endpoint was made. It is for use until
+// the endpoint is connected.
 func (ep *Endpoint) Local() *ibpath.Local { return ep.local }
 
 // Address implements driver.Endpoint.
@@ -100,16 +102,24 @@ func (ep *Endpoint) Address() []byte {
 	if ep.iface.limits.RelaxedKeys {
 		address.flags |= flagRelaxed
 	}
+	if qp, ok := ep.qp.(DynamicQueuePair); ok {
+		target := qp.Target()
+		address.probe = target.Word
+		return target.append(address.encode())
+	}
 	return address.encode()
 }
 
 // Connect implements driver.Endpoint.
 func (ep *Endpoint) Connect(peer driver.Peer) error {
+	if qp, ok := ep.qp.(DynamicQueuePair); ok {
+		return ep.connectDynamic(qp, peer)
+	}
 	address, err := parseEndpointAddress(peer.Endpoint)
 	if err != nil {
 		return err
 	}
-	path, err := pathTo(ep.local, peer.Interface)
+	path, err := ep.iface.pathTo(ep.local, peer.Interface)
 	if err != nil {
 		return err
 	}
@@ -119,19 +129,24 @@ func (ep *Endpoint) Connect(peer driver.Peer) error {
 		err = ep.tagPair.ConnectTags(other, address.tagQPN)
 		ep.host.UseTags(ep)
 	} else {
-		err = ep.qp.Connect(other)
+		err = ep.qp.(ConnectedQueuePair).Connect(other)
 	}
 	if err != nil {
 		// The queue pair is left between states.
 		ep.Fail(err)
 		return err
 	}
+	ep.open(address)
+	ep.meet(peer.Announced, address.flags&flagConnected != 0, path.AckTimeout.Duration())
+	return nil
+}
+
+// open lets the endpoint post to the peer with that address.
+func (ep *Endpoint) open(address endpointAddress) {
 	ep.window, ep.credits, ep.probe = int(address.window), int(address.window), address.probe
 	ep.iface.endpoints[ep] = struct{}{}
 	ep.connected, ep.peerRelaxed = true, address.flags&flagRelaxed != 0
 	ep.renew()
-	ep.meet(peer.Announced, address.flags&flagConnected != 0, path.AckTimeout.Duration())
-	return nil
 }
 
 // Connecting runs a back end's command that connects the queue pair. Other goroutines may
@@ -179,7 +194,7 @@ func (ep *Endpoint) listChores() {
 // doChores posts what the protocol owes. What finds no room is tried again after
 // the next completion.
 func (ep *Endpoint) doChores() {
-	if ep.Stopped() {
+	if ep.Stopped() || !ep.connected {
 		return
 	}
 	if ep.owesFence && ep.fitsQueues() {

@@ -30,6 +30,9 @@ func (ep *Endpoint) Fence() {
 
 // Flush implements driver.Endpoint.
 func (ep *Endpoint) Flush(scope uct.FlushScope, comp *ucs.Completion) error {
+	if ep.iface.limits.Dynamic {
+		ep.signaled = ep.posted()
+	}
 	switch {
 	case scope == uct.FlushRemote && ep.visible != ep.posted():
 		if !ep.hasRoom() {
@@ -68,6 +71,10 @@ func (ep *Endpoint) signalAll() {
 // its way across the peer's PCIe bus, but a read cannot pass it there.
 func (ep *Endpoint) readProbe() {
 	ep.fenced = ep.fenced || ep.fence == Ordered // nor may it pass one on the wire
-	ep.read(ep.probe, append(ep.iface.gather[:0], ep.iface.sink))
+	sink := ep.iface.sink
+	if ep.iface.limits.Dynamic {
+		sink = ep.qp.(DynamicQueuePair).Echo()
+	}
+	ep.read(ep.probe, append(ep.iface.gather[:0], sink))
 	ep.visible = ep.posted()
 }

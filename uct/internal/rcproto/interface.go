@@ -3,6 +3,7 @@ package rcproto
 import (
 	"cmp"
 	"errors"
+	"math"
 	"time"
 
 	"github.com/gouct/gouct/internal/mem"
@@ -45,6 +46,8 @@ type Interface struct {
 	inline    []byte // for packing what will go inline
 	gather    []Segment
 
+	spareQueues []ucs.Queue[operation] // of resting endpoints
+
 	tags *tagList // nil without tag offload
 
 	endpoints map[*Endpoint]struct{} // the connected ones
@@ -69,6 +72,9 @@ func NewInterface(host *driver.InterfaceHost, common uct.InterfaceConfig, config
 	iface.maxPosted = config.SendQueue - iface.limits.MaxUnits + 1
 	iface.minSpare = iface.limits.MaxUnits - config.SendCQ/2
 	iface.signalEvery = config.SendQueue / 2
+	if iface.limits.Dynamic {
+		iface.signalEvery = math.MaxInt / 2 // every post completes anyway
+	}
 	if err := iface.allocate(); err != nil {
 		return nil, errors.Join(err, device.Close())
 	}
@@ -149,7 +155,7 @@ func (iface *Interface) Address() []byte { return iface.device.Port().Opened.Add
 
 // Reachable implements driver.Interface.
 func (iface *Interface) Reachable(peer driver.Peer) error {
-	_, err := pathTo(iface.device.Port().Opened, peer.Interface)
+	_, err := iface.pathTo(iface.device.Port().Opened, peer.Interface)
 	return err
 }
 

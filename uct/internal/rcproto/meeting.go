@@ -24,7 +24,7 @@ func (ep *Endpoint) meet(announced, peerIsReady bool, ackTimeout time.Duration) 
 		return
 	}
 	ep.DeferRings()
-	ep.qp.Hold(true)
+	ep.qp.(ConnectedQueuePair).Hold(true)
 	// In the end it is the device's retries that find a peer which never connects.
 	ep.patience = ep.iface.host.NewTimer(func() {
 		ep.mayHaveLost = true
@@ -60,6 +60,6 @@ func (ep *Endpoint) release() {
 	}
 	ep.patience.Stop()
 	ep.patience = nil
-	ep.qp.Hold(false)
+	ep.qp.(ConnectedQueuePair).Hold(false)
 	ep.RingDeferred()
 }

@@ -112,12 +112,16 @@ func (r Remote) binding() driver.Binding {
 }
 
 // pathTo returns the path to the port that an interface's address names.
-func pathTo(port *ibpath.Local, address []byte) (ibpath.Path, error) {
+func (iface *Interface) pathTo(port *ibpath.Local, address []byte) (ibpath.Path, error) {
 	remote, err := ibpath.ParseAddress(address)
 	if err != nil {
 		return ibpath.Path{}, err
 	}
-	return port.PathTo(remote)
+	path, err := port.PathTo(remote)
+	if ours := iface.device.Port().Opened.Address.MTU; err == nil && iface.limits.Dynamic && remote.MTU != ours {
+		return path, fmt.Errorf("%w: DC needs one MTU at both ends, but ours is %v and the peer's %v: set Path.MTU to the smaller", ucs.ErrUnreachable, ours, remote.MTU)
+	}
+	return path, err
 }
 
 // Resolve is the seam.Port.Resolve of a domain on port.
