@@ -53,6 +53,7 @@ func TestCapabilitiesComeFromTheDevice(t *testing.T) {
 
 	want := full
 	want.Atomics = devx.AtomicCaps{Plain: true, BigEndian64: true}
+	want.DC.Atomics = want.Atomics
 	want.BlueFlameSize, want.DeviceMemory, want.MaxTags, want.Rendezvous = 0, 0, 0, false
 	require.Equal(t, want, caps(mlx5sim.Config{BigEndianAtomics: true, NoBlueFlame: true, NoMaskedAtomics: true, NoDeviceMemory: true, NoTagMatching: true}))
 }

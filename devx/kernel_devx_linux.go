@@ -56,6 +56,10 @@ func (d *devxDriver) addPrivate(object uint16, handle uint32) Handle {
 }
 
 func (d *devxDriver) Create(in, out []byte) (Handle, error) {
+	if mlx5ifc.MboxIn(in).Opcode().Get() == mlx5ifc.OpCreateDCT {
+		c := mlx5ifc.CreateDCTIn(in).DCTContextEntry()
+		c.CounterSetID().Set(d.counterSet(c.Port().Get()))
+	}
 	var handle uint32
 	if err := d.call(methodCreate, uverbs.New(private, &handle), in, out); err != nil {
 		return NoHandle, err

@@ -166,7 +166,9 @@ func TestEachWayOfTheModel(t *testing.T) {
 		forced --model adaptive-routing
 		adaptive --model Adaptive-Routing,no-forced-order
 		relaxed --model relaxed-keys-only,roce --gid 198.18.0.1 --sl 3 --tclass 162`)
-	requireVerified(t, succeed(t, "-l -x rc_mlx5 -d sim --verify --json -n 20 -w 0 -b "+tests+" -b "+ways), 40, 20, true)
+	for _, transport := range []string{"rc_mlx5", "dc_mlx5"} {
+		requireVerified(t, succeed(t, "-l -x "+transport+" -d sim --verify --json -n 20 -w 0 -b "+tests+" -b "+ways), 40, 20, true)
+	}
 }
 
 func TestPathFlagsReachThePort(t *testing.T) {

@@ -37,7 +37,7 @@ func TestCard(t *testing.T) {
 		t.Run(name, func(t *testing.T) { testDevice(t, subject(device), device, program, checked) })
 	}
 	t.Run("Timings", func(t *testing.T) {
-		table, _ := perf(t, program, device.Name, "-f", "--duration", timed)
+		table, _ := perf(t, transport, program, device.Name, "-f", "--duration", timed)
 		t.Log("\n" + table)
 	})
 }

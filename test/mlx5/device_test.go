@@ -1,6 +1,6 @@
 //go:build guest || card
 
-// Package mlx5 tests devx and rc_mlx5 through Linux's mlx5 driver: in a guest on
+// Package mlx5 tests devx and the mlx5 transports through Linux's mlx5 driver: in a guest on
 // the model (tag guest), or on a card of this machine (tag card).
 package mlx5
 
@@ -31,7 +31,12 @@ import (
 var transport = mlx5.Transport{Hardware: mlx5.Hardware{Path: devx.PathOptions{AckTimeout: 30 * time.Millisecond}}}
 
 func TestMain(m *testing.M) {
-	ucttest.ServePeer(transport.Open)
+	ucttest.ServePeer(func(arg string) (*uct.Domain, error) {
+		if device, ok := strings.CutPrefix(arg, dcPrefix); ok {
+			return dc.Open(device)
+		}
+		return transport.Open(arg)
+	})
 	m.Run()
 }
 
@@ -72,7 +77,7 @@ var maskedPerfTests = []string{"swap", "fadd -s 4", "cswap -s 4", "swap -s 4"}
 
 // perf runs uct_perf's tests between two processes, and returns the client's
 // output and the number of tests.
-func perf(t *testing.T, program, device string, flags ...string) (output string, count int) {
+func perf(t *testing.T, transport uct.Transport, program, device string, flags ...string) (output string, count int) {
 	domain, worker := must(transport.Open(device))(t), must(uct.NewWorker())(t)
 	attr := must(domain.OpenInterface(worker, uct.InterfaceConfig{}))(t).Attributes()
 	require.NoError(t, worker.Close())
@@ -87,7 +92,7 @@ func perf(t *testing.T, program, device string, flags ...string) (output string,
 	}
 	file := filepath.Join(t.TempDir(), "tests")
 	require.NoError(t, os.WriteFile(file, []byte(batch.String()), 0o600))
-	return runPerf(t, program, append(flags, "-x", "rc_mlx5", "-d", device, "-b", file)...), count
+	return runPerf(t, program, append(flags, "-x", transport.Name(), "-d", device, "-b", file)...), count
 }
 
 // runPerf runs a server, and returns the output of a client with the flags.
@@ -107,8 +112,8 @@ func runPerf(t *testing.T, program string, flags ...string) string {
 	return output
 }
 
-func testVerifiedPerf(t *testing.T, program, device string, iterations int) {
-	output, count := perf(t, program, device, "--verify", "--json", "-w", "0", "-n", fmt.Sprint(iterations))
+func testVerifiedPerf(t *testing.T, transport uct.Transport, program, device string, iterations int) {
+	output, count := perf(t, transport, program, device, "--verify", "--json", "-w", "0", "-n", fmt.Sprint(iterations))
 	for line := range strings.Lines(output) {
 		var result struct {
 			Verified   bool
@@ -127,6 +132,7 @@ func testVerifiedPerf(t *testing.T, program, device string, iterations int) {
 func testDevice(t *testing.T, s ucttest.Subject, device, uctPerf string, iterations int) {
 	t.Run("Objects", func(t *testing.T) { testObjects(t, device) })
 	t.Run("Conformance", func(t *testing.T) { ucttest.Run(t, s) })
-	t.Run("VerifiedPerf", func(t *testing.T) { testVerifiedPerf(t, uctPerf, device, iterations) })
+	t.Run("VerifiedPerf", func(t *testing.T) { testVerifiedPerf(t, transport, uctPerf, device, iterations) })
+	t.Run("dc_mlx5", func(t *testing.T) { testDC(t, device, uctPerf, iterations) })
 	t.Run("ud_mlx5", func(t *testing.T) { testUD(t, device, uctPerf) })
 }

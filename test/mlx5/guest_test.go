@@ -3,8 +3,10 @@
 package mlx5
 
 import (
+	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"syscall"
 	"testing"
 
@@ -17,6 +19,7 @@ import (
 	"github.com/gouct/gouct/test/devxtest"
 	"github.com/gouct/gouct/test/guest"
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/ucttest"
 )
 
@@ -44,6 +47,7 @@ func TestThroughTheKernel(t *testing.T) {
 		t.Run("InfoSaysWhoMakesTheQueues", testInfo)
 		t.Run("RefusedStepsFallBack", testRefusedSteps)
 		t.Run("AThousandQPsFitTheUsualLimit", testThousandQPs)
+		t.Run("TenThousandDCEndpointsFitTheUsualLimit", testTenThousandEndpoints)
 		t.Run("QPsCountInThePortsCounters", testCounterSet)
 		for i, m := range models {
 			device := fmt.Sprintf("mlx5_%d:1", i)
@@ -131,6 +135,26 @@ func testThousandQPs(t *testing.T) {
 		r.Config.SRQ, r.Config.RecvEntries = nil, 1<<15
 		_, err := r.PD.CreateRC(r.Config)
 		require.ErrorContains(t, err, "locked-memory limit is 8192 KiB")
+	})
+}
+
+func testTenThousandEndpoints(t *testing.T) {
+	guest.AsUser(t, usualMemlock, func(t *testing.T) {
+		domain, worker := must(dc.Open("mlx5_0:1"))(t), must(uct.NewWorker())(t)
+		iface := must(domain.OpenInterface(worker, uct.InterfaceConfig{Keepalive: -1}))(t)
+		received := 0
+		require.NoError(t, iface.SetHandler(0, func(uct.Message) { received++ }))
+		for i := range 5000 {
+			a := must(iface.NewEndpoint(uct.EndpointConfig{}))(t)
+			b := must(iface.Connect(a.Address(), uct.EndpointConfig{}))(t)
+			require.NoError(t, a.Connect(b.Address()))
+			if i%50 == 0 {
+				require.NoError(t, errors.Join(a.AmShort(0, 0, nil), b.AmShort(0, 0, nil)))
+			}
+		}
+		require.NoError(t, worker.ProgressUntil(t.Context(), func() bool { return received == 200 }))
+		t.Log(regexp.MustCompile(`VmPin:.*`).FindString(string(must(os.ReadFile("/proc/self/status"))(t))))
+		require.NoError(t, errors.Join(worker.Close(), domain.Close()))
 	})
 }
 

@@ -86,7 +86,10 @@ func (d device) transport() (uct.Transport, string) {
 	if model.Path.AckTimeout = ackTimeout; models != nil {
 		model.Sim = models[d.Host].Open
 	}
+	sameMTU := model
+	sameMTU.Path.MTU = ibv.MTU1024
 	return map[string]uct.Transport{
+		"dc_mlx5":      mlx5.DC{Hardware: sameMTU, RC: queues, Initiators: 1 + d.Host},
 		"self":         self.Transport{},
 		"shm":          shm.Transport{NoCrossMemory: odd},
 		"tcp":          tcp.Transport{},
@@ -222,6 +225,7 @@ func TestTransports(t *testing.T) {
 	run(t, "tcp", local("tcp", "lo"))
 	run(t, "rc_mlx5", modelled("rc_mlx5"))
 	run(t, "rc_mlx5_tags", modelled("rc_mlx5_tags"))
+	run(t, "dc_mlx5", modelled("dc_mlx5"))
 	run(t, "ud_mlx5", modelled("ud_mlx5"))
 	run(t, "ud_xdp", switched("ud_xdp"))
 }
@@ -230,5 +234,6 @@ func TestConn(t *testing.T) {
 	run(t, "shm", throughConn(local("shm", "")))
 	run(t, "tcp", throughConn(local("tcp", "lo")))
 	run(t, "rc_mlx5", throughConn(modelled("rc_mlx5")))
+	run(t, "dc_mlx5", throughConn(modelled("dc_mlx5")))
 	run(t, "ud_mlx5", throughConn(modelled("ud_mlx5")))
 }

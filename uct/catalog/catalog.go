@@ -21,13 +21,13 @@ import (
 	"github.com/gouct/gouct/uct/xdp"
 )
 
-// All returns the transports, by name. The mlx5 ones have this machine's cards,
+// All returns the transports. The mlx5 ones have this machine's cards,
 // and one model adapter for the process.
 func All() []uct.Transport {
 	hardware := mlx5.Hardware{Sim: modelOpener(mlx5sim.Config{})}
 	return []uct.Transport{
 		mlx5.Transport{Hardware: hardware}, verbs.Transport{}, self.Transport{}, shm.Transport{}, tcp.Transport{},
-		mlx5.UD{Hardware: hardware}, verbs.UD{}, xdp.Transport{},
+		mlx5.UD{Hardware: hardware}, verbs.UD{}, xdp.Transport{}, mlx5.DC{Hardware: hardware},
 	}
 }
 
@@ -55,7 +55,7 @@ func modelOpener(config mlx5sim.Config) func() (devx.Driver, error) {
 // ucxNames are UCX's names for transports that have another here.
 var ucxNames = map[string]string{
 	"posix": "shm", "sysv": "shm", "cma": "shm", "knem": "shm", "xpmem": "shm", "mm": "shm", "sm": "shm",
-	"rc_x": "rc_mlx5", "rc_v": "rc_verbs", "ud_x": "ud_mlx5", "ud_v": "ud_verbs",
+	"rc_x": "rc_mlx5", "rc_v": "rc_verbs", "ud_x": "ud_mlx5", "ud_v": "ud_verbs", "dc": "dc_mlx5", "dc_x": "dc_mlx5",
 }
 
 // Find returns the transport with the given name, ours or UCX's, in any case.

@@ -59,6 +59,9 @@ func withHardware(t uct.Transport, what string, change func(*mlx5.Hardware)) (uc
 	case mlx5.Transport:
 		change(&t.Hardware)
 		return t, nil
+	case mlx5.DC:
+		change(&t.Hardware)
+		return t, nil
 	case mlx5.UD:
 		change(&t.Hardware)
 		return t, nil

@@ -173,10 +173,29 @@ func BenchmarkPoll(b *testing.B) {
 }
 
 func timePosts(size, burstSize int, batched uct.Op, burst func(*poster, int) error) func(*testing.B) {
+	return timePostsOn(func(r *rig) *host { return r.host(mlx5sim.Config{}, mlx5.Transport{RC: endlessWindow}) }, size, burstSize, batched, burst)
+}
+
+// Nothing is delivered, so no credit comes back.
+var endlessWindow = rc.Config{Window: math.MaxInt32}
+
+// BenchmarkPostDC is BenchmarkPost during an endpoint's turn on an initiator.
+func BenchmarkPostDC(b *testing.B) {
+	for _, link := range []string{"ib", "roce"} {
+		newHost := func(r *rig) *host { return r.dcHost(mlx5sim.Config{RoCE: link == "roce"}, mlx5.DC{RC: endlessWindow}) }
+		const size, burst = 8, burstSize / 2 // an entry may take two blocks
+		b.Run(link+"_am_short", timePostsOn(newHost, size, burst, 0, burstAmShort))
+		b.Run(link+"_put_short", timePostsOn(newHost, size, burst, 0, burstPutShort))
+		b.Run(link+"_put_zcopy", timePostsOn(newHost, size, burst, 0, burstPutZcopy))
+		b.Run(link+"_atomic_add", timePostsOn(newHost, size, burst, 0, burstAtomicAdd))
+	}
+}
+
+func timePostsOn(newHost func(*rig) *host, size, burstSize int, batched uct.Op, burst func(*poster, int) error) func(*testing.B) {
 	return func(b *testing.B) {
 		r := newRig(b)
-		// Nothing is delivered, so no credit comes back.
-		sender, target, ep := r.pair(mlx5sim.Config{}, mlx5.Transport{RC: rc.Config{Window: math.MaxInt32}})
+		sender, target := newHost(r), newHost(r)
+		ep, _ := sender.connect(target)
 		sender.adapter.SetFaults(mlx5sim.Faults{RetireOnly: true})
 		p := &poster{ep: ep, region: sender.allocate(size)}
 		p.data = p.region.Bytes()

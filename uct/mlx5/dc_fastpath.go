@@ -11,7 +11,7 @@ import (
 
 // This file is the driver.FastPath of an endpoint during its turn on an initiator. It is
 // shaped as rc_fastpath.go, for the same reasons. With a compact address an entry is
-// one segment longer than on RC. A global address fills the first block.
+// one segment longer than on RC. dc_globalpath.go has the longer addresses.
 
 // Where the caller's bytes start in a block, after a compact address.
 const (
@@ -23,10 +23,13 @@ const dcSendFlags = mlx5hw.Signaled | mlx5hw.Solicited
 
 // fastPath returns the one for the owner's address, or nil.
 func (in *initiator) fastPath() driver.FastPath {
-	if in.pool.dev.register.Direct() && in.vector.Compact() {
+	switch {
+	case !in.pool.dev.register.Direct():
+		return nil
+	case in.vector.Compact():
 		return in
 	}
-	return nil
+	return (*globalPath)(in)
 }
 
 //go:nosplit
@@ -109,8 +112,22 @@ func (in *initiator) GetZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey
 	return nil
 }
 
+//go:nosplit
 func (in *initiator) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64) error {
-	return in.general.AtomicPost64(op, value, key, offset)
+	ep := in.ep
+	const size = 8
+	if op != uct.AtomicAdd || !in.hasAdd || !in.host.CanAtomic(key, offset, size) || !ep.Ready() {
+		return in.general.AtomicPost64(op, value, key, offset)
+	}
+	in.host.Count(uct.OpAtomicPost, size)
+	ep.Posted(2)
+	first, b := in.sq.ClaimTwo(mlx5hw.OpFetchAdd, mlx5hw.BlockSize+mlx5hw.SegmentSize, mlx5hw.Signaled)
+	first[1] = in.vector[0]
+	first[2].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
+	first[3].SetOperands(value, 0)
+	b[0].SetData(ep.Sink().Addr, size, ep.Sink().Key)
+	mlx5hw.RingTwo(&in.sq, first, b)
+	return nil
 }
 
 func (in *initiator) AtomicFetch64(op uct.AtomicOp, value uint64, key *uct.RemoteKey, offset uint64, result *uint64, comp *ucs.Completion) error {

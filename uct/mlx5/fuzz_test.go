@@ -20,27 +20,62 @@ func FuzzOperations(f *testing.F) {
 		f.Add(uint16(0xffff-seed*7), seed%2 == 0, random(seed, 1200))
 	}
 	f.Fuzz(func(t *testing.T, counter uint16, noBlueFlame bool, script []byte) {
-		const size = 4096
 		r := newRig(t)
-		a, b, ep := r.pair(mlx5sim.Config{WQCounter: counter, NoBlueFlame: noBlueFlame},
-			mlx5.Transport{RC: rc.Config{SendQueue: 16, SendBuffers: 4, ReceiveBuffers: 15}})
-		s := scripted{rig: r, ep: ep, source: a.allocate(size), sink: a.allocate(size), want: make([]byte, size)}
-		copy(s.source.Bytes(), random(9, size))
-		var target []byte
-		target, s.key = b.expose(size, a)
-		for ; len(script) >= 4; script = script[4:] {
-			length := int(script[1]) // mostly within the inline limits
-			if script[0]&0x80 != 0 {
-				length *= 7
-			}
-			length = min(length, a.iface.Attributes().Put.MaxShort)
-			s.run(script[0]&0x7f, length, uint64(script[2])*8, int(script[3]))
-		}
-		r.flush(ep, uct.FlushRemote)
-		r.settle()
-		require.Equal(t, s.want, target)
-		require.Equal(t, s.messages, b.inbox)
+		a, b, ep := r.pair(mlx5sim.Config{WQCounter: counter, NoBlueFlame: noBlueFlame}, mlx5.Transport{RC: fuzzQueues})
+		play(script, newScripted(a, b, ep))
 	})
+}
+
+var fuzzQueues = rc.Config{SendQueue: 16, SendBuffers: 4, ReceiveBuffers: 15}
+
+// FuzzDCOperations is FuzzOperations for two endpoints with one initiator, so that
+// entries are built both in place and as drafts.
+func FuzzDCOperations(f *testing.F) {
+	for seed := range uint64(12) {
+		f.Add(uint16(0xffff-seed*7), seed%2 == 0, seed%3 == 0, random(seed, 1200))
+	}
+	f.Fuzz(func(t *testing.T, counter uint16, roce, noBlueFlame bool, script []byte) {
+		r, model := newRig(t), mlx5sim.Config{WQCounter: counter, RoCE: roce, NoBlueFlame: noBlueFlame}
+		transport := mlx5.DC{RC: fuzzQueues, Initiators: 1}
+		a := r.dcHost(model, transport)
+		var players []*scripted
+		for range 2 {
+			b := r.dcHost(model, transport)
+			ep, _ := a.connect(b)
+			players = append(players, newScripted(a, b, ep))
+		}
+		play(script, players...)
+	})
+}
+
+func newScripted(from, to *host, ep *uct.Endpoint) *scripted {
+	const size = 4096
+	s := &scripted{rig: from.rig, peer: to, ep: ep, source: from.allocate(size), sink: from.allocate(size), want: make([]byte, size)}
+	copy(s.source.Bytes(), random(9, size))
+	s.target, s.key = to.expose(size, from)
+	return s
+}
+
+// play takes four bytes for each operation, and now and then changes the player.
+func play(script []byte, players ...*scripted) {
+	for turn := 0; len(script) >= 4; script = script[4:] {
+		if script[2]%4 == 0 {
+			turn++
+		}
+		s, length := players[turn%len(players)], int(script[1]) // mostly within the inline limits
+		if script[0]&0x80 != 0 {
+			length *= 7
+		} else if script[0]&0x40 != 0 {
+			length %= 56 // and often within the fast paths'
+		}
+		s.run(script[0]&0x7f, min(length, s.ep.Interface().Attributes().Put.MaxShort), uint64(script[2])*8, int(script[3]))
+	}
+	for _, s := range players {
+		s.flush(s.ep, uct.FlushRemote)
+		s.settle()
+		require.Equal(s, s.want, s.target)
+		require.Equal(s, s.messages, s.peer.inbox)
+	}
 }
 
 type scripted struct {
@@ -48,12 +83,14 @@ type scripted struct {
 	ep           *uct.Endpoint
 	source, sink *uct.Region
 	key          *uct.RemoteKey
-	want         []byte
+	peer         *host
+	target, want []byte
 	messages     [][]byte
 }
 
 func (s *scripted) run(kind byte, length int, offset uint64, variety int) {
 	ep, data := s.ep, s.source.Bytes()[variety:][:length]
+	limits := ep.Interface().Attributes()
 	header := binary.LittleEndian.AppendUint64(nil, offset)
 	pack := func(dst []byte) int { return copy(dst, data) }
 	sent := func(parts ...[]byte) { s.messages = append(s.messages, append([]byte{}, bytes.Join(parts, nil)...)) }
@@ -66,7 +103,7 @@ func (s *scripted) run(kind byte, length int, offset uint64, variety int) {
 		sent(data)
 	case 2:
 		head := s.source.Bytes()[:variety/2]
-		s.post(func() error { return ep.AmZcopy(0, head, split(data, s.source, variety%6+1), nil) })
+		s.post(func() error { return ep.AmZcopy(0, head, split(data, s.source, variety%limits.Am.MaxIOV+1), nil) })
 		sent(head, data)
 	case 3:
 		s.post(func() error { return ep.PutShort(data, s.key, offset) })
@@ -79,7 +116,7 @@ func (s *scripted) run(kind byte, length int, offset uint64, variety int) {
 			if variety%2 == 0 {
 				return ep.PutZcopy(data, s.source, s.key, offset, nil)
 			}
-			return ep.PutZcopyV(split(data, s.source, variety%14+1), s.key, offset, nil)
+			return ep.PutZcopyV(split(data, s.source, variety%limits.Put.MaxIOV+1), s.key, offset, nil)
 		})
 		copy(s.want[offset:], data)
 	case 6:
@@ -114,7 +151,7 @@ func (s *scripted) get(length int, offset uint64, variety int) {
 		case 1:
 			return s.ep.GetZcopy(got, s.sink, s.key, offset, nil)
 		}
-		return s.ep.GetZcopyV(split(got, s.sink, variety%14+1), s.key, offset, nil)
+		return s.ep.GetZcopyV(split(got, s.sink, variety%s.ep.Interface().Attributes().Get.MaxIOV+1), s.key, offset, nil)
 	})
 	s.flush(s.ep, uct.FlushLocal)
 	require.Equal(s, s.want[offset:][:length], got)

@@ -47,6 +47,11 @@ func ring(q *SendQueue, first *Block, blocks uint64)
 //go:noescape
 func RingDirect(q *SendQueue, block *Block)
 
+// RingTwo is RingDirect for the blocks from ClaimTwo.
+//
+//go:noescape
+func RingTwo(q *SendQueue, first, second *Block)
+
 // writeRegister writes to the device after all earlier stores, and flushes.
 //
 //go:noescape

@@ -27,6 +27,25 @@ TEXT ·RingDirect(SB), NOSPLIT, $0-16
 	VZEROUPPER
 	RET
 
+// func RingTwo(q *SendQueue, first, second *Block)
+TEXT ·RingTwo(SB), NOSPLIT, $0-24
+	MOVQ    q+0(FP), AX
+	MOVQ    first+8(FP), SI
+	MOVQ    second+16(FP), CX
+	PUBLISH
+	VMOVDQU 0(SI), Y0
+	VMOVDQU 32(SI), Y1
+	VMOVDQU 0(CX), Y2
+	VMOVDQU 32(CX), Y3
+	VMOVDQU Y0, 0(DI)
+	VMOVDQU Y1, 32(DI)
+	VMOVDQU Y2, 64(DI)
+	VMOVDQU Y3, 96(DI)
+	SFENCE
+	XORQ    $const_usualHalf, Register_address(DX)
+	VZEROUPPER
+	RET
+
 // func ring(q *SendQueue, first *Block, blocks uint64)
 TEXT ·ring(SB), NOSPLIT, $0-24
 	MOVQ q+0(FP), AX

@@ -36,6 +36,17 @@ TEXT ·RingDirect(SB), NOSPLIT, $0-16
 	DSB_ST
 	RET
 
+// func RingTwo(q *SendQueue, first, second *Block)
+TEXT ·RingTwo(SB), NOSPLIT, $0-24
+	MOVD q+0(FP), R0
+	MOVD first+8(FP), R1
+	PUBLISH
+	COPY_BLOCK
+	MOVD second+16(FP), R1
+	COPY_BLOCK
+	DSB_ST
+	RET
+
 // func ring(q *SendQueue, first *Block, blocks uint64)
 TEXT ·ring(SB), NOSPLIT, $0-24
 	MOVD q+0(FP), R0

@@ -54,6 +54,19 @@ func checkEntry(t *testing.T, counter uint16, body fields, build func(*WQE) Opco
 	require.Equal(t, staleMemory(len(ring)-blocks*BlockSize), unwrapped[blocks*BlockSize:])
 	require.EqualValues(t, counter+uint16(blocks), binary.BigEndian.Uint32(record))
 	require.Equal(t, q.Head(), q.End(counter))
+
+	// A draft that is posted later is the same entry.
+	var drafts SendQueue
+	draft := make([]Block, fuzzBlocks)
+	drafts.Draft(draft)
+	copy(drafts.buf, staleMemory(len(ring)))
+	w = drafts.Begin()
+	w.Commit(build(&w), Signaled|Fenced, imm)
+	again, head := staleMemory(len(ring)), q.Head()
+	q.Init(Ring{Buf: again, Entries: fuzzBlocks, Record: record, Start: uint32(counter)}, qpn, q.register)
+	q.Repost(draft)
+	require.Equal(t, ring, again)
+	require.Equal(t, head, q.Head())
 }
 
 func FuzzInline(f *testing.F) {
@@ -99,6 +112,29 @@ func FuzzGather(f *testing.F) {
 				w.Data(d)
 			}
 			return OpRead
+		})
+	})
+}
+
+func FuzzDCAddress(f *testing.F) {
+	f.Add(uint16(0xffff), uint64(0x1122334455667788), uint32(0xabcdef), uint16(7), true)
+	f.Add(uint16(15), uint64(1), uint32(0xff000001), uint16(0xc000), false)
+	f.Fuzz(func(t *testing.T, counter uint16, key uint64, target uint32, lid uint16, compact bool) {
+		d := Destination{LID: lid, Compact: compact, GID: [16]byte{0: 0xfe, 15: byte(key)}}
+		word := uint64(target & 0xffffff)
+		if !compact {
+			word |= 1 << 31
+		}
+		body := fields{}.put(8, key).put(4, word).put(4, uint64(lid))
+		if !compact {
+			body = append(body.put(8, 0).put(8, 0), d.GID[:]...)
+		}
+		vector := d.Encode()
+		vector.SetDCTarget(target, key)
+		checkEntry(t, counter, body.put(8, key).put(4, uint64(target)).put(4, 0), func(w *WQE) Opcode {
+			w.Address(&vector)
+			w.Remote(key, target)
+			return OpWrite
 		})
 	})
 }

@@ -194,7 +194,7 @@ func TestBarriersAreWhereRDMACoreHasThem(t *testing.T) {
 	} {
 		functions := listing(t, arch)
 		for name := range functions {
-			if strings.HasPrefix(name, "ring") { // each special case of it too
+			if strings.HasPrefix(strings.ToLower(name), "ring") && strings.HasPrefix(functions[name], "asm") { // each special case of it too
 				patterns[name] = patterns["ring"]
 			}
 		}
