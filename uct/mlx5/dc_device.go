@@ -127,5 +127,5 @@ func (dev *dcDevice) Close() error {
 	if dev.target != nil {
 		err = dev.target.Close()
 	}
-	return errors.Join(err, dev.pool.close(), dev.queues.Close())
+	return errors.Join(err, dev.queues.Close())
 }

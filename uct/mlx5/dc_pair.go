@@ -98,5 +98,5 @@ func (q *dcPair) Stop() error { return q.dev.pool.stop(q) }
 func (q *dcPair) Close() error {
 	q.dev.roster.remove(q)
 	q.dev.pool.leave(q)
-	return nil
+	return q.dev.pool.shrinkFor(q.dev.roster.count, q.ep.Host())
 }

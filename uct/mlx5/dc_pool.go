@@ -1,7 +1,6 @@
 package mlx5
 
 import (
-	"errors"
 	"fmt"
 	"math/bits"
 	"slices"
@@ -79,6 +78,28 @@ func (p *initiatorPool) growFor(endpoints int, host *driver.EndpointHost) error 
 	p.all = append(p.all, in)
 	in.start()
 	return nil
+}
+
+// shrinkFor destroys an initiator if there are more than endpoints.
+func (p *initiatorPool) shrinkFor(endpoints int, host *driver.EndpointHost) error {
+	if len(p.all) <= endpoints {
+		return nil
+	}
+	i := slices.IndexFunc(p.all, func(in *initiator) bool { return in.owner == nil })
+	in := p.all[i]
+	p.all = slices.Delete(p.all, i, i+1)
+	return in.destroy(host)
+}
+
+func (in *initiator) destroy(host *driver.EndpointHost) error {
+	object := in.object
+	in.object = nil
+	in.pool.byNumber.Set(object.Number(), nil)
+	err := host.Command(object.Close)
+	if err != nil {
+		in.pool.dev.own(object) // for another try
+	}
+	return err
 }
 
 func (in *initiator) create() (err error) {
@@ -247,10 +268,7 @@ func (p *initiatorPool) stop(q *dcPair) error {
 	}
 	// One that cannot be reset is replaced.
 	in.broken = true
-	p.byNumber.Set(in.object.Number(), nil)
-	if err := in.host.Command(in.object.Close); err != nil {
-		p.dev.own(in.object) // for another try
-		in.object = nil
+	if err := in.destroy(in.host); err != nil {
 		return err
 	}
 	return in.host.Command(in.create)
@@ -288,12 +306,4 @@ func (p *initiatorPool) lose(in *initiator) {
 			}
 		}
 	}
-}
-
-func (p *initiatorPool) close() error {
-	var errs []error
-	for _, in := range p.all {
-		errs = append(errs, in.object.Close())
-	}
-	return errors.Join(errs...)
 }
