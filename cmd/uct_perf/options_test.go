@@ -108,7 +108,7 @@ func TestBadCommandLinesNameTheirFault(t *testing.T) {
 		"-l 8 16":                              "only one server",
 		"-l -x self":                           "choose one with -t",
 		"-l -t get":                            "choose one with -x",
-		"-l -t get -x dc_mlx5":                 `there is no transport "dc_mlx5"`,
+		"-l -t get -x ugni_rdma":               `there is no transport "ugni_rdma"`,
 		"-l -t get -x self -d nope":            "nope",
 		"-l -t tag_bw -x shm --tag-offload":    "only rc_mlx5 offloads",
 		"-l -t get -x self -D short":           "get has no layout short",
