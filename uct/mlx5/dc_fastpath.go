@@ -121,10 +121,11 @@ func (in *initiator) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.Remote
 	}
 	in.host.Count(uct.OpAtomicPost, size)
 	ep.Posted(2)
-	first, b := in.sq.ClaimTwo(mlx5hw.OpFetchAdd, mlx5hw.BlockSize+mlx5hw.SegmentSize, mlx5hw.Signaled)
+	first := in.sq.Claim(mlx5hw.OpFetchAdd, mlx5hw.BlockSize+mlx5hw.SegmentSize, mlx5hw.Signaled)
 	first[1] = in.vector[0]
 	first[2].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	first[3].SetOperands(value, 0)
+	b := in.sq.ClaimSecond()
 	b[0].SetData(ep.Sink().Addr, size, ep.Sink().Key)
 	mlx5hw.RingTwo(&in.sq, first, b)
 	return nil

@@ -28,9 +28,10 @@ func (in *globalPath) AmShort(id uct.AmID, header uint64, payload []byte) error 
 	}
 	in.host.Count(uct.OpAmShort, uct.AmHeaderSize+len(payload))
 	ep.Posted(2)
-	first, b := in.sq.ClaimTwo(mlx5hw.OpSendImm, mlx5hw.BlockSize+globalAmOffset+len(payload), dcSendFlags)
+	first := in.sq.Claim(mlx5hw.OpSendImm, mlx5hw.BlockSize+globalAmOffset+len(payload), dcSendFlags)
 	first.SetImmediate(in.peer)
 	first.SetAddress(&in.vector)
+	b := in.sq.ClaimSecond()
 	b[0].SetInline(rcproto.HeaderSize+uct.AmHeaderSize+len(payload), ep.NextHeader(id))
 	b[0][1] = header
 	b.Fill(globalAmOffset, payload)
@@ -46,8 +47,9 @@ func (in *globalPath) PutShort(data []byte, key *uct.RemoteKey, offset uint64) e
 	}
 	in.host.Count(uct.OpPutShort, len(data))
 	ep.Posted(2)
-	first, b := in.sq.ClaimTwo(mlx5hw.OpWrite, mlx5hw.BlockSize+globalPutOffset+len(data), mlx5hw.Signaled)
+	first := in.sq.Claim(mlx5hw.OpWrite, mlx5hw.BlockSize+globalPutOffset+len(data), mlx5hw.Signaled)
 	first.SetAddress(&in.vector)
+	b := in.sq.ClaimSecond()
 	b[0].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	b[1].SetInline(len(data), 0)
 	b.Fill(globalPutOffset, data)
@@ -63,8 +65,9 @@ func (in *globalPath) PutZcopy(buf []byte, region *uct.Region, key *uct.RemoteKe
 	}
 	in.host.Count(uct.OpPutZcopy, len(buf))
 	ep.Posted(2)
-	first, b := in.sq.ClaimTwo(mlx5hw.OpWrite, mlx5hw.BlockSize+2*mlx5hw.SegmentSize, mlx5hw.Signaled)
+	first := in.sq.Claim(mlx5hw.OpWrite, mlx5hw.BlockSize+2*mlx5hw.SegmentSize, mlx5hw.Signaled)
 	first.SetAddress(&in.vector)
+	b := in.sq.ClaimSecond()
 	b[0].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	local := &driver.RegionOf(region).Registration
 	b[1].SetSwappedData(mem.Addr(buf)+local.Shift, uint32(len(buf)), local.SwappedKey)
@@ -90,8 +93,9 @@ func (in *globalPath) GetZcopy(buf []byte, region *uct.Region, key *uct.RemoteKe
 	}
 	in.host.Count(uct.OpGetZcopy, len(buf))
 	ep.Posted(2)
-	first, b := in.sq.ClaimTwo(mlx5hw.OpRead, mlx5hw.BlockSize+2*mlx5hw.SegmentSize, mlx5hw.Signaled)
+	first := in.sq.Claim(mlx5hw.OpRead, mlx5hw.BlockSize+2*mlx5hw.SegmentSize, mlx5hw.Signaled)
 	first.SetAddress(&in.vector)
+	b := in.sq.ClaimSecond()
 	b[0].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	local := &driver.RegionOf(region).Registration
 	b[1].SetSwappedData(mem.Addr(buf)+local.Shift, uint32(len(buf)), local.SwappedKey)
@@ -109,8 +113,9 @@ func (in *globalPath) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.Remot
 	}
 	in.host.Count(uct.OpAtomicPost, size)
 	ep.Posted(2)
-	first, b := in.sq.ClaimTwo(mlx5hw.OpFetchAdd, mlx5hw.BlockSize+3*mlx5hw.SegmentSize, mlx5hw.Signaled)
+	first := in.sq.Claim(mlx5hw.OpFetchAdd, mlx5hw.BlockSize+3*mlx5hw.SegmentSize, mlx5hw.Signaled)
 	first.SetAddress(&in.vector)
+	b := in.sq.ClaimSecond()
 	b[0].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	b[1].SetOperands(value, 0)
 	b[2].SetData(ep.Sink().Addr, size, ep.Sink().Key)

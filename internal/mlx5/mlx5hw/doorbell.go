@@ -47,7 +47,7 @@ func ring(q *SendQueue, first *Block, blocks uint64)
 //go:noescape
 func RingDirect(q *SendQueue, block *Block)
 
-// RingTwo is RingDirect for the blocks from ClaimTwo.
+// RingTwo is RingDirect for the blocks from Claim and ClaimSecond.
 //
 //go:noescape
 func RingTwo(q *SendQueue, first, second *Block)

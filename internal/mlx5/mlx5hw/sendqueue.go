@@ -68,13 +68,12 @@ func (b *Block) Signal() { b[0][1] |= uint64(Signaled) << 24 }
 // starts in b.
 func (b *Block) SetImmediate(swapped uint32) { (*[4]uint32)(unsafe.Pointer(b))[3] = swapped }
 
-// ClaimTwo is Claim for a WQE of two blocks, which the end of the ring may part.
+// ClaimSecond follows Claim for a WQE of two blocks, which the end of the ring may part.
 // Its doorbell is RingTwo.
-func (q *SendQueue) ClaimTwo(op Opcode, size int, flags Flags) (first, second *Block) {
-	first = q.Claim(op, size, flags)
-	second = (*Block)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(q.buf)), q.head&q.mask*BlockSize))
+func (q *SendQueue) ClaimSecond() *Block {
+	b := (*Block)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(q.buf)), q.head&q.mask*BlockSize))
 	q.head++
-	return first, second
+	return b
 }
 
 // Draft makes q an empty queue that no device reads, on which one WQE can be built
