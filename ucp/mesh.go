@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/gouct/gouct/ucp/internal/fabric"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -40,12 +41,18 @@ type Mesh struct {
 var errNotMember = fmt.Errorf("%w: the address is not this Mesh's", ucs.ErrStale)
 
 // NewMesh listens on a host and port, either of which may be left out, as one member of a group.
+//
+// If the limit on locked memory has no room for an RC queue pair to every other member, and
+// Transports is nil, dc_mlx5 is tried before rc_mlx5.
 func NewMesh(address string, config MeshConfig) (*Mesh, error) {
 	if config.Rank < 0 || config.Rank >= config.Size || config.Lookup == nil {
 		return nil, fmt.Errorf("%w: a Mesh needs a Lookup, and a Rank (%d) below its Size (%d)", ucs.ErrInvalid, config.Rank, config.Size)
 	}
 	if strings.TrimSpace(address) == "" {
 		address = ":0"
+	}
+	if config.Transports == nil && !fabric.HoldsQueuePairs(config.Size-1) {
+		config.preferDC()
 	}
 	n, socket, err := config.bind(address)
 	if err != nil {

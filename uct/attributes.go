@@ -71,6 +71,10 @@ type Attributes struct {
 	// NeedsTargetProgress says that puts, gets, atomics and flushes may finish
 	// only while the target makes progress too.
 	NeedsTargetProgress bool
+	// SharedTarget says that the device serves puts, gets and atomics for the whole
+	// interface. So closing an endpoint does not stop those of its peer; closing the
+	// region does.
+	SharedTarget bool
 	// PeerTimeout is the longest that a silent peer goes unnoticed, or zero if
 	// keepalive is off or there is no peer to lose.
 	PeerTimeout time.Duration

@@ -1,5 +1,5 @@
 // Package rc holds the settings of the reliable connected transports, rc_mlx5
-// and rc_verbs, which packages mlx5 and verbs open.
+// and rc_verbs, and of dc_mlx5, which packages mlx5 and verbs open.
 //
 // Queues are measured in units: 64-byte blocks on mlx5, and work requests on
 // verbs.

@@ -125,6 +125,14 @@ func workerMemory() uint64 {
 	return uint64(queues.ReceiveBuffers+queues.SendBuffers)*(8<<10) + 512<<10
 }
 
+// HoldsQueuePairs reports whether the limit on locked memory has room for one worker and
+// so many RC connections.
+func HoldsQueuePairs(connections int) bool {
+	const blockSize = 64
+	limit := lockableMemory()
+	return uint64(connections) <= (limit-min(limit, workerMemory()))/uint64(Queues().SendQueue*blockSize)
+}
+
 var workersInProcess atomic.Int64
 
 func (w *worker) locksMemory() bool {

@@ -140,7 +140,7 @@ func connectOn(tb testing.TB, bed testbed.Bed) (a, b end) {
 }
 
 func onEach(t *testing.T, test func(*testing.T, testbed.Bed)) {
-	testbed.Each(t, test, "rc_mlx5", "ud_mlx5", "self")
+	testbed.Each(t, test, "rc_mlx5", "dc_mlx5", "ud_mlx5", "self")
 }
 
 // write writes data, with up to 16 bytes of each piece as its head.

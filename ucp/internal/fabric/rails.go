@@ -98,9 +98,10 @@ const (
 )
 
 // Rails returns the rails of a connection over l, or nil if its transport cannot reach
-// memory without the help of the peer's CPU.
+// memory without the help of the peer's CPU, or cannot stop a failed lane's writes by
+// closing the peer's end.
 func (l *Link) Rails(peer Peer, address netip.Addr) *Rails {
-	if attributes := l.worker.iface.Attributes(); attributes.NeedsTargetProgress || attributes.ConnectToInterface {
+	if a := l.worker.iface.Attributes(); a.NeedsTargetProgress || a.ConnectToInterface || a.SharedTarget {
 		return nil
 	}
 	d := l.worker.device

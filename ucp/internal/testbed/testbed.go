@@ -54,7 +54,7 @@ func Named(tb testing.TB, name string) Bed {
 	}
 	t, err := catalog.Find(name)
 	require.NoError(tb, err)
-	return Bed{Transport: t, Device: map[string]string{"tcp": "lo", "ud_mlx5": mlx5.SimDevice}[name]}
+	return Bed{Transport: t, Device: map[string]string{"tcp": "lo", "ud_mlx5": mlx5.SimDevice, "dc_mlx5": mlx5.SimDevice}[name]}
 }
 
 // Each runs a test, with a check for leaks, on the named transports, or on all.

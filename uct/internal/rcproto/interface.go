@@ -128,11 +128,12 @@ func (iface *Interface) Attributes() uct.Attributes {
 			MaxShort: min(max(l.MaxInlineWrite, l.MaxStaged, minShort), MaxMessage),
 			MaxBcopy: MaxMessage, MaxZcopy: l.MaxTransfer, MaxIOV: l.MaxGather,
 		},
-		Get:         uct.Limits{MaxBcopy: MaxMessage, MaxZcopy: l.MaxTransfer, MaxIOV: l.MaxGather},
-		MaxAmHeader: maxAmHeader,
-		SendQueue:   iface.maxPosted,
-		Tag:         iface.tagLimits(),
-		Atomic32:    l.Atomic32, Atomic64: l.Atomic64,
+		Get:          uct.Limits{MaxBcopy: MaxMessage, MaxZcopy: l.MaxTransfer, MaxIOV: l.MaxGather},
+		MaxAmHeader:  maxAmHeader,
+		SendQueue:    iface.maxPosted,
+		SharedTarget: l.Dynamic,
+		Tag:          iface.tagLimits(),
+		Atomic32:     l.Atomic32, Atomic64: l.Atomic64,
 	}
 	if l.MaxInlineHeader == 0 {
 		attr.Am.MaxIOV--
