@@ -8,12 +8,14 @@ import (
 	"net/netip"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/mlx5sim"
+	"github.com/gouct/gouct/test/churn"
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/ucp/internal/testbed"
 	"github.com/gouct/gouct/ucs"
@@ -166,4 +168,17 @@ func TestRailsDoNotGoAroundTLSUnasked(t *testing.T) {
 	config.TLS = new(tls.Config)
 	_, err := config.Listen(anyPort)
 	require.ErrorIs(t, err, ucs.ErrInvalid)
+}
+
+func TestChurnWhileRailsAreCut(t *testing.T) {
+	testenv.CheckLeaks(t)
+	fabric := newModelFabric(t)
+	models := make([]mlx5sim.Config, 4)
+	a, b := newModelHost(t, fabric, models...), newModelHost(t, fabric, models...)
+	a.config.CancelTimeout = time.Minute
+	client, server := connect(t, &ucp.Dialer{Config: a.config}, listen(t, b.config))
+	adapters := slices.Concat(a.adapters, b.adapters)
+	churn.RunWithCuts(t, client, server, 3, testbed.Soak(time.Second), len(adapters), 60*time.Millisecond, func(i int, cut bool) {
+		adapters[i].SetFaults(mlx5sim.Faults{Unreachable: cut, HoldWrites: true, Delay: 3})
+	})
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/internal/testenv"
+	"github.com/gouct/gouct/test/churn"
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/tcp"
@@ -23,6 +24,23 @@ func pattern(size int, seed byte) []byte {
 	b := make([]byte, size)
 	_, _ = rand.NewChaCha8([32]byte{seed}).Read(b) // never fails
 	return b
+}
+
+func listen(t *testing.T, config ucp.Config) *ucp.Listener {
+	l, err := config.Listen("127.0.0.1:0")
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, l.Close()) })
+	return l
+}
+
+func connect(t *testing.T, d *ucp.Dialer, l *ucp.Listener, transport string) (client, server *ucp.Conn) {
+	client, err := d.Dial(t.Context(), l.Addr().String())
+	require.NoError(t, err)
+	server, err = l.AcceptConn(t.Context())
+	require.NoError(t, err)
+	t.Cleanup(func() { _, _ = client.Close(), server.Close() })
+	require.Equal(t, transport, client.Path().Transport, client.Path())
+	return client, server
 }
 
 // A linkedPeer is a server in another network namespace, at the end of some veth pairs.
@@ -136,6 +154,24 @@ func TestAnInterfaceThatIsCutIsReplacedAndTakenBack(t *testing.T) {
 		require.NoError(t, p.remote.Get(t.Context(), got, 0))
 		require.True(t, string(pattern(len(got), 100)) == string(got), "a stale write has landed")
 		exchangeUntil(t, p.Conn, p.remote, "rail1", false)
+	})
+}
+
+func TestChurnWhileInterfacesAreCut(t *testing.T) {
+	t.Parallel()
+	testenv.Alone(t, true, func(t *testing.T) {
+		here := testenv.Host("/proc/self/ns/net")
+		here.Shell(t, "ip link add rail0 type veth peer name rail1; ip rule add pref 100 lookup local; ip rule del pref 0; ip -6 rule add pref 100 lookup local; ip -6 rule del pref 0")
+		here.Configure(t, "rail0", 0, 1)
+		here.Configure(t, "rail1", 1, 1)
+		config := ucp.Config{Transports: []uct.Transport{tcp.Transport{}}, Devices: map[string]string{"tcp": "rail0,rail1"}, CancelTimeout: time.Minute}
+		client, server := connect(t, &ucp.Dialer{Config: config}, listen(t, config), "tcp")
+		churn.RunWithCuts(t, client, server, 1, 2*time.Second, 2, 800*time.Millisecond, func(rail int, cut bool) {
+			verb := map[bool]string{true: "add", false: "del"}[cut]
+			here.Shell(t, "ip rule %s pref 5 to 10.0.%d.1 blackhole; ip -6 rule %[1]s to fd00:%[2]d::1 pref 5 blackhole", verb, rail)
+		})
+		require.Len(t, client.Path().Rails, 2)
+		require.Positive(t, client.Path().Rails[0].Bytes+client.Path().Rails[1].Bytes)
 	})
 }
 

@@ -17,6 +17,7 @@ type device struct {
 	transport *transport
 	name      string // that it was opened by
 	domain    *uct.Domain
+	lookout   *lookout
 	first     *worker
 	probe     *Memory     // what peers read to find out whether a lane works
 	stale     atomic.Bool // it has changed since, so new links open it again
@@ -43,6 +44,10 @@ func openDevice(t *transport, name string) (*device, error) {
 	w, err := d.addWorker(first)
 	if err != nil {
 		return nil, err
+	}
+	d.lookout, err = newLookout()
+	if err != nil {
+		return nil, errors.Join(err, d.close())
 	}
 	d.domain, d.first = w.iface.Domain(), w
 	return d, nil
@@ -91,6 +96,9 @@ func (d *device) fork(w *worker) (*worker, error) {
 // close closes a device that has no users.
 func (d *device) close() (err error) {
 	d.closed.Store(true)
+	if d.lookout != nil {
+		err = d.lookout.close()
+	}
 	for _, w := range d.workers {
 		err = errors.Join(err, w.close())
 		d.transport.node.drops.retire(w.iface)

@@ -24,7 +24,8 @@ type Link struct {
 	readable atomic.Bool
 
 	socket  link.Link
-	unwatch func() // makes watch return; nil until Start
+	watcher watcher
+	started bool
 	detour  detour
 
 	// The rest is under the worker's lock.
@@ -106,7 +107,7 @@ func (l *Link) ByRing() uint64 {
 func (l *Link) ended(r *core.Request) {
 	l.lost = r.Err()
 	switch {
-	case l.unwatch == nil:
+	case !l.started:
 		l.end = l.lost
 	case l.end == nil && !errors.Is(l.lost, ucs.ErrCanceled):
 		l.consultSocket()
@@ -326,8 +327,8 @@ func (l *Link) Traits() link.Traits { return link.Traits{ResetLosesData: l.detou
 // Close implements link.Link. Before Start it leaves the socket alone.
 func (l *Link) Close(orderly bool) (err error) {
 	w := l.worker
-	if l.unwatch != nil { // the socket goes first, so that the peer takes no closing for a failure
-		l.unwatch()
+	if l.started { // the socket goes first, so that the peer takes no closing for a failure
+		l.stopWatch()
 		err = l.socket.Close(orderly)
 	}
 	w.administer(l.ep.Close)

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -41,21 +42,43 @@ var errDetour = fmt.Errorf("%w: its end of the RDMA link has failed", ucs.ErrPee
 func (l *Link) Start() {
 	l.worker.mu.Lock()
 	defer l.worker.unlock()
-	ctx, cancel := context.WithCancel(context.Background())
-	done := make(chan struct{})
-	l.unwatch = func() {
-		cancel()
-		l.socket.Wake(link.In)
-		l.socket.Wake(link.Out)
-		<-done
+	l.started = true
+	socket, plain := l.socket.(link.Descriptor)
+	if !plain || l.socket.Readable() || l.worker.device.lookout.add(socket.FD(), l.startWatch) != nil {
+		l.startWatch()
 	}
-	go func() {
-		defer close(done)
-		l.watch(ctx)
-	}()
 	if l.lost != nil {
 		l.end = nil
 		l.consultSocket()
+	}
+}
+
+// A watcher is the goroutine that runs watch. A quiet link has none yet.
+type watcher struct {
+	once    sync.Once
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+}
+
+func (l *Link) startWatch() {
+	l.watcher.once.Do(func() {
+		var ctx context.Context
+		ctx, l.watcher.cancel = context.WithCancel(context.Background())
+		l.watcher.running.Go(func() { l.watch(ctx) })
+	})
+}
+
+// stopWatch returns when nothing touches the socket any more.
+func (l *Link) stopWatch() {
+	if socket, plain := l.socket.(link.Descriptor); plain {
+		l.worker.device.lookout.remove(socket.FD())
+	}
+	l.watcher.once.Do(func() {})
+	if l.watcher.cancel != nil {
+		l.watcher.cancel()
+		l.socket.Wake(link.In)
+		l.socket.Wake(link.Out)
+		l.watcher.running.Wait()
 	}
 }
 
@@ -66,7 +89,12 @@ func (l *Link) allowDetour(allowed bool) {
 	l.detour.allowed = allowed
 }
 
-func (l *Link) consultSocket() { time.AfterFunc(socketGrace, func() { l.socket.Wake(link.In) }) }
+func (l *Link) consultSocket() {
+	time.AfterFunc(socketGrace, func() {
+		l.startWatch()
+		l.socket.Wake(link.In)
+	})
+}
 
 // Detoured returns why the link runs over its socket, or nil if it does not.
 func (l *Link) Detoured() error {

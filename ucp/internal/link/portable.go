@@ -20,6 +20,10 @@ type Socket interface {
 	RoundTrip() time.Duration
 }
 
+// A Descriptor is a link that has nothing to read, beyond what Readable reports, until a
+// file descriptor has.
+type Descriptor interface{ FD() int }
+
 // LongAgo is a deadline that has passed.
 var LongAgo = time.Unix(1, 0)
 

@@ -74,6 +74,8 @@ func Over(conn net.Conn) Socket {
 	return s
 }
 
+func (s *socket) FD() int { return s.fd }
+
 func (s *socket) Traits() Traits { return Traits{ResetLosesData: true, Polling: PollKernel} }
 
 func (s *socket) Readable() bool { return s.more || len(s.staged) > 0 }
