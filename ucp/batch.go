@@ -24,6 +24,7 @@ type batch struct {
 	pinned []*Memory
 	sharer wait.Sharer
 	rails  railWork
+	copies shortCopies
 }
 
 type batchState struct {
@@ -109,6 +110,9 @@ func (b *batch) run(spans []Span, fallback *Remote) error {
 	if stop != nil {
 		b.failLocked(current.first, len(spans), stop)
 	}
+	if len(b.copies.runs) > 0 {
+		stop = b.flushCopies(stop)
+	}
 	if len(b.rails.runs) > 0 {
 		stop = b.moveByRails(stop)
 	}
@@ -186,6 +190,9 @@ func (b *batch) move(r *run) error {
 	if r.remote == nil {
 		return nil
 	}
+	if r.remote.mapping != nil && r.first > 0 && len(r.buf) < maxPiece { // a lone one goes at once
+		return b.collectCopy(r)
+	}
 	b.direction.tally(&b.session.counters).addMany(r.end-r.first, len(r.buf))
 	if r.remote.mapping != nil {
 		return b.copyRun(r)
@@ -213,18 +220,10 @@ func (b *batch) requestRun(r *run) error {
 
 func (b *batch) copyRun(r *run) error {
 	for at := 0; at < len(r.buf); at += maxPiece {
-		if b.unchecked <= 0 {
-			if err := b.lim.Err(); err != nil {
-				return err
-			}
-			if err := b.session.mayAccess(); err != nil {
-				return err
-			}
-			b.unchecked = maxPiece
-			b.share()
-		}
 		buf := r.buf[at:min(at+maxPiece, len(r.buf))]
-		b.unchecked -= len(buf) + messageCharge
+		if err := b.admit(len(buf) + messageCharge); err != nil {
+			return err
+		}
 		if err := r.remote.mapping.move(b.direction, buf, r.offset+int64(at)); err != nil {
 			if stop := b.session.mayAccess(); stop != nil {
 				return stop // which is why it was unmapped
@@ -233,6 +232,22 @@ func (b *batch) copyRun(r *run) error {
 			break
 		}
 	}
+	return nil
+}
+
+// admit precedes a copy of mapped memory. It returns an error if the batch must stop.
+func (b *batch) admit(cost int) error {
+	if b.unchecked <= 0 {
+		if err := b.lim.Err(); err != nil {
+			return err
+		}
+		if err := b.session.mayAccess(); err != nil {
+			return err
+		}
+		b.unchecked = maxPiece
+		b.share()
+	}
+	b.unchecked -= cost
 	return nil
 }
 

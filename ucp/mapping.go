@@ -215,13 +215,15 @@ func (m *mapping) touch(access func(mapped []byte)) error {
 }
 
 func (m *mapping) move(direction Direction, buf []byte, offset int64) error {
-	return m.touch(func(mapped []byte) {
-		if direction == Get {
-			copy(buf, mapped[offset:])
-		} else {
-			copy(mapped[offset:], buf)
-		}
-	})
+	return m.touch(func(mapped []byte) { copyMapped(direction, buf, mapped[offset:]) })
+}
+
+func copyMapped(direction Direction, buf, mapped []byte) {
+	if direction == Get {
+		copy(buf, mapped)
+	} else {
+		copy(mapped, buf)
+	}
 }
 
 func (m *mapping) atomic(a uct.Atomic, offset int64) (old uint64, err error) {

@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -129,6 +130,28 @@ func TestTransferReportsOnEachSpan(t *testing.T) {
 		require.NoError(r, err)
 		require.EqualValues(r, 2, got.Tag, "a transfer that has failed notifies nobody")
 	})
+}
+
+func TestABufferThatFaultsFailsAlone(t *testing.T) {
+	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
+		client, server := pair(t, on(bed, ucp.Config{}))
+		r := transferRig{t, testbed.Context(t), client, server}
+		const count, n = 5, 100
+		remote, memory := r.open(2*count*n, 1, ucp.RemoteRead)
+		forbidden, err := syscall.Mmap(-1, 0, n, syscall.PROT_NONE, syscall.MAP_PRIVATE|syscall.MAP_ANON)
+		require.NoError(t, err)
+		defer func() { require.NoError(t, syscall.Munmap(forbidden)) }()
+		spans := strided(make([]byte, count*n), count, n, 2*n)
+		spans[2].Buf = forbidden
+		transfer := r.start(ucp.TransferConfig{Spans: spans, Remote: remote})
+		require.Error(t, transfer.Wait(r.ctx))
+		for i, s := range spans {
+			require.Equal(t, i == 2, transfer.Result(i) != nil)
+			if i != 2 {
+				testbed.SameBytes(t, memory.Bytes()[s.Offset:][:n], s.Buf)
+			}
+		}
+	}, "shm")
 }
 
 func TestNotificationFollowsTheData(t *testing.T) {
