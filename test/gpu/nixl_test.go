@@ -25,7 +25,7 @@ func newAgent(t *testing.T, name string, k kind, size int, seed uint64) *agent {
 	var err error
 	a.Agent, err = nixl.NewAgent(name, nixl.Config{UCX: ucx.Config{Interfaces: []string{"lo"}, NoRDMA: true}})
 	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, a.Agent.Close()) })
+	t.Cleanup(func() { require.NoError(t, a.Close()) })
 	if k == host {
 		a.bytes = make([]byte, size)
 		a.memory, err = a.Register(a.bytes, readWrite)

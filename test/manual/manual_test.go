@@ -27,7 +27,7 @@ func read(t *testing.T, path string) string {
 }
 
 func TestProgramsPrintWhatTheySay(t *testing.T) {
-	for _, page := range []string{"README.md", "docs/api.md"} {
+	for _, page := range []string{"README.md", "docs/api.md", "docs/transfers.md"} {
 		t.Run(page, func(t *testing.T) {
 			t.Parallel()
 			runFirstProgram(t, page)
