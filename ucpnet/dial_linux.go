@@ -33,10 +33,9 @@ type channel interface {
 	close()
 }
 
-var (
-	turnedOff     = newObstacle(both, "not_configured", "the Dialer has a LocalAddr, or has both paths turned off")
-	wentElsewhere = "the TCP connection did not reach the ucpnet listener as it was made: a proxy, NAT or another listener is in between"
-)
+var turnedOff = newObstacle(both, "not_configured", "the Dialer has a LocalAddr, or has both paths turned off")
+
+const wentElsewhere = "the TCP connection did not reach the ucpnet listener as it was made: a proxy, NAT or another listener is in between"
 
 func (d *Dialer) dialTCP(ctx context.Context, network, address string) (net.Conn, error) {
 	u := &d.upgrades
@@ -180,9 +179,7 @@ func (a *attempt) close() {
 	for _, c := range a.channels {
 		c.close()
 	}
-	if a.port != nil {
-		a.port.release()
-	}
+	a.port.release()
 	a.channels, a.port = nil, nil
 }
 
@@ -285,9 +282,9 @@ func (a *attempt) upgrade(ctx context.Context, conn *net.TCPConn, place place) (
 // shakeHands takes over a connection that the listener of one channel has confirmed.
 func (a *attempt) shakeHands(ctx context.Context, conn *net.TCPConn, place place, index int, verdict answer) net.Conn {
 	d, c := a.dialer, a.channels[index]
-	near, isLocal := c.(*localChannel)
+	near, onHost := c.(*localChannel)
 	limit := 40 * d.Config.patience() // RDMA may have devices to open, and several to try
-	if isLocal {
+	if onHost {
 		limit = 2 * d.Config.patience()
 		// Ports that are bound by hand must not pile up in TIME_WAIT.
 		_ = conn.SetLinger(0) // the write fails too
@@ -305,7 +302,7 @@ func (a *attempt) shakeHands(ctx context.Context, conn *net.TCPConn, place place
 		return &fastConn{stream: upgraded}
 	}
 	// A program that vets or marks its sockets must see one for each connection.
-	if isLocal && near.sameUser && verdict == yesAndAgain && d.Control == nil && d.ControlContext == nil {
+	if onHost && near.sameUser && verdict == yesAndAgain && d.Control == nil && d.ControlContext == nil {
 		a.channels = append(a.channels[:index], a.channels[index+1:]...)
 		d.upgrades.shortcuts.add(place, near.UnixConn, conn.LocalAddr(), conn.RemoteAddr())
 	}

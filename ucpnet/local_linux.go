@@ -27,6 +27,9 @@ import (
 // maxSiblings is how many listeners of one port can be found in a network namespace.
 const maxSiblings = 16
 
+// maxMessage is more than a question and the start of ucp's handshake take.
+const maxMessage = 1 << 10
+
 // listenersStarted tells dialers that what they know of this process's ports is out of date.
 var listenersStarted atomic.Uint64
 
@@ -123,13 +126,22 @@ func (u *upgradingListener) serveLocal(ctx context.Context, socket net.Conn, hea
 		verdict = yesAndAgain
 	}
 	_, _ = side.Write(verdict.encode()) // a dialer that has gone resets its connection
-	to, from := net.TCPAddrFromAddrPort(second.to), net.TCPAddrFromAddrPort(second.from)
-	for verdict == yesAndAgain && ctx.Err() == nil {
-		q, ok := readQuestion(side)
+	if verdict == yesAndAgain {
+		u.serveShortcut(ctx, side, second)
+	}
+}
+
+// serveShortcut takes further connections like the one that was claimed.
+func (u *upgradingListener) serveShortcut(ctx context.Context, side *net.UnixConn, claimed question) {
+	to, from := net.TCPAddrFromAddrPort(claimed.to), net.TCPAddrFromAddrPort(claimed.from)
+	message := make([]byte, maxMessage)
+	for ctx.Err() == nil {
+		n, _ := side.Read(message) // an error leaves it short
+		q, ok := parseQuestion(message[:n])
 		if !ok || q.verb != again || u.isFull() {
 			return
 		}
-		if u.upgrade(&local.StandIn{UnixConn: side, Local: to, Remote: withPort(from, q.from.Port())}) != nil {
+		if u.upgrade(&local.StandIn{UnixConn: side, Local: to, Remote: withPort(from, q.from.Port()), Unread: message[questionSize:n]}) != nil {
 			return
 		}
 	}

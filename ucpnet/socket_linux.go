@@ -106,8 +106,9 @@ func (r *reservation) share(fd int) error {
 	return bind(fd, r.wildcard, r.port)
 }
 
+// release may be called twice, or on nil.
 func (r *reservation) release() {
-	if !r.released.Swap(true) {
+	if r != nil && !r.released.Swap(true) {
 		r.cleanup.Stop()
 		closeFD(r.fd)
 	}

@@ -65,6 +65,12 @@ func ConnectAll(paths []string) (sockets []int) {
 type StandIn struct {
 	*net.UnixConn
 	Local, Remote net.Addr
+	// Prefix leaves in one message with the first bytes of the handshake. Unread is what has
+	// been read of the handshake already.
+	Prefix, Unread []byte
+	// Await, if set, is called before each sleep for the peer's answer. It may poll with try,
+	// and reports whether that has made the sleep needless.
+	Await func(try func() bool) bool
 }
 
 // LocalAddr returns Local.

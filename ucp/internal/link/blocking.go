@@ -23,10 +23,19 @@ func (b Blocking) until(d Direction, try func() bool) error {
 	return nil
 }
 
-func (b Blocking) Read(p []byte) (n int, err error) {
+func (b Blocking) Read(p []byte) (int, error) {
 	if len(p) == 0 {
 		return 0, nil
 	}
+	if b.Link.Readable() {
+		if n, err := b.Link.Read(p); n > 0 || err != nil {
+			return n, err
+		}
+	}
+	return b.awaitRead(p)
+}
+
+func (b Blocking) awaitRead(p []byte) (n int, err error) {
 	ended := b.until(In, func() bool {
 		n, err = b.Link.Read(p)
 		return n > 0 || err != nil

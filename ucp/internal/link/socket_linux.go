@@ -61,9 +61,13 @@ type socket struct {
 func Over(conn net.Conn) Socket {
 	var raw syscall.RawConn
 	// A type that embeds one of these may have a Read of its own, and so is left alone.
-	switch conn.(type) {
-	case *net.TCPConn, *net.UnixConn, *local.StandIn:
-		raw, _ = conn.(syscall.Conn).SyscallConn() // a closed one fails below as well
+	switch conn := conn.(type) {
+	case *net.TCPConn:
+		raw, _ = conn.SyscallConn() // a closed one fails below as well
+	case *net.UnixConn:
+		raw, _ = conn.SyscallConn()
+	case *local.StandIn:
+		return &standIn{Over(conn.UnixConn), conn}
 	}
 	s := &socket{conn: conn, raw: raw}
 	if raw == nil || raw.Control(func(fd uintptr) { s.fd = int(fd) }) != nil || s.measureRoom() != nil {
