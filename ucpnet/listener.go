@@ -15,20 +15,20 @@ import (
 // Accept calls the socket's own, so plain connections wait in the kernel's backlog and pass
 // through no other goroutine.
 type Listener struct {
-	socket      *net.TCPListener
-	mayBeShared bool // with other processes
-	upgrades    upgradingListener
-	plain       plainTotals
-	closing     sync.Once
+	socket   *net.TCPListener
+	upgrades upgradingListener
+	plain    plainTotals
+	closing  sync.Once
 
-	mu        sync.Mutex
-	changed   sync.Cond
-	ready     []net.Conn // taken from the socket or upgraded, and not accepted yet
-	accepting bool       // a call waits in the socket's Accept
-	sweepers  int        // who wait for that call to leave
-	disturbed bool       // the socket's deadline is not the program's
-	deadline  time.Time
-	closed    bool
+	mu          sync.Mutex
+	changed     sync.Cond
+	ready       []net.Conn // taken from the socket or upgraded, and not accepted yet
+	accepting   bool       // a call waits in the socket's Accept
+	sweepers    int        // who wait for that call to leave
+	disturbed   bool       // the socket's deadline is not the program's
+	deadline    time.Time
+	closed      bool
+	mayBeShared bool // the socket, with other processes
 }
 
 const (
@@ -49,8 +49,8 @@ func newListener(socket *net.TCPListener, config Config, mayBeShared bool) *List
 
 // Accept returns the next connection. A plain peer's is a *net.TCPConn.
 //
-// If the listener came from Wrap, Accept still returns for a second after Close the few
-// connections that had left the socket already, since no other process can get them.
+// After Wrap or File the socket may live on in another process. Accept then still returns, for
+// a second after Close, the few connections that had left the socket already.
 func (l *Listener) Accept() (net.Conn, error) {
 	l.mu.Lock()
 	for {
@@ -148,7 +148,12 @@ func (l *Listener) dropReady() {
 func (l *Listener) Addr() net.Addr { return l.socket.Addr() }
 
 // File returns a copy of the socket, as net.TCPListener's does, to pass to another process.
-func (l *Listener) File() (*os.File, error) { return l.socket.File() }
+func (l *Listener) File() (*os.File, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.mayBeShared = true
+	return l.socket.File()
+}
 
 // SetDeadline sets the deadline of Accept.
 func (l *Listener) SetDeadline(t time.Time) error {

@@ -75,7 +75,7 @@ func TestContainers(t *testing.T) {
 		container.Send(j)
 		return testenv.Receive[string](container.Link)
 	}
-	volume, err := os.MkdirTemp("", "volume") // short, since a socket's path is limited
+	volume, err := os.MkdirTemp("", "volume") //nolint:usetesting // other users must reach it
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, os.RemoveAll(volume)) })
 	require.NoError(t, os.Chmod(volume, 0o777))

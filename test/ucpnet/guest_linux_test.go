@@ -4,7 +4,9 @@ package ucpnet
 
 import (
 	"crypto/rand"
+	"fmt"
 	"io"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -12,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/mlx5sim"
 	"github.com/gouct/gouct/test/guest"
 	"github.com/gouct/gouct/ucpnet"
@@ -19,7 +22,8 @@ import (
 
 func TestRDMAThroughTheKernel(t *testing.T) {
 	roce := guest.Model{Config: mlx5sim.Config{RoCE: true}}
-	guest.Machine{}.WithModels(roce).Run(t, func(t *testing.T) {
+	guest.Machine{}.WithModels(roce, roce).Run(t, func(t *testing.T) {
+		t.Run("Pod", testPod)
 		t.Run("MLX5", func(t *testing.T) { testRDMA(t, "", "10.1.0.1", "rc_mlx5", "ip link set sim0 down") })
 		t.Run("SoftRoCE", func(t *testing.T) {
 			testRDMA(t, guest.SoftRoCE, "10.0.0.2", "rc_verbs", "ip link set v0 down; ip link set v1 down")
@@ -74,4 +78,31 @@ func testRDMA(t *testing.T, setUp, host, transport, cut string) {
 	t.Log(ucpnet.Path(c))
 	requirePath(t, "tcp", c)
 	require.Equal(t, "fast", visit(t, c))
+}
+
+// testPod gives a network namespace the interface of the second card, as SR-IOV does. The
+// models pass no Ethernet frames, so TCP takes a veth pair, and the neighbours are static.
+func testPod(t *testing.T) {
+	program := testenv.NewProgram(t, func(link *testenv.Link) {
+		link.Send(job{User: nobody, Listen: ":7000"}.run(t))
+	})
+	pod := testenv.NewHost(t)
+	mac := func(name string) string {
+		return strings.TrimSpace(guest.Shell(t, "cat /sys/class/net/"+name+"/address"))
+	}
+	ours, theirs := mac("sim0"), mac("sim1")
+	const connect = `ip link set %[1]s up; ip link set %[2]s up; ip link set lo up
+		ip route add %[4]s dev %[1]s; ip neighbour add %[4]s lladdr %[5]s dev %[1]s
+		ip address add 10.2.0.%[6]d/24 dev %[2]s; ip route add %[4]s via 10.2.0.%[7]d src %[3]s table 20; ip rule add pref 200 ipproto tcp lookup 20
+		`
+	guest.Shell(t, fmt.Sprintf("modprobe veth; ip link set sim1 netns %[1]s; ip link add node type veth peer name eth0 netns %[1]s\n", pod)+
+		fmt.Sprintf(connect, "sim0", "node", "10.1.0.1", "10.1.1.1", theirs, 1, 2))
+	pod.Shell(t, "ip address add 10.1.1.1/24 dev sim1\n"+connect, "sim1", "eth0", "10.1.1.1", "10.1.0.1", ours, 2, 1)
+	var server *testenv.Peer
+	require.NoError(t, pod.Do(func() error { server = program.Start(); return nil }))
+	name := testenv.Receive[string](server.Link)
+
+	c := dial(t, newDialer(), "10.1.1.1:7000")
+	requirePath(t, "rc_mlx5", c)
+	require.Equal(t, name, visit(t, c))
 }
