@@ -1,6 +1,7 @@
 package link
 
 import (
+	"encoding/binary"
 	"net"
 	"os"
 	"sync"
@@ -15,6 +16,15 @@ type records struct {
 	socket    Socket
 	handshake *Blocking // nil once that is over
 
+	// A read of crypto/tls that finds nothing allocates, so these spare it most of them.
+	whole  int     // at most this many records that it has been given are still in it
+	header [5]byte // of the record that it is being given
+	given  int     // of that record
+	ahead  [1]byte
+	peeked bool  // ahead has been taken from the socket
+	err    error // of the socket
+	failed bool  // crypto/tls has an error, which it gives again
+
 	// crypto/tls also writes from within Read: an alert, or the answer to a key update.
 	// Those leave with the next Write.
 	mu     sync.Mutex
@@ -24,15 +34,52 @@ type records struct {
 // maxUnflushed bounds the answers that a peer can pile up without causing a Write.
 const maxUnflushed = 2 * maxSealed
 
-func (r *records) Read(p []byte) (int, error) {
-	if r.handshake != nil {
-		return r.handshake.Read(p)
+// arriving reports whether a read of crypto/tls may find anything.
+func (r *records) arriving() bool {
+	if r.whole > 0 || r.peeked || r.failed || r.err != nil || r.socket.Readable() {
+		return true
 	}
-	n, err := r.socket.Read(p)
+	var n int
+	n, r.err = r.socket.Read(r.ahead[:])
+	r.peeked = n > 0
+	return r.peeked || r.err != nil
+}
+
+func (r *records) Read(p []byte) (n int, err error) {
+	switch {
+	case r.handshake != nil:
+		n, err = r.handshake.Read(p)
+	case r.peeked:
+		n, r.peeked = copy(p, r.ahead[:]), false
+	case r.err != nil:
+		return 0, r.err
+	default:
+		n, err = r.socket.Read(p)
+	}
 	if n == 0 && err == nil {
 		return 0, os.ErrDeadlineExceeded
 	}
+	r.count(p[:n])
 	return n, err
+}
+
+// count follows the bounds of records through what crypto/tls is given.
+func (r *records) count(p []byte) {
+	for len(p) > 0 {
+		if r.given < len(r.header) {
+			n := copy(r.header[r.given:], p)
+			p, r.given = p[n:], r.given+n
+			if r.given < len(r.header) {
+				return
+			}
+		}
+		left := len(r.header) + int(binary.BigEndian.Uint16(r.header[3:])) - r.given
+		if left > len(p) {
+			r.given += len(p)
+			return
+		}
+		p, r.given, r.whole = p[left:], 0, r.whole+1
+	}
 }
 
 func (r *records) Write(p []byte) (int, error) {

@@ -27,7 +27,10 @@ type Encrypted struct {
 	Socket
 	conn    *tls.Conn
 	records records
-	more    bool // the last Read found bytes, so crypto/tls may hold others
+
+	// Each read of crypto/tls takes a whole record, so that records can tell what it still holds.
+	opened *buffers.Buffer
+	unread []byte // of opened
 }
 
 // Encrypt runs the TLS handshake on a socket. conn is what the socket is over, and
@@ -50,14 +53,48 @@ func Encrypt(ctx context.Context, socket Socket, conn net.Conn, side func(net.Co
 // State describes the peer and the encryption.
 func (e *Encrypted) State() tls.ConnectionState { return e.conn.ConnectionState() }
 
-func (e *Encrypted) Readable() bool { return e.more || e.Socket.Readable() }
+func (e *Encrypted) Readable() bool {
+	return len(e.unread) > 0 || e.records.whole > 0 || e.Socket.Readable()
+}
 
 func (e *Encrypted) Read(p []byte) (int, error) {
-	n, err := e.conn.Read(p)
-	e.more = n > 0
-	if n > 0 || errors.Is(err, os.ErrDeadlineExceeded) {
-		return n, nil // crypto/tls gives any other error again
+	if len(e.unread) == 0 {
+		if !e.records.arriving() {
+			return 0, nil
+		}
+		if len(p) >= recordSize {
+			return e.open(p)
+		}
+		e.opened = buffers.Get(recordSize)
+		n, err := e.open(e.opened.Bytes)
+		if n == 0 {
+			e.opened.Release()
+			return 0, err
+		}
+		e.unread = e.opened.Bytes[:n]
 	}
+	n := copy(p, e.unread)
+	e.unread = e.unread[n:]
+	if len(e.unread) == 0 {
+		e.opened.Release()
+		e.opened, e.unread = nil, nil
+	}
+	return n, nil
+}
+
+// open decrypts the next record, if that has come whole, into p, which has room for any.
+func (e *Encrypted) open(p []byte) (int, error) {
+	n, err := e.conn.Read(p)
+	switch {
+	case n > 0:
+		e.records.whole = max(e.records.whole-1, 0)
+		e.records.failed = e.records.failed || err != nil && !errors.Is(err, os.ErrDeadlineExceeded)
+		return n, nil
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		e.records.whole = 0 // any others were not data
+		return 0, nil
+	}
+	e.records.failed = true
 	return 0, err
 }
 
