@@ -12,9 +12,10 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/gouct/gouct/ibv"
 	"github.com/gouct/gouct/ibv/rdmacm"
-	"github.com/gouct/gouct/internal/netio/accept"
 )
 
 // Between hosts the side channel is rdma_cm, whose ports are apart from TCP's. A question is
@@ -44,27 +45,32 @@ func (u *upgradingListener) listenOnFabric() {
 		address = ":" + strconv.Itoa(own.Port)
 	}
 	requests, err := rdmacm.Listen(u.ctx, address)
-	if err != nil {
-		u.config.logger().Warn("ucpnet: peers on RDMA will stay on TCP for now", "error", err)
-	}
 	u.tasks.Go(func() {
-		// The port may be held by the process that this one is replacing.
-		for err != nil && sleep(u.ctx, answerLife) {
+		for {
+			pause := answerLife // the port may be held by the process that this one is replacing
+			if err == nil {
+				// A listener of rdma_cm stops working if the process changes its user, and a new one does not.
+				err, pause = u.serveFabric(requests), answerLife/10
+			} else if !errors.Is(err, unix.EADDRINUSE) && !errors.Is(err, unix.EADDRNOTAVAIL) {
+				u.config.logger().Warn("ucpnet: peers on RDMA will stay on TCP", "error", err)
+				return
+			}
+			if !sleep(u.ctx, pause) {
+				return
+			}
+			u.config.logger().Debug("ucpnet: listening on RDMA again", "after", err)
 			requests, err = rdmacm.Listen(u.ctx, address)
-		}
-		if err == nil {
-			u.serveFabric(requests)
 		}
 	})
 }
 
-func (u *upgradingListener) serveFabric(requests *rdmacm.Listener) {
+// serveFabric answers until that fails, and then closes requests.
+func (u *upgradingListener) serveFabric(requests *rdmacm.Listener) error {
 	defer func() { _ = requests.Close() }() // it has no data
-	for u.ctx.Err() == nil {
+	for {
 		request, err := requests.Next(u.ctx)
 		if err != nil {
-			sleep(u.ctx, 10*accept.Pause)
-			continue
+			return err
 		}
 		verdict := no
 		if q, ok := parseQuestion(request.RequestData()); ok {
