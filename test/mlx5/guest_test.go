@@ -47,7 +47,6 @@ func TestThroughTheKernel(t *testing.T) {
 		t.Run("InfoSaysWhoMakesTheQueues", testInfo)
 		t.Run("RefusedStepsFallBack", testRefusedSteps)
 		t.Run("AThousandQPsFitTheUsualLimit", testThousandQPs)
-		t.Run("TenThousandDCEndpointsFitTheUsualLimit", testTenThousandEndpoints)
 		t.Run("QPsCountInThePortsCounters", testCounterSet)
 		for i, m := range models {
 			device := fmt.Sprintf("mlx5_%d:1", i)
@@ -65,6 +64,7 @@ func TestThroughTheKernel(t *testing.T) {
 				}
 			})
 		}
+		t.Run("TenThousandDCEndpointsFitTheUsualLimit", testTenThousandEndpoints)
 		t.Run("RemovedDeviceWakesSleepers", testRemoval) // last: it takes two models away
 	})
 }

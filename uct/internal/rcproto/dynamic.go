@@ -3,6 +3,7 @@ package rcproto
 import (
 	"encoding/binary"
 	"fmt"
+	"time"
 
 	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
@@ -54,6 +55,19 @@ func parseDynamicAddress(b []byte) (endpointAddress, Target, error) {
 	a, err := parseEndpointAddress(b[:endpointAddressSize])
 	b = b[endpointAddressSize:]
 	return a, Target{a.qpn, binary.LittleEndian.Uint64(b), binary.LittleEndian.Uint32(b[8:]), a.probe}, err
+}
+
+// portAge is how long a dynamic interface believes what the kernel said of its port.
+const portAge = 100 * time.Millisecond
+
+// currentPort returns the port for a new endpoint. Asking takes firmware commands, which
+// would be nearly all the cost of a dynamic endpoint, so those share an answer.
+func (iface *Interface) currentPort() (_ *ibpath.Local, err error) {
+	if !iface.limits.Dynamic || iface.port == nil || time.Since(iface.portAskedAt) > portAge {
+		iface.port, err = iface.device.Port().Current()
+		iface.portAskedAt = time.Now()
+	}
+	return iface.port, err
 }
 
 func (ep *Endpoint) connectDynamic(qp DynamicQueuePair, peer driver.Peer) error {

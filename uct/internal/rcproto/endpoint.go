@@ -69,7 +69,7 @@ func (iface *Interface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint,
 		ep.fence = Ordered
 	}
 	var err error
-	ep.local, err = iface.device.Port().Current()
+	ep.local, err = iface.currentPort()
 	if err != nil {
 		return nil, err
 	}

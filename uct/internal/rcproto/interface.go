@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
@@ -47,6 +48,8 @@ type Interface struct {
 	gather    []Segment
 
 	spareQueues []ucs.Queue[operation] // of resting endpoints
+	port        *ibpath.Local          // see currentPort
+	portAskedAt time.Time
 
 	tags *tagList // nil without tag offload
 
