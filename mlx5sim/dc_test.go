@@ -44,7 +44,7 @@ func (n *node) newTarget(cfg devx.QPConfig, edit func(mlx5ifc.Dctc)) (*target, e
 	c.Port().Set(1)
 	path := must(n.local.PathTo(n.local.Address))
 	c.MTU().Set(uint32(path.MTU))
-	c.MyAddrIndex().Set(uint32(path.Route.SGIDIndex))
+	c.MyAddrIndex().Set(uint32(path.SGIDIndex))
 	c.AtomicMode().Set(mlx5ifc.AtomicMode8B)
 	for _, flag := range []mlx5ifc.Flag{c.RRE(), c.RWE(), c.RAE()} {
 		flag.Set(true)

@@ -36,6 +36,12 @@ func listFrom(list []byte, n int) []byte {
 	return list
 }
 
+// hasPartOfMessage reports whether the packet at hand is one of several. Those
+// never go in a CQE, since UCX relies on the room before a last packet's buffer.
+func (r *receiver) hasPartOfMessage() bool {
+	return r.packetFlags != 0 && r.packetFlags&(packetFirst|packetLast) != packetFirst|packetLast
+}
+
 // receiveUnmatched gives software a message of a tag-matching queue.
 func (r *receiver) receiveUnmatched(what tagEvent, from *qp, msg *request) syndrome {
 	if r.queue.strides > 0 {

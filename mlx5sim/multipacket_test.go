@@ -26,7 +26,7 @@ func TestAnUnexpectedMessageTakesAStrideForEachPacket(t *testing.T) {
 	}
 	xrq := newReceives(must(n.pd.CreateXRQ(devx.SRQConfig{Entries: 16}, 15, n.rx.CQ)))
 	qp := n.qpConfig()
-	qp.SRQ = xrq.SRQ
+	qp.SRQ, qp.ScatterRecv = xrq.SRQ, true
 	connect(sender, n.endpoint(must(n.pd.CreateRC(qp))), nil)
 
 	// The message needs ten strides, and waits for the second entry.
@@ -53,7 +53,8 @@ func TestAnUnexpectedMessageTakesAStrideForEachPacket(t *testing.T) {
 	assert.EqualValues(t, 1, n.Stats().TagUnexpected)
 
 	sender.do(opSend, inline([]byte{noTag, 9}))
-	assert.Equal(t, first|last|1<<16|2, n.rx.next(t).length())
-	assert.Equal(t, []byte{noTag, 9}, n.memory.Bytes[10000+2*strideSize:][:2])
+	c := n.rx.next(t)
+	assert.Equal(t, first|last|1<<16|2, c.length())
+	assert.Equal(t, []byte{noTag, 9}, c[64:66], "only a whole message goes in its CQE")
 	assert.NoError(t, f.Violations())
 }

@@ -246,7 +246,7 @@ func (r *receiver) receive(e *cqe, from *qp, msg *request) syndrome {
 	if r.packetFlags != 0 {
 		e.setStride(slot.from.stride, r.packetFlags|msg.data.size)
 	}
-	if !q.scatterMessage(e, msg.data) {
+	if r.hasPartOfMessage() || !q.scatterMessage(e, msg.data) {
 		buffer.fill(msg.data)
 	}
 	r.complete(e, kind, slot.counter)
