@@ -57,9 +57,8 @@ func (q *qp) attachQueues(c *command, in mlx5ifc.CreateQPIn) {
 		c.require(1<<q.rq.logStride <= maxRecvEntry, "receive entries of 2^%d bytes", q.rq.logStride)
 		rqSize = 1 << (q.rq.logSize + q.rq.logStride)
 	case mlx5ifc.RQTypeSRQRQ:
-		if q.isInitiator() { // which may name one, and receives nothing
-			a.srqs.use(c, qpc.SRQNRMPNXRQN().Get())
-		} else if q.kind != mlx5ifc.QPTypeXRC { // whose requests name their own
+		// XRC's requests name their own. A DCI receives nothing, and Linux gives it a dummy.
+		if q.kind != mlx5ifc.QPTypeXRC && !q.isInitiator() {
 			q.srq = a.srqs.use(c, qpc.SRQNRMPNXRQN().Get())
 			c.require(!c.ok() || q.srq.tags == nil || q.kind == mlx5ifc.QPTypeRC, "tag matching needs RC")
 		}
