@@ -1,7 +1,7 @@
 //go:build guest
 
 // Package model checks mlx5sim against C programs that know nothing of it:
-// Linux's mlx5 drivers, rdma-core's examples, perftest and UCX.
+// Linux's mlx5 drivers, rdma-core's examples and tests, perftest and UCX.
 package model
 
 import (
@@ -33,7 +33,7 @@ var (
 )
 
 func TestCProgramsRunOnTheModel(t *testing.T) {
-	machine := guest.Machine{Timeout: 8 * time.Minute}.WithUCX(t).WithModels(
+	machine := guest.Machine{Timeout: 14 * time.Minute, Host: buildCheckedUCP}.WithUCX(t).WithModels(
 		guest.Model{Serve: serveCommand("ib")},
 		guest.Model{Serve: serveCommand("roce"), Config: mlx5sim.Config{RoCE: true}},
 	)
@@ -46,12 +46,18 @@ func TestCProgramsRunOnTheModel(t *testing.T) {
 				t.Run("Verbs", link.testVerbsExamples)
 				t.Run("Perftest", link.testPerftest)
 				t.Run("UCX", link.testUCX)
-				t.Run("UCXTagOffload", link.testUCXTagOffload)
+				t.Run("UCXWithValuesChecked", link.testCheckedUCP)
 			})
 		}
 		t.Run("ConnectionManager", testConnectionManager)
+		t.Run("NothingHasFailedSoFar", testLogsAreClean)
+		// These make mistakes on purpose.
+		t.Run("Pyverbs", func(t *testing.T) {
+			t.Run("InfiniBand", infiniBand.testPyverbs)
+			t.Run("RoCE", roce.testPyverbs)
+		})
+		t.Run("RawPacketQueuesAreRefused", testRawPacketQueues)
 		t.Run("Unload", testUnload)
-		t.Run("KernelLogIsClean", testKernelLog)
 	})
 }
 

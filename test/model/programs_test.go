@@ -55,7 +55,10 @@ func (d device) testVerbsExamples(t *testing.T) {
 }
 
 func (d device) testPerftest(t *testing.T) {
-	for _, program := range []string{"ib_write_lat", "ib_read_lat", "ib_atomic_lat"} {
+	for _, program := range []string{
+		"ib_write_lat", "ib_read_lat", "ib_atomic_lat", "ib_write_lat -c DC",
+		"ib_write_bw --odp -s 65536", "ib_read_lat --odp -s 65536", "ib_send_lat --odp -s 65536",
+	} {
 		t.Run(program, func(t *testing.T) {
 			// The times that follow are "inf" if load spoils perftest's calibration.
 			assert.Regexp(t, `(?m)^ \d+ +20 `, runPair(t, program+" -F -n 20 -d "+d.name+d.withGID("-x")))
@@ -93,27 +96,17 @@ func (d device) logOf(t *testing.T, body func()) string {
 }
 
 func (d device) testUCX(t *testing.T) {
-	log := d.logOf(t, func() {
-		d.runUCX(t, "", "-x rc_mlx5 -d "+d.name+":1",
-			"-t am_lat", "-t am_lat -s 1024", "-t put_lat", "-t get -D bcopy", "-t get -D zcopy -s 65536",
-			"-t fadd -s 8", "-t cswap -s 8", "-t swap -s 8", "-t fadd -s 4", "-t cswap -s 4", "-t add_lat -s 4")
-	})
-	for _, command := range []string{"CREATE_CQ", "CREATE_RMP", "CREATE_QP"} {
-		assert.NotEmpty(t, matches(command+` uid=[1-9]\d* number=\w+ devx`, log), "UCX did not use DEVX for %s", command)
+	for _, transport := range []string{"rc_mlx5", "dc_mlx5"} {
+		log := d.logOf(t, func() {
+			d.runUCX(t, "", "-x "+transport+" -d "+d.name+":1",
+				"-t am_lat", "-t am_lat -s 1024", "-t put_lat", "-t get -D bcopy", "-t get -D zcopy -s 65536",
+				"-t fadd -s 8", "-t cswap -s 8", "-t swap -s 8", "-t fadd -s 4", "-t cswap -s 4", "-t add_lat -s 4")
+		})
+		for _, command := range []string{"CREATE_CQ", "CREATE_RMP", "CREATE_QP"} {
+			assert.NotEmpty(t, matches(command+` uid=[1-9]\d* number=\w+ devx`, log), "%s did not use DEVX for %s", transport, command)
+		}
 	}
 	d.runUCX(t, "", "-x ud_mlx5 -d "+d.name+":1", "-t am_lat")
-}
-
-// On RoCE, UCX connects the queue pair for list operations from GID 0, whichever
-// it was told to use.
-func (d device) testUCXTagOffload(t *testing.T) {
-	const offload = "UCX_IB_GID_INDEX=0 UCX_TLS=rc_x UCX_RC_MLX5_TM_ENABLE=y"
-	log := d.logOf(t, func() { d.runUCX(t, offload, "", "-t tag_lat -s 8", "-t tag_lat -s 2048", "-t tag_lat -s 65536") })
-	assert.Regexp(t, `matched=[1-9]`, matches("DESTROY_XRQ.*", log))
-
-	// Left to itself UCX has the device match a rendezvous, but reads the data.
-	log = d.logOf(t, func() { d.runUCX(t, offload+" UCX_PROTOS=^tag/rndv/offload_sw", "", "-t tag_lat -s 65536") })
-	assert.Regexp(t, `rendezvous=[1-9]`, matches("DESTROY_XRQ.*", log))
 }
 
 // testConnectionManager passes management datagrams through QP1.
@@ -127,16 +120,25 @@ func testConnectionManager(t *testing.T) {
 // testUnload has the kernel destroy all that it made, which fails if the model
 // thinks any of it in use.
 func testUnload(t *testing.T) {
+	before := kernelWarnings(t)
 	guest.Shell(t, "rmmod mlx5_ib mlx5_core")
+	assert.Equal(t, before, kernelWarnings(t))
 	for _, d := range []device{infiniBand, roce} {
 		log := guest.ModelLog(t, d.index)
 		assert.NotEmpty(t, matches("DISABLE_HCA", log))
-		assert.Empty(t, matches(`(?m)^(DE|QP ).*syndrome.*`, log))
+		assert.Empty(t, matches(`(?m)^DE.*syndrome.*`, log))
 	}
 }
 
-// testKernelLog allows one warning: the model has no vendor capability in its
+func testLogsAreClean(t *testing.T) {
+	assert.Empty(t, kernelWarnings(t))
+	for _, d := range []device{infiniBand, roce} {
+		assert.Empty(t, matches(`(?m)^QP .*syndrome.*`, guest.ModelLog(t, d.index)))
+	}
+}
+
+// kernelWarnings leaves one out: the model has no vendor capability in its
 // configuration space, which only firmware dumps need.
-func testKernelLog(t *testing.T) {
-	assert.Empty(t, guest.Shell(t, `dmesg --level=warn+ | { grep -iE 'mlx5|infiniband|cqe_dump' || true; } | sed '/valid vendor specific ID/d'`))
+func kernelWarnings(t *testing.T) string {
+	return guest.Shell(t, `dmesg --level=warn+ | { grep -iE 'mlx5|infiniband|cqe_dump' || true; } | sed '/valid vendor specific ID/d'`)
 }
