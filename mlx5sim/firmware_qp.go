@@ -184,7 +184,8 @@ func (q *qp) prepareToSend(c *command, next *attributes, qpc mlx5ifc.QPC) {
 	next.sendPSN, next.retries, next.rnrRetries = qpc.NextSendPSN().Get(), qpc.RetryCount().Get(), qpc.RNRRetry().Get()
 	next.path.timeout = ibpath.AckTimeout(qpc.PrimaryAddressPath().AckTimeout().Get())
 	next.requestDepth = c.readDepth(qpc.LogSRAMax())
-	if q.sq.ring.size > 0 && uint16(q.sq.posted.load()) != q.sq.fetched {
+	// UCX recovers a DCI without clearing its record, which only a polled queue minds.
+	if q.sq.ring.size > 0 && uint16(q.sq.posted.load()) != q.sq.fetched && (q.polled || !q.isInitiator()) {
 		q.adapter.violate("QP %#x became ready to send with its doorbell record at %#x, not %#x", q.num, q.sq.posted.load(), q.sq.fetched)
 	}
 }
