@@ -163,3 +163,14 @@ func TestASocketIsHandedOnWithoutLosingAConnection(t *testing.T) {
 		require.NotZero(t, fast.Totals().Transports["tcp"].Connections)
 	})
 }
+
+func TestAConnectionThatHasLeftASharedSocketIsStillAccepted(t *testing.T) {
+	t.Parallel()
+	l := patient.Wrap(listenPlain(t, anyPort))
+	client := dial(t, newDialer(), l.Addr().String())
+	requirePath(t, "shm", client)
+	require.NoError(t, l.Close())
+	requireCarries(t, client, accept(t, l))
+	_, err := l.Accept()
+	require.ErrorIs(t, err, net.ErrClosed)
+}

@@ -45,7 +45,7 @@ func testRDMA(t *testing.T, setUp, host, transport, cut string) {
 		link.Send([]byte(plain.Addr().String()[len("[::]"):]))
 		link.Receive()
 	})
-	guest.Shell(t, "ip link set lo up\n"+setUp)
+	guest.Shell(t, "ip link set lo up\n"+setUp+"chmod a+rw /dev/infiniband/uverbs*")
 	link.Send([]byte("ready"))
 	fast, plain := host+string(link.Receive()), host+string(link.Receive())
 
