@@ -108,7 +108,8 @@ func open(d uverbs.Device) (*Context, error) {
 	c := &Context{kernel: kernel, driver: driver, objects: map[uint64]*object{}}
 	resp, err := kernel.QueryDevice(uverbs.DriverData{})
 	if err == nil {
-		c.attr = deviceAttr(&resp.Base, kernel.CompVectors)
+		c.attr = deviceAttr(&resp, kernel.CompVectors)
+		c.attr.PartialWindows = c.attr.Windows && driver.boundsWindows()
 		err = c.startEvents()
 	}
 	if err != nil {
@@ -165,6 +166,10 @@ func invalid(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", ucs.ErrInvalid, fmt.Sprintf(format, args...))
 }
 
+func (c *Context) lacks(feature string) error {
+	return c.named(fmt.Errorf("%w: this %s device or kernel has no %s", errors.ErrUnsupported, c.Driver(), feature))
+}
+
 // checkRange checks a count that a user gave against a device's limit.
 func checkRange(what string, n, limit int) error {
 	if n < 0 {
@@ -194,13 +199,20 @@ type DeviceAttr struct {
 	MaxSRQSGE    int
 	MaxReadDepth int // reads and atomics in flight on one queue pair
 
-	Atomics       bool
-	XRC           bool
-	PathMigration bool
+	Atomics        bool
+	XRC            bool
+	PathMigration  bool
+	Windows        bool // [QP.AllocMW] works
+	PartialWindows bool // a window can be bound to less than its whole region
+	OnDemand       bool // every RC operation works on an [OnDemand] region
+	Implicit       bool // [PD.RegisterImplicit] works
 }
 
-func deviceAttr(r *abi.QueryDeviceResp, vectors int) DeviceAttr {
-	const capPathMigration, capXRC = 1 << 4, 1 << 20
+func deviceAttr(ex *abi.ExQueryDeviceResp, vectors int) DeviceAttr {
+	const capPathMigration, capXRC, capType2Windows = 1 << 4, 1 << 20, 3 << 23
+	const paging, implicitPaging, sendReceiveWriteReadAtomic = 1, 2, 0x1f
+	r := &ex.Base
+	onDemand := ex.ODPGeneralCaps&paging != 0 && ex.ODPRCCaps&sendReceiveWriteReadAtomic == sendReceiveWriteReadAtomic
 	return DeviceAttr{
 		Firmware: fmt.Sprintf("%d.%d.%d", uint16(r.FWVer>>32), uint16(r.FWVer>>16), uint16(r.FWVer)),
 		VendorID: r.VendorID, PartID: r.VendorPartID, Ports: int(r.PhysPortCnt), CompVectors: vectors,
@@ -212,5 +224,8 @@ func deviceAttr(r *abi.QueryDeviceResp, vectors int) DeviceAttr {
 		Atomics:       r.AtomicCap != 0,
 		XRC:           r.DeviceCapFlags&capXRC != 0,
 		PathMigration: r.DeviceCapFlags&capPathMigration != 0,
+		Windows:       r.DeviceCapFlags&capType2Windows != 0,
+		OnDemand:      onDemand,
+		Implicit:      onDemand && ex.ODPGeneralCaps&implicitPaging != 0,
 	}
 }

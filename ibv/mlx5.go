@@ -14,6 +14,7 @@ import (
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/internal/mlx5/mlx5ib"
 	"github.com/gouct/gouct/internal/mlx5/mlx5mem"
+	"github.com/gouct/gouct/internal/rdma/iova"
 	"github.com/gouct/gouct/internal/rdma/uverbs"
 	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
@@ -58,6 +59,10 @@ func (m *mlx5Device) release() error {
 	}
 	return os.NewSyscallError("munmap", err)
 }
+
+func (*mlx5Device) boundsWindows() bool { return true }
+
+func (*mlx5Device) windowAddr(addr, size uint64) uint64 { return iova.Random(addr, size) }
 
 // mlx5Doorbell is a send register. Queue pairs share them, since a device has
 // few, and take turns, since two BlueFlame writes must not interleave.

@@ -22,6 +22,7 @@ type mlx5QP struct {
 	sendsDone   atomic.Uint32
 	maxSends    uint32
 	always      mlx5hw.Flags
+	nextFence   mlx5hw.Flags // for a request that has no fence of its own
 	doorbell    *mlx5Doorbell
 
 	recv        *mlx5hw.RecvQueue
@@ -52,7 +53,7 @@ var mlx5Headers = [...]int{RC: 32, UC: 32, UD: 64, XRCSend: 48}
 
 // sizeSendQueue gives every request room for the largest, and returns what that
 // grants.
-func (qp *mlx5QP) sizeSendQueue(asked QPCap) (granted QPCap, err error) {
+func (qp *mlx5QP) sizeSendQueue(asked QPCap, windows bool) (granted QPCap, err error) {
 	const segment, block = mlx5hw.SegmentSize, mlx5hw.BlockSize
 	info, header := &qp.device.kernel.Info, mlx5Headers[qp.transport]
 	room := min(int(info.MaxSQDescSz), mlx5hw.MaxSegments*segment) - header
@@ -64,6 +65,9 @@ func (qp *mlx5QP) sizeSendQueue(asked QPCap) (granted QPCap, err error) {
 	}
 	// An atomic has two segments: its operands and its buffer.
 	blocks := (header + max(asked.SendSGE*segment, asked.Inline+mlx5hw.InlineHeaderSize, 2*segment) + block - 1) / block
+	if windows {
+		blocks = max(blocks, mlx5hw.BindBlocks)
+	}
 	if most := int(info.MaxSendWQEBB) / blocks; asked.SendWR > most {
 		return granted, &ucs.LimitError{What: "send queue entries of this size", Need: asked.SendWR, Limit: most}
 	}
@@ -97,7 +101,7 @@ func (pd mlx5PD) createQP(req *abi.CreateQP, cfg *QPConfig) (resp abi.CreateQPRe
 }
 
 func (qp *mlx5QP) allocate(cfg *QPConfig) (granted QPCap, err error) {
-	granted, err = qp.sizeSendQueue(cfg.Cap)
+	granted, err = qp.sizeSendQueue(cfg.Cap, cfg.Windows)
 	if err != nil {
 		return granted, err
 	}
@@ -178,7 +182,7 @@ func (qp *mlx5QP) completeRecv() (id uint64) {
 }
 
 func (qp *mlx5QP) postSend(wrs []SendWR) (int, error) {
-	n := min(len(wrs), int(qp.maxSends-(qp.sendsPosted-qp.sendsDone.Load())))
+	n := min(len(wrs), qp.sendRoom())
 	if n == 0 {
 		return 0, nil
 	}
@@ -188,6 +192,35 @@ func (qp *mlx5QP) postSend(wrs []SendWR) (int, error) {
 		*qp.sendAt(qp.send.Head()) = mlx5Send{wr.ID, qp.sendsPosted, uint32(wr.length()), wr.Op}
 		qp.encode(wr)
 	}
+	qp.ring(n)
+	return n, nil
+}
+
+func (qp *mlx5QP) postWindow(wr *windowWR) (int, error) {
+	if qp.sendRoom() == 0 {
+		return 0, nil
+	}
+	qp.sendsPosted++
+	*qp.sendAt(qp.send.Head()) = mlx5Send{wr.id, qp.sendsPosted, 0, wr.op}
+	w := qp.send.Begin()
+	if wr.op == OpBind {
+		w.Bind(mlx5hw.Window{
+			Key: wr.bound.Key, Addr: wr.bound.Addr, QPN: qp.number, Target: mlx5Data(wr.target),
+			Read: wr.access&RemoteRead != 0, Write: wr.access&RemoteWrite != 0, Atomic: wr.access&RemoteAtomic != 0,
+		})
+	} else {
+		w.Invalidate(wr.key)
+	}
+	w.Commit(mlx5hw.OpUMR, qp.flags(wr.flags), wr.key)
+	qp.nextFence = mlx5hw.AfterUMR
+	qp.ring(1)
+	return 1, nil
+}
+
+func (qp *mlx5QP) sendRoom() int { return int(qp.maxSends - (qp.sendsPosted - qp.sendsDone.Load())) }
+
+// ring tells the device of n new requests.
+func (qp *mlx5QP) ring(n int) {
 	qp.doorbell.Lock()
 	if n == 1 {
 		qp.send.Ring()
@@ -195,7 +228,6 @@ func (qp *mlx5QP) postSend(wrs []SendWR) (int, error) {
 		qp.send.RingBatch()
 	}
 	qp.doorbell.Unlock()
-	return n, nil
 }
 
 func (qp *mlx5QP) sendAt(counter uint16) *mlx5Send { return &qp.sends[int(counter)&(len(qp.sends)-1)] }
@@ -234,15 +266,19 @@ func (qp *mlx5QP) encode(wr *SendWR) {
 	for _, sge := range wr.SGL {
 		w.Data(mlx5Data(sge))
 	}
-	w.Commit(op, qp.always|mlx5Flags(wr.Flags), imm)
+	w.Commit(op, qp.flags(wr.Flags), imm)
 }
 
-func mlx5Flags(f SendFlags) (flags mlx5hw.Flags) {
+// flags returns the flags of the next WQE.
+func (qp *mlx5QP) flags(f SendFlags) mlx5hw.Flags {
+	fence := qp.nextFence
+	qp.nextFence = 0
 	if f&Ordered != 0 {
-		flags |= mlx5hw.Ordered
+		fence = mlx5hw.Ordered
 	} else if f&Fence != 0 {
-		flags |= mlx5hw.Fenced
+		fence = mlx5hw.Fenced
 	}
+	flags := qp.always | fence
 	if f&Signaled != 0 {
 		flags |= mlx5hw.Signaled
 	}

@@ -20,7 +20,8 @@ import (
 type kind uint8
 
 const (
-	kindSharedQP kind = iota
+	kindMW kind = iota
+	kindSharedQP
 	kindQP
 	kindAH
 	kindSRQ
@@ -33,7 +34,7 @@ const (
 
 var kernelKinds = [...]uverbs.Kind{
 	kindSharedQP: uverbs.QP, kindQP: uverbs.QP, kindAH: uverbs.AH, kindSRQ: uverbs.SRQ,
-	kindMR: uverbs.MR, kindCQ: uverbs.CQ, kindXRCD: uverbs.XRCD, kindPD: uverbs.PD,
+	kindMW: uverbs.MW, kindMR: uverbs.MR, kindCQ: uverbs.CQ, kindXRCD: uverbs.XRCD, kindPD: uverbs.PD,
 }
 
 func (k kind) String() string {

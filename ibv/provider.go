@@ -22,6 +22,10 @@ var providers = map[string]func(uverbs.Device) (*uverbs.Context, contextDriver, 
 type contextDriver interface {
 	allocPD() (handle uint32, pd pdDriver, err error)
 	createCQ(req *abi.CreateCQ) (abi.CreateCQResp, cqDriver, error)
+	// boundsWindows reports whether the device keeps peers within a window's bytes.
+	boundsWindows() bool
+	// windowAddr returns the address for a window onto size bytes at addr in a region.
+	windowAddr(addr, size uint64) uint64
 	// release comes after every object's, and before the device is closed.
 	release() error
 }
@@ -67,6 +71,7 @@ type srqModifier interface {
 type qpDriver interface {
 	// To.AH is nil on a UD queue pair only if that is in the error state.
 	postSend(wrs []SendWR) (int, error)
+	postWindow(wr *windowWR) (int, error)
 	postRecv(wrs []RecvWR) int
 	// reset follows the kernel's move to the reset state. It and release are
 	// called under the locks of both queues and of both completion queues.

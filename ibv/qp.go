@@ -57,6 +57,9 @@ type QPConfig struct {
 	Cap  QPCap
 	// SignalAll makes every send request [Signaled].
 	SignalAll bool
+	// Windows makes room in the send queue of an RC or UC pair for the requests of
+	// memory windows: see [QP.AllocMW].
+	Windows bool
 	// Access limits what the peer may do. 0 leaves that to each memory region,
 	// and LocalWrite alone allows nothing.
 	Access Access

@@ -28,6 +28,12 @@ func openRxe(d uverbs.Device) (*uverbs.Context, contextDriver, error) {
 
 func (rxe) release() error { return nil }
 
+// boundsWindows is false, since the kernel checks an access only against the region.
+func (rxe) boundsWindows() bool { return false }
+
+// windowAddr has no choice: Soft-RoCE's windows use their region's addresses.
+func (rxe) windowAddr(addr, _ uint64) uint64 { return addr }
+
 func (r rxe) allocPD() (uint32, pdDriver, error) {
 	handle, err := r.kernel.AllocPD(uverbs.DriverData{})
 	return handle, rxe{r.kernel, handle}, err

@@ -109,6 +109,31 @@ func (qp *rxeQP) postSend(wrs []SendWR) (int, error) {
 	for i := range wrs[:n] {
 		qp.encode(qp.send.slot(index+uint32(i)), &wrs[i])
 	}
+	return qp.ring(index, n)
+}
+
+func (qp *rxeQP) postWindow(wr *windowWR) (int, error) {
+	const opInvalidate, opBind = 7, 8
+	index, n := qp.send.room(1)
+	if n == 0 {
+		return 0, nil
+	}
+	wqe := abi.View[abi.RxeSendWQE](qp.send.slot(index))
+	*wqe = abi.RxeSendWQE{WR: abi.RxeSendWR{WRID: wr.id, Opcode: opInvalidate, SendFlags: rxeFlags(wr.flags)}}
+	if wr.op == OpBind {
+		wqe.WR.Opcode = opBind
+		*abi.View[abi.RxeBind](wqe.WR.WR[:]) = abi.RxeBind{
+			Addr: wr.target.Addr, Length: uint64(wr.target.Length), MRLKey: wr.target.LKey,
+			MWRKey: wr.key, RKey: wr.bound.Key, Access: uint32(wr.access),
+		}
+	} else {
+		binary.NativeEndian.PutUint32(wqe.WR.ImmData[:], wr.key)
+	}
+	return qp.ring(index, n)
+}
+
+// ring hands the kernel the n requests from index on.
+func (qp *rxeQP) ring(index uint32, n int) (int, error) {
 	qp.send.produce(index, n)
 	if err := qp.doorbell.Run(); err != nil {
 		return n, fmt.Errorf("ring the send doorbell: %w", err)
@@ -166,7 +191,7 @@ func (cq *rxeCQ) poll(wcs []WC) (int, error) {
 }
 
 // The kernel's opcodes for completions.
-var rxeCompletionOps = [256]Opcode{0: OpSend, 1: OpWrite, 2: OpRead, 3: OpCompareSwap, 4: OpFetchAdd, 128: OpRecv, 129: OpRecvWriteImm}
+var rxeCompletionOps = [256]Opcode{0: OpSend, 1: OpWrite, 2: OpRead, 3: OpCompareSwap, 4: OpFetchAdd, 5: OpBind, 6: OpInvalidate, 128: OpRecv, 129: OpRecvWriteImm}
 
 func decodeWC(wc *WC, e *abi.WC) {
 	const withGRH, withImm = 1, 2

@@ -52,11 +52,13 @@ const (
 
 	OpRecv         // a send has arrived
 	OpRecvWriteImm // a write with an immediate has arrived
+	OpBind         // [MW.Bind] has taken effect
+	OpInvalidate   // [MW.Invalidate] has taken effect
 )
 
 func (op Opcode) String() string {
 	return enum.Name(op, "opcode", "send", "send with immediate", "write", "write with immediate", "read",
-		"fetch-and-add", "compare-and-swap", "receive", "received write with immediate")
+		"fetch-and-add", "compare-and-swap", "receive", "received write with immediate", "bind", "invalidate")
 }
 
 func (op Opcode) atomic() bool { return op == OpFetchAdd || op == OpCompareSwap }

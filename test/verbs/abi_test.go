@@ -113,7 +113,7 @@ func loadKernelTypes(t *testing.T, modules ...string) (specs kernelTypes) {
 		require.NoError(t, err)
 		specs = append(specs, spec)
 	}
-	return specs
+	return append(specs, must(cache.Kernel())(t))
 }
 
 func (k kernelTypes) find(name string) btf.Type {

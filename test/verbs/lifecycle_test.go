@@ -40,6 +40,10 @@ func testDiscovery(t *testing.T) {
 	assert.ErrorIs(t, err, errors.ErrUnsupported)
 	_, err = n.pd.RegisterDMABuf(0, 0, 4096, ibv.LocalWrite)
 	assert.ErrorIs(t, err, errors.ErrUnsupported)
+	_, err = n.pd.Register(make([]byte, 1), ibv.OnDemand)
+	assert.ErrorIs(t, err, errors.ErrUnsupported)
+	_, err = n.pd.RegisterImplicit(0)
+	assert.ErrorContains(t, err, "rxe device or kernel has no implicit on-demand paging")
 }
 
 // The devices made here sort before the good ones.

@@ -18,6 +18,7 @@ const (
 	OpFetchAdd       Opcode = 0x12
 	OpMaskedSwap     Opcode = 0x14
 	OpMaskedAdd      Opcode = 0x15
+	OpUMR            Opcode = 0x25 // changes a memory key
 	OpTagList        Opcode = 0x28
 
 	// A masked atomic takes one of these modifiers.
@@ -28,7 +29,7 @@ const (
 var opcodeNames = map[Opcode]string{
 	OpNop: "NOP", OpSendInvalidate: "SEND_INV", OpWrite: "WRITE", OpWriteImm: "WRITE_IMM",
 	OpSend: "SEND", OpSendImm: "SEND_IMM", OpRead: "READ", OpCompareSwap: "CSWAP", OpFetchAdd: "FADD",
-	OpMaskedSwap: "MASKED_CSWAP", OpMaskedAdd: "MASKED_FADD", OpTagList: "TAG_LIST",
+	OpMaskedSwap: "MASKED_CSWAP", OpMaskedAdd: "MASKED_FADD", OpUMR: "UMR", OpTagList: "TAG_LIST",
 }
 
 func (op Opcode) base() Opcode { return op & 0xff }
@@ -54,6 +55,9 @@ const (
 	// Ordered, the strong-order fence, holds it back until all earlier WQEs have
 	// completed. It takes the place of Fenced.
 	Ordered Flags = 3 << fenceShift
+	// AfterUMR, the small fence, holds it back until earlier changes to keys have
+	// taken effect. The other two do that too.
+	AfterUMR Flags = 1 << fenceShift
 
 	fenceShift = 5
 )

@@ -1,7 +1,11 @@
 package uverbs
 
 import (
+	"errors"
 	"fmt"
+	"math"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
@@ -13,6 +17,7 @@ const (
 	cmdAllocPD           = 3
 	cmdCreateAH          = 5
 	cmdRegMR             = 9
+	cmdAllocMW           = 14
 	cmdCreateCompChannel = 17
 	cmdCreateCQ          = 18
 	cmdReqNotifyCQ       = 23
@@ -70,18 +75,52 @@ func (c *Context) OpenXRCD(fd, flags int) (handle uint32, err error) {
 func (c *Context) RegMR(pd uint32, addr, size, iova uint64, access uint32) (abi.RegMRResp, error) {
 	req := abi.RegMR{Start: addr, Length: size, HCAVA: iova, PDHandle: pd, AccessFlags: access}
 	resp, err := invoke[abi.RegMRResp](c, fmt.Sprintf("register %d bytes", size), cmdRegMR, &req, DriverData{})
+	if access&accessOnDemand != 0 { // which pins nothing
+		return resp, err
+	}
 	return resp, ExplainPin(err, addr, size)
+}
+
+const accessOnDemand = 1 << 6
+
+// RegImplicitMR registers the whole address space, to be paged in on demand.
+func (c *Context) RegImplicitMR(pd, access uint32) (abi.RegMRResp, error) {
+	req := abi.RegMR{Length: math.MaxUint64, PDHandle: pd, AccessFlags: access | accessOnDemand}
+	return invoke[abi.RegMRResp](c, "register the address space", cmdRegMR, &req, DriverData{})
+}
+
+// Prefetch pages in size bytes at addr of an on-demand region, and waits for that.
+func (c *Context) Prefetch(pd, lkey uint32, addr, size uint64, write bool) error {
+	const method, wait, step = 2, 1, 1 << 30
+	for done := uint64(0); done < size; done += step {
+		sge := abi.SGE{Addr: addr + done, Length: uint32(min(size-done, step)), LKey: lkey}
+		if err := c.Call(MR.object, method, Handle(0, pd), Uint64(1, uint64(Flag(write))), Uint32(2, wait), In(3, abi.Bytes(&sge))); err != nil {
+			return fmt.Errorf("prefetch %d bytes: %w", size, err)
+		}
+	}
+	return nil
+}
+
+// AllocMW makes a memory window of type 2, which serves one queue pair.
+func (c *Context) AllocMW(pd uint32) (abi.AllocMWResp, error) {
+	return invoke[abi.AllocMWResp](c, "allocate memory window", cmdAllocMW, &abi.AllocMW{PDHandle: pd, MWType: 2}, DriverData{})
 }
 
 // RegDMABuf registers part of a dma-buf, to be addressed from iova.
 func (c *Context) RegDMABuf(pd uint32, fd int, offset, size, iova uint64, access uint32) (abi.RegMRResp, error) {
 	const method = 4
 	var resp abi.RegMRResp
-	if err := c.Call(MR.object, method, New(0, &resp.MRHandle), Handle(1, pd), Uint64(2, offset), Uint64(3, size), Uint64(4, iova),
-		Uint32(5, uint32(fd)), Uint32(6, access), Out(7, abi.Bytes(&resp.LKey)), Out(8, abi.Bytes(&resp.RKey))); err != nil {
-		return resp, fmt.Errorf("register %d bytes of a dma-buf: %w", size, err)
+	err := c.Call(MR.object, method, New(0, &resp.MRHandle), Handle(1, pd), Uint64(2, offset), Uint64(3, size), Uint64(4, iova),
+		Uint32(5, uint32(fd)), Uint32(6, access), Out(7, abi.Bytes(&resp.LKey)), Out(8, abi.Bytes(&resp.RKey)))
+	switch {
+	case err == nil:
+		return resp, nil
+	case errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EPROTONOSUPPORT):
+		err = fmt.Errorf("%w: this %s device or kernel takes no dma-bufs: %w", errors.ErrUnsupported, c.Device.Driver, err)
+	case errors.Is(err, unix.EINVAL):
+		err = fmt.Errorf("%w: descriptor %d is not a dma-buf, or does not have those bytes at offset %d", err, fd, offset)
 	}
-	return resp, nil
+	return resp, fmt.Errorf("register %d bytes of a dma-buf: %w", size, err)
 }
 
 // CreateAH makes an address handle. On RoCE the kernel resolves the next hop,
@@ -169,6 +208,7 @@ var (
 	SRQ  = Kind{"shared receive queue", 5, 1, 4}
 	AH   = Kind{"address handle", 6, 0, 0}
 	MR   = Kind{"memory region", 7, 1, 0}
+	MW   = Kind{"memory window", 8, 0, 0}
 	XRCD = Kind{"XRC domain", 10, 0, 0}
 )
 

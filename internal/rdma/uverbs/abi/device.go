@@ -75,7 +75,9 @@ type ExQueryDeviceResp struct {
 	Base             QueryDeviceResp
 	CompMask         uint32
 	ResponseLength   uint32
-	_                [32]byte
+	ODPGeneralCaps   uint64 `btf:"odp_caps.general_caps"`
+	ODPRCCaps        uint32 `btf:"odp_caps.per_transport_caps.rc_odp_caps"`
+	_                [20]byte
 	HCACoreClock     uint64
 	DeviceCapFlagsEx uint64
 	_                [56]byte
@@ -182,6 +184,30 @@ type RegMRResp struct {
 	MRHandle uint32
 	LKey     uint32
 	RKey     uint32
+}
+
+// AllocMW is struct ib_uverbs_alloc_mw.
+type AllocMW struct {
+	_        structs.HostLayout `btf:"ib_uverbs_alloc_mw"`
+	_        uint64
+	PDHandle uint32
+	MWType   uint8
+	_        [3]uint8
+}
+
+// AllocMWResp is struct ib_uverbs_alloc_mw_resp.
+type AllocMWResp struct {
+	_        structs.HostLayout `btf:"ib_uverbs_alloc_mw_resp"`
+	MWHandle uint32
+	RKey     uint32
+}
+
+// SGE is struct ib_sge.
+type SGE struct {
+	_      structs.HostLayout `btf:"ib_sge"`
+	Addr   uint64
+	Length uint32
+	LKey   uint32
 }
 
 // GlobalRoute is struct ib_uverbs_global_route.

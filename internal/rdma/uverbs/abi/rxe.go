@@ -106,6 +106,17 @@ type RxeAtomic struct {
 	_          uint32
 }
 
+// RxeBind is struct rxe_send_wr.wr.mw.
+type RxeBind struct {
+	_      structs.HostLayout `btf:"rxe_send_wr.wr.mw"`
+	Addr   uint64
+	Length uint64
+	MRLKey uint32
+	MWRKey uint32
+	RKey   uint32
+	Access uint32
+}
+
 // RxeUD is struct rxe_send_wr.wr.ud.
 type RxeUD struct {
 	_          structs.HostLayout `btf:"rxe_send_wr.wr.ud"`
