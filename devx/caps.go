@@ -40,6 +40,12 @@ type Caps struct {
 
 	DC DCCaps
 
+	// OnDemand means that RC works on [OnDemand] keys, and Implicit that
+	// [PD.RegisterImplicit] does.
+	OnDemand, Implicit bool
+	// ECE means that [Device.SetECE] works.
+	ECE bool
+
 	// MaxTags is the most receives that an XRQ can match, or 0.
 	MaxTags int
 	// Rendezvous means that an XRQ can fetch a matched message's data itself.
@@ -103,6 +109,7 @@ func (d *Device) loadCaps() error {
 			d.caps.DeviceMemory = int(c.MaxMemicSize().Get())
 		}
 	}
+	d.loadPagingCaps(general)
 	if general.Init2LAGTXPortAffinity().Get() {
 		d.bondedPorts = d.queryBond(general.NumLAGPorts().Get())
 	}
@@ -138,6 +145,7 @@ func generalCaps(g mlx5ifc.CmdHCACap) Caps {
 		ScatterToCQE: g.SctrDataCQE().Get(),
 		CompactAV:    g.CompactAddressVector().Get(),
 
+		ECE:             g.ECESupport().Get(),
 		RelaxedKeysOnly: g.MKCOrderWriteAfterWriteRoOnly().Get(),
 	}
 	if g.LogMaxRMP().Get() > 0 {

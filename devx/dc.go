@@ -125,6 +125,7 @@ func (pd *PD) describeTarget(cfg *DCTConfig, path *Path, c mlx5ifc.Dctc) {
 	c.SRQNXRQN().Set(cfg.SRQ.number)
 	c.CQN().Set(cfg.CQ.number)
 	c.DCAccessKey().Set(cfg.Key)
+	c.ECE().Set(pd.dev.ece.Load())
 	c.DpOrderingForce().Set(caps.ForcesOrder)
 	if cfg.Scatter {
 		c.CSRes().Set(2 * mlx5ifc.ScatterResScatData32CQE)

@@ -36,11 +36,13 @@ type Device struct {
 	caps     Caps
 	memory   mlx5mem.Pool
 	fallback error
+	noPaging error  // why caps.OnDemand is false
 	cqStart  uint32 // see Ring.Start
 	wqStart  uint16
 
 	bondedPorts uint32 // 0 if a QP cannot choose its physical port
 	nextBonded  atomic.Uint32
+	ece         atomic.Uint32
 
 	// Calls hold inUse for reading, so that Close waits for them.
 	inUse  sync.RWMutex

@@ -35,7 +35,7 @@ func TestOnTheModel(t *testing.T) {
 		"RoCE":        {RoCE: true, MTU: 1024},
 		"NearTheWrap": {CQCounter: 1<<24 - 3, WQCounter: 1<<16 - 1, BigEndianAtomics: true},
 		"RelaxedKeys": {RelaxedKeysOnly: true},
-		"Spartan":     {NoBlueFlame: true, NoMaskedAtomics: true, NoDeviceMemory: true, NoTagMatching: true},
+		"Spartan":     {NoBlueFlame: true, NoMaskedAtomics: true, NoDeviceMemory: true, NoTagMatching: true, NoODP: true, NoECE: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			devxtest.Run(t, func(t *testing.T) *devx.Device { return open(newAdapter(t, cfg)) })

@@ -64,6 +64,19 @@ type AgedDriver interface {
 	StartCounters() (cq uint32, wq uint16)
 }
 
+// PagingDriver is a [Driver] that has on-demand paging. Its RegisterMemory takes
+// [OnDemand], and with that a nil slice at address 0 for the whole address space.
+type PagingDriver interface {
+	// Prefetch pages in the n bytes at addr under a key, and waits for that.
+	Prefetch(pd Handle, key uint32, addr uint64, n int, write bool) error
+}
+
+// DMABufDriver is a [Driver] that takes dma-bufs.
+type DMABufDriver interface {
+	// RegisterDMABuf is RegisterMemory for size bytes at offset in a dma-buf.
+	RegisterDMABuf(pd Handle, fd int, offset, size, addr uint64, access Access) (h Handle, key uint32, err error)
+}
+
 // Handle names an object to the [Driver] that made it.
 type Handle uint64
 
@@ -90,6 +103,9 @@ const (
 	RemoteWrite
 	RemoteRead
 	RemoteAtomic
+	// OnDemand locks no pages: the device has them paged in when it needs them.
+	// It needs [Caps.OnDemand].
+	OnDemand Access = 1 << 6
 	// RelaxedOrdering lets the device reorder its writes to the memory.
 	RelaxedOrdering Access = 1 << 20
 )

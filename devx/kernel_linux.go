@@ -150,7 +150,21 @@ func (k *kernel) AllocUAR(kind UARKind) (Handle, uint32, []byte, error) {
 }
 
 func (k *kernel) RegisterMemory(pd Handle, b []byte, addr uint64, access Access) (Handle, uint32, error) {
-	mr, err := k.ctx.RegMR(k.handle(pd), mem.Addr(b), uint64(len(b)), addr, uint32(access))
+	if b == nil {
+		return k.addKey(k.ctx.RegImplicitMR(k.handle(pd), uint32(access)))
+	}
+	return k.addKey(k.ctx.RegMR(k.handle(pd), mem.Addr(b), uint64(len(b)), addr, uint32(access)))
+}
+
+func (k *kernel) RegisterDMABuf(pd Handle, fd int, offset, size, addr uint64, access Access) (Handle, uint32, error) {
+	return k.addKey(k.ctx.RegDMABuf(k.handle(pd), fd, offset, size, addr, uint32(access)))
+}
+
+func (k *kernel) Prefetch(pd Handle, key uint32, addr uint64, n int, write bool) error {
+	return k.ctx.Prefetch(k.handle(pd), key, addr, uint64(n), write)
+}
+
+func (k *kernel) addKey(mr abi.RegMRResp, err error) (Handle, uint32, error) {
 	if err != nil {
 		return NoHandle, 0, err
 	}

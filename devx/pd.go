@@ -1,6 +1,9 @@
 package devx
 
 import (
+	"errors"
+	"fmt"
+
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/rdma/iova"
 )
@@ -49,33 +52,68 @@ type MKey struct {
 	// right it is random, which is what keeps out peers that were not told it.
 	Addr  uint64
 	Bytes []byte
+
+	pd     *PD
+	access Access
 }
 
 // Register makes a key for exactly the bytes of b, which may be Go memory or a
 // mapping. Go memory is pinned until the key is closed; a mapping must outlive
 // the key. Remote writes and atomics imply [LocalWrite].
 func (pd *PD) Register(b []byte, access Access) (*MKey, error) {
-	switch {
-	case len(b) == 0:
+	if len(b) == 0 {
 		return nil, invalid("cannot register 0 bytes")
-	case access&^(LocalWrite|RemoteWrite|RemoteRead|RemoteAtomic|RelaxedOrdering) != 0:
+	}
+	return pd.newKey(access, func(k *MKey) (err error) {
+		k.pinner.Pin(&b[0])
+		k.Bytes, k.Addr = b[:len(b):len(b)], k.access.address(mem.Addr(b), uint64(len(b)))
+		k.handle, k.Key, err = pd.dev.driver.RegisterMemory(pd.handle, b, k.Addr, k.access)
+		return stepError("register memory", err)
+	})
+}
+
+// RegisterDMABuf is Register for size bytes at offset in a dma-buf, such as a GPU's
+// memory. The key has no Bytes. fd may be closed afterwards.
+func (pd *PD) RegisterDMABuf(fd int, offset, size uint64, access Access) (*MKey, error) {
+	driver, ok := pd.dev.driver.(DMABufDriver)
+	switch {
+	case fd < 0 || size == 0 || size > 1<<62 || access&OnDemand != 0:
+		return nil, invalid("cannot register %d bytes of descriptor %d with access %#x", size, fd, uint32(access))
+	case !ok:
+		return nil, fmt.Errorf("devx: %w: only Linux's own driver takes dma-bufs", errors.ErrUnsupported)
+	}
+	return pd.newKey(access, func(k *MKey) (err error) {
+		k.Addr = k.access.address(offset, size)
+		k.handle, k.Key, err = driver.RegisterDMABuf(pd.handle, fd, offset, size, k.Addr, k.access)
+		return stepError("register a dma-buf", err)
+	})
+}
+
+// newKey checks and completes the access, and has register make the key.
+func (pd *PD) newKey(access Access, register func(*MKey) error) (*MKey, error) {
+	switch {
+	case access&^(LocalWrite|remoteAccess|OnDemand|RelaxedOrdering) != 0:
 		return nil, invalid("unknown access flags in %#x", uint32(access))
+	case access&OnDemand != 0 && !pd.dev.caps.OnDemand:
+		return nil, pd.dev.noPaging
 	case access&(RemoteWrite|RemoteAtomic) != 0:
 		access |= LocalWrite
 	}
 	if pd.dev.caps.RelaxedKeysOnly {
 		access |= RelaxedOrdering
 	}
-	k := &MKey{Bytes: b[:len(b):len(b)]}
-	return orNil(k, pd.dev.build(&k.object, "memory key", []*object{&pd.object}, func() (err error) {
-		k.pinner.Pin(&b[0])
-		k.Addr = mem.Addr(b)
-		if access&(RemoteWrite|RemoteRead|RemoteAtomic) != 0 {
-			k.Addr = iova.Random(k.Addr, uint64(len(b)))
-		}
-		k.handle, k.Key, err = pd.dev.driver.RegisterMemory(pd.handle, b, k.Addr, access)
-		return stepError("register memory", err)
-	}))
+	k := &MKey{pd: pd, access: access}
+	return orNil(k, pd.dev.build(&k.object, "memory key", []*object{&pd.object}, func() error { return register(k) }))
+}
+
+const remoteAccess = RemoteWrite | RemoteRead | RemoteAtomic
+
+// address returns the address under a key for size bytes at start.
+func (a Access) address(start, size uint64) uint64 {
+	if a&remoteAccess == 0 {
+		return start
+	}
+	return iova.Random(start, size)
 }
 
 // AllocDeviceMemory returns at least size bytes of the device's own memory,

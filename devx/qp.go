@@ -46,6 +46,7 @@ type QP struct {
 	local    Local
 	service  uint32
 	qkey     uint32
+	ece      uint32
 	adaptive bool
 }
 
@@ -118,6 +119,7 @@ func (pd *PD) createQP(qp *QP, cfg QPConfig, start func() error) (*QP, error) {
 			return err
 		}
 		qp.describe(&cfg, in.QPC())
+		qp.announceECE(in)
 		if err := qp.create(in); err != nil {
 			return err
 		}

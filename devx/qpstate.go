@@ -92,6 +92,8 @@ type QPStatus struct {
 	// CounterSet is where the device counts the QP's retries and errors. Only
 	// DEVX reports it.
 	CounterSet uint8
+	// ECE is what the device has granted of [Device.SetECE].
+	ECE ECE
 }
 
 // Query asks the device about the QP.
@@ -115,6 +117,7 @@ func (qp *QP) status() (QPStatus, error) {
 		SendCounter: uint16(c.HWSQWQEBBCounter().Get()),
 		CounterSet:  uint8(c.CounterSetID().Get()),
 		RecvCounter: uint16(c.HWRQCounter().Get()),
+		ECE:         ECE(mlx5ifc.QueryQPOut(out).ECE().Get()),
 	}, nil
 }
 
@@ -123,6 +126,9 @@ func (qp *QP) transition(opcode uint32) mlx5ifc.Init2RTRQPIn {
 	in := mlx5ifc.Init2RTRQPIn(newCommand(opcode, mlx5ifc.Init2RTRQPInSize))
 	in.QPC().ST().Set(qp.service)
 	in.QPC().PMState().Set(mlx5ifc.QPCPMStateMigrated)
+	if opcode == mlx5ifc.OpInit2RTRQP {
+		mlx5ifc.CreateQPIn(in).ECE().Set(qp.ece) // both commands have it in one place
+	}
 	return in
 }
 

@@ -134,12 +134,12 @@ func (d *driver) RegisterMemory(pd devx.Handle, b []byte, addr uint64, access de
 	if (addr^mem.Addr(b))%pageSize != 0 {
 		return h, 0, invalid("the address %#x has another offset in its page than the memory", addr)
 	}
-	implicit := b == nil && addr == 0 && access&accessOnDemand != 0
+	implicit := b == nil && addr == 0 && access&devx.OnDemand != 0
 	if len(b) == 0 && !implicit || access&(devx.RemoteWrite|devx.RemoteAtomic) != 0 && access&devx.LocalWrite == 0 {
 		return h, 0, invalid("cannot register %d bytes with access %#x", len(b), access)
 	}
 	err = d.call(func() (err error) {
-		if access&accessOnDemand != 0 {
+		if access&devx.OnDemand != 0 {
 			h, key, err = d.registerOnDemand(pd, addr, len(b), access)
 		} else if h, key, err = d.createKey(pd, mlx5ifc.KeyModePa, addr, len(b), access); err == nil {
 			d.handles[h].memory = b

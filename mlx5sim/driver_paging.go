@@ -8,9 +8,6 @@ import (
 	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 )
 
-// accessOnDemand is verbs' flag for memory that is paged in on demand.
-const accessOnDemand devx.Access = 1 << 6
-
 // residentPages stands in for the page list of an on-demand key in process. It
 // holds the key's addresses that have been faulted in, and if they are writable.
 type residentPages map[uint64]bool

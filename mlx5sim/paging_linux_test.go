@@ -13,13 +13,6 @@ import (
 	"github.com/gouct/gouct/mlx5sim"
 )
 
-const onDemand devx.Access = 1 << 6
-
-// prefetcher is what the model's driver has beyond [devx.Driver].
-type prefetcher interface {
-	Prefetch(pd devx.Handle, key uint32, addr uint64, n int, write bool) error
-}
-
 // onDemandMemory maps fresh pages, under a key for them or for all addresses.
 func (n *node) onDemandMemory(implicit bool) *devx.MKey {
 	b := must(unix.Mmap(-1, 0, 1<<18, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))
@@ -28,7 +21,7 @@ func (n *node) onDemandMemory(implicit bool) *devx.MKey {
 	if implicit {
 		registered, addr = nil, 0
 	}
-	h, key, err := n.tap.RegisterMemory(n.tap.pd, registered, addr, allAccess|onDemand)
+	h, key, err := n.tap.RegisterMemory(n.tap.pd, registered, addr, allAccess|devx.OnDemand)
 	if err != nil {
 		require.ErrorIs(n.t, err, syscall.EOPNOTSUPP)
 		n.t.Skip("this kernel cannot populate pages on request")
@@ -85,7 +78,7 @@ func TestATaggedBufferMayBePagedOnDemand(t *testing.T) {
 
 func TestPrefetchSparesTheFault(t *testing.T) {
 	a, b := pair(t, mlx5sim.Config{})
-	far, driver := b.onDemandMemory(false), b.tap.Driver.(prefetcher)
+	far, driver := b.onDemandMemory(false), b.tap.Driver.(devx.PagingDriver)
 	require.NoError(t, driver.Prefetch(b.tap.pd, far.Key, far.Addr, 100, false))
 	a.do(opRead, remote(far, 0), pointer(a.memory, 0, 100))
 	assert.Zero(t, b.Stats().PageFaults)
@@ -118,6 +111,6 @@ func TestAnImplicitKeyRefusesAddressesWithNoMemory(t *testing.T) {
 
 func TestOnDemandPagingCanBeLeftOut(t *testing.T) {
 	n := newNode(t, newFabric(), mlx5sim.Config{NoODP: true})
-	_, _, err := n.tap.RegisterMemory(n.tap.pd, nil, 0, onDemand)
+	_, _, err := n.tap.RegisterMemory(n.tap.pd, nil, 0, devx.OnDemand)
 	assert.ErrorIs(t, err, syscall.EOPNOTSUPP)
 }

@@ -24,6 +24,8 @@ func Run(t *testing.T, open func(t *testing.T) *devx.Device) {
 	}{
 		{"SendWriteAndRead", sendWriteAndRead},
 		{"KeysCoverExactlyTheirBytes", keysAreExact},
+		{"OnDemandPaging", onDemandPaging},
+		{"ConnectionOptions", connectionOptions},
 		{"Atomics", atomics},
 		{"SmallDataArrivesInTheCQE", scatterToCQE},
 		{"EventsWakeASleeper", events},

@@ -567,7 +567,6 @@ func (b Dctc) State() Field                     { return Field{b, 0x4, 4} }
 func (b Dctc) OffloadType() Field               { return Field{b, 0x18, 4} }
 func (b Dctc) UserIndex() Field                 { return Field{b, 0x28, 24} }
 func (b Dctc) DCAccessKeyViolationCount() Field { return Field{b, 0x180, 32} }
-func (b Dctc) ECE() Field                       { return Field{b, 0x1e0, 32} }
 
 type QueryDCTOut []byte
 
@@ -587,43 +586,7 @@ const (
 	OpPageFaultResume = 0x204
 )
 
-const (
-	CapOdp = 0x2
-)
-
-func (b CmdHCACap) Pg() Flag       { return Flag{b, 0x227} }
-func (b CmdHCACap) NullMkey() Flag { return Flag{b, 0x119} }
-func (b CmdHCACap) Imaicl() Flag   { return Flag{b, 0x231} }
-
-type OdpPerTransportServiceCap []byte
-
-const OdpPerTransportServiceCapSize = 4
-
-func (b OdpPerTransportServiceCap) Send() Flag       { return Flag{b, 0x0} }
-func (b OdpPerTransportServiceCap) Receive() Flag    { return Flag{b, 0x1} }
-func (b OdpPerTransportServiceCap) Write() Flag      { return Flag{b, 0x2} }
-func (b OdpPerTransportServiceCap) Read() Flag       { return Flag{b, 0x3} }
-func (b OdpPerTransportServiceCap) Atomic() Flag     { return Flag{b, 0x4} }
-func (b OdpPerTransportServiceCap) SRQReceive() Flag { return Flag{b, 0x5} }
-
-type OdpSchemeCap []byte
-
-const OdpSchemeCapSize = 64
-
-func (b OdpSchemeCap) RCOdpCaps() OdpPerTransportServiceCap { return OdpPerTransportServiceCap(b[16:]) }
-func (b OdpSchemeCap) UDOdpCaps() OdpPerTransportServiceCap { return OdpPerTransportServiceCap(b[24:]) }
-func (b OdpSchemeCap) XRCOdpCaps() OdpPerTransportServiceCap {
-	return OdpPerTransportServiceCap(b[28:])
-}
-func (b OdpSchemeCap) DCOdpCaps() OdpPerTransportServiceCap { return OdpPerTransportServiceCap(b[32:]) }
-
-type OdpCap []byte
-
-const OdpCapSize = 256
-
-func (b OdpCap) TransportPageFaultSchemeCap() OdpSchemeCap { return OdpSchemeCap(b[0:]) }
-func (b OdpCap) MemoryPageFaultSchemeCap() OdpSchemeCap    { return OdpSchemeCap(b[64:]) }
-func (b OdpCap) MemPageFault() Flag                        { return Flag{b, 0x600} }
+func (b CmdHCACap) Imaicl() Flag { return Flag{b, 0x231} }
 
 type QuerySpecialContextsOut []byte
 
@@ -648,17 +611,11 @@ func (b MKC) QPN() Field { return Field{b, 0x20, 24} }
 
 func (b CreateMkeyIn) PgAccess() Flag { return Flag{b, 0x60} }
 
-func (b CmdHCACap) ECESupport() Flag { return Flag{b, 0xa3} }
-
-func (b CreateQPIn) ECE() Field { return Field{b, 0xa0, 32} }
-
 type CreateQPOut []byte
 
 const CreateQPOutSize = 16
 
 func (b CreateQPOut) ECE() Field { return Field{b, 0x60, 32} }
-
-func (b QueryQPOut) ECE() Field { return Field{b, 0xa0, 32} }
 
 const (
 	WQTypeLinkedListStridingRQ = 0x2
