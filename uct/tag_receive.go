@@ -90,6 +90,9 @@ func (iface *Interface) PostTagReceive(r *TagReceive) error {
 	if r == nil || r.Done == nil || r.iface != nil {
 		return fmt.Errorf("%w: a tagged receive needs a Done, and cannot be posted twice", ucs.ErrInvalid)
 	}
+	if r.Region != nil && r.Region.dmaBuf != nil {
+		return fmt.Errorf("%w: a dma-buf cannot hold a tagged receive, since the CPU delivers short messages", ucs.ErrInvalid)
+	}
 	limits := &iface.attributes.Tag
 	if len(r.Buf) > limits.MaxRendezvous {
 		return &ucs.LimitError{What: "the length of a tagged receive", Need: len(r.Buf), Limit: limits.MaxRendezvous}

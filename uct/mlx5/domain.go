@@ -19,6 +19,7 @@ type domain struct {
 	hardware     Hardware
 	pd           *devx.PD
 	live         rdmaport.Port
+	implicit     rdmaport.Lazy[devx.MKey]
 	newInterface interfaceOpener
 }
 
@@ -38,6 +39,9 @@ func (h Hardware) newDomain(device string) (*domain, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := p.device.SetECE(h.ECE); err != nil {
+		return nil, errors.Join(err, p.device.Close())
+	}
 	pd, err := p.device.AllocPD()
 	if err != nil {
 		return nil, errors.Join(err, p.device.Close())
@@ -54,26 +58,6 @@ func (d *domain) Port() *rdmaport.Port { return &d.live }
 func (d *domain) Check() error { return d.live.Check() }
 
 func (d *domain) Resolve(peer driver.Peer) error { return rcproto.Resolve(&d.live, peer) }
-
-func (d *domain) Register(region *uct.Region) (driver.Registration, error) {
-	var access devx.Access
-	if region.Access()&uct.ReadOnly == 0 {
-		access = devx.LocalWrite
-	}
-	for from, to := range map[uct.Access]devx.Access{
-		uct.RemoteRead: devx.RemoteRead, uct.RemoteWrite: devx.RemoteWrite, uct.RemoteAtomic: devx.RemoteAtomic,
-		uct.Unordered: devx.RelaxedOrdering,
-	} {
-		if region.Access()&from != 0 {
-			access |= to
-		}
-	}
-	key, err := d.pd.Register(region.Bytes(), access)
-	if err != nil {
-		return driver.Registration{}, err
-	}
-	return rcproto.NewRegistration(region, key.Key, rcproto.Remote{Addr: key.Addr, Key: key.Key}, key), nil
-}
 
 func (d *domain) UnpackKey(key *uct.RemoteKey, packed []byte) (driver.Binding, error) {
 	return rcproto.UnpackKey(key, packed)

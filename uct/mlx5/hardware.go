@@ -25,6 +25,9 @@ type Hardware struct {
 	Mode devx.Mode
 	// Path overrides the choice of GID, MTU, service level and timeouts.
 	Path devx.PathOptions
+	// ECE chooses the vendor's options for reliable connections, and should be the
+	// same at both ends. Zero leaves them to the firmware.
+	ECE devx.ECE
 	// CQESize is 64 or 128: larger entries carry messages of up to 64 bytes
 	// rather than 32. The default is 128 for receives and 64 for sends.
 	CQESize int

@@ -17,6 +17,7 @@ type domain struct {
 	info         uct.Device
 	port         rdmaport.Port
 	pd           *ibv.PD
+	implicit     rdmaport.Lazy[ibv.MR]
 	newInterface interfaceOpener
 }
 
@@ -56,30 +57,6 @@ func (d *domain) Port() *rdmaport.Port { return &d.port }
 func (d *domain) Check() error { return d.port.Check() }
 
 func (d *domain) Resolve(peer driver.Peer) error { return rcproto.Resolve(&d.port, peer) }
-
-var remoteRights = map[uct.Access]ibv.Access{
-	uct.RemoteRead: ibv.RemoteRead, uct.RemoteWrite: ibv.RemoteWrite, uct.RemoteAtomic: ibv.RemoteAtomic,
-}
-
-func (d *domain) Register(region *uct.Region) (driver.Registration, error) {
-	access := ibv.LocalWrite
-	if region.Access()&uct.ReadOnly != 0 {
-		access = 0
-	}
-	for asked, right := range remoteRights {
-		if region.Access()&asked != 0 {
-			access |= right
-		}
-	}
-	if region.Access()&uct.Unordered != 0 && d.device.Driver() == "mlx5" { // others may refuse the flag
-		access |= ibv.RelaxedOrdering
-	}
-	mr, err := d.pd.Register(region.Bytes(), access)
-	if err != nil {
-		return driver.Registration{}, err
-	}
-	return rcproto.NewRegistration(region, mr.LKey(), rcproto.Remote(mr.Remote(0)), mr), nil
-}
 
 func (d *domain) UnpackKey(key *uct.RemoteKey, packed []byte) (driver.Binding, error) {
 	return rcproto.UnpackKey(key, packed)

@@ -71,3 +71,6 @@ func Pack(pack uct.Packer, dst []byte) (int, error) {
 func BadPackedLength(n, size int) error {
 	return fmt.Errorf("%w: the packer returned %d for a buffer of %d bytes", ucs.ErrInvalid, n, size)
 }
+
+// A DMABuf is a place in a dma-buf.
+type DMABuf = seam.DMABuf

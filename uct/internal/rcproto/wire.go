@@ -95,6 +95,12 @@ func NewRegistration(region *uct.Region, localKey uint32, start Remote, handle i
 	}
 }
 
+// ImplicitRegistration returns the record of a region under the device's key to the whole
+// address space. Peers are not told that key.
+func ImplicitRegistration(localKey uint32, prefetch func(buf []byte, write bool) error) driver.Registration {
+	return driver.Registration{LocalKey: localKey, SwappedKey: bits.ReverseBytes32(localKey), Packed: PackKey(Remote{}), Prefetch: prefetch}
+}
+
 // UnpackKey is the driver.Domain.UnpackKey that goes with PackKey.
 func UnpackKey(key *uct.RemoteKey, packed []byte) (driver.Binding, error) {
 	if len(packed) != 1+remoteSize || packed[0] != wireVersion {

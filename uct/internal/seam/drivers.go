@@ -18,6 +18,19 @@ type Domain[Region, RemoteKey any] interface {
 	Close() error
 }
 
+// A Card is a Domain whose device reaches regions by itself. Only its Register is given
+// regions that are OnDemand or Implicit.
+type Card[Region any] interface {
+	// RegisterDMABuf is Register for a region whose bytes only name a part of a dma-buf.
+	RegisterDMABuf(region *Region, buf DMABuf) (Registration, error)
+}
+
+// A DMABuf is a place in a dma-buf.
+type DMABuf struct {
+	FD     int
+	Offset uint64
+}
+
 // A SharedProtocol is a Domain that takes the addresses and keys of other
 // transports too: of all that name the same protocol.
 type SharedProtocol interface {
@@ -51,6 +64,8 @@ type Registration struct {
 	Shift uint64
 	// Packed is what a peer's UnpackKey gets.
 	Packed []byte
+	// Prefetch pages in a part of a region that is OnDemand or Implicit.
+	Prefetch func(buf []byte, write bool) error
 	// Handle, if set, is closed with the region. After that neither a peer nor
 	// the device may touch the region's bytes.
 	Handle io.Closer
