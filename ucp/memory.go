@@ -39,7 +39,8 @@ type Memory struct {
 	key    uint64     // the secret that names it to peers
 	block  *mem.Block // if it came from Allocate
 	entry  *mem.Entry[*Memory]
-	gpu    *gpuMemory // if it came from RegisterGPU, and then it has no bytes
+	gpu    *gpuMemory    // if it came from RegisterGPU, and then it has no bytes
+	dmaBuf *mappedDMABuf // if it came from RegisterDMABuf
 	// mayFault says that it could be a file, which somebody could truncate.
 	mayFault bool
 	users    atomic.Int64 // calls that have a slice of it as their buffer
@@ -147,8 +148,11 @@ func (m *Memory) enter() {
 	if m.onGPU() {
 		return
 	}
-	m.entry, m.registered = memories.index.Add(m.bytes, m), fabric.NewMemory(m.bytes, m.access)
-	if m.block == nil {
+	m.entry = memories.index.Add(m.bytes, m)
+	if m.registered == nil {
+		m.registered = fabric.NewMemory(m.bytes, m.access)
+	}
+	if !m.ownsBytes() {
 		return
 	}
 	start := mem.Addr(m.bytes)
@@ -157,6 +161,9 @@ func (m *Memory) enter() {
 	}
 	memories.high.Store(max(memories.high.Load(), start+uint64(len(m.bytes))))
 }
+
+// ownsBytes reports whether Close unmaps the memory.
+func (m *Memory) ownsBytes() bool { return m.block != nil || m.dmaBuf != nil }
 
 func hasMemories() bool {
 	memories.RLock()
@@ -177,7 +184,7 @@ func pin(buf []byte) *Memory {
 	if at := mem.Addr(buf); at >= memories.high.Load() || at < memories.low.Load() || len(buf) == 0 {
 		return nil
 	}
-	return pinIf(buf, func(m *Memory) bool { return m.block != nil })
+	return pinIf(buf, (*Memory).ownsBytes)
 }
 
 // pinAny is pin for a Memory of either kind, whose registration the buffer can then use.
@@ -292,7 +299,7 @@ func (m *Memory) Close() error {
 	if err := m.registered.Close(); err != nil || !first {
 		return err // and memory that a device may still reach is never freed
 	}
-	return m.block.Close()
+	return errors.Join(m.block.Close(), m.dmaBuf.close())
 }
 
 // A descriptor is the version, the process and the key, and a checksum of those.

@@ -281,7 +281,7 @@ func TestALentMessageArrivesIfAndOnlyIfItsSendSucceeds(t *testing.T) {
 
 func TestMemoryThatCannotBeRegisteredIsServed(t *testing.T) {
 	ctx := testbed.Context(t)
-	client, server, _, b := modelPair(t, mlx5sim.Config{})
+	client, server, _, b := modelPair(t, mlx5sim.Config{NoODP: true})
 	refused := b.adapters[0].Fail(mlx5sim.Failure{Call: "CREATE_MKEY", Errno: syscall.ENOMEM})
 	m, err := ucp.Register(testbed.Bytes(100_000, 1), ucp.RemoteAll)
 	require.NoError(t, err)

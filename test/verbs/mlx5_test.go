@@ -38,6 +38,7 @@ func TestConnectX(t *testing.T) {
 				group(t, "uct", testNoConnectionOfACardWaitsForAResend, testAClosedKeyStaysClosed)
 			})
 		}
+		group(t, "memory", cardMemoryTests...)
 	})
 }
 

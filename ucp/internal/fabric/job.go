@@ -259,7 +259,9 @@ func (j *Job) lend() {
 
 func (j *Job) newLoan(b []byte, access uct.Access) *Memory {
 	m := NewMemory(b, access)
-	m.lent = true
+	// Go's own memory is always there to be paged in. A file might not be, and registering
+	// it finds that out at less cost than a failed lane.
+	m.lent, m.implicit = true, mem.IsGo(b)
 	j.loans = append(j.loans, m)
 	return m
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/gouct/gouct/internal/mem"
@@ -15,10 +16,12 @@ import (
 // A Memory is a range of memory, and its registration with each device that has needed
 // it. It may be used with any nodes, by any number of goroutines.
 type Memory struct {
-	bytes  []byte
-	access uct.Access
-	node   func() (int, bool) // of NUMA
-	lent   bool               // to one run of a job
+	bytes    []byte
+	access   uct.Access
+	node     func() (int, bool) // of NUMA
+	dmaBuf   *dmaBuf            // that the bytes name, or nil
+	implicit bool               // a card may use it without a key of its own
+	lent     bool               // to one run of a job
 
 	mu            sync.Mutex
 	registrations []*registration
@@ -46,6 +49,39 @@ func NewMemory(bytes []byte, access uct.Access) *Memory {
 		access |= uct.Unordered
 	}
 	return &Memory{bytes: bytes, access: access, node: sync.OnceValues(func() (int, bool) { return mem.NodeOf(bytes) })}
+}
+
+type dmaBuf struct {
+	fd     int
+	offset uint64
+}
+
+// NewDMABuf is NewMemory for bytes that name a part of a dma-buf, as they do in
+// uct.Domain.RegisterDMABuf. fd must stay open until Close.
+func NewDMABuf(bytes []byte, fd int, offset uint64, access uct.Access) *Memory {
+	m := NewMemory(bytes, access)
+	m.dmaBuf = &dmaBuf{fd, offset}
+	return m
+}
+
+// newRegion registers the memory in the best way that the device has.
+func (m *Memory) newRegion(domain *uct.Domain) (*uct.Region, error) {
+	if m.dmaBuf != nil {
+		return domain.RegisterDMABuf(m.bytes, m.dmaBuf.fd, m.dmaBuf.offset, m.access)
+	}
+	if m.implicit {
+		if region, err := domain.Register(m.bytes, m.access|uct.Implicit); err == nil {
+			return region, nil
+		}
+	}
+	// Locked pages come first, since no access to them ever waits.
+	region, err := domain.Register(m.bytes, m.access)
+	if errors.Is(err, syscall.ENOMEM) {
+		if region, err := domain.Register(m.bytes, m.access|uct.OnDemand); err == nil {
+			return region, nil
+		}
+	}
+	return region, err
 }
 
 // current returns the registration with d that is finished or under way. m.mu is held.
@@ -98,7 +134,7 @@ func (m *Memory) register(d *device) (*uct.Region, error) {
 	}
 	m.mu.Unlock()
 	if first {
-		r.region, r.err = d.domain.Register(m.bytes, m.access)
+		r.region, r.err = m.newRegion(d.domain)
 		r.expires = time.Now().Add(refusalLife)
 		close(r.done)
 	}
