@@ -27,16 +27,19 @@ func read(t *testing.T, path string) string {
 }
 
 func TestProgramsPrintWhatTheySay(t *testing.T) {
-	for _, page := range []string{"README.md", "docs/api.md", "docs/transfers.md"} {
-		t.Run(page, func(t *testing.T) {
-			t.Parallel()
-			runFirstProgram(t, page)
-		})
+	for page, count := range map[string]int{"README.md": 1, "docs/api.md": 1, "docs/transfers.md": 1, "docs/tutorial.md": 3} {
+		programs := regexp.MustCompile("(?s)```go\n(package main.*?)```").FindAllStringSubmatch(read(t, filepath.Join(root, page)), -1)
+		require.Len(t, programs, count, page)
+		for _, program := range programs {
+			t.Run(page, func(t *testing.T) {
+				t.Parallel()
+				runProgram(t, program[1])
+			})
+		}
 	}
 }
 
-func runFirstProgram(t *testing.T, page string) {
-	program := regexp.MustCompile("(?s)```go\n(.*?)```").FindStringSubmatch(read(t, filepath.Join(root, page)))[1]
+func runProgram(t *testing.T, program string) {
 	file := filepath.Join(t.TempDir(), "main.go")
 	require.NoError(t, os.WriteFile(file, []byte(program), 0o600))
 	run := exec.CommandContext(t.Context(), testenv.NeedProgram(t, "go"), "run", file)
