@@ -84,7 +84,7 @@ func (ep *Endpoint) fitsQueues() bool {
 
 // hasBuffer reports whether the endpoint may take a send buffer. It may while it
 // holds fewer than are free, so a stalled peer leaves some for the others.
-func (ep *Endpoint) hasBuffer() bool { return ep.buffers < len(ep.iface.buffers.free) }
+func (ep *Endpoint) hasBuffer() bool { return int(ep.buffers) < len(ep.iface.buffers.free) }
 
 // renew starts a run that ends with the next signal or the send queue's room.
 func (ep *Endpoint) renew() {

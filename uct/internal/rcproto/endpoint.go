@@ -10,7 +10,8 @@ import (
 	"github.com/gouct/gouct/uct/internal/driver"
 )
 
-// An Endpoint is the driver.Endpoint of an RC transport.
+// An Endpoint is the driver.Endpoint of an RC transport. Its fields are packed into 256
+// bytes, since DC has thousands.
 type Endpoint struct {
 	// run is how many more units may be posted before one needs a signal, more
 	// room or a fence. The other counts are of units since the endpoint's start.
@@ -23,18 +24,15 @@ type Endpoint struct {
 
 	credits int    // active messages that the peer has room for
 	owed    uint32 // credits of the peer's that have not gone back
+	grantAt uint32
 	iface   *Interface
 	host    *driver.EndpointHost
 	qp      QueuePair
 
 	waiting ucs.Queue[operation]
-	buffers int // send buffers held
 	window  int
-	grantAt uint32
-	psn     uint32
 	probe   Remote // the peer's
 	local   *ibpath.Local
-	fence   Flags // Fence or Ordered
 
 	// patience is not nil while posts are held for a peer that may not be ready.
 	patience *uct.Timer
@@ -45,9 +43,12 @@ type Endpoint struct {
 	// that of the last fetching atomic.
 	heldUntil, lastReply, lastFetch int
 
-	tagPair TagQueuePair // qp, with tag offload
-	offers  offers
-	reason  error // why the endpoint stopped
+	tags   *tagging // nil without tag offload
+	reason error    // why the endpoint stopped
+
+	psn     uint32
+	buffers int32 // send buffers held
+	fence   Flags // Fence or Ordered
 
 	fenced, batching, probing       bool
 	connected, peerRelaxed          bool
@@ -78,7 +79,7 @@ func (iface *Interface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint,
 		return nil, err
 	}
 	if iface.tags != nil {
-		ep.tagPair = ep.qp.(TagQueuePair)
+		ep.tags = &tagging{pair: ep.qp.(TagQueuePair)}
 	}
 	return ep, nil
 }
@@ -93,8 +94,8 @@ func (ep *Endpoint) Local() *ibpath.Local { return ep.local }
 // Address implements driver.Endpoint.
 func (ep *Endpoint) Address() []byte {
 	address := endpointAddress{qpn: ep.qp.Number(), psn: ep.psn, window: uint32(ep.iface.config.Window), probe: ep.iface.probe}
-	if ep.tagPair != nil {
-		address.tagQPN = ep.tagPair.TagNumber()
+	if ep.tags != nil {
+		address.tagQPN = ep.tags.pair.TagNumber()
 	}
 	if ep.connected {
 		address.flags |= flagConnected
@@ -125,8 +126,8 @@ func (ep *Endpoint) Connect(peer driver.Peer) error {
 	}
 	ep.mayBeGreeted = peer.Announced && address.flags&flagConnected == 0
 	other := Peer{QPN: address.qpn, SendPSN: ep.psn, RecvPSN: address.psn, Path: path}
-	if ep.tagPair != nil && address.tagQPN != 0 {
-		err = ep.tagPair.ConnectTags(other, address.tagQPN)
+	if ep.tags != nil && address.tagQPN != 0 {
+		err = ep.tags.pair.ConnectTags(other, address.tagQPN)
 		ep.host.UseTags(ep)
 	} else {
 		err = ep.qp.(ConnectedQueuePair).Connect(other)
@@ -258,7 +259,7 @@ func (ep *Endpoint) Close(reason error) error {
 	for ep.waiting.Len() > 0 {
 		ep.endOldest(reason)
 	}
-	if ep.tagPair != nil {
+	if ep.tags != nil {
 		ep.closeTags()
 	}
 	return err

@@ -40,7 +40,7 @@ func (ep *Endpoint) sendEager(signal bool, imm uint64, head []byte, gather []Seg
 	if imm == 0 {
 		ep.commit(flags, ep.qp.Send(flags, head, nil, gather))
 	} else {
-		ep.commit(flags, ep.tagPair.SendImm(flags, uint32(imm), head, nil, gather))
+		ep.commit(flags, ep.tags.pair.SendImm(flags, uint32(imm), head, nil, gather))
 	}
 }
 
@@ -92,8 +92,14 @@ func (ep *Endpoint) TagRendezvousRequest(tag uint64, header []byte) error {
 		return ucs.ErrNoResource
 	}
 	flags := ep.flags(false)
-	ep.commit(flags, ep.tagPair.SendImm(flags, 0, eagerHeader(ep.iface.head[:], tag, 0), header, nil))
+	ep.commit(flags, ep.tags.pair.SendImm(flags, 0, eagerHeader(ep.iface.head[:], tag, 0), header, nil))
 	return nil
+}
+
+// tagging is what an endpoint has with tag offload.
+type tagging struct {
+	pair   TagQueuePair // the endpoint's queue pair
+	offers offers
 }
 
 // offers are an endpoint's unfinished rendezvous. An id, which the peer's device
@@ -113,7 +119,7 @@ const maxOffers = 1 << 16
 
 // TagRendezvous implements driver.TagSender.
 func (ep *Endpoint) TagRendezvous(tag uint64, header []byte, data uct.IOV, comp *ucs.Completion) (uct.RendezvousID, error) {
-	o := &ep.offers
+	o := &ep.tags.offers
 	if len(o.free) == 0 && len(o.slots) < maxOffers {
 		o.free = append(o.free, uint16(len(o.slots)))
 		o.slots = append(o.slots, offer{id: uint32(len(o.slots))})
@@ -138,7 +144,10 @@ func (ep *Endpoint) CancelRendezvous(id uct.RendezvousID) {
 }
 
 func (ep *Endpoint) endRendezvous(id uint32, err error) {
-	o, index := &ep.offers, uint16(id)
+	if ep.tags == nil { // only a confused peer ends one here
+		return
+	}
+	o, index := &ep.tags.offers, uint16(id)
 	if int(index) >= len(o.slots) || !o.slots[index].open || o.slots[index].id != id {
 		return
 	}
@@ -150,7 +159,7 @@ func (ep *Endpoint) endRendezvous(id uint32, err error) {
 
 // closeTags ends what waits for a peer that is gone.
 func (ep *Endpoint) closeTags() {
-	for _, slot := range ep.offers.slots {
+	for _, slot := range ep.tags.offers.slots {
 		ep.endRendezvous(slot.id, ep.reason)
 	}
 	// What the peer has stored already is still in the inbox, ahead of this.
