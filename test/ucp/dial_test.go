@@ -1,6 +1,5 @@
 //go:build guest
 
-// Package ucp_test runs ucp on a real kernel's RDMA drivers.
 package ucp_test
 
 import (
@@ -18,7 +17,9 @@ import (
 	"github.com/gouct/gouct/mlx5sim"
 	"github.com/gouct/gouct/test/guest"
 	"github.com/gouct/gouct/ucp"
+	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/mlx5"
 )
 
 func TestUCPThroughTheKernel(t *testing.T) {
@@ -26,6 +27,7 @@ func TestUCPThroughTheKernel(t *testing.T) {
 	guest.Machine{}.WithModels(roce).Run(t, func(t *testing.T) {
 		t.Run("DialPicksMLX5", func(t *testing.T) { testDial(t, "", "rc_mlx5") })
 		t.Run("AThousandConnectionsFitTheUsualLimit", testThousand)
+		t.Run("AClosedMemoryStaysClosed", testClosedKey)
 		t.Run("DialPicksVerbs", func(t *testing.T) { testDial(t, "ip link set sim0 down\n"+guest.SoftRoCE, "rc_verbs") })
 		t.Run("DialFallsBackWhenThePortIsDown", testPortDown)
 	})
@@ -161,4 +163,23 @@ func testPortDown(t *testing.T) {
 	t.Log(c.Path())
 	require.Regexp(t, `not rc_verbs: .*down`, c.Path().String())
 	exercise(t, c)
+}
+
+// testClosedKey runs under Linux's mlx5 driver, which gives the next memory the same key.
+func testClosedKey(t *testing.T) {
+	config := ucp.Config{Transports: []uct.Transport{mlx5.Transport{}}}
+	dialer, l := &ucp.Dialer{Config: config}, listen(t, config)
+	a, _ := connect(t, dialer, l, "rc_mlx5")
+	b, server := connect(t, dialer, l, "rc_mlx5")
+	for seed := range byte(10) {
+		old, closed := share(t, a, 4096)
+		require.NoError(t, closed.Close())
+		fresh, memory := share(t, b, 4096)
+		exchange(t, fresh, seed)
+		require.ErrorIs(t, old.Get(t.Context(), make([]byte, 8), 0), ucs.ErrRemoteAccess)
+		_, err := old.WriteAt(make([]byte, 8), 0)
+		require.ErrorIs(t, err, ucs.ErrRemoteAccess)
+		require.Equal(t, pattern(4096, seed), memory.Bytes())
+	}
+	require.Zero(t, server.Counters().ServedGets.Count)
 }
