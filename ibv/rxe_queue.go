@@ -35,7 +35,8 @@ func (r *rxeRing) mmap(kernel *uverbs.Context, info abi.RxeMMInfo) (err error) {
 
 func (r *rxeRing) release() error {
 	mapping := r.mapping
-	if *r = (rxeRing{}); mapping == nil {
+	*r = (rxeRing{})
+	if mapping == nil {
 		return nil
 	}
 	return os.NewSyscallError("munmap", unix.Munmap(mapping))

@@ -26,7 +26,8 @@ func (p *port) countTo(peer *port, packets, octets int) {
 func (a *Adapter) queryPortCounters(c *command) {
 	number := max(1, int(mlx5ifc.QueryVportCounterIn(c.in).PortNum().Get()))
 	p, out := a.portNumbered(number), mlx5ifc.QueryVportCounterOut(c.out)
-	if c.require(p != nil, "no port %d", number); c.ok() {
+	c.require(p != nil, "no port %d", number)
+	if c.ok() {
 		p.sent.unicast.report(out.TransmittedIBUnicast())
 		p.sent.multicast.report(out.TransmittedIBMulticast())
 		p.received.unicast.report(out.ReceivedIBUnicast())

@@ -43,7 +43,8 @@ func (r *request) parseDatagramAddress(roce bool) bool {
 	if be.Uint32(b[8:])&extended == 0 {
 		return !roce
 	}
-	if b = r.next(2 * segmentSize); b == nil {
+	b = r.next(2 * segmentSize)
+	if b == nil {
 		return false
 	}
 	flags := be.Uint32(b[12:])

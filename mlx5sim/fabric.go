@@ -148,7 +148,8 @@ func (f *Fabric) runPass(sweep int) (worked bool) {
 	f.pass++
 	f.delayed = false
 	for range min(sweep, len(f.watched)) {
-		if f.cursor++; f.cursor >= len(f.watched) {
+		f.cursor++
+		if f.cursor >= len(f.watched) {
 			f.cursor = 0
 		}
 		if q := f.watched[f.cursor]; !q.active && q.hasNews() {
@@ -175,7 +176,8 @@ func (f *Fabric) serveActive() (worked bool) {
 		if q.serve() {
 			worked, q.lastWork = true, f.pass
 		}
-		if q.active = q.busy() || f.pass-q.lastWork < lingerPasses; q.active {
+		q.active = q.busy() || f.pass-q.lastWork < lingerPasses
+		if q.active {
 			f.active[kept] = q
 			kept++
 		}

@@ -114,7 +114,8 @@ func (a *Adapter) injectedFailure(call string, destroys bool) *refusal {
 	if f == nil || f.Call != call && (f.Call != "" || destroys) {
 		return nil
 	}
-	if f.After--; f.After >= 0 {
+	f.After--
+	if f.After >= 0 {
 		return nil
 	}
 	a.failure = nil

@@ -197,7 +197,8 @@ func (a *Adapter) execute(in, out []byte) *command {
 
 func (a *Adapter) dispatch(c *command) {
 	destroy, destroys := destroyers[c.op]
-	if c.refusal = a.injectedFailure(commandName(c.op), destroys); !c.ok() {
+	c.refusal = a.injectedFailure(commandName(c.op), destroys)
+	if !c.ok() {
 		return
 	}
 	if !c.fromKernel() {

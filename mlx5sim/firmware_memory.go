@@ -112,7 +112,8 @@ func (c *command) record(at recordLocation) (first, second word) {
 		return first, second
 	}
 	b := all.at(at.addr, size)
-	if c.require(len(b) == size, "the doorbell record at %#x is not in memory", at.addr); !c.ok() {
+	c.require(len(b) == size, "the doorbell record at %#x is not in memory", at.addr)
+	if !c.ok() {
 		return first, second
 	}
 	return wordAt(b), wordAt(b[4:])
@@ -201,13 +202,15 @@ func (a *Adapter) allocMemic(c *command) {
 }
 
 func (a *Adapter) freeMemic(c *command) {
-	if c.require(len(c.in) >= mlx5ifc.DeallocMemicInSize, "the input is too short"); !c.ok() {
+	c.require(len(c.in) >= mlx5ifc.DeallocMemicInSize, "the input is too short")
+	if !c.ok() {
 		return
 	}
 	in, m := mlx5ifc.DeallocMemicIn(c.in), &a.memic
 	start, size := in.MemicStartAddr().Get(), in.MemicSize().Get()
 	block := memicBlock{start, start + uint64(size)}
-	if c.require(slices.Contains(m.blocks, block), "%d bytes at %#x were not allocated", size, start); c.ok() {
+	c.require(slices.Contains(m.blocks, block), "%d bytes at %#x were not allocated", size, start)
+	if c.ok() {
 		m.blocks, m.used = remove(m.blocks, block), m.used-int(size)
 	}
 }

@@ -32,7 +32,8 @@ func (a *Adapter) setGUIDs(fields ...mlx5ifc.Field64) {
 
 func (a *Adapter) queryGID(c *command) {
 	index := mlx5ifc.QueryHCAVportGIDIn(c.in).GIDIndex().Get()
-	if c.require(index < ibGIDs, "no GID %d", index); c.ok() {
+	c.require(index < ibGIDs, "no GID %d", index)
+	if c.ok() {
 		mlx5ifc.QueryHCAVportGIDOut(c.out).GidsNum().Set(1)
 		copy(c.out[mlx5ifc.QueryHCAVportGIDOutSize:], a.gids[index].gid[:])
 	}
@@ -40,7 +41,8 @@ func (a *Adapter) queryGID(c *command) {
 
 func (a *Adapter) queryPkey(c *command) {
 	index := mlx5ifc.QueryHCAVportPkeyIn(c.in).PkeyIndex().Get()
-	if c.require(index < pkeys, "no partition %d", index); index == 0 {
+	c.require(index < pkeys, "no partition %d", index)
+	if index == 0 {
 		mlx5ifc.QueryHCAVportPkeyOut(c.out).First().Set(defaultPkey)
 	}
 }
@@ -99,7 +101,8 @@ func (a *Adapter) setRoCEAddress(c *command) {
 	const version2 = 2
 	in := mlx5ifc.SetRoceAddressIn(c.in)
 	index, address := in.RoceAddressIndex().Get(), in.RoceAddress()
-	if c.require(a.cfg.RoCE && index < gidTableSize, "no RoCE address %d", index); !c.ok() {
+	c.require(a.cfg.RoCE && index < gidTableSize, "no RoCE address %d", index)
+	if !c.ok() {
 		return
 	}
 	e := gidEntry{ibpath.GID(address.SourceL3Address()), ibpath.GIDRoCEv1, macOf(address.SourceMAC4732(), address.SourceMAC310())}

@@ -201,7 +201,8 @@ func (q *qp) takeOptions(c *command, next *attributes, qpc mlx5ifc.QPC, options 
 	has := func(option uint32) bool { return options&option != 0 }
 	enable := func(option uint32, what access, bit mlx5ifc.Flag) {
 		if has(option) {
-			if next.access &^= what; bit.Get() {
+			next.access &^= what
+			if bit.Get() {
 				next.access |= what
 			}
 		}

@@ -71,7 +71,8 @@ func (a *Adapter) modifyCQ(c *command) {
 	if !c.ok() || c.opMod() == moderate {
 		return
 	}
-	if c.require(c.opMod() == resize && len(in) >= mlx5ifc.ModifyCQInSize, "no such change to a CQ"); !c.ok() {
+	c.require(c.opMod() == resize && len(in) >= mlx5ifc.ModifyCQInSize, "no such change to a CQ")
+	if !c.ok() {
 		return
 	}
 	q.drain()

@@ -31,11 +31,13 @@ func (a *Adapter) attachToGroup(c *command) {
 }
 
 func (a *Adapter) detachFromGroup(c *command) {
-	if c.require(len(c.in) >= mlx5ifc.AttachToMcgInSize, "the input is too short"); !c.ok() {
+	c.require(len(c.in) >= mlx5ifc.AttachToMcgInSize, "the input is too short")
+	if !c.ok() {
 		return
 	}
 	q, group := a.findQP(c, false), groupOf(c)
-	if c.require(slices.Contains(a.groups[group], q), "the QP is not in group %v", group); !c.ok() {
+	c.require(slices.Contains(a.groups[group], q), "the QP is not in group %v", group)
+	if !c.ok() {
 		return
 	}
 	q.users--

@@ -182,7 +182,8 @@ func (q *qp) transmit(r *request, length int) (old uint64, s syndrome) {
 		return 0, s
 	}
 	q.peer = peer
-	if old, s = peer.respond(q, r, length); s == success {
+	old, s = peer.respond(q, r, length)
+	if s == success {
 		packets := max(1, (length+q.mtu.Bytes()-1)>>(7+q.mtu))
 		q.sendPSN = (q.sendPSN + uint32(packets)) & psnMask
 		peer.recvPSN = q.sendPSN

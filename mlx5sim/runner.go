@@ -24,7 +24,8 @@ type runner struct {
 
 // open counts a user of the fabric, with its lock held.
 func (f *Fabric) open() {
-	if f.opened++; f.opened == 1 && !f.stepped {
+	f.opened++
+	if f.opened == 1 && !f.stepped {
 		f.runner = &runner{make(chan struct{}, 1), make(chan struct{}), make(chan struct{})}
 		go f.runner.run(f)
 	}
@@ -33,7 +34,8 @@ func (f *Fabric) open() {
 // closeAndUnlock undoes open, and waits for the runner if it was the last user.
 func (f *Fabric) closeAndUnlock() {
 	r := f.runner
-	if f.opened--; f.opened > 0 || r == nil {
+	f.opened--
+	if f.opened > 0 || r == nil {
 		f.unlock()
 		return
 	}

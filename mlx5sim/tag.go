@@ -107,7 +107,8 @@ func (q *qp) changeTagList(r *request) syndrome {
 		return q.malformed("operation %d on entry %d of a tag list of %d", op, index, l.size)
 	case op == listRemove:
 		position := l.position(index)
-		if what, succeeded = tagRemoved, position >= 0; succeeded {
+		what, succeeded = tagRemoved, position >= 0
+		if succeeded {
 			l.remove(position)
 		}
 	case len(r.segments) != segmentSize || l.position(l.nextIndex) >= 0:

@@ -28,7 +28,8 @@ type ageList[T any] struct{ oldest, newest *Entry[T] }
 func (l *ageList[T]) holds(e *Entry[T]) bool { return e.older != nil || e == l.oldest }
 
 func (l *ageList[T]) push(e *Entry[T]) {
-	if e.older = l.newest; l.newest != nil {
+	e.older = l.newest
+	if l.newest != nil {
 		l.newest.newer = e
 	} else {
 		l.oldest = e

@@ -91,7 +91,8 @@ func (x *index[T]) add(e *Entry[T]) *Entry[T] {
 	if link := x.find(e.tag, e.mask); link != nil {
 		return *link
 	}
-	if x.keys++; x.keys > maxLoad*len(x.buckets) {
+	x.keys++
+	if x.keys > maxLoad*len(x.buckets) {
 		old := *x
 		x.buckets = make([]bucket[T], max(8, 2*len(old.buckets)))
 		for e := range old.all {

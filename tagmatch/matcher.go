@@ -66,7 +66,8 @@ func (m *Matcher[R, M]) Keep(message *Entry[M], tag uint64) {
 // Take removes an unexpected message. It does nothing to one that is not kept.
 func (m *Matcher[R, M]) Take(message *Entry[M]) {
 	if m.Keeps(message) {
-		if m.arrivals.remove(message); m.searched.holds(message) {
+		m.arrivals.remove(message)
+		if m.searched.holds(message) {
 			m.searched.remove(message)
 		}
 	}

@@ -56,7 +56,8 @@ func (o *Offload[R, M]) Held() int { return o.held }
 // Post queues a receive for which the Matcher's Probe has found nothing.
 func (o *Offload[R, M]) Post(receive *Entry[R], tag, mask uint64) {
 	o.matcher.Post(receive, tag, mask)
-	if o.receives.push(receive); o.overflow == nil {
+	o.receives.push(receive)
+	if o.overflow == nil {
 		o.overflow = receive
 	}
 	o.Refill()

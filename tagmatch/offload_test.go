@@ -165,7 +165,8 @@ func TestSyncIsDueBeforeTheCountCanWrap(t *testing.T) {
 	var s tagmatch.Sync
 	syncs := 0
 	for range 1 << 17 {
-		if s.Handled(); s.Due(0) {
+		s.Handled()
+		if s.Due(0) {
 			s.Report()
 			syncs++
 		}

@@ -42,7 +42,8 @@ func (q *queue[T]) push(e *Entry[T], tag, mask uint64) {
 
 // pop removes e, which is first in line.
 func (q *queue[T]) pop(e *Entry[T]) {
-	if q.first, e.next = e.next, nil; q.first == nil {
+	q.first, e.next = e.next, nil
+	if q.first == nil {
 		q.last = nil
 	}
 }
@@ -103,7 +104,8 @@ func (q *queue[T]) unindex(e *Entry[T]) {
 func (q *queue[T]) countMask(mask uint64, change int) {
 	for i := range q.masks {
 		if use := &q.masks[i]; use.mask == mask {
-			if use.entries += change; use.entries == 0 {
+			use.entries += change
+			if use.entries == 0 {
 				last := len(q.masks) - 1
 				*use, q.masks = q.masks[last], q.masks[:last]
 			}

@@ -150,7 +150,8 @@ func (b *batch) resolve(span *Span, fallback *Remote) (run, error) {
 	switch m := span.Memory; {
 	case m == nil && last.holds(r.buf):
 	case m == nil:
-		if m = pin(r.buf); m != nil {
+		m = pin(r.buf)
+		if m != nil {
 			b.pinned = append(b.pinned, m)
 		}
 	case span.MemoryOffset < 0 || span.Len < 0 || span.MemoryOffset > int64(m.Len()-span.Len):

@@ -97,7 +97,8 @@ func TestNoHandlerStartsAfterClose(t *testing.T) {
 	client, server := pair(t, ucp.Config{Handlers: map[uint16]ucp.Handler{
 		1: func(*ucp.Conn, []byte) { <-release },
 		2: func(c *ucp.Conn, _ []byte) {
-			if handled++; handled == count/2 {
+			handled++
+			if handled == count/2 {
 				assert.NoError(t, c.Close())
 			}
 		},
@@ -154,7 +155,8 @@ func TestCancelingNeitherLosesNorRepeatsAMessage(t *testing.T) {
 			for limit := time.Microsecond; ; limit += limit / 2 {
 				brief, cancel := context.WithTimeout(ctx, rand.N(limit))
 				err := call(brief)
-				if cancel(); !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
+				cancel()
+				if !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
 					return err
 				}
 			}

@@ -226,7 +226,8 @@ func TestALongWriteThatTimesOutCountsWhatArrives(t *testing.T) {
 	read := start(func() error {
 		for buf := make([]byte, 1<<20); ; {
 			n, err := server.Read(buf)
-			if got = append(got, buf[:n]...); err != nil {
+			got = append(got, buf[:n]...)
+			if err != nil {
 				return err
 			}
 		}

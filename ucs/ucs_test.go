@@ -63,7 +63,8 @@ func TestQueueMatchesASlice(t *testing.T) {
 			q.Push(i)
 			want = append(want, i)
 		}
-		if require.Equal(t, len(want), q.Len()); len(want) > 0 {
+		require.Equal(t, len(want), q.Len())
+		if len(want) > 0 {
 			at := random.IntN(len(want))
 			require.Equal(t, want[at], *q.At(at))
 		}

@@ -46,7 +46,8 @@ func (w *Wheel) Set(a *Alarm, at time.Duration) time.Duration {
 func (w *Wheel) insert(a *Alarm) {
 	a.slot = uint16(min(max(a.due, w.cursor), w.cursor+wheelSlots-1) % wheelSlots)
 	a.link = &w.slots[a.slot]
-	if a.next = *a.link; a.next != nil {
+	a.next = *a.link
+	if a.next != nil {
 		a.next.link = &a.next
 	}
 	*a.link = a
@@ -58,7 +59,8 @@ func (w *Wheel) Stop(a *Alarm) {
 	if a.link == nil {
 		return
 	}
-	if *a.link = a.next; a.next != nil {
+	*a.link = a.next
+	if a.next != nil {
 		a.next.link = a.link
 	}
 	a.next, a.link = nil, nil
@@ -95,7 +97,8 @@ func (w *Wheel) Expire(now time.Duration, limit int) (rung int) {
 		}
 		w.cursor = tick
 		a := w.slots[tick%wheelSlots]
-		if w.Stop(a); a.due > tick {
+		w.Stop(a)
+		if a.due > tick {
 			w.insert(a)
 			continue
 		}

@@ -47,7 +47,8 @@ func (l *link) receive() (moved bool) {
 	}
 	if err == nil && in.stall() == flowing {
 		var n int
-		if n, err = l.read(); n > 0 {
+		n, err = l.read()
+		if n > 0 {
 			moved = true
 			_, err = l.parse()
 		}

@@ -160,7 +160,8 @@ func (o *offer) take(ctx context.Context, buf []byte) error {
 	}
 	r := c.newRequest(wire.ReadyToReceive, buf, o.size)
 	c.link.post(&wire.Frame{ID: wire.ReadyToReceive, Request: o.request, Answer: r.id, Address: window.address, Size: r.size, Data: window.Key()})
-	if err = r.wait(ctx); err == nil || r.done.Load() || c.Err() != nil {
+	err = r.wait(ctx)
+	if err == nil || r.done.Load() || c.Err() != nil {
 		r.free()
 		return errors.Join(err, window.Close())
 	}

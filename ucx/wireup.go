@@ -117,7 +117,8 @@ func (l *link) onWireup(payload []byte) error {
 	defer w.mu.Unlock()
 	c := w.conns[m.To]
 	if m.To == 0 && m.Step == wire.Request {
-		if c = w.pairs[key]; c == nil {
+		c = w.pairs[key]
+		if c == nil {
 			return w.acceptPair(key, m)
 		}
 	}

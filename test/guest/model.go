@@ -157,7 +157,8 @@ func explainFailure(t *testing.T, path string) {
 	lines := slices.DeleteFunc(slices.Collect(bytes.Lines(log)), func(line []byte) bool {
 		return !bytes.Contains(line, []byte("syndrome")) || bytes.HasPrefix(line, []byte("QUERY_HCA_CAP")) // a probe
 	})
-	if lines = slices.CompactFunc(lines, bytes.Equal); t.Failed() && len(lines) > 0 {
+	lines = slices.CompactFunc(lines, bytes.Equal)
+	if t.Failed() && len(lines) > 0 {
 		t.Logf("%s:\n%s", filepath.Base(path), bytes.Join(lines[max(0, len(lines)-most):], nil))
 	}
 }

@@ -50,7 +50,8 @@ func (o options) runSurvey(ucx string) error {
 		fmt.Fprintf(os.Stderr, "%4.1f s, %s: %s", time.Since(start).Seconds(), s.peer(), finding{s, points}.gridLine())
 	}
 	page := fmt.Sprintf("%s. Medians of up to %d pairs of %v.\n", describeMachine(ucx), o.pairs, o.sample) + surveyMarkdown(findings)
-	if fmt.Print(page); o.rows != nil {
+	fmt.Print(page)
+	if o.rows != nil {
 		fmt.Print("\n" + surveyTable(findings))
 	}
 	if o.out != "" {
@@ -68,7 +69,8 @@ func (o options) plotSurvey(findings []finding) (err error) {
 				curves = append(curves, f.points)
 			}
 		}
-		if ch.title = "Blocking calls on Go slices. " + ch.title; curves != nil {
+		ch.title = "Blocking calls on Go slices. " + ch.title
+		if curves != nil {
 			err = errors.Join(err, o.write("survey-"+ch.file, ch.svg(curves)))
 		}
 	}

@@ -57,7 +57,8 @@ func (f finding) gridLine() string {
 		count := 0
 		for ; count < len(points) && points[count].row.size <= most; count++ {
 			ratio := points[count].median(pair.ratio)
-			if worst = min(worst, ratio); ratio < 1 {
+			worst = min(worst, ratio)
+			if ratio < 1 {
 				misses++
 			}
 		}

@@ -199,7 +199,8 @@ func (l *lane) postBatch() (write, error) {
 		for _, op := range ops[:n] {
 			l.took(op)
 		}
-		if accepted = ops[:n]; n > 0 && errors.Is(err, ucs.ErrNoResource) {
+		accepted = ops[:n]
+		if n > 0 && errors.Is(err, ucs.ErrNoResource) {
 			return nil
 		}
 		return err

@@ -83,7 +83,8 @@ func (d device) transport() (uct.Transport, string) {
 		queues = rc.Config{SendQueue: 16, SendCQ: 256, SendBuffers: 4, ReceiveBuffers: 31, Window: 4, ReadBytes: 100_000}
 	}
 	model := mlx5.Hardware{NoBlueFlame: odd}
-	if model.Path.AckTimeout = ackTimeout; models != nil {
+	model.Path.AckTimeout = ackTimeout
+	if models != nil {
 		model.Sim = models[d.Host].Open
 	}
 	sameMTU := model

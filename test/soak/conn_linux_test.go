@@ -220,7 +220,8 @@ func (c *conn) write(s slot) error {
 		poison(buf)
 		position += uint64(n)
 		c.streamWritten.Add(uint64(n))
-		if c.count(n); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+		c.count(n)
+		if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 			return err
 		}
 	}
@@ -315,7 +316,8 @@ func (c *conn) call(s slot) error {
 // send numbers a lane's tagged messages. An empty one is the last.
 func (c *conn) send(s slot, lane int) error {
 	for number, n := uint64(0), 1; n > 0; number++ {
-		if n = sizeUpTo(s.random, c.Slot); !c.goesOn(s) {
+		n = sizeUpTo(s.random, c.Slot)
+		if !c.goesOn(s) {
 			n = 0
 		}
 		m, send := newStamp(lane, number, n), pick(s.random, c.conn.Send, c.conn.Send, c.conn.Send, c.conn.SendSync)
@@ -354,7 +356,8 @@ func (c *conn) recv(s slot, lane int) error {
 		}
 		kept := buf[:got.Len]
 		c.check(difference(m.payload()[:len(kept)], kept), m)
-		if poison(kept); m.length() == 0 {
+		poison(kept)
+		if m.length() == 0 {
 			return nil
 		}
 	}
@@ -373,7 +376,8 @@ func (c *conn) access(s slot, open func() (*ucp.Remote, error)) error {
 			err = window.PutAll(ctx, []ucp.Span{{Buf: buf[half:], Offset: at + int64(half)}, {Buf: buf[:half], Offset: at}})
 		}
 		poison(buf)
-		if c.count(len(buf)); err == nil {
+		c.count(len(buf))
+		if err == nil {
 			err = hurried(s.random, c.conn.Flush, func() {})
 		}
 		if err == nil {

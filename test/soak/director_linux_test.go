@@ -223,7 +223,8 @@ func (d *director) retire(c *connection, sides ...int) {
 
 // doom says that the connection's open ends must fail.
 func (c *connection) doom() {
-	if c.excused = true; c.deadline.IsZero() {
+	c.excused = true
+	if c.deadline.IsZero() {
 		c.deadline = time.Now().Add(patience)
 	}
 }

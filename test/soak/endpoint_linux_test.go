@@ -114,7 +114,8 @@ func (p *endpoint) start() {
 }
 
 func (p *endpoint) failed(_ *uct.Endpoint, err error) {
-	if p.failures++; p.failures > 1 {
+	p.failures++
+	if p.failures > 1 {
 		p.fault("OnFailure ran again, with: %v", err)
 	}
 	if p.connected && !errors.Is(err, ucs.ErrPeerFailed) && !errors.Is(err, ucs.ErrRemoteAccess) && !errors.Is(err, ucs.ErrUnreachable) {
@@ -123,7 +124,8 @@ func (p *endpoint) failed(_ *uct.Endpoint, err error) {
 }
 
 func (p *endpoint) abort() {
-	if p.aborting = oneIn(p.random, 2); !p.aborting {
+	p.aborting = oneIn(p.random, 2)
+	if !p.aborting {
 		p.cancel()
 	}
 }

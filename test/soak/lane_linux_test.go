@@ -128,7 +128,8 @@ func (l *lane) enqueue(try func() error) (err error) {
 func (l *lane) begin(n int, try func(*ucs.Completion) error) (*operation, error) {
 	op, posting := new(operation), false
 	op.Done = func(error) {
-		if op.ends++; posting {
+		op.ends++
+		if posting {
 			l.fault("a completion ran inside the call that posted it")
 		}
 		l.resume()
@@ -136,7 +137,8 @@ func (l *lane) begin(n int, try func(*ucs.Completion) error) (*operation, error)
 	err := l.post(n, func() error {
 		posting = true
 		err := try(&op.Completion)
-		if posting = false; err != nil && op.Pending() != 0 {
+		posting = false
+		if err != nil && op.Pending() != 0 {
 			l.fault("an operation is pending, though it was refused with: %v", err)
 		}
 		return err

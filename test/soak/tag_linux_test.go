@@ -62,7 +62,8 @@ func (t *tagReceiver) postReceive(i int) {
 		Done: func(*uct.TagReceive) { t.done(i) },
 	}
 	err := t.node.Interface.PostTagReceive(&t.receives[i])
-	if t.posted[i] = err == nil; !errors.Is(err, uct.ErrTagListFull) {
+	t.posted[i] = err == nil
+	if !errors.Is(err, uct.ErrTagListFull) {
 		t.check(err, "posting a tagged receive")
 	}
 }

@@ -238,7 +238,8 @@ func TestForbiddenCrossMemoryFallsBackToTheRing(t *testing.T) {
 			forbid(t, call)
 			p := ucttest.NewPair(t, acrossProcesses(t, Transport{}))
 			ep := driverOf(p.Endpoint)
-			if p.Until("the welcome", func() bool { return ep.ready }); name == "read" {
+			p.Until("the welcome", func() bool { return ep.ready })
+			if name == "read" {
 				require.Zero(t, ep.peer.cross.pid, "it is found on connecting")
 			}
 			w := p.Expose(ucttest.GoSlice, 1<<20, uct.RemoteAll)

@@ -23,7 +23,8 @@ import (
 
 func needCrossMemory(t *testing.T, p *ucttest.Pair) *endpoint {
 	ep := driverOf(p.Endpoint)
-	if p.Until("the welcome", func() bool { return ep.ready }); ep.peer.cross.pid == 0 {
+	p.Until("the welcome", func() bool { return ep.ready })
+	if ep.peer.cross.pid == 0 {
 		testenv.Missing(t, "permission for process_vm_readv on a child")
 	}
 	return ep

@@ -31,7 +31,8 @@ func TestMain(m *testing.M) {
 func openFirstFree(hosts string) (d *uct.Domain, err error) {
 	for h := range strings.FieldsSeq(hosts) {
 		// The kernel takes its time over each socket of a killed process.
-		if d, err = openOn(host(h), Transport{Config: quick.Config, MaxInterfaces: 1}); !errors.Is(err, ucs.ErrBusy) {
+		d, err = openOn(host(h), Transport{Config: quick.Config, MaxInterfaces: 1})
+		if !errors.Is(err, ucs.ErrBusy) {
 			break
 		}
 	}

@@ -132,7 +132,8 @@ func listing(t *testing.T, arch string) map[string]string {
 	functions, name := map[string]string{}, ""
 	for line := range strings.SplitSeq(string(out), "\n") {
 		if strings.Contains(line, " STEXT") {
-			if name = ""; textHeading.MatchString(line) && !strings.Contains(line, " dupok") {
+			name = ""
+			if textHeading.MatchString(line) && !strings.Contains(line, " dupok") {
 				name = textHeading.FindStringSubmatch(line)[1]
 			}
 			if strings.Contains(line, " asm ") {

@@ -90,7 +90,8 @@ func (p *Pool) alloc(size int) (Block, error) {
 	}
 	last := len(c.free) - 1
 	offset := c.free[last]
-	if c.free = c.free[:last]; last == 0 {
+	c.free = c.free[:last]
+	if last == 0 {
 		delete(p.partial[size], c)
 	}
 	return Block{c.pages[offset : offset+size : offset+size], c.id, uint64(offset), c}, nil

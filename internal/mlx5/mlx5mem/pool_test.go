@@ -49,7 +49,8 @@ func TestARefusedRecordFreesItsQueue(t *testing.T) {
 	testenv.CheckLeaks(t)
 	refused, calls := errors.New("refused"), 0
 	pool := Pool{Register: func([]byte) (uint32, func() error, error) {
-		if calls++; calls == 2 {
+		calls++
+		if calls == 2 {
 			return 0, nil, refused
 		}
 		return 1, func() error { return nil }, nil

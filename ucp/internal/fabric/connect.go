@@ -266,7 +266,8 @@ func (a *attempt) dial(peer netip.Addr) error {
 		case len(pairs) > 1:
 			failure = fmt.Errorf("%s to the peer's device %d: %w", a.devices[p.ours], p.theirs+1, failure)
 		}
-		if reasons = append(reasons, failure); last || a.ctx.Err() != nil {
+		reasons = append(reasons, failure)
+		if last || a.ctx.Err() != nil {
 			break
 		}
 	}

@@ -118,7 +118,8 @@ func tryConnect(tb testing.TB, dialer, listener host) (ends [2]end, errs [2]erro
 		sides.Go(func() {
 			defer close(turns[1-i])
 			l, err := h.Connect(testbed.Context(tb), h.transport, conversation{turns[i], turns[1-i]}, i == 1, sockets[i], netip.IPv6Loopback())
-			if errs[i] = err; err == nil {
+			errs[i] = err
+			if err == nil {
 				l.Start()
 				ends[i] = end{l, sockets[i], sync.OnceValue(func() error { return l.Close(true) })}
 				tb.Cleanup(func() { require.NoError(tb, ends[i].close()) })
@@ -148,7 +149,8 @@ func (e end) write(data []byte) (err error) {
 	e.Sleep(link.Out, func() bool {
 		for len(data) > 0 && err == nil {
 			var room int
-			if room, err = e.Room(len(data)); room == 0 {
+			room, err = e.Room(len(data))
+			if room == 0 {
 				break
 			}
 			piece := data[:min(room, len(data))]

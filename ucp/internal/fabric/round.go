@@ -124,7 +124,8 @@ func (l *lane) fill(r *round, j *Job, e extent) place {
 
 // template returns an operation for a span but for its data and offset, if that is ready.
 func (l *lane) template(j *Job, s *span) (op uct.BatchOp, ready bool, diversion error) {
-	if op.Key, diversion = l.keyTo(s.remote, j); op.Key == nil {
+	op.Key, diversion = l.keyTo(s.remote, j)
+	if op.Key == nil {
 		return op, false, diversion
 	}
 	if s.memory == nil || !j.Write && s.memory.access&uct.ReadOnly != 0 {
@@ -175,7 +176,8 @@ func (r *round) add(op uct.BatchOp, span, maxCopy int) {
 // regionOf returns the region of a job's memory on the lane's device, or nil to copy.
 func (l *lane) regionOf(m *Memory, j *Job) (region *uct.Region, known bool) {
 	rs, d, bit := l.rails, l.worker.device, uint32(1)<<l.rail.index
-	if region, known = m.regionOn(d); known || j.registering&bit != 0 {
+	region, known = m.regionOn(d)
+	if known || j.registering&bit != 0 {
 		return region, known
 	}
 	j.registering |= bit
@@ -245,7 +247,8 @@ func (r *round) useBounce() {
 		if op.Op != uct.OpPutBcopy {
 			continue
 		}
-		if _, c.fault = mem.GuardedCopy(op.Data, c.local); c.fault != nil {
+		_, c.fault = mem.GuardedCopy(op.Data, c.local)
+		if c.fault != nil {
 			op.Data = nil
 		}
 	}

@@ -106,7 +106,8 @@ func ParseIntroduction(b []byte) (i Introduction, err error) {
 		return i, errFailover
 	}
 	// Read in the wrong layout, an address may still fill its bytes, but has no lane.
-	if i.Address, err = ParseAddress(r.Rest, i.layout()); err == nil && i.Address.hasTCPLane() {
+	i.Address, err = ParseAddress(r.Rest, i.layout())
+	if err == nil && i.Address.hasTCPLane() {
 		return i, nil
 	}
 	if final, wrong := ParseAddress(r.Rest, 0); wrong == nil && final.hasTCPLane() {

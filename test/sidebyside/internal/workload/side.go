@@ -116,7 +116,8 @@ func (s *side) buffers(size int) (in, out memory, err error) {
 	if s.Loop == Stream && s.serves || s.Loop == Get && !s.serves {
 		first = ^first // until the data arrives
 	}
-	if in, err = s.area(size, access, first); err != nil || s.Loop != PingPong {
+	in, err = s.area(size, access, first)
+	if err != nil || s.Loop != PingPong {
 		return in, in, err
 	}
 	out, err = s.area(size, access, filler)

@@ -108,7 +108,8 @@ func (c *socket) expose(loop Loop, count int, target *slots) (err error) {
 	for ; count > 0 && err == nil; count-- {
 		buf, _ := target.next()
 		request, reply := c.shape(loop, buf)
-		if err = c.take(request); err == nil && reply != nil {
+		err = c.take(request)
+		if err == nil && reply != nil {
 			err = c.send(reply)
 		}
 	}

@@ -52,7 +52,8 @@ func openUCP(s *side) (stack, error) {
 		k.address = k.listener.Addr().String()
 	}
 	address, err := s.control.swap([]byte(k.address))
-	if k.address = string(address); err == nil {
+	k.address = string(address)
+	if err == nil {
 		k.first, err = k.connect()
 	}
 	if err != nil {
@@ -115,7 +116,8 @@ func (k *ucpStack) share(conn *ucp.Conn, local memory) (_ *ucp.Remote, err error
 			return nil, err
 		}
 	}
-	if key, err = k.control.swap(key); err != nil || k.serves {
+	key, err = k.control.swap(key)
+	if err != nil || k.serves {
 		return nil, err
 	}
 	return conn.Open(background, key)

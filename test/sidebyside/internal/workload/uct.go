@@ -44,7 +44,8 @@ func openUCT(s *side) (stack, error) {
 
 func (k *uctStack) handle(m uct.Message) {
 	in := slots{size: len(m.Data), moves: k.WorkingSet > 0}
-	if k.arrived++; k.err == nil {
+	k.arrived++
+	if k.err == nil {
 		k.err = in.read(m.Data)
 	}
 }
@@ -102,7 +103,8 @@ type endpoints struct {
 }
 
 func (c *endpoints) next() *uct.Endpoint {
-	if c.turn++; c.turn == len(c.all) {
+	c.turn++
+	if c.turn == len(c.all) {
 		c.turn = 0
 	}
 	return c.all[c.turn]
@@ -114,7 +116,8 @@ func (c *endpoints) retry(post func() error) error {
 		if err := post(); !errors.Is(err, ucs.ErrNoResource) {
 			return err
 		}
-		if c.worker.Progress(); polls%1024 == 0 {
+		c.worker.Progress()
+		if polls%1024 == 0 {
 			runtime.Gosched() // connections are made on goroutines
 		}
 	}
