@@ -309,7 +309,7 @@ func (b *batch) addPiece(r *run, buf []byte) (uint64, error) {
 	s := b.session
 	s.in.Lock()
 	defer s.in.Unlock()
-	for b.pieces.length > 0 && s.remotes.inFlight >= s.flightLimit() && s.err == nil {
+	for b.pieces.length > 0 && s.flightIsFull() && s.err == nil {
 		if err := b.await(b.lim); err != nil {
 			return 0, err
 		}
@@ -437,6 +437,11 @@ func (s *session) flightLimit() int {
 		return defaultWindow
 	}
 	return keepsBusy(time.Duration(s.remotes.roundTrip))
+}
+
+// flightIsFull also counts the requests, since the peer keeps only so many.
+func (s *session) flightIsFull() bool {
+	return s.remotes.inFlight >= s.flightLimit() || len(s.in.ops) >= maxGets/4
 }
 
 func (s *session) noteRoundTrip(d time.Duration) {

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucp/internal/link"
 	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/ucs"
 )
@@ -178,7 +179,7 @@ func (s *session) settled(n uint64) bool {
 	if err != nil {
 		s.breakLink(err)
 	}
-	return err == nil && s.out.sent-min(s.out.sent, uint64(pending)) >= n
+	return err == nil && s.out.sent-min(s.out.sent, uint64(pending)) >= min(n, s.out.sent)
 }
 
 // settle waits until all that has been written would survive this process. If it returns
@@ -198,6 +199,28 @@ func (s *session) settle(lim limit) error {
 		return nil
 	}
 	return s.sendError()
+}
+
+// retract takes back the frame that ended at a count of sent bytes, if that was the last and
+// is still wholly in this process. A call that gives up must not leave it there, where an
+// exit would lose it.
+func (s *session) retract(end uint64) bool {
+	o := &s.out
+	l, ok := s.link.(link.Retractor)
+	if !ok || o.sent != end || o.broken || s.released {
+		return false
+	}
+	n := l.Retract()
+	o.sent -= uint64(n)
+	o.lastData = min(o.lastData, o.sent)
+	if n > 0 { // credit may have gone with it
+		for channel := range o.credits {
+			o.credits[channel].offered = 0
+		}
+		o.creditDue.Store(true)
+		s.flush()
+	}
+	return n > 0
 }
 
 // enqueue adds a frame that leaves at the next flush, or before.

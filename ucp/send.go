@@ -27,6 +27,9 @@ type outgoing struct {
 	data    []byte
 	sync    bool
 	lent    bool // the receiver may pull it
+	// Once it has left: whether as one frame, and the count of sent bytes after its last.
+	oneFrame bool
+	lastEnd  uint64
 	// op is a call's, and is expected already. Other messages get one if they are announced.
 	op *op
 }
@@ -73,12 +76,14 @@ func (s *session) sendOnCredit(lim limit, m *outgoing) (sent bool, err error) {
 	} else if room < len(m.data) {
 		f.ID = s.lastID.Add(1)
 	}
+	m.oneFrame = room == len(m.data)
 	lastData := s.out.lastData
 	s.writeData(f, m.data[:room])
 	if room < len(m.data) {
 		s.out.lastData = lastData // it counts once it is whole
 		err = s.sendFragments(lim, f.ID, m.data, room, len(m.data))
 	}
+	m.lastEnd = s.out.sent
 	return true, s.conclude(lim, m, f.ID, err)
 }
 
@@ -104,15 +109,22 @@ func (s *session) sendFragments(lim limit, id uint64, data []byte, from, to int)
 // conclude withdraws a message that has failed, or waits until one that is whole has left
 // the process. It needs the outbound lock.
 func (s *session) conclude(lim limit, m *outgoing, id uint64, err error) error {
-	switch {
-	case err != nil && s.err == nil:
-		s.enqueue(wire.Frame{Type: wire.Withdraw, ID: id}, nil)
-		s.flush()
-	case err == nil && m.channel != wire.CallChannel: // which waits for its reply instead
-		s.out.lastData = s.out.sent
-		if err := s.settle(lim); s.err != nil {
+	if err == nil && m.channel != wire.CallChannel { // which waits for its reply instead
+		end := s.out.sent
+		s.out.lastData = end
+		err = s.settle(lim)
+		// An announced message may have sent its last frame before the lock was last released.
+		if err != nil && s.err == nil && (m.lastEnd != end || !s.retract(end)) {
+			return nil // the device has it
+		}
+		if err != nil && s.err == nil && m.oneFrame {
+			s.out.credits[m.channel].charged -= uint64(len(m.data) + messageCharge)
 			return err
 		}
+	}
+	if err != nil && s.err == nil {
+		s.enqueue(wire.Frame{Type: wire.Withdraw, ID: id}, nil)
+		s.flush()
 	}
 	return err
 }
@@ -183,9 +195,9 @@ func (s *session) followAnswers(lim limit, m *outgoing, o *op) error {
 		o.status = none
 		switch status {
 		case wire.Proceed:
-			return s.outside(func() error { return s.sendFragments(lim, o.id, m.data, 0, len(m.data)) })
+			return s.outside(func() error { return s.noteEnd(m, s.sendFragments(lim, o.id, m.data, 0, len(m.data))) })
 		case wire.Filled:
-			return s.outside(func() error { return s.sendHeader(lim, wire.Frame{Type: wire.Commit, ID: o.id}) })
+			return s.outside(func() error { return s.noteEnd(m, s.sendHeader(lim, wire.Frame{Type: wire.Commit, ID: o.id})) })
 		case wire.Borrow, wire.Pause:
 			sent, borrowed, firstSent = 0, status == wire.Borrow, time.Now()
 		}
@@ -213,6 +225,12 @@ func (s *session) followAnswers(lim limit, m *outgoing, o *op) error {
 		}
 	}
 	return nil // the receiver has no use for it
+}
+
+// noteEnd follows the last frame of a message, and passes on the error of sending it.
+func (s *session) noteEnd(m *outgoing, err error) error {
+	m.lastEnd = s.out.sent
+	return err
 }
 
 func (s *session) awaitReceiver(lim limit, m *outgoing, o *op) error {

@@ -131,6 +131,7 @@ func (s *session) copyStream(lim limit, buf []byte) (n int, err error) {
 		return 0, ErrClosed
 	}
 	credit := &o.credits[wire.StreamChannel]
+	lastSize, lastEnd := 0, uint64(0) // of this call's last frame
 	for err = s.mayWrite(lim); err == nil && n < len(buf); err = s.mayWrite(lim) {
 		if credit.left() == 0 {
 			o.Unlock()
@@ -146,15 +147,19 @@ func (s *session) copyStream(lim limit, buf []byte) (n int, err error) {
 		}
 		credit.charged += uint64(room)
 		s.writeData(wire.Frame{Type: wire.Stream}, buf[n:][:room])
-		n += room
+		n, lastSize, lastEnd = n+room, room, o.sent
 		if n == len(buf) {
 			err = s.settle(lim)
 			if err != nil && (o.broken || s.err != nil && !errors.Is(s.err, ErrClosed)) {
-				n -= room // the link has ended without taking this frame
+				n, lastSize = n-room, 0 // the link has ended without taking this frame
 			}
 			break
 		}
 		o.Yield()
+	}
+	if (err != nil || n < len(buf)) && lastSize > 0 && s.retract(lastEnd) {
+		n -= lastSize
+		credit.charged -= uint64(lastSize)
 	}
 	s.counters.written.Add(uint64(n))
 	if err == nil && n < len(buf) {

@@ -35,6 +35,11 @@ func TestAQueueActsAsABytesBufferDoes(t *testing.T) {
 				queue.Append(b)
 				control.Write(b)
 			},
+			"drop last": func(t *rapid.T) {
+				n := min(size.Draw(t, "size"), control.Len())
+				queue.DropLast(n)
+				control.Truncate(control.Len() - n)
+			},
 			"leave space unused": func(*rapid.T) { queue.Space(10) },
 			"read": func(t *rapid.T) {
 				got := make([]byte, size.Draw(t, "size"))

@@ -46,6 +46,18 @@ func (q *Queue) Append(b []byte) {
 	}
 }
 
+// DropLast removes the n newest bytes.
+func (q *Queue) DropLast(n int) {
+	rest := *q
+	*q = Queue{}
+	for keep := rest.Len() - n; q.Len() < keep; {
+		front := rest.Front()
+		front = front[:min(len(front), keep-q.Len())]
+		q.Append(front)
+		rest.Discard(len(front))
+	}
+}
+
 // Front returns some of the oldest bytes, at least one unless the queue is empty.
 func (q *Queue) Front() []byte {
 	if q.length == 0 {

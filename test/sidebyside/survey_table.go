@@ -62,7 +62,8 @@ func (f finding) gridLine() string {
 				misses++
 			}
 		}
-		switch points = points[count:]; {
+		points = points[count:]
+		switch {
 		case count == 0:
 			line += " |"
 		case misses > 0:

@@ -27,6 +27,10 @@ func (ep *Endpoint) TryWrite(head, body []byte) (sent int) {
 	}
 }
 
+// PacketSize returns how many bytes of the stream leave as one packet, and so all at once or
+// not at all unless the peer's window ends among them.
+func (ep *Endpoint) PacketSize() int { return ep.room(idStream) }
+
 // sendJoined sends two slices as one packet.
 func (s *streamChannel) sendJoined(head, body []byte) error {
 	ep, n := s.ep, len(head)+len(body)

@@ -34,9 +34,11 @@ type Link struct {
 	lost   error // why the endpoint has ended
 	end    error // what Read returns after the last byte, once that is known
 
-	unsent  buffers.Queue // what the endpoint could not take at once
-	sending core.Request  // of the front of unsent
-	flush   ucs.Completion
+	unsent      buffers.Queue // what the endpoint could not take at once
+	retractable int           // the length of the last write, if it went there whole
+	retracting  bool
+	sending     core.Request // of the front of unsent
+	flush       ucs.Completion
 	// Counts of bytes: all that were written, those that the flush under way covers,
 	// and those that the peer's device is known to have.
 	written, flushing, delivered int64
@@ -46,8 +48,12 @@ type Link struct {
 
 var _ link.Link = (*Link)(nil)
 
-// maxUnsent bounds what a link holds for a peer that takes nothing.
-const maxUnsent = 128 << 10
+const (
+	// minRoom is what an empty link must have room for.
+	minRoom = 1 << 10
+	// maxKept is how much a link keeps for a detour before it asks what has been delivered.
+	maxKept = 128 << 10
+)
 
 var errPeerGone = fmt.Errorf("the peer has closed the link: %w", syscall.EPIPE)
 
@@ -170,23 +176,24 @@ func (l *Link) writeError() error {
 	return l.end
 }
 
-// Room implements link.Link.
+// Room implements link.Link. It offers one packet at a time, so that a write which has to
+// wait does so whole, and can be retracted.
 func (l *Link) Room(want int) (int, error) {
 	if l.detour.taken[link.Out].Load() {
 		return l.socket.Room(want)
 	}
 	w := l.worker
 	w.mu.Lock()
-	if maxUnsent-l.unsent.Len() >= min(want, maxUnsent) {
+	if l.unsent.Len() == 0 {
 		defer w.mu.Unlock()
 	} else {
 		defer w.unlock()
 		w.core.Progress()
 	}
-	if err := l.writeError(); err != nil {
+	if err := l.writeError(); err != nil || l.unsent.Len() > 0 {
 		return 0, err
 	}
-	return maxUnsent - l.unsent.Len(), nil
+	return max(l.ep.PacketSize(), minRoom), nil
 }
 
 // Write implements link.Link.
@@ -208,10 +215,15 @@ func (l *Link) Write(head, body []byte) error {
 	if l.unsent.Len() == 0 {
 		sent = l.ep.TryWrite(head, body)
 	}
+	l.retractable = 0
+	if sent == 0 && l.unsent.Len() == 0 {
+		l.retractable = len(head) + len(body)
+		l.unsent.Space(l.retractable) // so that it is one slice, and one packet
+	}
 	l.unsent.Append(head[min(sent, len(head)):])
 	l.unsent.Append(body[max(sent-len(head), 0):])
 	l.sendUnsent()
-	if l.detour.kept.Len() > maxUnsent {
+	if l.detour.kept.Len() > maxKept {
 		l.confirm()
 	}
 	return nil
@@ -224,12 +236,40 @@ func (l *Link) sendUnsent() {
 }
 
 func (l *Link) sent(r *core.Request) {
-	if r.Err() == nil {
+	if r.Err() == nil || l.ep.Err() == nil { // or it was canceled, perhaps half way
 		l.unsent.Discard(r.Len())
+		if l.retracting && l.unsent.Len() == l.retractable {
+			return
+		}
 		r.Release()
 		l.sendUnsent()
 		l.waiters[link.Out].notify()
 	}
+}
+
+// Retract implements link.Retractor.
+func (l *Link) Retract() int {
+	w := l.worker
+	w.mu.Lock()
+	defer w.unlock()
+	n := l.retractable
+	if n == 0 || l.unsent.Len() != n || l.lost != nil {
+		return 0
+	}
+	l.retracting = true
+	l.sending.Cancel()
+	w.core.Progress() // which calls sent
+	l.retracting = false
+	if l.unsent.Len() != n || l.sending.Pending() {
+		return 0
+	}
+	l.unsent, l.retractable = buffers.Queue{}, 0
+	l.written -= int64(n)
+	if l.detour.allowed {
+		l.detour.kept.DropLast(n)
+	}
+	l.waiters[link.Out].notify()
+	return n
 }
 
 // confirm asks the device to report when the peer has what has been posted.

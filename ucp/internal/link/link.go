@@ -67,6 +67,13 @@ type Corker interface {
 	Push()
 }
 
+// A Retractor is a link that can take a write back. That call belongs to direction Out.
+type Retractor interface {
+	// Retract undoes the last Write if none of it has been given to the device, and returns
+	// how many bytes that was.
+	Retract() int
+}
+
 // A Shared link joins two processes that can map each other's memory.
 type Shared interface {
 	Link

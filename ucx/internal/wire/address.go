@@ -110,7 +110,8 @@ type addressParser struct {
 func (p *addressParser) address() (a Address, err error) {
 	header := p.Uint8()
 	flags := header >> 4
-	switch p.version = header & 0xf; p.version {
+	p.version = header & 0xf
+	switch p.version {
 	case version1:
 		flags |= flagIf(p.layout&WithUUID != 0, hasUUID) // old releases leave the flag out
 	case version2:
