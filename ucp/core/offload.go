@@ -5,6 +5,8 @@ import (
 	"errors"
 	"io"
 
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/rdma/tmh"
 	"github.com/gouct/gouct/tagmatch"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -33,6 +35,9 @@ type offload struct {
 type deviceReceive struct {
 	uct.TagReceive
 	request *Request
+	// start is what the buffer began with. The device stores an announcement there, which may
+	// be longer than the message that it announces.
+	start [2*tmh.HeaderSize + announcementWords*wordSize]byte
 }
 
 // offloadState is how an endpoint's tagged messages travel.
@@ -140,6 +145,7 @@ func (o *offload) Append(entry *tagmatch.Entry[*Request]) bool {
 			d.Buf = r.buf[:min(len(r.buf), t.Tag.MaxRendezvous)]
 		}
 	}
+	_, _ = mem.GuardedCopy(d.start[:], d.Buf) // a buffer that faults fails when it is filled
 	d.request, r.recv.device = r, d
 	if t.iface.PostTagReceive(&d.TagReceive) != nil {
 		o.release(d)
@@ -182,6 +188,9 @@ func (o *offload) release(d *deviceReceive) {
 
 func (o *offload) done(d *deviceReceive) {
 	r, result := d.request, d.Result
+	if result.Rendezvous != nil {
+		_, _ = mem.GuardedCopy(d.Buf, d.start[:])
+	}
 	o.release(d)
 	ep := o.senders[result.From]
 	switch {
