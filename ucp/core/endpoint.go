@@ -15,6 +15,9 @@ type EndpointConfig struct {
 	// OnStream, if set, is called when bytes of the stream arrive that no Read waits
 	// for. It must not call into the worker.
 	OnStream func()
+	// WholePackets keeps the end of the peer's window from cutting a packet of the stream in
+	// two. A Write of up to PacketSize then leaves all at once or not at all.
+	WholePackets bool
 }
 
 // An Endpoint is a connection to one peer.

@@ -78,8 +78,18 @@ func (s *streamChannel) sendBytes(data []byte) error {
 	return err
 }
 
+// nextPacket returns how many of the bytes that are left to send may go in the next packet.
+func (s *streamChannel) nextPacket(left int) int {
+	n := min(left, s.ep.room(idStream))
+	// A receiver that has read everything has given back more than half of its window.
+	if n > s.credit && s.ep.config.WholePackets && n <= int(s.ep.peer.Window)/2 {
+		return 0
+	}
+	return min(n, s.credit)
+}
+
 func (s *streamChannel) post(r *Request) (err error) {
-	data := r.nextPiece(min(s.credit, s.ep.room(idStream)))
+	data := r.nextPiece(s.nextPacket(len(r.buf) - r.moved))
 	switch {
 	case r.kind == kindCloseWrite:
 		err = s.ep.sendControl(&control{kind: ctlCloseWrite})

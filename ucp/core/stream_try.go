@@ -17,7 +17,7 @@ func (ep *Endpoint) TryWrite(head, body []byte) (sent int) {
 		if len(head) == 0 {
 			head, body = body, nil
 		}
-		room := min(s.credit, ep.room(idStream))
+		room := s.nextPacket(len(head) + len(body))
 		first := min(len(head), room)
 		second := min(len(body), room-first)
 		if first == 0 || s.sendJoined(head[:first], body[:second]) != nil {
@@ -27,8 +27,7 @@ func (ep *Endpoint) TryWrite(head, body []byte) (sent int) {
 	}
 }
 
-// PacketSize returns how many bytes of the stream leave as one packet, and so all at once or
-// not at all unless the peer's window ends among them.
+// PacketSize returns how many bytes of the stream leave as one packet.
 func (ep *Endpoint) PacketSize() int { return ep.room(idStream) }
 
 // sendJoined sends two slices as one packet.
