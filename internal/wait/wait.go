@@ -88,6 +88,7 @@ func (s *Spinner) SpinIfIdle(poll func() bool) bool {
 // in a group, if it is given one, and their successes renew the budget.
 func (h *history) run(poll func() bool, others *group) bool {
 	var spent, start, last time.Duration
+	rounds := 0 // that have found nothing
 	for spent < h.allowance(budget) {
 		// A yield may wake another thread, which costs more than a short wait takes.
 		if spent >= turn {
@@ -108,16 +109,18 @@ func (h *history) run(poll func() bool, others *group) bool {
 			return false
 		}
 		if others != nil && others.waiting.Load() && others.wakeReady() {
-			h.came(at-start <= budget)
-			spent, start = 0, at
-			if poll() {
-				return true
+			// A wait that was long only because other goroutines ran has wasted nothing.
+			h.came(at-start <= budget || rounds <= missCost)
+			spent, start, rounds = 0, at, 0
+			if ready := poll(); ready || h.paused {
+				return ready
 			}
 			continue
 		}
+		rounds++
 		for range pollsPerLook {
 			if poll() {
-				return h.came(at-start <= budget)
+				return h.came(at-start <= budget || rounds <= missCost)
 			}
 		}
 	}
