@@ -22,8 +22,10 @@ type history struct {
 	lastWait int64
 	streak   int // of waits that have begun soon after each other
 
-	trial bool
-	awake time.Duration // since when it has not slept, or zero
+	trial   bool
+	crowded bool // the last yield took long
+	threads offer
+	awake   time.Duration // since when it has not slept, or zero
 	census
 }
 

@@ -3,7 +3,7 @@
 //
 // Polling saves a sleep and a wake-up if the work comes soon, and wastes a processor if it
 // does not. So a Spinner polls for at most a few times what those cost, and only while
-// that has been paying. It never polls in front of a goroutine that could run.
+// that has been paying. Goroutines that could run go first, unless they have just had a long turn.
 // docs/performance.md has the measurements behind the constants.
 package wait
 
@@ -55,7 +55,7 @@ func (s *Spinner) Spin(poll func() bool) bool {
 var callsKernel atomic.Bool
 
 // SpinIfIdle is Spin for a poll that is a system call. Only one goroutine does that at a time,
-// and it stops once the program keeps another processor busy, since the netpoller then finds
+// and it stops once the program has work for another processor, since the netpoller then finds
 // the event at no cost.
 func (s *Spinner) SpinIfIdle(poll func() bool) bool {
 	if s.Off || !s.due() {
@@ -68,7 +68,8 @@ func (s *Spinner) SpinIfIdle(poll func() bool) bool {
 	for start, first := clock.Now(), true; ; first = false {
 		runnable, running := s.count()
 		at := clock.Now()
-		if running > 1 && !s.trial || at-start > s.allowance(budget) {
+		busy := running > 1 && !s.trial || runnable > 0 && runtime.GOMAXPROCS(0) > 1
+		if busy || at-start > s.allowance(budget) {
 			return s.missed()
 		}
 		if s.needsBreath(at) {
@@ -87,28 +88,23 @@ func (s *Spinner) SpinIfIdle(poll func() bool) bool {
 // run polls until poll returns true or the budget is spent. It also watches for the others
 // in a group, if it is given one, and their successes renew the budget.
 func (h *history) run(poll func() bool, others *group) bool {
-	var spent, start, last time.Duration
+	var spent time.Duration
+	start := clock.Now()
+	last, woke := start, false
 	rounds := 0 // that have found nothing
 	for spent < h.allowance(budget) {
-		// A yield may wake another thread, which costs more than a short wait takes.
-		if spent >= turn {
-			runtime.Gosched()
-		} else if runnable, _ := h.count(); runnable > 0 {
-			runtime.Gosched()
-		}
-		if spent >= budget/4 {
-			yieldThread() // the peer's thread may be waiting for this processor
-		}
+		yielded := h.yield(spent, woke)
 		at := clock.Now()
-		if start == 0 {
-			start, last = at, at
+		if yielded {
+			h.crowded = at-last > crowdedYield
 		}
 		spent += min(at-last, turn)
 		last = at
 		if h.needsBreath(at) {
 			return false
 		}
-		if others != nil && others.waiting.Load() && others.wakeReady() {
+		woke = others != nil && others.waiting.Load() && others.wakeReady()
+		if woke {
 			// A wait that was long only because other goroutines ran has wasted nothing.
 			h.came(at-start <= budget || rounds <= missCost)
 			spent, start, rounds = 0, at, 0
@@ -125,6 +121,31 @@ func (h *history) run(poll func() bool, others *group) bool {
 		}
 	}
 	return h.missed()
+}
+
+// crowdedYield is a yield that has waited for other goroutines to be preempted.
+const crowdedYield = 5 * breath
+
+// yield lets others run if that is due, and reports whether it has gone to Go's scheduler.
+func (h *history) yield(spent time.Duration, woke bool) (yielded bool) {
+	switch {
+	case woke:
+		yielded = true
+	case h.crowded: // those have had their share, and would keep the processor for as long again
+		yielded = spent >= budget/2
+	case spent >= turn:
+		yielded = true
+	default: // a yield may wake another thread, which costs more than a short wait takes
+		runnable, _ := h.count()
+		yielded = runnable > 0
+	}
+	if yielded {
+		runtime.Gosched()
+	}
+	if spent >= budget/4 { // the peer's thread may be waiting for this processor
+		h.threads = h.threads.make(yieldThread)
+	}
+	return yielded
 }
 
 // A census asks the scheduler about the program's goroutines.

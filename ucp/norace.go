@@ -1,6 +1,0 @@
-//go:build !race
-
-package ucp
-
-func raceRelease() {}
-func raceAcquire() {}
