@@ -6,6 +6,7 @@ import (
 	"github.com/gouct/gouct/internal/buffers"
 	"github.com/gouct/gouct/internal/cpu/clock"
 	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/netio/raceorder"
 	"github.com/gouct/gouct/tagmatch"
 	"github.com/gouct/gouct/ucp/internal/wire"
 )
@@ -133,7 +134,7 @@ func (s *session) readHeader() bool {
 			in.failure = err
 			return false
 		}
-		raceAcquire()
+		raceorder.Acquire()
 		in.headerSize += n
 		in.received += uint64(n)
 	}

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/netio/raceorder"
 	"github.com/gouct/gouct/ucp/internal/link"
 	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/ucs"
@@ -153,7 +154,7 @@ func (s *session) writeData(f wire.Frame, payload []byte) {
 }
 
 func (s *session) transmit(head, body []byte) {
-	raceRelease()
+	raceorder.Release()
 	var err error
 	if fault := mem.Guard(func() { err = s.link.Write(head, body) }); fault != nil {
 		err = fault

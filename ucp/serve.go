@@ -4,6 +4,7 @@ import (
 	"github.com/gouct/gouct/internal/buffers"
 	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/netio/raceorder"
 	"github.com/gouct/gouct/ucp/internal/link"
 	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/uct"
@@ -139,7 +140,9 @@ func (s *session) answerGet(r *request, n uint64, send func(wire.Frame, []byte))
 	}
 	defer r.memory.release()
 	b = b[:n]
-	if r.memory.mayFault { // which in mid-frame would cost the connection
+	// A fault in mid-frame would cost the connection. And the race detector must see the
+	// memory read before the frame leaves, since the peer may then put to it.
+	if r.memory.mayFault || raceorder.Enabled {
 		stage := buffers.Get(len(b))
 		defer stage.Release()
 		if _, err := mem.GuardedCopy(stage.Bytes, b); err != nil {

@@ -10,6 +10,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gouct/gouct/internal/netio/raceorder"
 )
 
 var errUnsupported error
@@ -68,6 +70,7 @@ func sendFlags(more bool) uintptr {
 func (s socket) uncork() { _ = unix.SetsockoptInt(int(s), unix.IPPROTO_TCP, unix.TCP_NODELAY, 1) }
 
 func (s socket) send(b []byte, more bool) (int, error) {
+	raceorder.Release()
 	n, _, errno := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(s), uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)), sendFlags(more), 0, 0)
 	return transferred("send", n, errno)
 }
@@ -80,6 +83,7 @@ func (s socket) sendParts(parts [][]byte, more bool) (int, error) {
 	}
 	msg := unix.Msghdr{Iov: &iov[0]}
 	msg.SetIovlen(len(parts))
+	raceorder.Release()
 	n, _, errno := syscall.RawSyscall(unix.SYS_SENDMSG, uintptr(s), uintptr(unsafe.Pointer(&msg)), sendFlags(more))
 	return transferred("sendmsg", n, errno)
 }
@@ -96,6 +100,9 @@ func (s socket) receive(first, second []byte) (int, error) {
 		iov[1].SetLen(len(second))
 		msg := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
 		n, _, errno = syscall.RawSyscall(unix.SYS_RECVMSG, uintptr(s), uintptr(unsafe.Pointer(&msg)), unix.MSG_DONTWAIT)
+	}
+	if errno == 0 {
+		raceorder.Acquire()
 	}
 	if n == 0 && errno == 0 {
 		return 0, io.EOF

@@ -1,6 +1,6 @@
 // Package rawio makes the system calls of a non-blocking socket without allocating.
 //
-// All but Send do so without telling Go's scheduler. They cannot block, and telling it
+// They do so without telling Go's scheduler. They cannot block, and telling it
 // would wake its monitor thread, which on a lightly loaded server costs more than the call.
 package rawio
 
@@ -9,6 +9,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gouct/gouct/internal/netio/raceorder"
 )
 
 func result(n uintptr, errno syscall.Errno) (int, syscall.Errno) {
@@ -16,6 +18,13 @@ func result(n uintptr, errno syscall.Errno) (int, syscall.Errno) {
 		return 0, errno
 	}
 	return int(n), 0
+}
+
+func received(n uintptr, errno syscall.Errno) (int, syscall.Errno) {
+	if errno == 0 {
+		raceorder.Acquire()
+	}
+	return result(n, errno)
 }
 
 func pair(first, second []byte) (iov [2]unix.Iovec) {
@@ -27,8 +36,7 @@ func pair(first, second []byte) (iov [2]unix.Iovec) {
 
 const sendFlags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
 
-// Send writes first and then second, and returns how many bytes the socket took. It tells
-// the scheduler, because within a host the kernel delivers the packets inside the call.
+// Send writes first and then second, and returns how many bytes the socket took.
 func Send(fd int, first, second []byte) (int, syscall.Errno) {
 	return send(fd, first, second, sendFlags)
 }
@@ -46,7 +54,8 @@ func Push(fd int) {
 func send(fd int, first, second []byte, flags uintptr) (int, syscall.Errno) {
 	iov := pair(first, second)
 	header := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
-	n, _, errno := unix.Syscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), flags)
+	raceorder.Release()
+	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), flags)
 	return result(n, errno)
 }
 
@@ -60,12 +69,12 @@ func SendByte(fd int) {
 func Receive(fd int, first, second []byte) (int, syscall.Errno) {
 	if len(first) == 0 { // which has a cheaper call
 		n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&second[0])), uintptr(len(second)), unix.MSG_DONTWAIT, 0, 0)
-		return result(n, errno)
+		return received(n, errno)
 	}
 	iov := pair(first, second)
 	header := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
 	n, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), unix.MSG_DONTWAIT)
-	return result(n, errno)
+	return received(n, errno)
 }
 
 // Poll returns those of the events that the socket has now, with errors and hang-ups.

@@ -10,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/netio/raceorder"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucp/core"
 	"github.com/gouct/gouct/uct"
@@ -211,6 +212,9 @@ func connected(t *testing.T, p *Params) side {
 }
 
 func TestLoopsAllocateNothing(t *testing.T) {
+	if raceorder.Enabled {
+		t.Skip("the race detector empties pools at random")
+	}
 	for _, test := range Tests {
 		for _, layout := range test.Layouts() {
 			p := params(t, test.Name)
