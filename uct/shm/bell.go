@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/internal/mem"
 )
 
@@ -71,7 +72,7 @@ func (b *bell) answer(rung func(slot int)) {
 func (b *bell) arm() bool {
 	var count [wordSize]byte
 	_, _ = unix.Read(b.eventfd, count[:]) // fails if it is clear already
-	atomic.StoreUint64(b.asleep(), 1)
+	atomics.StoreFenced(b.asleep(), 1)
 	return atomic.LoadUint64(b.summary()) == 0
 }
 

@@ -5,6 +5,7 @@ package shm
 import (
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -61,7 +62,7 @@ func (c *channel) init(i *iface, conn *connection, peerName name, host softrma.H
 	c.peerParked, c.fenced = s.word(other, parked), true
 	c.link = softrma.NewLink(softrma.PackChannel(c.sendLink), maxMessage, &i.domain.table, host)
 	if !i.domain.config.NoCrossMemory && canForceBarriers() {
-		atomic.StoreUint64(c.own(forcesBarriers), 1)
+		atomics.StoreFenced(c.own(forcesBarriers), 1)
 	}
 	if me == acceptor {
 		c.messageKinds = uct.NumAmIDs
@@ -145,7 +146,7 @@ func (c *channel) setFenced(fenced bool) {
 	if !fenced {
 		word = 1
 	}
-	atomic.StoreUint64(c.own(unfenced), word)
+	atomics.StoreFenced(c.own(unfenced), word)
 }
 
 func (c *channel) ringPeer() {
@@ -167,7 +168,7 @@ func (c *channel) askForBell() bool {
 	if c.blocked {
 		wants |= wantsRoom
 	}
-	atomic.StoreUint64(c.own(parked), wants)
+	atomics.StoreFenced(c.own(parked), wants)
 	return !c.iface.domain.config.NoCrossMemory && atomic.LoadUint64(c.theirs(unfenced)) != 0
 }
 

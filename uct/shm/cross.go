@@ -3,11 +3,11 @@
 package shm
 
 import (
-	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
@@ -106,8 +106,8 @@ func (ep *endpoint) crossPut(iov []uct.IOV, key *uct.RemoteKey, offset uint64) b
 		return false
 	}
 	x, conn := &ep.peer.cross, ep.connection
-	atomic.StoreUint64(ep.own(writing), driver.KeyOf(key).Binding.Digest)
-	defer atomic.StoreUint64(ep.own(writing), 0)
+	atomics.StoreFenced(ep.own(writing), driver.KeyOf(key).Binding.Digest)
+	defer atomics.StoreFenced(ep.own(writing), 0)
 	return inBatches(iov, packedOf(key).address()+offset, func(b batch) bool {
 		return ep.peer.ledger.vouchesFor(key) && !ep.dismissed() && !hungUp(conn.fd) &&
 			x.call(unix.SYS_PROCESS_VM_WRITEV, canary[:], x.canaryAt, &b)

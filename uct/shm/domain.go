@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -131,7 +132,7 @@ func (d *domain) dismiss(c *connection) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.visitors[c] = false
-	atomic.StoreUint64(c.segment.word(acceptor, gone), 1)
+	atomics.StoreFenced(c.segment.word(acceptor, gone), 1)
 	if c.writingTo() == 0 {
 		d.forget(c)
 	}

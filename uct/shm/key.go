@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
@@ -68,7 +69,7 @@ func (l ledger) entry(slot uint32) *uint64 {
 
 func (l ledger) record(slot uint32, digest uint64) {
 	if entry := l.entry(slot); entry != nil {
-		atomic.StoreUint64(entry, digest)
+		atomics.StoreFenced(entry, digest)
 	}
 }
 

@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/netio/accept"
 	"github.com/gouct/gouct/internal/netio/local"
@@ -359,7 +360,7 @@ func (s *switchboard) revoke(endpoint uint64, adopted bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if c := s.callers[endpoint]; c != nil && !adopted {
-		atomic.StoreUint64(c.segment.word(acceptor, gone), 1)
+		atomics.StoreFenced(c.segment.word(acceptor, gone), 1)
 		_ = sendNote(c.fd, note{Kind: noteGoodbye, Reason: farewellNoEndpoint}) // it may have gone
 	}
 	delete(s.callers, endpoint)

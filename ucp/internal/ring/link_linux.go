@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucp/internal/link"
 )
@@ -163,9 +164,9 @@ func (l *Link) Wake(d link.Direction) { l.bell.wake(d) }
 // arm asks the peer to ring the bell when a direction can move on.
 func (l *Link) arm(d link.Direction) {
 	if d == link.In {
-		atomic.StoreUint64(l.in.readerAsleep, 1)
+		atomics.StoreFenced(l.in.readerAsleep, 1)
 	} else {
-		atomic.StoreUint64(l.out.writerAwaits, atomic.LoadUint64(l.out.head)+ringSize/2)
+		atomics.StoreFenced(l.out.writerAwaits, atomic.LoadUint64(l.out.head)+ringSize/2)
 	}
 }
 
@@ -181,7 +182,7 @@ func (l *Link) disarm(d link.Direction) {
 }
 
 // Bar tells the peer, at once, to begin no more access to this side's memory.
-func (l *Link) Bar() { atomic.StoreUint64(l.word(l.side, barredWord), 1) }
+func (l *Link) Bar() { atomics.StoreFenced(l.word(l.side, barredWord), 1) }
 
 // Barred reports whether the peer has called Bar.
 func (l *Link) Barred() bool { return atomic.LoadUint64(l.word(1-l.side, barredWord)) != 0 }
@@ -200,7 +201,7 @@ func (l *Link) TakeFile(number uint64) (*os.File, error) {
 }
 
 func (l *Link) Close(orderly bool) error {
-	atomic.StoreUint64(l.word(l.side, closedWord), 1)
+	atomics.StoreFenced(l.word(l.side, closedWord), 1)
 	if orderly && !l.out.spread && !l.bell.peerGone.Load() && l.spares.keep(l.place, l.channel) {
 		return nil
 	}

@@ -90,7 +90,7 @@ func (r *reader) read(p []byte) (int, error) {
 	n := mem.Copy(p, r.rest)
 	r.rest = r.rest[n:]
 	if len(r.rest) == 0 {
-		atomic.StoreUint64(r.head, r.position)
+		atomics.StoreFenced(r.head, r.position)
 		if awaited := atomic.LoadUint64(r.writerAwaits); awaited != 0 && awaited <= r.position && atomic.SwapUint64(r.writerAwaits, 0) != 0 {
 			r.wake()
 		}
