@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/ucp"
+	"github.com/gouct/gouct/ucs"
 )
 
 func TestUnreceivedTagsDoNotStarveAPostedReceive(t *testing.T) {
@@ -145,7 +146,12 @@ func requirePanicEndsOneConn(t *testing.T, b *bed, text string, provoke func(*uc
 func TestAHandlersPanicEndsOnlyItsConn(t *testing.T) {
 	on(t, onAll, func(t *testing.T, b *bed) {
 		b.config.Handlers = map[uint16]ucp.Handler{1: func(*ucp.Conn, []byte) { panic("out of cheese") }}
-		requirePanicEndsOneConn(t, b, "out of cheese", func(c *ucp.Conn) { require.NoError(t, c.SendActive(patient(t), 1, nil)) })
+		requirePanicEndsOneConn(t, b, "out of cheese", func(c *ucp.Conn) {
+			// On RDMA a send waits for the adapter's acknowledgement, which the panic can overtake.
+			if err := c.SendActive(patient(t), 1, nil); err != nil {
+				require.ErrorIs(t, err, ucs.ErrPeerFailed)
+			}
+		})
 	})
 }
 
