@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/netio/raceorder"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucs"
 )
@@ -345,7 +346,7 @@ func TestShortCallsDoNotAllocate(t *testing.T) {
 			t.Error(err)
 		}
 	})
-	if !raceDetector { // which makes sync.Pool drop what it is given
+	if !raceorder.Enabled { // which makes sync.Pool drop what it is given
 		require.Zero(t, allocations)
 	}
 }

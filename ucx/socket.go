@@ -11,13 +11,12 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gouct/gouct/internal/netio/raceorder"
 )
 
 // A socket is a TCP socket that never blocks. It is kept out of Go's netpoller, which
 // would wake a thread for each packet even while a goroutine is polling for it.
-//
-// Under the race detector it uses package syscall's Read and Write. They tell the
-// detector that what a peer says may order its puts with the program's own accesses.
 type socket int
 
 // The peer's kernel answers these probes, so a process that is only paused survives.
@@ -41,12 +40,9 @@ func takeSocket(conn net.Conn) (socket, error) {
 
 // read returns 0 and no error if nothing has arrived.
 func (s socket) read(b []byte) (int, error) {
-	var n uintptr
-	var errno syscall.Errno
-	if raceDetector {
-		n, errno = asRaw(syscall.Read(int(s), b))
-	} else {
-		n, _, errno = unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(s), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), 0, 0, 0)
+	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(s), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), 0, 0, 0)
+	if errno == 0 {
+		raceorder.Acquire()
 	}
 	if n == 0 {
 		return 0, io.EOF
@@ -56,10 +52,7 @@ func (s socket) read(b []byte) (int, error) {
 
 // write returns 0 and no error if there is no room.
 func (s socket) write(pieces [][]byte) (int, error) {
-	if raceDetector {
-		n, errno := asRaw(syscall.Write(int(s), pieces[0]))
-		return outcome("write", n, errno)
-	}
+	raceorder.Release()
 	if len(pieces) == 1 {
 		b := pieces[0]
 		n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(s), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), unix.MSG_NOSIGNAL, 0, 0)
@@ -73,12 +66,6 @@ func (s socket) write(pieces [][]byte) (int, error) {
 	message := unix.Msghdr{Iov: &vector[0], Iovlen: uint64(len(pieces))}
 	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(s), uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL)
 	return outcome("sendmsg", n, errno)
-}
-
-func asRaw(n int, err error) (uintptr, syscall.Errno) {
-	var errno syscall.Errno
-	errors.As(err, &errno)
-	return uintptr(n), errno
 }
 
 func outcome(call string, n uintptr, errno syscall.Errno) (int, error) {

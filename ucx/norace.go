@@ -1,5 +1,0 @@
-//go:build !race
-
-package ucx
-
-const raceDetector = false
