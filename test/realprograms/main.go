@@ -29,6 +29,7 @@ type options struct {
 	verify     bool
 	isolate    bool
 	profiles   string
+	out        string
 	list       bool
 }
 
@@ -61,6 +62,7 @@ func parseOptions() (options, error) {
 	flag.BoolVar(&o.verify, "verify", false, "compare the bytes of every request, not only of each caller's first")
 	flag.BoolVar(&o.isolate, "isolate", true, "give each run a network namespace; false uses this machine's loopback")
 	flag.StringVar(&o.profiles, "cpuprofile", "", "write CPU profiles of both processes of every run to this `directory`")
+	flag.StringVar(&o.out, "out", "", "write the table, without its targets, and a plot to this `directory`")
 	quick := flag.Bool("quick", false, "change the defaults to -pairs 1 -time 200ms -bulk 268435456")
 	flag.Parse()
 	if *quick {
@@ -152,14 +154,23 @@ func (o options) measure() error {
 			return err
 		}
 	}
-	fmt.Printf("%s. Medians of %d pairs of %v on CPUs %v. Each pair of figures is the socket's, then gouct's.\n\n%s",
+	page := fmt.Sprintf("%s. Medians of %d pairs of %v on CPUs %v. Each pair of figures is the socket's, then gouct's.\n\n%s",
 		bench.Machine(), o.pairs, o.time, o.cpus, tableHeader())
+	fmt.Print(page)
+	var bars []bench.Bar
 	var errs []error
 	for _, c := range o.chosen() {
 		if err := o.compare(&c); err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", c.name(), err))
+		} else if c.row.maxP99 == 0 {
+			bars = append(bars, bench.Bar{Name: c.name(), Ratio: bench.Median(c.pairs, c.ratio)})
 		}
 		fmt.Print(c.markdown())
+		page += c.markdown()
+	}
+	if o.out != "" {
+		errs = append(errs, bench.Write(o.out, "real-programs.md", bench.WithoutTargets(page)),
+			bench.Write(o.out, "real-programs.svg", bench.RatioChart("How many times as fast as over a socket", bars)))
 	}
 	return errors.Join(errs...)
 }

@@ -52,7 +52,7 @@ func parseOptions() (options, error) {
 	})
 	flag.StringVar(&o.ucx, "ucx", "", "the `prefix` of an installed UCX (default: the one on PATH, or else conda-forge's)")
 	flag.StringVar(&o.perf, "perf", "", "the `path` of uct_perf (default: build it)")
-	flag.StringVar(&o.out, "out", "", "write table.md and the plots to this `directory`")
+	flag.StringVar(&o.out, "out", "", "write the table, without its targets, and the plots to this `directory`")
 	flag.Parse()
 	if o.survey {
 		o.pairs = surveyPairs
@@ -156,18 +156,22 @@ func (o options) measure() error {
 	var table strings.Builder
 	say := func(text string) { table.WriteString(text); fmt.Print(text) }
 	say(fmt.Sprintf("%s. Medians of %d pairs, in nanoseconds a message.\n\n", describeMachine(ucx), o.pairs) + tableHeader("UCX"))
+	var bars []bench.Bar
 	var errs []error
 	for _, r := range o.chosenRows() {
 		c, err := g.compare(r, o.pairs)
 		if err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", r.name(), err))
+		} else {
+			bars = append(bars, bench.Bar{Name: r.name(), Ratio: c.median(pair.ratio)})
 		}
 		say(c.markdown())
 	}
 	if o.out == "" {
 		return errors.Join(errs...)
 	}
-	errs = append(errs, o.write("table.md", table.String()))
+	errs = append(errs, o.write("table.md", bench.WithoutTargets(table.String())),
+		o.write("ratios.svg", bench.RatioChart("How many times as fast as UCX", bars)))
 	if o.rows == nil {
 		errs = append(errs, o.plot(g))
 	}
@@ -176,7 +180,7 @@ func (o options) measure() error {
 
 func (o options) newRig(ucx string) rig {
 	run := func(r row, p program) (float64, error) {
-		times, err := p.run(r.link.veth, o.cpus)
+		times, err := p.run(r.link, o.cpus)
 		return times[""], err
 	}
 	return rig{
@@ -216,9 +220,4 @@ func (o options) plot(g rig) error {
 	return nil
 }
 
-func (o options) write(name, text string) error {
-	if err := os.MkdirAll(o.out, 0o755); err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(o.out, name), []byte(text), 0o644)
-}
+func (o options) write(name, text string) error { return bench.Write(o.out, name, text) }

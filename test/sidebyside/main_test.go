@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/internal/testenv"
+	"github.com/gouct/gouct/test/internal/bench"
 )
 
 const beCommand = "SIDEBYSIDE_TEST_BE_COMMAND"
@@ -44,9 +45,10 @@ func TestRowsAndSweepsRunInTheirOwnNamespace(t *testing.T) {
 	require.Regexp(t, `\| shm/fadd/8 +\| short +\| (near|far) +\| +[\d.]+ \| +[\d.]+ \| +[\d.]+x `, out)
 	table, err := os.ReadFile(filepath.Join(prefix, "table.md"))
 	require.NoError(t, err)
-	require.Equal(t, out, string(table))
+	require.Equal(t, bench.WithoutTargets(out), string(table))
 
-	out = run("-survey", "-rows", "^ucx/shm/(uct/fadd|ucp/fetch-add)$", "-sample", "2ms")
+	out = run("-survey", "-rows", "^(ucx/shm|rc/dc_mlx5)/(uct/fadd|ucp/fetch-add)$", "-sample", "2ms")
 	require.Regexp(t, `\| ucx/shm/uct/fadd/4 +\| short +\| (near|far) +\| +[\d.]+ \| +[\d.]+ \|`, out)
 	require.Regexp(t, `\| shm/ucp/fetch-add \| (near|far) \| \**[\d.]+`, out)
+	require.Regexp(t, `\| Against RC, on the model \|.*\n.*\n\| dc_mlx5/uct/fadd \| (near|far) \| \**[\d.]+`, out)
 }

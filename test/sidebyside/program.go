@@ -28,19 +28,26 @@ const runTimeout = time.Minute
 // line. A lone test has no name.
 type results map[string]float64
 
-// run runs a server and a client, each on its CPU.
-func (p program) run(veth bool, cpus [2]int) (results, error) {
+// run runs a server and a client, each on its CPU. On a model, one process has both CPUs.
+func (p program) run(l link, cpus [2]int) (results, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), runTimeout)
 	defer cancel()
+	if l.model {
+		alone, out := p.command(ctx, localSpace, fmt.Sprintf("%d,%d", cpus[0], cpus[1]))
+		if err := alone.Run(); err != nil {
+			return nil, p.failure("client", err, out)
+		}
+		return p.results(out)
+	}
 	spaces, host := [2]string{localSpace, localSpace}, localServer
-	if veth {
+	if l.veth {
 		if err := needVeth(); err != nil {
 			return nil, err
 		}
 		spaces, host = [2]string{serverSpace, clientSpace}, vethServer
 	}
-	server, serverOut := p.command(ctx, spaces[0], cpus[0])
-	client, clientOut := p.command(ctx, spaces[1], cpus[1], host)
+	server, serverOut := p.command(ctx, spaces[0], strconv.Itoa(cpus[0]))
+	client, clientOut := p.command(ctx, spaces[1], strconv.Itoa(cpus[1]), host)
 	if err := server.Start(); err != nil {
 		return nil, err
 	}
@@ -62,6 +69,10 @@ func (p program) run(veth bool, cpus [2]int) (results, error) {
 	case err != nil || serverErr != nil:
 		return nil, p.failure("server", errors.Join(serverErr, err), serverOut)
 	}
+	return p.results(clientOut)
+}
+
+func (p program) results(clientOut *bytes.Buffer) (results, error) {
 	times, err := parseResults(clientOut.String())
 	if err != nil {
 		return nil, p.failure("client", err, clientOut)
@@ -75,8 +86,8 @@ func (p program) failure(who string, err error, out *bytes.Buffer) error {
 
 // command runs under ip netns exec, which mounts the /sys in which UCX looks for
 // network interfaces.
-func (p program) command(ctx context.Context, space string, cpu int, host ...string) (*exec.Cmd, *bytes.Buffer) {
-	cmd := exec.CommandContext(ctx, "ip", slices.Concat([]string{"netns", "exec", space, p.path, "-c", strconv.Itoa(cpu)}, host, p.args)...)
+func (p program) command(ctx context.Context, space, cpus string, host ...string) (*exec.Cmd, *bytes.Buffer) {
+	cmd := exec.CommandContext(ctx, "ip", slices.Concat([]string{"netns", "exec", space, p.path, "-c", cpus}, host, p.args)...)
 	out := new(bytes.Buffer)
 	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), p.env...), out, out
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}

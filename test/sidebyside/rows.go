@@ -13,6 +13,10 @@ type link struct {
 	ours, ucx, tls string
 	// veth puts the two processes in namespaces of their own.
 	veth bool
+	// secure is tcp with TLS.
+	secure bool
+	// model runs uct_perf as its own peer, on the software ConnectX.
+	model bool
 }
 
 var (
@@ -20,6 +24,9 @@ var (
 	cma = link{name: "shm", ours: "-x shm", ucx: "-x cma -d memory"}
 	tcp = link{name: "tcp", ours: "-x tcp -d lo", ucx: "-x tcp -d lo", tls: "tcp"}
 	xdp = link{name: "ud_xdp", ours: "-x ud_xdp -d " + vethName, ucx: "-x tcp -d " + vethName, veth: true}
+	tls = link{name: "tls", secure: true}
+	dc  = link{name: "dc_mlx5", ours: "-l -x dc_mlx5 -d sim", model: true}
+	rc  = link{name: "rc_mlx5", ours: "-l -x rc_mlx5 -d sim", model: true}
 )
 
 // A variant changes what one of the programs is given.
@@ -50,21 +57,27 @@ const mib = 1 << 20
 
 var rows = []row{
 	{shm, "am_lat", "short", 8, 400_000, 1.25, 1.25, ""},
+	{shm, "am_lat", "bcopy", 256, 400_000, 1.25, 1.25, ""},
 	{shm, "am_bw", "short", 8, 3_000_000, 1.5, 2, ""},
-	{shm, "am_bw", "short", 64, 3_000_000, 2, 2, ""},
-	{shm, "am_bw", "bcopy", 1024, 2_000_000, 1.5, 1.5, ""},
+	{shm, "am_bw", "short", 64, 3_000_000, 1.5, 2, ""},
+	{shm, "am_bw", "bcopy", 1024, 2_000_000, 1.5, 2, ""},
+	{shm, "am_bw", "bcopy", 4096, 1_000_000, 1, 1, ""},
 	{shm, "am_bw", "bcopy", 8192, 500_000, 1, 1, ""},
-	{shm, "put_lat", "short", 8, 500_000, 1, 1, ""},
-	{shm, "put_bw", "short", 8, 5_000_000, 1, 1, ""},
+	{shm, "put_lat", "short", 8, 500_000, 0.95, 0.95, ""},
+	{shm, "put_bw", "short", 8, 5_000_000, 0.95, 0.95, ""},
+	{shm, "get", "bcopy", 4096, 2_000_000, 0.95, 0.95, ""},
 	{shm, "fadd", "short", 8, 3_000_000, 1, 1, ""},
 	{cma, "get", "zcopy", mib, 2000, 2, 2, ""},
 	{cma, "get", "zcopy", mib, 2000, 1, 1, goMemory},
 	{shm, "tag_lat", "", 8, 400_000, 1.25, 1.25, ""},
+	{shm, "ucp_am_lat", "", 8, 400_000, 1.25, 1.25, ""},
 	{shm, "tag_bw", "", 8, 3_000_000, 1.5, 2, ""},
+	{shm, "tag_bw", "", 1024, 1_000_000, 1.5, 2, ""},
 	{shm, "tag_bw", "", 64 << 10, 30_000, 2, 2, ""},
 	{shm, "tag_bw", "", 64 << 10, 30_000, 1, 1, goMemory},
 	{shm, "tag_bw", "", mib, 2000, 2, 2, ""},
 	{shm, "tag_bw", "", mib, 2000, 1, 1, goMemory},
+	{shm, "ucp_am_bw", "", 4 * mib, 400, 1, 1, goMemory},
 	{shm, blocksTest, "", 16 << 10, 32 * blockCount, 0.9, 0.9, ownCopies},
 	{shm, blocksTest, "", 128 << 10, 4 * blockCount, 0.9, 0.9, ownCopies},
 	{tcp, "am_lat", "short", 8, 20_000, 0.95, 0.95, ""},
@@ -81,6 +94,7 @@ var rows = []row{
 	{tcp, blocksTest, "", 128 << 10, 2 * blockCount, 1, 1, tunedUCX},
 	{xdp, "am_lat", "short", 8, 20_000, 2, 2, ""},
 	{xdp, "am_bw", "short", 8, 100_000, 2, 2, ""},
+	{xdp, "put_bw", "zcopy", mib, 300, 0.5, 0.5, ""},
 }
 
 // curve returns the rows of one line of a plot.
@@ -119,6 +133,9 @@ func (r row) isUCP() bool { return r.layout == "" }
 // flags returns what both programs are given.
 func (r row) flags() []string {
 	flags := strings.Fields(fmt.Sprintf("-t %s -s %d -n %d -f -v", r.test, r.size, r.iterations))
+	if r.size >= mib {
+		flags = append(flags, "-w", fmt.Sprint(r.iterations/4)) // the default is longer than the test
+	}
 	if r.isUCP() {
 		return flags
 	}

@@ -49,13 +49,15 @@ func (o options) runSurvey(ucx string) error {
 		findings = append(findings, finding{s, points})
 		fmt.Fprintf(os.Stderr, "%4.1f s, %s: %s", time.Since(start).Seconds(), s.peer(), finding{s, points}.gridLine())
 	}
-	page := fmt.Sprintf("%s. Medians of up to %d pairs of %v.\n", describeMachine(ucx), o.pairs, o.sample) + surveyMarkdown(findings)
+	page := fmt.Sprintf("%s. Medians of up to %d pairs of %v.\n", describeMachine(ucx), o.pairs, o.sample) +
+		surveyMarkdown(findings) + "\n" + lossTable(findings)
 	fmt.Print(page)
 	if o.rows != nil {
 		fmt.Print("\n" + surveyTable(findings))
 	}
 	if o.out != "" {
-		errs = append(errs, o.write("survey.md", page), o.write("survey-figures.md", surveyTable(findings)), o.plotSurvey(findings))
+		errs = append(errs, o.write("survey.md", page), o.write("survey-losses.md", lossTable(findings)),
+			o.write("survey-figures.md", bench.WithoutTargets(surveyTable(findings))), o.plotSurvey(findings))
 	}
 	return errors.Join(errs...)
 }
@@ -65,7 +67,7 @@ func (o options) plotSurvey(findings []finding) (err error) {
 	for _, ch := range charts {
 		var curves [][]comparison
 		for _, f := range findings {
-			if f.test == ch.test && f.variant == goMemory && len(f.points) > 1 {
+			if f.test == ch.test && f.api == workload.Tagged && f.variant == goMemory && len(f.points) > 1 {
 				curves = append(curves, f.points)
 			}
 		}
@@ -138,7 +140,7 @@ func (t *trial) run(prepare func() (program, error)) (results, error) {
 	if err != nil {
 		return nil, err
 	}
-	times, err := p.run(t.link.veth, t.cpus)
+	times, err := p.run(t.link, t.cpus)
 	for _, size := range t.sizes {
 		if err == nil && times[strconv.Itoa(size)] == 0 {
 			err = fmt.Errorf("%s printed no result for %d bytes", p.path, size)
@@ -151,12 +153,19 @@ func (t *trial) ours() (program, error) {
 	if t.api != "" {
 		return order{t.job(t.api), t.profile}.program()
 	}
-	r := row{link: t.link, variant: t.variant}
+	return t.perfOn(t.link)
+}
+
+func (t *trial) perfOn(l link) (program, error) {
+	r := row{link: l, variant: t.variant}
 	return t.batch(r.forOurs(program{path: t.perf}), func(int) string { return fmt.Sprintf("--duration %v -w 1000", t.sample) })
 }
 
 func (t *trial) theirs() (program, error) {
-	if t.test == "" {
+	switch t.peer() {
+	case rcPeer:
+		return t.perfOn(rc)
+	case socketPeer:
 		return order{Job: t.job(workload.Socket)}.program()
 	}
 	r := row{link: t.link, layout: t.layoutFor(0)}
@@ -209,8 +218,13 @@ func (t *trial) job(api workload.API) workload.Job {
 	switch t.link {
 	case tcp:
 		job.Device = "lo"
+	case tls:
+		job.Transport, job.Device, job.TLS = tcp.name, "lo", true
 	case xdp:
 		job.Device, job.Host = vethName, vethServer
+	}
+	if t.api == workload.UCPNet && api == workload.Socket {
+		job.Transport = tcp.name // which is what the program had before
 	}
 	if t.test == "" && t.most > 1 && t.loop != workload.Allocate && t.loop != workload.Register {
 		job.WorkingSet = workingSet

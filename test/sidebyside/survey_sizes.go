@@ -11,6 +11,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/gouct/gouct/test/sidebyside/internal/workload"
 )
 
 // spread are the sizes of every sweep. Most are odd, so that nothing is tuned to them.
@@ -18,9 +20,10 @@ var spread = []int{1, 8, 61, 1000, 4099, 50_001, 300_007, 3*mib + 5, 64 * mib}
 
 // thresholds name the constants at which each package changes its protocol.
 var thresholds = map[string][]string{
-	"ucp/core": {"maxShort", "minZcopy", "maxWhole", "minLent", "maxEager", "maxPiece", "maxRound"},
-	"uct/shm":  {"minCrossWrite", "maxMessage", "maxCrossCopy"},
-	"uct/tcp":  {"directBytes", "maxMessage"},
+	"ucp":     {"maxBatched", "maxBatch", "maxPiece", "minLoan"},
+	"ucx":     {"shortFrame", "lendFrom", "longFrame"},
+	"uct/shm": {"minCrossWrite", "maxMessage", "maxCrossCopy"},
+	"uct/tcp": {"directBytes", "maxMessage"},
 }
 
 // readThresholds returns the values of thresholds in the module's source.
@@ -67,14 +70,21 @@ func declarations(dir string) *types.Scope {
 // as far as the operation takes them.
 func (s sweep) sizes(thresholds map[string][]int) []int {
 	sizes := append(slices.Clone(spread), s.least, s.most)
-	crossed := thresholds["uct/"+s.link.name]
-	if s.isUCP() {
-		crossed = slices.Concat(crossed, thresholds["ucp/core"])
-	}
-	for _, at := range crossed {
+	for _, at := range thresholds[s.source()] {
 		// Some thresholds count a header, so the lower side leaves room for one.
 		sizes = append(sizes, at-1-min(at/4, 64), at+1)
 	}
 	slices.Sort(sizes)
 	return slices.DeleteFunc(slices.Compact(sizes), func(n int) bool { return n < s.least || n > s.most })
+}
+
+// source returns the package whose thresholds the sweep crosses.
+func (s sweep) source() string {
+	switch s.api {
+	case "", workload.UCT:
+		return "uct/" + s.link.name
+	case workload.UCX:
+		return "ucx"
+	}
+	return "ucp"
 }

@@ -42,14 +42,18 @@ const (
 	xdpMessage         = 1000
 	// The limits of our bcopy operations.
 	shmCopied, tcpCopied = 32<<10 - 64, 256 << 10
+	// The model locks memory as a card does, which bounds its zcopy operations.
+	mlx5Short, mlx5Bcopy, mlx5Zcopy = 128, 8000, 500_009
 )
 
 var sweeps = slices.Concat(
 	loopsOfUCX(),
-	blockingBesideUCX(shm), blockingBesideUCX(tcp),
+	blockingBesideUCX(shm), blockingBesideUCX(tcp), packageUCX(),
 	besideSockets(shm), besideSockets(tcp),
+	inPlaceOfSockets(shm, workload.UCPNet), inPlaceOfSockets(tcp, workload.UCPNet), inPlaceOfSockets(tls, workload.Conn),
 	uctBesideSockets(shm, shmCopied), uctBesideSockets(tcp, tcpCopied), uctBesideSockets(xdp, xdpMessage),
 	settingUp(shm), settingUp(tcp),
+	dcBesideRC(),
 )
 
 // loopsOfUCX are ucx_perftest's UCT tests, where UCX's transport has them.
@@ -95,6 +99,31 @@ func blockingBesideUCX(l link) (all []sweep) {
 	return all
 }
 
+// packageUCX puts two ends of package ucx beside two of UCX.
+func packageUCX() (all []sweep) {
+	add := func(loop workload.Loop, test string) {
+		all = append(all, sweep{link: tcp, test: test, flags: "-O 1 -M multi", api: workload.UCX, loop: loop, senders: 1, least: 1, most: largest, variant: goMemory})
+	}
+	add(workload.PingPong, "tag_lat")
+	add(workload.Stream, "tag_bw")
+	add(workload.Put, "ucp_put_bw")
+	add(workload.Get, "ucp_get")
+	return all
+}
+
+// dcBesideRC times the model as much as the drivers, and says nothing about a card.
+func dcBesideRC() (all []sweep) {
+	add := func(test string, least int, layouts ...layout) {
+		all = append(all, sweep{link: dc, test: test, layouts: layouts, least: least, most: layouts[len(layouts)-1].most})
+	}
+	add("am_lat", 8, layout{"short", mlx5Short}, layout{"bcopy", mlx5Bcopy})
+	add("am_bw", 8, layout{"short", mlx5Short}, layout{"bcopy", mlx5Bcopy})
+	add("put_bw", 1, layout{"short", mlx5Short}, layout{"zcopy", mlx5Zcopy})
+	add("get_bw", 1, layout{"zcopy", mlx5Zcopy})
+	add("fadd", 4, layout{"short", 8})
+	return all
+}
+
 // kindsOfMemory leaves out library memory where that is ordinary memory.
 func kindsOfMemory(l link) []variant {
 	if l == shm {
@@ -106,17 +135,33 @@ func kindsOfMemory(l link) []variant {
 func besideSockets(l link) (all []sweep) {
 	add := func(api workload.API, loop workload.Loop, senders int, variants ...variant) {
 		for _, v := range variants {
-			all = append(all, sweep{link: l, api: api, loop: loop, senders: senders, least: 1, most: workingSet / senders, variant: v})
+			all = append(all, sweep{link: l, api: api, loop: loop, senders: senders, least: 1, most: workingSet / senders / loop.Buffers(), variant: v})
 		}
 	}
 	for _, senders := range []int{1, crowd} {
 		add(workload.Conn, workload.PingPong, senders, goMemory)
 		add(workload.Conn, workload.Stream, senders, goMemory)
+		add(workload.Call, workload.PingPong, senders, goMemory)
 		add(workload.Tagged, workload.Stream, senders, kindsOfMemory(l)...)
 		add(workload.Tagged, workload.Get, senders, kindsOfMemory(l)...)
 	}
 	add(workload.Tagged, workload.PutFlush, 1, kindsOfMemory(l)...)
 	add(workload.Active, workload.Stream, 1, goMemory)
+	add(workload.Tagged, workload.GetBlocks, 1, kindsOfMemory(l)...)
+	add(workload.Tagged, workload.PutBlocks, 1, kindsOfMemory(l)...)
+	return all
+}
+
+// inPlaceOfSockets is for the APIs that are only a net.Conn. Their crowd is an odd one.
+func inPlaceOfSockets(l link, api workload.API) (all []sweep) {
+	add := func(loop workload.Loop, senders, most int) {
+		all = append(all, sweep{link: l, api: api, loop: loop, senders: senders, least: 1, most: most})
+	}
+	add(workload.PingPong, 1, 5*mib)
+	add(workload.Stream, 1, 5*mib)
+	add(workload.PingPong, 7, 5*mib)
+	add(workload.Connect, 1, 1)
+	add(workload.Close, 1, 1)
 	return all
 }
 
@@ -147,11 +192,25 @@ func settingUp(l link) (all []sweep) {
 	return all
 }
 
-func (s sweep) peer() string {
-	if s.test == "" {
-		return "socket"
+// A peer is what a sweep is compared with.
+type peer string
+
+const (
+	ucxPeer    peer = "ucx"
+	socketPeer peer = "socket"
+	rcPeer     peer = "rc"
+)
+
+var peerTitles = map[peer]string{ucxPeer: "UCX", socketPeer: "a socket", rcPeer: "RC, on the model"}
+
+func (s sweep) peer() peer {
+	switch {
+	case s.link.model:
+		return rcPeer
+	case s.test == "":
+		return socketPeer
 	}
-	return "ucx"
+	return ucxPeer
 }
 
 // operation names the sweep among those with the same peer.
@@ -169,9 +228,7 @@ func (s sweep) operation() string {
 	return strings.Join(parts, "/")
 }
 
-func (s sweep) name() string { return s.peer() + "/" + s.operation() }
-
-func (s sweep) isUCP() bool { return s.api != "" && s.api != workload.UCT }
+func (s sweep) name() string { return string(s.peer()) + "/" + s.operation() }
 
 func (s sweep) layoutFor(size int) string {
 	for _, l := range s.layouts {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -18,12 +19,12 @@ const cliffStep = 1.5
 // surveyMarkdown returns a grid for each peer, and the cliffs.
 func surveyMarkdown(findings []finding) string {
 	var page strings.Builder
-	var peer string
+	var last peer
 	var cliffs []string
 	for _, f := range findings {
-		if f.peer() != peer {
-			peer = f.peer()
-			page.WriteString(gridHeader(peer))
+		if f.peer() != last {
+			last = f.peer()
+			page.WriteString(gridHeader(last))
 		}
 		page.WriteString(f.gridLine())
 		cliffs = append(cliffs, f.cliffs()...)
@@ -34,8 +35,8 @@ func surveyMarkdown(findings []finding) string {
 	return page.String() + "\nCliffs:\n\n" + strings.Join(cliffs, "")
 }
 
-func gridHeader(peer string) string {
-	header := map[string]string{"ucx": "\n| Against UCX", "socket": "\n| Against sockets"}[peer] + " | CPUs |"
+func gridHeader(p peer) string {
+	header := "\n| Against " + peerTitles[p] + " | CPUs |"
 	for _, most := range bands {
 		header += " ≤" + sizeName(most) + " |"
 	}
@@ -114,6 +115,41 @@ func surveyTable(findings []finding) string {
 		for _, p := range f.points {
 			table.WriteString(p.line(f.name()+"/"+sizeName(p.row.size), 1))
 		}
+	}
+	return table.String()
+}
+
+// loss is the ratio under which a comparison is lost by more than noise.
+const loss = 0.95
+
+// lossTable has a line for each operation that lost at some size, the worst first.
+func lossTable(findings []finding) string {
+	byRatio := func(a, b comparison) int { return cmp.Compare(a.median(pair.ratio), b.median(pair.ratio)) }
+	type loser struct {
+		finding
+		lost []comparison
+	}
+	var losers []loser
+	var all, lost int
+	for _, f := range findings {
+		l := loser{f, slices.DeleteFunc(slices.Clone(f.points), func(p comparison) bool { return p.median(pair.ratio) >= loss })}
+		all, lost = all+len(f.points), lost+len(l.lost)
+		if len(l.lost) > 0 {
+			slices.SortFunc(l.lost, byRatio)
+			losers = append(losers, l)
+		}
+	}
+	slices.SortFunc(losers, func(a, b loser) int { return byRatio(a.lost[0], b.lost[0]) })
+
+	var table strings.Builder
+	fmt.Fprintf(&table, "Of %d comparisons, %d are under %s.\n", all, lost, bench.Times(loss))
+	if lost > 0 {
+		table.WriteString("\n| Operation | Against | CPUs | Sizes lost | Worst size | Its ratio |\n|---|---|---|--:|--:|--:|\n")
+	}
+	for _, l := range losers {
+		worst := l.lost[0]
+		fmt.Fprintf(&table, "| %s | %s | %s | %d of %d | %s | %s |\n", l.operation(), peerTitles[l.peer()], worst.distance,
+			len(l.lost), len(l.points), sizeName(worst.row.size), bench.Times(worst.median(pair.ratio)))
 	}
 	return table.String()
 }

@@ -50,6 +50,8 @@ func (s *side) transfer(l *lane, count int) (err error) {
 			}
 		}
 		return l.receive(1, &l.ack)
+	case s.Loop.movesBlocks():
+		err = s.moveBlocks(l, count)
 	case s.serves:
 		err = l.expose(s.Loop, count, &l.in)
 	default:

@@ -60,10 +60,12 @@ type lane struct {
 func openSide(conn net.Conn, job Job, serves bool) (_ *side, err error) {
 	s := &side{Job: job, control: newControl(conn), serves: serves}
 	switch job.API {
-	case Socket:
+	case Socket, UCPNet:
 		s.stack, err = openSockets(s)
 	case UCT:
 		s.stack, err = openUCT(s)
+	case UCX:
+		s.stack, err = openUCX(s)
 	default:
 		s.stack, err = openUCP(s)
 	}
@@ -77,12 +79,26 @@ func openSide(conn net.Conn, job Job, serves bool) (_ *side, err error) {
 	return s, nil
 }
 
+// meet has the server listen, and returns its address to the client.
+func (s *side) meet(listen func() (net.Listener, error)) (string, error) {
+	var address []byte
+	if s.serves {
+		listener, err := listen()
+		if err != nil {
+			return "", err
+		}
+		address = []byte(listener.Addr().String())
+	}
+	address, err := s.control.swap(address)
+	return string(address), err
+}
+
 func (s *side) openLanes() error {
 	count := s.Senders
 	if s.API == UCT {
 		count = 1
 	}
-	share := max(slices.Max(s.Sizes), s.WorkingSet/count)
+	share := max(s.Loop.Buffers()*padded(slices.Max(s.Sizes)), s.WorkingSet/count)
 	in, out, err := s.buffers(count * share)
 	if err != nil {
 		return err
@@ -113,7 +129,7 @@ func (s *side) buffers(size int) (in, out memory, err error) {
 		access = uct.RemoteAll
 	}
 	first := byte(filler)
-	if s.Loop == Stream && s.serves || s.Loop == Get && !s.serves {
+	if s.Loop == Stream && s.serves || (s.Loop == Get || s.Loop == GetBlocks) && !s.serves {
 		first = ^first // until the data arrives
 	}
 	in, err = s.area(size, access, first)
@@ -180,15 +196,32 @@ type slots struct {
 
 // next returns a buffer, and its offset in the area.
 func (s *slots) next() ([]byte, int) {
-	const cacheLine = 64
 	if s.start+s.at+s.size > s.end {
 		s.at = 0
 	}
 	offset := s.start + s.at
 	if s.moves {
-		s.at += (s.size + cacheLine - 1) &^ (cacheLine - 1)
+		s.at += padded(s.size)
 	}
 	return s.area[offset : offset+s.size], offset
+}
+
+// padded rounds up to whole cache lines.
+func padded(size int) int { return (size + 63) &^ 63 }
+
+// receive has take fill count buffers, and reads each.
+func (s *slots) receive(count int, take func(buf []byte) (int, error)) error {
+	for range count {
+		buf, _ := s.next()
+		n, err := take(buf)
+		if err == nil {
+			err = s.read(buf[:n])
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 var errWrongData = errors.New("the wrong bytes arrived")

@@ -1,35 +1,55 @@
 package workload
 
 import (
+	"bufio"
 	"crypto/rand"
+	"crypto/tls"
+	"errors"
+	"fmt"
 	"io"
 	"net"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/test/internal/bench"
+	"github.com/gouct/gouct/ucpnet"
 	"github.com/gouct/gouct/uct"
 )
 
-// sockets does each job with package net and the kernel's own calls.
+// sockets does each job with package net and the kernel's own calls, or with ucpnet in
+// the place of net.
 type sockets struct {
-	network, address string
-	listener         net.Listener // nil on the client
+	listener net.Listener // nil on the client
+	dial     func() (net.Conn, error)
 }
 
 func openSockets(s *side) (_ stack, err error) {
-	k := &sockets{network: "tcp", address: net.JoinHostPort(s.Host, "0")}
-	if s.Transport == "shm" {
-		k.network, k.address = "unix", "@"+rand.Text()
+	network, address, listen, dial := "tcp", net.JoinHostPort(s.Host, "0"), net.Listen, net.Dial
+	switch {
+	case s.API == UCPNet:
+		listen = ucpnet.Config{NoSharedMemory: s.Transport != "shm", NoRDMA: true}.Listen
+		dial = func(network, address string) (net.Conn, error) { return dialUCPNet(network, address, s.Transport) }
+	case s.TLS:
+		config := bench.TLSConfig()
+		listen = func(network, address string) (net.Listener, error) { return tls.Listen(network, address, config) }
+		dial = func(network, address string) (net.Conn, error) { return tls.Dial(network, address, config) }
+	case s.Transport == "shm":
+		network, address = "unix", "@"+rand.Text()
 	}
-	if s.serves {
-		if k.listener, err = net.Listen(k.network, k.address); err != nil {
-			return nil, err
-		}
-		k.address = k.listener.Addr().String()
-	}
-	address, err := s.control.swap([]byte(k.address))
-	k.address = string(address)
+	k := &sockets{dial: func() (net.Conn, error) { return dial(network, address) }}
+	address, err = s.meet(func() (_ net.Listener, err error) {
+		k.listener, err = listen(network, address)
+		return k.listener, err
+	})
 	return k, err
+}
+
+func dialUCPNet(network, address, transport string) (net.Conn, error) {
+	conn, err := ucpnet.Dial(network, address)
+	if _, plain := conn.(*net.TCPConn); err == nil && plain != (transport == "tcp") {
+		return nil, errors.Join(fmt.Errorf("the connection is over %v, not %s", ucpnet.Path(conn), transport), conn.Close())
+	}
+	return conn, err
 }
 
 func (k *sockets) Close() error {
@@ -61,7 +81,10 @@ func (k *sockets) open(memory) (_ channel, err error) {
 	if k.listener != nil {
 		c.Conn, err = k.listener.Accept()
 	} else {
-		c.Conn, err = net.Dial(k.network, k.address)
+		c.Conn, err = k.dial()
+	}
+	if secure, ok := c.Conn.(*tls.Conn); ok && err == nil {
+		err = secure.Handshake() // which the client's Dial waits for
 	}
 	return c, err
 }
@@ -79,21 +102,16 @@ func (c byteStream) take(buf []byte) error {
 	return err
 }
 
-func (c byteStream) receive(count int, in *slots) (err error) {
-	for ; count > 0 && err == nil; count-- {
-		buf, _ := in.next()
-		if err = c.take(buf); err == nil {
-			err = in.read(buf)
-		}
-	}
-	return err
+func (c byteStream) receive(count int, in *slots) error {
+	return in.receive(count, func(buf []byte) (int, error) { return io.ReadFull(c.Conn, buf) })
 }
 
 // A socket does remote access as requests and replies. Both sides know the
 // offsets, so a request or an acknowledgement is one byte.
 type socket struct {
 	byteStream
-	note [1]byte
+	note     [1]byte
+	buffered *bufio.Reader // for blocks
 }
 
 func (c *socket) access(loop Loop, buf []byte, _ int) error {

@@ -7,6 +7,7 @@ import (
 	"net"
 	"sync/atomic"
 
+	"github.com/gouct/gouct/test/internal/bench"
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/catalog"
@@ -42,17 +43,20 @@ func openUCP(s *side) (stack, error) {
 	k.dialer.Config = ucp.Config{
 		Transports: []uct.Transport{transport}, Devices: map[string]string{s.Transport: s.Device},
 	}
-	if s.API == Active && s.serves {
-		k.dialer.Config.Handlers, k.dialer.Config.MaxActive = map[uint16]ucp.Handler{activeID: k.handle}, 1<<30
+	config := &k.dialer.Config
+	switch {
+	case s.API == Active && s.serves:
+		config.Handlers, config.MaxActive = map[uint16]ucp.Handler{activeID: k.handle}, 1<<30
+	case s.API == Call && s.serves:
+		config.Calls, config.MaxActive = map[uint16]ucp.CallHandler{activeID: k.answer}, 1<<30
 	}
-	if s.serves {
-		if k.listener, err = k.dialer.Config.Listen(net.JoinHostPort(s.Host, "0")); err != nil {
-			return nil, err
-		}
-		k.address = k.listener.Addr().String()
+	if s.TLS {
+		config.TLS = bench.TLSConfig()
 	}
-	address, err := s.control.swap([]byte(k.address))
-	k.address = string(address)
+	k.address, err = s.meet(func() (_ net.Listener, err error) {
+		k.listener, err = config.Listen(net.JoinHostPort(s.Host, "0"))
+		return k.listener, err
+	})
 	if err == nil {
 		k.first, err = k.connect()
 	}
@@ -105,6 +109,8 @@ func (k *ucpStack) open(local memory) (channel, error) {
 		return streamed{c, byteStream{conn}}, nil
 	case k.API == Active:
 		return active{c, k}, nil
+	case k.API == Call:
+		return &caller{tagged: c, serves: k.serves}, nil
 	}
 	return c, nil
 }
@@ -131,17 +137,10 @@ type tagged struct {
 func (c *tagged) send(buf []byte) error { return c.Send(background, tag, buf) }
 
 func (c *tagged) receive(count int, in *slots) error {
-	for range count {
-		buf, _ := in.next()
+	return in.receive(count, func(buf []byte) (int, error) {
 		got, err := c.Recv(background, tag, ucp.ExactTag, buf)
-		if err == nil {
-			err = in.read(buf[:got.Len])
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+		return got.Len, err
+	})
 }
 
 func (c *tagged) access(loop Loop, buf []byte, offset int) (err error) {

@@ -26,6 +26,11 @@ const (
 	Active API = "active"
 	// Conn is ucp as a net.Conn.
 	Conn API = "conn"
+	// Call is ucp's Conn.Call.
+	Call API = "call"
+	// UCPNet is package ucpnet, and UCX package ucx.
+	UCPNet API = "ucpnet"
+	UCX    API = "ucx"
 	// Socket is a unix socket in place of shm, and otherwise a TCP socket.
 	Socket API = "socket"
 )
@@ -43,6 +48,9 @@ const (
 	PutFlush Loop = "put+flush"
 	Get      Loop = "get"
 	FetchAdd Loop = "fetch-add"
+	// GetBlocks and PutBlocks move scattered blocks of the job's size, and are timed for each block.
+	GetBlocks Loop = "get-blocks"
+	PutBlocks Loop = "put-blocks"
 	// Connect lasts until a byte has gone each way.
 	Connect Loop = "connect"
 	Close   Loop = "close"
@@ -51,13 +59,27 @@ const (
 	Register Loop = "register"
 )
 
-func (l Loop) isOneSided() bool { return l == Put || l == PutFlush || l == Get || l == FetchAdd }
+func (l Loop) movesBlocks() bool { return l == GetBlocks || l == PutBlocks }
+
+func (l Loop) isOneSided() bool {
+	return l == Put || l == PutFlush || l == Get || l == FetchAdd || l.movesBlocks()
+}
+
+// Buffers is how many an iteration moves.
+func (l Loop) Buffers() int {
+	if l.movesBlocks() {
+		return Blocks
+	}
+	return 1
+}
 
 // A Job is one loop at several sizes. Both sides are given the same one.
 type Job struct {
 	API               API
 	Loop              Loop
 	Transport, Device string
+	// TLS encrypts the connections of ucp, or the sockets.
+	TLS bool
 	// Host is the server's IP address for the data.
 	Host  string
 	Sizes []int
@@ -104,7 +126,7 @@ func Run(conn net.Conn, job Job) (times []float64, err error) {
 	defer func() { err = errors.Join(err, s.close()) }()
 	// One lap maps the peer's pages, and grows the kernel's buffers.
 	if size := min(slices.Max(job.Sizes), 1<<20); job.WorkingSet > 0 && size >= 4<<10 {
-		if _, err := s.order(round{size, max(1, job.WorkingSet/len(s.lanes)/size)}); err != nil {
+		if _, err := s.order(round{size, max(1, job.WorkingSet/len(s.lanes)/size/job.Loop.Buffers())}); err != nil {
 			return nil, err
 		}
 	}
@@ -127,7 +149,7 @@ func (s *side) sample(size int) (float64, error) {
 			return 0, err
 		}
 		took := time.Since(start)
-		if took > s.Sample/8 && (count > 1 || size >= 1<<20) {
+		if took > s.Sample/8 && (count > 1 || size*s.Loop.Buffers() >= 1<<20) {
 			count = max(1, int(time.Duration(count)*s.Sample/took))
 			break
 		}
@@ -137,7 +159,7 @@ func (s *side) sample(size int) (float64, error) {
 	if s.Loop == PingPong {
 		count *= 2
 	}
-	return float64(took) / float64(count*len(s.lanes)), err
+	return float64(took) / float64(count*s.Loop.Buffers()*len(s.lanes)), err
 }
 
 func (s *side) order(r round) (time.Duration, error) {

@@ -33,15 +33,24 @@ func run(t *testing.T, job Job) ([]float64, error) {
 }
 
 func TestEveryLoopRunsOverEveryAPI(t *testing.T) {
-	all := []Loop{PingPong, Stream, Put, PutFlush, Get, FetchAdd, Connect, Close, Allocate, Register}
-	for api, loops := range map[API][]Loop{UCT: all, Tagged: all, Socket: all, Conn: all[:2], Active: all[1:2]} {
-		for _, loop := range loops {
-			t.Run(fmt.Sprint(api, "/", loop), func(t *testing.T) {
-				job := Job{API: api, Loop: loop, Transport: "tcp", Device: "lo", Host: "127.0.0.1", Sizes: []int{1, 20_001},
-					Senders: 1, WorkingSet: 64 << 10, Sample: time.Millisecond}
+	all := []Loop{PingPong, Stream, Put, Get, PutFlush, FetchAdd, Connect, Close, Allocate, Register, GetBlocks, PutBlocks}
+	for _, c := range []struct {
+		api       API
+		transport string
+		tls       bool
+		loops     []Loop
+	}{
+		{UCT, "tcp", false, all[:10]}, {Tagged, "tcp", false, all}, {Socket, "tcp", false, all},
+		{Conn, "tcp", false, all[:2]}, {Active, "tcp", false, all[1:2]}, {Call, "tcp", false, all[:1]}, {UCX, "tcp", false, all[:4]},
+		{UCPNet, "shm", false, all[:2]}, {UCPNet, "tcp", false, all[:2]}, {Conn, "tcp", true, all[:2]}, {Socket, "tcp", true, all[:2]},
+	} {
+		for _, loop := range c.loops {
+			t.Run(fmt.Sprint(c.api, "/", c.transport, "/", loop), func(t *testing.T) {
+				job := Job{API: c.api, Loop: loop, Transport: c.transport, Device: "lo", TLS: c.tls, Host: "127.0.0.1",
+					Sizes: []int{1, 20_001}, Senders: 1, WorkingSet: 64 << 10, Sample: time.Millisecond}
 				if loop == FetchAdd {
 					job.Sizes = []int{8}
-				} else if loop == Stream && api != Active {
+				} else if loop == Stream && c.api != Active && c.api != UCX || c.api == Call {
 					job.Senders = 3
 				}
 				times, err := run(t, job)
