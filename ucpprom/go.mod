@@ -5,7 +5,7 @@ go 1.26.0
 
 require (
 	github.com/prometheus/client_golang v1.25.0
-	github.com/gouct/gouct v0.0.0
+	github.com/gouct/gouct v0.0.0-20270102130220-cf064d155a9c
 	github.com/stretchr/testify v1.12.1
 )
 
@@ -22,4 +22,5 @@ require (
 	google.golang.org/protobuf v1.36.12 // indirect
 )
 
+// Users of this module get the version that is required above, so it must name a real commit or tag.
 replace github.com/gouct/gouct => ..
