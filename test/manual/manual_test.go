@@ -27,7 +27,7 @@ func read(t *testing.T, path string) string {
 }
 
 func TestProgramsPrintWhatTheySay(t *testing.T) {
-	for page, count := range map[string]int{"README.md": 1, "docs/api.md": 1, "docs/transfers.md": 1, "docs/tutorial.md": 3} {
+	for page, count := range map[string]int{"README.md": 1, "docs/transfers.md": 1, "docs/tutorial.md": 4} {
 		programs := regexp.MustCompile("(?s)```go\n(package main.*?)```").FindAllStringSubmatch(read(t, filepath.Join(root, page)), -1)
 		require.Len(t, programs, count, page)
 		for _, program := range programs {
@@ -53,7 +53,7 @@ func TestLinksLeadSomewhere(t *testing.T) {
 	pages, err := fs.Glob(os.DirFS(root), "docs/*.md")
 	require.NoError(t, err)
 	link, punctuation := regexp.MustCompile(`\]\(([^):# ]*)(?:#([^)]*))?\)`), regexp.MustCompile(`[^\w\n# -]`)
-	for _, page := range append(pages, "README.md") {
+	for _, page := range append(pages, "README.md", "CHANGELOG.md") {
 		page = filepath.Join(root, page)
 		for _, match := range link.FindAllStringSubmatch(read(t, page), -1) {
 			target, heading := page, match[2]
