@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucp/internal/fabric"
 	"github.com/gouct/gouct/ucp/internal/wire"
@@ -74,7 +75,7 @@ func Allocate(size int, access Access) (*Memory, error) {
 	}
 	m := &Memory{bytes: block.Bytes()[:size:size], access: access, block: block}
 	if block.FD() >= 0 {
-		atomic.StoreUint64(openWord(block, size), 1)
+		atomics.StoreFenced(openWord(block, size), 1)
 	}
 	m.enter()
 	return m, nil
@@ -286,7 +287,7 @@ func (m *Memory) Close() error {
 	m.mu.Lock()
 	first, mappers := !m.closed, m.mappers
 	if first && m.mappable() {
-		atomic.StoreUint64(openWord(m.block, len(m.bytes)), 0)
+		atomics.StoreFenced(openWord(m.block, len(m.bytes)), 0)
 	}
 	m.closed, m.mappers = true, nil
 	m.mu.Unlock()
