@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/devx"
+	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/mlx5sim"
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/ucp/internal/testbed"
@@ -19,7 +20,7 @@ func needPaging(t *testing.T) {
 	device := must(devx.Open(must(testbed.Model(t, mlx5sim.Config{}).Adapter.Open())))
 	require.NoError(t, device.Close())
 	if !device.Caps().OnDemand {
-		t.Skip("the model cannot page on this kernel")
+		testenv.Missing(t, "Linux 5.14 or later, on which the model can page on demand")
 	}
 }
 
