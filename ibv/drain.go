@@ -20,20 +20,40 @@ func (qp *QP) Drain(ctx context.Context, handle func(WC)) error {
 	if err := qp.Fail(); err != nil {
 		return err
 	}
-	for pause := 10 * time.Microsecond; ; pause = min(2*pause, time.Millisecond) {
+	return retry(ctx, func() (bool, error) {
 		if err := qp.obj.use(d.mark); err != nil {
-			return err
+			return false, err
 		}
 		// This is read before polling, since the event follows the last completion.
-		srqDone := qp.cfg.SRQ == nil || qp.tookLastReceive.Load()
+		srqDone := qp.leftSRQ()
 		if err := d.poll(qp.cfg.SendCQ); err != nil {
-			return err
+			return false, err
 		}
-		if err := d.poll(qp.cfg.RecvCQ); err != nil {
+		err := d.poll(qp.cfg.RecvCQ)
+		return srqDone && !d.needSend && !d.needRecv && d.markers == 0, err
+	})
+}
+
+// StopReceiving fails the queue pair, and waits until it takes no more from its shared
+// receive queue and has completed what it took. Unlike [QP.Drain] it polls nothing, so
+// other goroutines may go on using the completion queues.
+func (qp *QP) StopReceiving(ctx context.Context) error {
+	if err := qp.Fail(); err != nil {
+		return err
+	}
+	return retry(ctx, func() (bool, error) {
+		err := qp.obj.use(qp.obj.ctx.readEvents)
+		return qp.leftSRQ(), err
+	})
+}
+
+func (qp *QP) leftSRQ() bool { return qp.cfg.SRQ == nil || qp.tookLastReceive.Load() }
+
+// retry calls try, with growing pauses, until it is done or fails, or ctx ends.
+func retry(ctx context.Context, try func() (done bool, err error)) error {
+	for pause := 10 * time.Microsecond; ; pause = min(2*pause, time.Millisecond) {
+		if done, err := try(); done || err != nil {
 			return err
-		}
-		if srqDone && !d.needSend && !d.needRecv && d.markers == 0 {
-			return nil
 		}
 		if err := ctx.Err(); err != nil {
 			return err

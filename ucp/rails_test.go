@@ -47,22 +47,23 @@ func allCarry(c *ucp.Conn, count int) func([]ucp.Rail) bool {
 }
 
 func TestARailThatFailsIsReplacedAndTakenBack(t *testing.T) {
-	testenv.CheckLeaks(t)
-	ctx := testbed.Context(t)
-	client, server, a, b := modelPair(t, make([]mlx5sim.Config, 4)...)
-	remote, memory := share(t, client, server, 8<<20)
-	exchangeUntil(t, ctx, client, remote, memory, allCarry(client, 4))
-	for _, adapter := range []*mlx5sim.Adapter{a.adapters[2], b.adapters[1], b.adapters[0]} { // the last has the link
-		adapter.SetFaults(mlx5sim.Faults{Unreachable: true})
-		exchangeUntil(t, ctx, client, remote, memory, func(rails []ucp.Rail) bool {
-			return slices.ContainsFunc(rails, func(r ucp.Rail) bool { return r.Err != nil })
-		})
-		requireMessages(t, client, server)
-		adapter.SetFaults(mlx5sim.Faults{})
+	onRCAndDC(t, func(t *testing.T, a, b *modelHost) {
+		ctx := testbed.Context(t)
+		client, server := connectHosts(t, a, b)
+		remote, memory := share(t, client, server, 8<<20)
 		exchangeUntil(t, ctx, client, remote, memory, allCarry(client, 4))
-	}
-	requireNothingServed(t, server)
-	require.ErrorContains(t, client.Path().Fallback, "messages go over TCP")
+		for _, adapter := range []*mlx5sim.Adapter{a.adapters[2], b.adapters[1], b.adapters[0]} { // the last has the link
+			adapter.SetFaults(mlx5sim.Faults{Unreachable: true})
+			exchangeUntil(t, ctx, client, remote, memory, func(rails []ucp.Rail) bool {
+				return slices.ContainsFunc(rails, func(r ucp.Rail) bool { return r.Err != nil })
+			})
+			requireMessages(t, client, server)
+			adapter.SetFaults(mlx5sim.Faults{})
+			exchangeUntil(t, ctx, client, remote, memory, allCarry(client, 4))
+		}
+		requireNothingServed(t, server)
+		require.ErrorContains(t, client.Path().Fallback, "messages go over TCP")
+	}, make([]mlx5sim.Config, 4)...)
 }
 
 func TestTheStreamSurvivesTheFailureOfItsDevice(t *testing.T) {
@@ -117,7 +118,7 @@ func TestAShortTransferTakesTheRailNearItsMemory(t *testing.T) {
 	defer func() { require.NoError(t, local.Close()) }()
 	node, known := mem.NodeOf(local.Bytes())
 	if !known {
-		t.Skip("the kernel does not tell where memory is")
+		testenv.Missing(t, "a kernel that tells on which NUMA node memory is")
 	}
 	// The far adapter has the link, since the peer's address is in its subnet.
 	fabric := newModelFabric(t)
@@ -171,14 +172,12 @@ func TestRailsDoNotGoAroundTLSUnasked(t *testing.T) {
 }
 
 func TestChurnWhileRailsAreCut(t *testing.T) {
-	testenv.CheckLeaks(t)
-	fabric := newModelFabric(t)
-	models := make([]mlx5sim.Config, 4)
-	a, b := newModelHost(t, fabric, models...), newModelHost(t, fabric, models...)
-	a.config.CancelTimeout = time.Minute
-	client, server := connect(t, &ucp.Dialer{Config: a.config}, listen(t, b.config))
-	adapters := slices.Concat(a.adapters, b.adapters)
-	churn.RunWithCuts(t, client, server, 3, testbed.Soak(time.Second), len(adapters), 60*time.Millisecond, func(i int, cut bool) {
-		adapters[i].SetFaults(mlx5sim.Faults{Unreachable: cut, HoldWrites: true, Delay: 3})
-	})
+	onRCAndDC(t, func(t *testing.T, a, b *modelHost) {
+		a.config.CancelTimeout = time.Minute
+		client, server := connectHosts(t, a, b)
+		adapters := slices.Concat(a.adapters, b.adapters)
+		churn.RunWithCuts(t, client, server, 3, testbed.Soak(time.Second), len(adapters), 60*time.Millisecond, func(i int, cut bool) {
+			adapters[i].SetFaults(mlx5sim.Faults{Unreachable: cut, HoldWrites: true, Delay: 3})
+		})
+	}, make([]mlx5sim.Config, 4)...)
 }

@@ -58,13 +58,57 @@ func newModelHost(tb testing.TB, fabric *mlx5sim.Fabric, models ...mlx5sim.Confi
 	return h
 }
 
+// changeHardware edits the hardware of the host's RDMA transport.
+func (h *modelHost) changeHardware(change func(*mlx5.Hardware)) {
+	switch t := h.config.Transports[0].(type) {
+	case mlx5.Transport:
+		change(&t.Hardware)
+		h.config.Transports[0] = t
+	case mlx5.DC:
+		change(&t.Hardware)
+		h.config.Transports[0] = t
+	}
+}
+
+// useDC puts dc_mlx5 in the place of rc_mlx5.
+func (h *modelHost) useDC() {
+	t := h.config.Transports[0].(mlx5.Transport)
+	dc := mlx5.DC{Hardware: t.Hardware, RC: t.RC}
+	h.config.Transports[0], h.config.Devices[dc.Name()] = dc, h.config.Devices[t.Name()]
+	delete(h.config.Devices, t.Name())
+}
+
+// onRCAndDC runs a test on two hosts with such adapters, by default one each, on both transports.
+func onRCAndDC(t *testing.T, test func(t *testing.T, a, b *modelHost), models ...mlx5sim.Config) {
+	if len(models) == 0 {
+		models = []mlx5sim.Config{{}}
+	}
+	for _, name := range []string{"RC", "DC"} {
+		t.Run(name, func(t *testing.T) {
+			testenv.CheckLeaks(t)
+			fabric := newModelFabric(t)
+			a, b := newModelHost(t, fabric, models...), newModelHost(t, fabric, models...)
+			if name == "DC" {
+				a.useDC()
+				b.useDC()
+			}
+			test(t, a, b)
+		})
+	}
+}
+
 // modelPair connects two hosts with such adapters.
 func modelPair(tb testing.TB, models ...mlx5sim.Config) (client, server *ucp.Conn, a, b *modelHost) {
 	fabric := newModelFabric(tb)
 	a, b = newModelHost(tb, fabric, models...), newModelHost(tb, fabric, models...)
-	client, server = connect(tb, &ucp.Dialer{Config: a.config}, listen(tb, b.config))
-	require.Equal(tb, "rc_mlx5", client.Path().Transport, client.Path())
+	client, server = connectHosts(tb, a, b)
 	return client, server, a, b
+}
+
+func connectHosts(tb testing.TB, a, b *modelHost) (client, server *ucp.Conn) {
+	client, server = connect(tb, &ucp.Dialer{Config: a.config}, listen(tb, b.config))
+	require.Equal(tb, a.config.Transports[0].Name(), client.Path().Transport, client.Path())
+	return client, server
 }
 
 func requireNothingServed(tb testing.TB, server *ucp.Conn) {
@@ -117,48 +161,64 @@ func TestRemoteAccessOnRDMANeedsNoCPU(t *testing.T) {
 
 // Whatever is copied travels in messages of 8 KiB or in as many reads and writes.
 func TestNoCPUCopiesBulkOnRDMA(t *testing.T) {
-	const size, pieces = 4 << 20, 4 << 20 / (8 << 10)
-	ctx := testbed.Context(t)
-	client, server, a, b := modelPair(t, mlx5sim.Config{})
-	remote, memory := share(t, client, server, size)
-	requests := func() (n uint64) {
-		for _, s := range []mlx5sim.Stats{a.adapters[0].Stats(), b.adapters[0].Stats()} {
-			n += s.Sends + s.Reads + s.Writes
-		}
-		return n
-	}
-	for name, move := range map[string]func(from, to []byte) error{
-		"Put": func(from, to []byte) error { defer func() { copy(to, memory) }(); return remote.Put(ctx, from, 0) },
-		"Get": func(from, to []byte) error { copy(memory, from); return remote.Get(ctx, to, 0) },
-		"GetAll": func(from, to []byte) error {
-			copy(memory, from)
-			var spans []ucp.Span
-			for i, block := range slices.Backward(slices.Collect(slices.Chunk(to, 128<<10))) {
-				spans = append(spans, ucp.Span{Buf: block, Offset: int64(i * len(block))})
+	onRCAndDC(t, func(t *testing.T, a, b *modelHost) {
+		const size, pieces = 4 << 20, 4 << 20 / (8 << 10)
+		ctx := testbed.Context(t)
+		client, server := connectHosts(t, a, b)
+		remote, memory := share(t, client, server, size)
+		requests := func() (n uint64) {
+			for _, s := range []mlx5sim.Stats{a.adapters[0].Stats(), b.adapters[0].Stats()} {
+				n += s.Sends + s.Reads + s.Writes
 			}
-			return remote.GetAll(ctx, spans)
-		},
-		"Send": func(from, to []byte) error {
-			sent := start(func() error { return client.Send(ctx, 1, from) })
-			_, err := server.Recv(ctx, 1, ucp.ExactTag, to)
-			return errors.Join(err, <-sent)
-		},
-		"Write": func(from, to []byte) error {
-			read := start(func() error { _, err := io.ReadFull(server, to); return err })
-			_, err := client.Write(from)
-			return errors.Join(err, <-read)
-		},
-	} {
-		// A Write copies if the reader is slow to answer, as it may be on a busy machine.
-		fewest := uint64(pieces)
-		for try := 0; try < 10 && fewest >= pieces/8; try++ {
-			from, to, before := testbed.Bytes(size, uint64(len(name)+try)), make([]byte, size), requests()
-			require.NoError(t, move(from, to), name)
-			testbed.SameBytes(t, from, to)
-			fewest = requests() - before
+			return n
 		}
-		require.Less(t, fewest, uint64(pieces/8), name)
+		for name, move := range map[string]func(from, to []byte) error{
+			"Put": func(from, to []byte) error { defer func() { copy(to, memory) }(); return remote.Put(ctx, from, 0) },
+			"Get": func(from, to []byte) error { copy(memory, from); return remote.Get(ctx, to, 0) },
+			"GetAll": func(from, to []byte) error {
+				copy(memory, from)
+				var spans []ucp.Span
+				for i, block := range slices.Backward(slices.Collect(slices.Chunk(to, 128<<10))) {
+					spans = append(spans, ucp.Span{Buf: block, Offset: int64(i * len(block))})
+				}
+				return remote.GetAll(ctx, spans)
+			},
+			"Send": func(from, to []byte) error {
+				sent := start(func() error { return client.Send(ctx, 1, from) })
+				_, err := server.Recv(ctx, 1, ucp.ExactTag, to)
+				return errors.Join(err, <-sent)
+			},
+			"Write": func(from, to []byte) error {
+				read := start(func() error { _, err := io.ReadFull(server, to); return err })
+				_, err := client.Write(from)
+				return errors.Join(err, <-read)
+			},
+		} {
+			// A Write copies if the reader is slow to answer, as it may be on a busy machine.
+			fewest := uint64(pieces)
+			for try := 0; try < 10 && fewest >= pieces/8; try++ {
+				from, to, before := testbed.Bytes(size, uint64(len(name)+try)), make([]byte, size), requests()
+				require.NoError(t, move(from, to), name)
+				testbed.SameBytes(t, from, to)
+				fewest = requests() - before
+			}
+			require.Less(t, fewest, uint64(pieces/8), name)
+		}
+	})
+}
+
+func TestAtomicsOnDCNeedNoCPU(t *testing.T) {
+	fabric := newModelFabric(t)
+	a, b := newModelHost(t, fabric, mlx5sim.Config{}), newModelHost(t, fabric, mlx5sim.Config{})
+	a.useDC()
+	b.useDC()
+	client, server := connectHosts(t, a, b)
+	remote, memory := share(t, client, server, 8)
+	for i := range 3 {
+		require.EqualValues(t, 5*i, must(remote.FetchAdd(testbed.Context(t), 0, 5)))
 	}
+	require.Equal(t, []byte{15, 0, 0, 0, 0, 0, 0, 0}, memory)
+	requireNothingServed(t, server)
 }
 
 func TestSpansShareADoorbellAndACompletion(t *testing.T) {
@@ -303,58 +363,61 @@ func TestMemoryThatCannotBeRegisteredIsServed(t *testing.T) {
 }
 
 func TestAnAccessThatTheDeviceRefusesCostsItsSpanAlone(t *testing.T) {
-	testenv.CheckLeaks(t)
-	const size = 4096
-	ctx := testbed.Context(t)
-	client, server, a, _ := modelPair(t, mlx5sim.Config{})
-	kept, keptBytes := share(t, client, server, 2*size)
-	testbed.Fill(keptBytes, 1)
-	evicted, err := ucp.Allocate(size, ucp.RemoteAll)
-	require.NoError(t, err)
-	descriptor, err := evicted.Descriptor()
-	require.NoError(t, err)
-	gone, err := client.Open(ctx, descriptor)
-	require.NoError(t, err)
+	onRCAndDC(t, func(t *testing.T, a, b *modelHost) {
+		const size = 4096
+		ctx := testbed.Context(t)
+		client, server := connectHosts(t, a, b)
+		kept, keptBytes := share(t, client, server, 2*size)
+		testbed.Fill(keptBytes, 1)
+		evicted, err := ucp.Allocate(size, ucp.RemoteAll)
+		require.NoError(t, err)
+		descriptor, err := evicted.Descriptor()
+		require.NoError(t, err)
+		gone, err := client.Open(ctx, descriptor)
+		require.NoError(t, err)
 
-	// The reads are posted before the memory closes, and run after.
-	a.adapters[0].SetFaults(mlx5sim.Faults{Stall: true})
-	got := make([]byte, 3*size)
-	transfer, err := client.StartTransfer(ucp.TransferConfig{Remote: kept, Spans: []ucp.Span{
-		{Buf: got[:size]}, {Buf: got[2*size:], Remote: gone}, {Buf: got[size : 2*size], Offset: size},
-	}})
-	require.NoError(t, err)
-	time.Sleep(20 * time.Millisecond)
-	require.NoError(t, evicted.Close())
-	a.adapters[0].SetFaults(mlx5sim.Faults{})
-	require.ErrorIs(t, transfer.Wait(ctx), ucs.ErrRemoteAccess)
-	require.ErrorIs(t, transfer.Result(1), ucs.ErrRemoteAccess)
-	require.NoError(t, errors.Join(transfer.Result(0), transfer.Result(2)))
-	testbed.SameBytes(t, keptBytes, got[:2*size])
-	require.NoError(t, kept.Get(ctx, got[:size], size))
-	testbed.SameBytes(t, keptBytes[size:], got[:size])
-	requireMessages(t, client, server)
+		// The reads are posted before the memory closes, and run after.
+		a.adapters[0].SetFaults(mlx5sim.Faults{Stall: true})
+		got := make([]byte, 3*size)
+		transfer, err := client.StartTransfer(ucp.TransferConfig{Remote: kept, Spans: []ucp.Span{
+			{Buf: got[:size]}, {Buf: got[2*size:], Remote: gone}, {Buf: got[size : 2*size], Offset: size},
+		}})
+		require.NoError(t, err)
+		time.Sleep(20 * time.Millisecond)
+		require.NoError(t, evicted.Close())
+		a.adapters[0].SetFaults(mlx5sim.Faults{})
+		require.ErrorIs(t, transfer.Wait(ctx), ucs.ErrRemoteAccess)
+		require.ErrorIs(t, transfer.Result(1), ucs.ErrRemoteAccess)
+		require.NoError(t, errors.Join(transfer.Result(0), transfer.Result(2)))
+		testbed.SameBytes(t, keptBytes, got[:2*size])
+		require.NoError(t, kept.Get(ctx, got[:size], size))
+		testbed.SameBytes(t, keptBytes[size:], got[:size])
+		requireMessages(t, client, server)
+	})
 }
 
 func TestACanceledTransferWritesNothingAfterItsEnd(t *testing.T) {
-	const size = 200_000
-	ctx := testbed.Context(t)
-	client, server, a, _ := modelPair(t, mlx5sim.Config{})
-	remote, memory := share(t, client, server, size)
-	testbed.Fill(memory, 1)
-	local, err := ucp.Register(make([]byte, size), 0)
-	require.NoError(t, err)
-	defer func() { require.NoError(t, local.Close()) }()
-	require.NoError(t, remote.Get(ctx, local.Bytes(), 0))
-	a.adapters[0].SetFaults(mlx5sim.Faults{HoldResponses: true})
-	hurried, cancel := context.WithTimeout(ctx, 20*time.Millisecond)
-	defer cancel()
-	require.ErrorIs(t, remote.Get(hurried, local.Bytes(), 0), context.DeadlineExceeded)
-	clear(local.Bytes())
-	a.adapters[0].SetFaults(mlx5sim.Faults{})
-	got := make([]byte, size)
-	require.NoError(t, remote.Get(ctx, got, 0))
-	testbed.SameBytes(t, memory, got)
-	testbed.SameBytes(t, make([]byte, size), local.Bytes())
+	onRCAndDC(t, func(t *testing.T, a, b *modelHost) {
+		const size = 200_000
+		ctx := testbed.Context(t)
+		client, server := connectHosts(t, a, b)
+		remote, memory := share(t, client, server, size)
+		testbed.Fill(memory, 1)
+		local, err := ucp.Register(make([]byte, size), 0)
+		require.NoError(t, err)
+		defer func() { require.NoError(t, local.Close()) }()
+		require.NoError(t, remote.Get(ctx, local.Bytes(), 0))
+		a.adapters[0].SetFaults(mlx5sim.Faults{HoldResponses: true})
+		hurried, cancel := context.WithTimeout(ctx, 20*time.Millisecond)
+		defer cancel()
+		require.ErrorIs(t, remote.Get(hurried, local.Bytes(), 0), context.DeadlineExceeded)
+		clear(local.Bytes())
+		a.adapters[0].SetFaults(mlx5sim.Faults{})
+		got := make([]byte, size)
+		require.NoError(t, remote.Get(ctx, got, 0))
+		testbed.SameBytes(t, memory, got)
+		testbed.SameBytes(t, make([]byte, size), local.Bytes())
+	})
 }
 
 func TestNoDialWaitsForAResend(t *testing.T) {
@@ -460,7 +523,7 @@ func BenchmarkTransferSpan(b *testing.B) {
 	const count, size = 4480, 64
 	h := newModelHost(b, newModelFabric(b), mlx5sim.Config{})
 	deep := h.config.Transports[0].(mlx5.Transport)
-	deep.RC.SendQueue = 128 // as where locked memory is plentiful
+	deep.RC.SendQueue = 256 // as where locked memory is plentiful
 	h.config.Transports[0] = deep
 	client, server := pair(b, h.config)
 	remote, _ := share(b, client, server, count*size)
@@ -485,19 +548,21 @@ func BenchmarkTransferSpan(b *testing.B) {
 }
 
 func TestAClosedConnectionsPeerWritesNothingByRDMA(t *testing.T) {
-	ctx := testbed.Context(t)
-	client, server, a, _ := modelPair(t, mlx5sim.Config{})
-	remote, memory := share(t, client, server, 100)
-	// Its adapter stands still with the put posted, and takes no goodbye either.
-	a.adapters[0].SetFaults(mlx5sim.Faults{Stall: true, RNR: true})
-	put := start(func() error { return remote.Put(ctx, testbed.Bytes(100, 1), 0) })
-	time.Sleep(20 * time.Millisecond)
-	require.NoError(t, server.Close())
-	a.adapters[0].SetFaults(mlx5sim.Faults{RNR: true})
-	time.Sleep(20 * time.Millisecond)
-	a.adapters[0].SetFaults(mlx5sim.Faults{})
-	require.Error(t, <-put)
-	testbed.SameBytes(t, make([]byte, 100), memory)
+	onRCAndDC(t, func(t *testing.T, a, b *modelHost) {
+		ctx := testbed.Context(t)
+		client, server := connectHosts(t, a, b)
+		remote, memory := share(t, client, server, 100)
+		// Its adapter stands still with the put posted, and takes no goodbye either.
+		a.adapters[0].SetFaults(mlx5sim.Faults{Stall: true, RNR: true})
+		put := start(func() error { return remote.Put(ctx, testbed.Bytes(100, 1), 0) })
+		time.Sleep(20 * time.Millisecond)
+		require.NoError(t, server.Close())
+		a.adapters[0].SetFaults(mlx5sim.Faults{RNR: true})
+		time.Sleep(20 * time.Millisecond)
+		a.adapters[0].SetFaults(mlx5sim.Faults{})
+		require.Error(t, <-put)
+		testbed.SameBytes(t, make([]byte, 100), memory)
+	})
 }
 
 func TestABusyPeerEarnsAnEagerRingUnlessTheyAreOff(t *testing.T) {

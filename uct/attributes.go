@@ -73,7 +73,7 @@ type Attributes struct {
 	NeedsTargetProgress bool
 	// SharedTarget says that the device serves puts, gets and atomics for the whole
 	// interface. So closing an endpoint does not stop those of its peer; closing the
-	// region does.
+	// region does. See EndpointConfig.OwnTarget.
 	SharedTarget bool
 	// PeerTimeout is the longest that a silent peer goes unnoticed, or zero if
 	// keepalive is off or there is no peer to lose.

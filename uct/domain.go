@@ -112,8 +112,8 @@ func (d *Domain) lock() error {
 	return nil
 }
 
-// runCommand registers or deregisters memory. The caller holds the lock, which an RDMA
-// device does without meanwhile: pinning a large region takes it hundreds of milliseconds.
+// runCommand opens an interface, or registers or deregisters memory. The caller holds the lock,
+// which an RDMA device does without meanwhile: pinning a large region takes it hundreds of milliseconds.
 func (d *Domain) runCommand(command func() error) error {
 	if _, rdma := d.driver.(seam.Port); !rdma || d.closing {
 		return command()

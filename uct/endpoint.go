@@ -18,6 +18,12 @@ type EndpointConfig struct {
 	// by different ways. Operations may then overtake earlier puts, and Fence costs a round
 	// trip. Set it at both ends or at neither.
 	AdaptiveRouting bool
+	// MaxSendQueue, if set, shortens the endpoint's send queue on RC to this many units, rounded
+	// up to a power of two and to at least 16. An endpoint that sends little then locks less memory.
+	MaxSendQueue int
+	// OwnTarget undoes Attributes.SharedTarget for this endpoint, so that closing it stops its
+	// peer's puts, gets and atomics. That takes an object on the device, but no locked memory.
+	OwnTarget bool
 }
 
 // An Endpoint sends to one peer.
@@ -39,13 +45,12 @@ type Endpoint struct {
 	serving  bool // the oldest request is running
 
 	failure  error // why the endpoint stopped
-	notify   bool  // onFailure is owed a call
+	notify   bool  // OnFailure is owed a call
 	tornDown bool
 	closed   bool
 
-	onFailure func(*Endpoint, error)
+	config    EndpointConfig
 	address   []byte // the driver's
-	adaptive  bool   // EndpointConfig.AdaptiveRouting
 	announced bool   // Address has been called
 	index     int    // in iface.endpoints
 }
@@ -63,7 +68,7 @@ func (iface *Interface) NewEndpoint(config EndpointConfig) (*Endpoint, error) {
 	if iface.closed {
 		return nil, errInterfaceClosed
 	}
-	ep := &Endpoint{iface: iface, domain: iface.domain, onFailure: config.OnFailure, adaptive: config.AdaptiveRouting}
+	ep := &Endpoint{iface: iface, domain: iface.domain, config: config}
 	ep.state.Domain = iface.domain.id
 	var err error
 	ep.driver, err = iface.newEndpoint(ep)
@@ -208,8 +213,8 @@ func (ep *Endpoint) tearDown() error {
 	for ep.requests.Len() > 0 {
 		ep.requests.Pop().drop(ep.failure)
 	}
-	if ep.notify && ep.onFailure != nil {
-		ep.onFailure(ep, ep.failure)
+	if ep.notify && ep.config.OnFailure != nil {
+		ep.config.OnFailure(ep, ep.failure)
 	}
 	return err
 }

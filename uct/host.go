@@ -56,7 +56,7 @@ func (host) Watch(iface *Interface, fd int) error   { return iface.worker.poller
 func (host) Unwatch(iface *Interface, fd int) error { return iface.worker.poller.Remove(fd) }
 
 func (host) Command(ep *Endpoint, command func())       { ep.iface.worker.runCommand(command) }
-func (host) AdaptiveRouting(ep *Endpoint) bool          { return ep.adaptive }
+func (host) Config(ep *Endpoint) EndpointConfig         { return ep.config }
 func (host) Driver(ep *Endpoint) endpointDriver         { return ep.driver }
 func (host) Fail(ep *Endpoint, err error)               { ep.stop(err, true) }
 func (host) EndSoon(ep *Endpoint, comp *ucs.Completion) { ep.iface.worker.endSoon(comp) }

@@ -69,8 +69,10 @@ func (d *Domain) OpenInterface(w *Worker, config InterfaceConfig) (*Interface, e
 	for id := range AmID(NumAmIDs) {
 		iface.setHandler(id, nil)
 	}
-	var err error
-	iface.driver, iface.newEndpoint, err = d.openInterface(iface, config)
+	err := d.runCommand(func() (err error) {
+		iface.driver, iface.newEndpoint, err = d.openInterface(iface, config)
+		return err
+	})
 	if err != nil {
 		return nil, fmt.Errorf("open an interface on %v: %w", d, err)
 	}

@@ -3,7 +3,6 @@ package uct
 import (
 	"errors"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"github.com/gouct/gouct/internal/netio/poller"
@@ -19,7 +18,7 @@ type Worker struct {
 	closed     bool
 	unsettled  bool // the queues below may hold work
 	timersDue  atomic.Bool
-	lock       sync.Locker // that a device command may release: see Unlocking
+	sharing    sharing
 
 	// Work that must wait until no driver is on the stack.
 	finished   ucs.Queue[*ucs.Completion]
@@ -77,33 +76,6 @@ func (w *Worker) finish(comp *ucs.Completion) {
 	}
 }
 
-// Unlocking is for a worker that is shared under a lock, which the caller holds. It runs
-// call, which may create, connect and close endpoints but must not make progress. While
-// that waits for a device's firmware, the lock is released, so that other goroutines can
-// use the other endpoints. Only one goroutine at a time may be in Unlocking, and all that
-// create or connect endpoints must go through it.
-func (w *Worker) Unlocking(lock sync.Locker, call func()) {
-	if !w.inside {
-		w.lock = lock
-		defer func() { w.lock = nil }()
-	}
-	call()
-}
-
-// runCommand runs a slow command of a driver's, which touches nothing of the worker's.
-func (w *Worker) runCommand(command func()) {
-	lock, inside := w.lock, w.inside
-	if lock != nil {
-		w.lock, w.inside = nil, false
-		lock.Unlock()
-		defer func() {
-			lock.Lock()
-			w.lock, w.inside = lock, inside
-		}()
-	}
-	command()
-}
-
 // endSoon ends, in the next Progress, an operation that has finished already.
 func (w *Worker) endSoon(comp *ucs.Completion) {
 	// A run of operations under one completion needs one entry, however long.
@@ -127,6 +99,9 @@ func (w *Worker) endFinished() int {
 
 // tearDown closes the drivers of stopped endpoints and closed interfaces.
 func (w *Worker) tearDown() (events int) {
+	if !w.mayTearDown() {
+		return 0
+	}
 	for ; w.stopped.Len()+w.abandoned.Len() > 0; events++ {
 		w.endFinished()
 		var err error

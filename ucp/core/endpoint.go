@@ -18,6 +18,8 @@ type EndpointConfig struct {
 	// WholePackets keeps the end of the peer's window from cutting a packet of the stream in
 	// two. A Write of up to PacketSize then leaves all at once or not at all.
 	WholePackets bool
+	// MaxSendQueue is the setting of that name in uct.EndpointConfig.
+	MaxSendQueue int
 }
 
 // An Endpoint is a connection to one peer.

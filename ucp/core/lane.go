@@ -25,7 +25,10 @@ type lane struct {
 var errIdle = errors.New("nothing to post")
 
 func (l *lane) open(t *transport) (err error) {
-	l.link, err = t.iface.NewEndpoint(uct.EndpointConfig{OnFailure: func(_ *uct.Endpoint, err error) { l.ep.lose(err) }})
+	l.link, err = t.iface.NewEndpoint(uct.EndpointConfig{
+		OnFailure:    func(_ *uct.Endpoint, err error) { l.ep.lose(err) },
+		MaxSendQueue: l.ep.config.MaxSendQueue,
+	})
 	l.onRoom = &uct.Request{Run: l.pump}
 	return err
 }

@@ -54,6 +54,7 @@ type ringPair struct {
 	out      *ringWriter
 	closedAt uint64 // how many messages had come when the last incoming ring closed
 	closings uint8
+	coming   bool // the memory of an incoming ring is being registered
 }
 
 // A ringWriter is the sender's end.
@@ -160,12 +161,21 @@ type ringReader struct {
 // considerRing offers a ring to a peer that has earned one.
 func (ep *Endpoint) considerRing() {
 	w, t := ep.w, ep.transport
-	if ep.phase != open || !t.reliableConnected() || w.config.NoEagerRings || ep.rings.in != nil || ep.main.link.OffloadsTags() ||
+	if ep.phase != open || !t.reliableConnected() || w.config.NoEagerRings || ep.rings.in != nil || ep.rings.coming || ep.main.link.OffloadsTags() ||
 		ep.counters.Received.Count+ep.stream.packets < ep.rings.closedAt+firstRingAt<<ep.rings.closings || len(w.rings) == maxRings {
 		return
 	}
-	region, err := t.domain.Allocate(ringSlots*slotSize, uct.RemoteWrite)
-	if err != nil {
+	var region *uct.Region
+	ep.rings.coming = true
+	w.runErrand(func() { region, _ = t.domain.Allocate(ringSlots*slotSize, uct.RemoteWrite) }, func() { ep.offerRing(region) })
+}
+
+// offerRing takes the memory for a ring, or nil if there is none to be had.
+func (ep *Endpoint) offerRing(region *uct.Region) {
+	w := ep.w
+	ep.rings.coming = false
+	if region == nil || ep.phase != open || len(w.rings) == maxRings {
+		w.freeRing(region)
 		ep.postponeRing()
 		return
 	}
@@ -180,9 +190,15 @@ func (ep *Endpoint) postponeRing() {
 	ep.rings.closedAt, ep.rings.closings = ep.counters.Received.Count+ep.stream.packets, min(ep.rings.closings+1, 10)
 }
 
+func (w *Worker) freeRing(region *uct.Region) {
+	if region != nil {
+		w.runErrand(func() { _ = region.Close() }, func() {}) // what will not close stays with the domain
+	}
+}
+
 func (ep *Endpoint) closeRingIn() {
 	if r := ep.rings.in; r != nil {
-		_ = r.region.Close() // what will not close stays with the domain
+		ep.w.freeRing(r.region)
 		ep.w.rings = slices.DeleteFunc(ep.w.rings, func(other *ringReader) bool { return other == r })
 		ep.rings.in = nil
 		ep.reroute()

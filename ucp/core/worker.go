@@ -41,6 +41,7 @@ type Worker struct {
 	messages   messagePool
 	bulkLanes  int
 	spin       wait.Spinner
+	sharing    sharing
 }
 
 var (
@@ -189,6 +190,7 @@ func (w *Worker) Close() error {
 		ep.close()
 	}
 	err := w.uct.Close()
+	w.finishErrands()
 	w.closeInbox(errWorkerClosed)
 	w.flushCallbacks()
 	return errors.Join(err, w.closeResources())

@@ -17,11 +17,17 @@ import (
 // A dcDevice is the rcproto.Device of a dc_mlx5 interface.
 type dcDevice struct {
 	reliable
-	target *devx.DCT
-	key    uint64      // the target's, which is random so that no old address reaches it
+	target *dcTarget   // of the endpoints that have none of their own
 	origin *devx.Local // the port, as it stood when the target was made
 	roster roster
 	pool   initiatorPool
+}
+
+// A dcTarget is a DC target, and the key that each request to it must carry. That is random,
+// so that no old address reaches it.
+type dcTarget struct {
+	*devx.DCT
+	key uint64
 }
 
 func (t DC) newInterface(d *domain, host *driver.InterfaceHost, config uct.InterfaceConfig) (driver.Interface, error) {
@@ -49,14 +55,22 @@ func (dev *dcDevice) open(t DC, d *domain, host *driver.InterfaceHost) (err erro
 	if err != nil {
 		return err
 	}
-	var key [8]byte
-	_, _ = rand.Read(key[:]) // never fails
-	dev.key = binary.LittleEndian.Uint64(key[:])
-	dev.target, err = d.pd.CreateDCT(devx.DCTConfig{
-		Local: dev.origin, SRQ: dev.srqObject, CQ: dev.recvCQ.object, Key: dev.key,
+	dev.target, err = dev.newTarget()
+	return err
+}
+
+func (dev *dcDevice) newTarget() (*dcTarget, error) {
+	var random [8]byte
+	_, _ = rand.Read(random[:]) // never fails
+	key := binary.LittleEndian.Uint64(random[:])
+	object, err := dev.pd.CreateDCT(devx.DCTConfig{
+		Local: dev.origin, SRQ: dev.srqObject, CQ: dev.recvCQ.object, Key: key,
 		Scatter: dev.caps.ScatterToCQE && dev.recvCQ.object.Stride == 128,
 	})
-	return err
+	if err != nil {
+		return nil, err
+	}
+	return &dcTarget{object, key}, nil
 }
 
 func (dev *dcDevice) Limits() rcproto.Limits {
@@ -72,9 +86,19 @@ func (dev *dcDevice) NewQueuePair(ep *rcproto.Endpoint) (rcproto.QueuePair, erro
 	if err := dev.pool.growFor(dev.roster.count+1, ep.Host()); err != nil {
 		return nil, err
 	}
-	q := &dcPair{ep: ep, dev: dev}
+	q := &dcPair{ep: ep, dev: dev, target: dev.target}
 	if err := dev.roster.add(q); err != nil {
 		return nil, err
+	}
+	if !ep.Host().Config().OwnTarget {
+		return q, nil
+	}
+	err := ep.Host().Command(func() (err error) {
+		q.target, err = dev.newTarget()
+		return err
+	})
+	if err != nil {
+		return nil, errors.Join(err, q.Close())
 	}
 	return q, nil
 }

@@ -1,6 +1,7 @@
 package mlx5
 
 import (
+	"errors"
 	"sync/atomic"
 
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
@@ -15,6 +16,7 @@ type dcPair struct {
 	vector      mlx5hw.AddressVector
 	ep          *rcproto.Endpoint
 	dev         *dcDevice
+	target      *dcTarget // the interface's, or its own
 	seat        *seat
 	initiator   *initiator // or nil
 	first, last *draft
@@ -26,10 +28,10 @@ var _ rcproto.DynamicQueuePair = (*dcPair)(nil)
 
 const globalAddressSize = len(mlx5hw.AddressVector{}) * mlx5hw.SegmentSize
 
-func (q *dcPair) Number() uint32 { return q.dev.target.Number() }
+func (q *dcPair) Number() uint32 { return q.target.Number() }
 
 func (q *dcPair) Target() rcproto.Target {
-	return rcproto.Target{Number: q.Number(), Key: q.dev.key, Endpoint: q.number, Word: q.dev.roster.locate(q.number)}
+	return rcproto.Target{Number: q.Number(), Key: q.target.key, Endpoint: q.number, Word: q.dev.roster.locate(q.number)}
 }
 
 func (q *dcPair) Echo() rcproto.Segment {
@@ -93,7 +95,20 @@ func (q *dcPair) Ring(batch bool) {
 	}
 }
 
-func (q *dcPair) Stop() error { return q.dev.pool.stop(q) }
+func (q *dcPair) Stop() error { return errors.Join(q.dev.pool.stop(q), q.closeTarget()) }
+
+// closeTarget destroys a target of the pair's own. The device first finishes the requests
+// that it has begun, and takes no more.
+func (q *dcPair) closeTarget() error {
+	if q.target == q.dev.target {
+		return nil
+	}
+	err := q.ep.Host().Command(q.target.Close)
+	if err != nil {
+		q.dev.own(q.target) // for another try
+	}
+	return err
+}
 
 func (q *dcPair) Close() error {
 	q.dev.roster.remove(q)

@@ -7,6 +7,7 @@ import (
 	"github.com/gouct/gouct/devx"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/rcproto"
 )
 
@@ -43,7 +44,7 @@ func (s *seat) echo() *uint32 { return mem.Uint32(s[seatWordSize:]) }
 
 func (r *roster) add(q *dcPair) error {
 	if r.free.Len() == 0 {
-		if err := r.grow(q.dev); err != nil {
+		if err := r.grow(q.dev, q.ep.Host()); err != nil {
 			return err
 		}
 	}
@@ -58,13 +59,16 @@ func (r *roster) add(q *dcPair) error {
 	return nil
 }
 
-func (r *roster) grow(dev *dcDevice) (err error) {
+func (r *roster) grow(dev *dcDevice, host *driver.EndpointHost) error {
 	first := uint32(len(r.pages) * seatsPerPage)
 	if first > seatMask {
 		return fmt.Errorf("%w: a DC interface takes up to %d endpoints", ucs.ErrInvalid, first)
 	}
 	page := &rosterPage{seats: make([]byte, seatsPerPage*seatSize)}
-	page.at, err = dev.makeKey(page.seats, devx.LocalWrite|devx.RemoteRead)
+	err := host.Command(func() (err error) {
+		page.at, err = dev.makeKey(page.seats, devx.LocalWrite|devx.RemoteRead)
+		return err
+	})
 	if err != nil {
 		return err
 	}

@@ -49,7 +49,7 @@ func (dev *rcDevice) NewQueuePair(ep *rcproto.Endpoint) (rcproto.QueuePair, erro
 		ep: ep, host: ep.Host(), dev: dev,
 		direct: dev.register.Direct(), hasAdd: dev.caps.Atomics.Plain, maxTransfer: uint(dev.caps.MaxMessage),
 	}
-	err := q.create(dev.config.SendQueue)
+	err := q.create(ep.SendQueue())
 	if err == nil && dev.tags > 0 {
 		err = q.create(0)
 	}
@@ -71,7 +71,7 @@ func (q *queuePair) create(sendBlocks int) error {
 		SendBlocks: sendBlocks, SRQ: dev.srqObject,
 		// Not ScatterSend: the byte order of an atomic's reply would be in doubt.
 		ScatterRecv:     dev.caps.ScatterToCQE,
-		AdaptiveRouting: q.host.AdaptiveRouting(),
+		AdaptiveRouting: q.host.Config().AdaptiveRouting,
 	}
 	var object *devx.QP
 	err := q.host.Command(func() (err error) {
@@ -93,13 +93,14 @@ func (q *queuePair) connect(object *devx.QP, peer rcproto.Peer) error {
 	dev := q.dev
 	// A failure can come at any time after the connection, so subscribe before.
 	dev.serial++
-	if err := dev.drained.SubscribeQP(object, devx.EventLastWQE, dev.serial); err != nil {
+	serial := dev.serial
+	if err := q.host.Command(func() error { return dev.drained.SubscribeQP(object, devx.EventLastWQE, serial) }); err != nil {
 		return err
 	}
 	if err := q.ep.Connecting(func() error { return object.Connect(devx.Peer(peer)) }); err != nil {
 		return err
 	}
-	q.draining, dev.serials[dev.serial] = append(q.draining, dev.serial), q
+	q.draining, dev.serials[serial] = append(q.draining, serial), q
 	return nil
 }
 
@@ -197,7 +198,11 @@ func (q *queuePair) Stop() error {
 	ctx, cancel := context.WithTimeout(context.Background(), drainTimeout)
 	defer cancel()
 	for len(q.draining) > 0 {
-		serial, err := q.dev.drained.Wait(ctx)
+		var serial uint64
+		err := q.host.Command(func() (err error) {
+			serial, err = q.dev.drained.Wait(ctx)
+			return err
+		})
 		if errors.Is(err, context.DeadlineExceeded) {
 			return nil
 		} else if err != nil {

@@ -6,6 +6,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/mlx5sim"
+	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/mlx5"
 )
@@ -27,9 +28,11 @@ func TestOtherEndpointsWorkWhileFirmwareDoes(t *testing.T) {
 		r.flush(ep, uct.FlushRemote)
 		require.EqualValues(t, turns, memory[0])
 	})
+	stopped := false
+	a.worker.Share(lock, func() { stopped = true })
 	unlocks := func(call func() error) {
 		before := turns
-		a.worker.Unlocking(lock, func() { require.NoError(t, call()) })
+		a.worker.Unlocking(func() { require.NoError(t, call()) })
 		require.Greater(t, turns, before)
 	}
 	var fresh *uct.Endpoint
@@ -42,7 +45,14 @@ func TestOtherEndpointsWorkWhileFirmwareDoes(t *testing.T) {
 	require.NoError(t, theirs.Connect(fresh.Address()))
 	r.post(func() error { return fresh.AmShort(0, 7, nil) })
 	r.until(func() bool { return len(b.inbox) == 1 })
-	unlocks(fresh.Close)
+
+	// The teardown of an endpoint that stops elsewhere waits for Unlocking too.
+	canceled := false
+	require.NoError(t, fresh.Flush(uct.FlushCancel, &ucs.Completion{Done: func(error) { canceled = true }}))
+	a.worker.Progress()
+	require.True(t, stopped && !canceled)
+	unlocks(func() error { return nil })
+	require.True(t, canceled)
 }
 
 func TestABatchOfTransfersEndsInOneCompletion(t *testing.T) {

@@ -168,8 +168,6 @@ func (dev *rcDevice) Poll(*rcproto.Interface) int {
 func (dev *rcDevice) completed(wc *ibv.WC) {
 	q := dev.pairs.Get(wc.QPN)
 	switch {
-	case wc.ID == ibv.ReservedID: // left by a Drain that timed out
-		return
 	case wc.ID&receiveBit != 0:
 		dev.received(q, wc)
 	case q != nil && wc.Status == ibv.StatusSuccess:

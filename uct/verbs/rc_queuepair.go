@@ -30,7 +30,7 @@ type queuePair struct {
 func (dev *rcDevice) NewQueuePair(ep *rcproto.Endpoint) (rcproto.QueuePair, error) {
 	config := ibv.QPConfig{
 		Port: ep.Local(), SendCQ: dev.cq, SRQ: dev.srq,
-		Cap: ibv.QPCap{SendWR: dev.config.SendQueue, SendSGE: dev.Limits().MaxGather, Inline: maxInline},
+		Cap: ibv.QPCap{SendWR: ep.SendQueue(), SendSGE: dev.Limits().MaxGather, Inline: maxInline},
 	}
 	var qp *ibv.QP
 	err := ep.Host().Command(func() (err error) {
@@ -168,12 +168,10 @@ func (q *queuePair) Stop() error {
 	if !q.connected {
 		return nil
 	}
-	dev := q.dev
-	dev.outbox.post()
-	dev.Poll(dev.iface) // what Arm has taken comes first
+	q.dev.outbox.post()
 	ctx, cancel := context.WithTimeout(context.Background(), drainTimeout)
 	defer cancel()
-	if err := q.qp.Drain(ctx, func(wc ibv.WC) { dev.completed(&wc) }); !errors.Is(err, context.DeadlineExceeded) {
+	if err := q.ep.Host().Command(func() error { return q.qp.StopReceiving(ctx) }); !errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}
 	return nil

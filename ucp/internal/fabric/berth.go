@@ -21,8 +21,8 @@ type berth struct {
 var errLaneClosed = fmt.Errorf("lane: %w", ucs.ErrClosed)
 
 // open makes the endpoint on the named device. Nothing relies on the order of its operations.
-// onFailure is called under the worker's lock.
-func (b *berth) open(rs *Rails, name string, onFailure func(error)) error {
+// Its OnFailure is called under the worker's lock.
+func (b *berth) open(rs *Rails, name string, config uct.EndpointConfig) error {
 	w, err := rs.seat(name)
 	if err != nil {
 		return err
@@ -34,9 +34,8 @@ func (b *berth) open(rs *Rails, name string, onFailure func(error)) error {
 		return errLaneClosed
 	}
 	var ep *uct.Endpoint
-	w.administer(func() {
-		ep, err = w.iface.NewEndpoint(uct.EndpointConfig{AdaptiveRouting: true, OnFailure: func(_ *uct.Endpoint, err error) { onFailure(err) }})
-	})
+	config.AdaptiveRouting = true
+	w.administer(func() { ep, err = w.iface.NewEndpoint(config) })
 	if err != nil {
 		w.leave()
 		return err

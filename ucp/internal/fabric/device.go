@@ -9,7 +9,6 @@ import (
 
 	"github.com/gouct/gouct/ucp/core"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/rc"
 )
 
 // A device is an open port, and the workers on it.
@@ -108,45 +107,4 @@ func (d *device) close() (err error) {
 	}
 	d.workers, d.first = nil, nil // a Memory may remember the device
 	return err
-}
-
-const (
-	// workersShare leaves three quarters of the locked memory to links and their data.
-	workersShare = 4
-	// plentiful is the locked memory from which the queues are deep.
-	plentiful = 256 << 20
-)
-
-// Queues returns the deepest queues that suit the process's limit on locked memory. Under
-// the usual 8 MiB they leave room for a thousand connections, and a quiet connection never
-// takes more than 16 KiB.
-func Queues() rc.Config {
-	if lockableMemory() < plentiful {
-		return rc.Config{SendQueue: 64, ReceiveBuffers: 255, SendBuffers: 64}
-	}
-	return rc.Config{SendQueue: 128, SendCQ: 8192, ReceiveBuffers: 1023, SendBuffers: 128}
-}
-
-// workerMemory returns about what the queues and buffers of one worker lock.
-func workerMemory() uint64 {
-	queues := Queues()
-	return uint64(queues.ReceiveBuffers+queues.SendBuffers)*(8<<10) + 512<<10
-}
-
-// HoldsQueuePairs reports whether the limit on locked memory has room for one worker and
-// so many RC connections.
-func HoldsQueuePairs(connections int) bool {
-	const blockSize = 64
-	limit := lockableMemory()
-	return uint64(connections) <= (limit-min(limit, workerMemory()))/uint64(Queues().SendQueue*blockSize)
-}
-
-var workersInProcess atomic.Int64
-
-func (w *worker) locksMemory() bool {
-	return w.device.transport.Capabilities().Medium == uct.Fabric && !w.iface.Domain().Device().Model
-}
-
-func affordsAnotherWorker() bool {
-	return uint64(workersInProcess.Load()+1)*workerMemory() <= lockableMemory()/workersShare
 }

@@ -55,7 +55,7 @@ type Job struct {
 	nudged  chan struct{}
 
 	// The lock of the Rails guards the rest.
-	todo        []extent // not under way, last first
+	remaining   []extent // not under way, last first
 	queued      bool
 	rounds      int    // under way, or waiting for their lane's fence
 	setbacks    int    // rounds that have failed since one succeeded
@@ -126,7 +126,7 @@ func (rs *Rails) Run(j *Job, lim Limit) bool {
 	j.prepare(rs)
 	defer j.endLoans()
 	rs.mu.Lock()
-	j.todo = append(j.todo[:0], extent{to: place{span: len(j.spans)}})
+	j.remaining = append(j.remaining[:0], extent{to: place{span: len(j.spans)}})
 	j.running, j.stopped, j.setbacks = true, nil, 0
 	rs.running++
 	rs.want(j)
@@ -299,7 +299,12 @@ func (rs *Rails) interrupt(j *Job, reason error) {
 	if ends(drainTime, func() { rs.withdraw(j, reason) }) || ends(max(j.Patience, drainTime), func() { rs.dropLanesOf(j) }) {
 		return
 	}
-	for !ends(drainTime, func() { rs.orphanRoundsOf(j) }) {
+	var unfenced []*lane
+	for !ends(drainTime, func() { unfenced = append(unfenced, rs.orphanRoundsOf(j)...) }) {
+	}
+	// Not through the outbox, since these must come before whatever the caller sends next.
+	for _, l := range unfenced {
+		rs.peer.Tell(signal{signalHeader: signalHeader{Kind: fenceLane, Lane: l.id}}.encode())
 	}
 }
 
@@ -351,18 +356,24 @@ func (rs *Rails) dropLanesOf(j *Job) {
 }
 
 // orphanRoundsOf lets a job end although the peer has not confirmed that its writes
-// cannot land. Later writes wait for that, so that they are not overwritten.
-func (rs *Rails) orphanRoundsOf(j *Job) {
+// cannot land. Later writes wait for that, so that they are not overwritten. It returns
+// the lanes of those writes.
+func (rs *Rails) orphanRoundsOf(j *Job) (lanes []*lane) {
 	result := fmt.Errorf("%w, but the peer has not answered, and may still write this span", j.stopped)
 	for _, l := range rs.lanes {
 		for _, r := range l.unfenced {
-			if r.disown(j, result) && !l.orphaned {
+			if !r.disown(j, result) || slices.Contains(lanes, l) {
+				continue
+			}
+			lanes = append(lanes, l)
+			if !l.orphaned {
 				l.orphaned = true
 				rs.unfenced++
 			}
 		}
 	}
 	j.endIfIdle()
+	return lanes
 }
 
 // stop gives a result to all that is not under way, now or later. The job is not queued.
@@ -371,10 +382,10 @@ func (j *Job) stop(result error) {
 	if j.stopped == nil || errors.As(j.stopped, &diversion) {
 		j.stopped = result
 	}
-	for _, e := range j.todo {
+	for _, e := range j.remaining {
 		j.fail(e, j.stopped)
 	}
-	j.todo = j.todo[:0]
+	j.remaining = j.remaining[:0]
 	j.endIfIdle()
 }
 
@@ -391,7 +402,7 @@ func (j *Job) failSpan(i int, result error) {
 }
 
 func (j *Job) endIfIdle() {
-	if j.running && j.rounds == 0 && len(j.todo) == 0 {
+	if j.running && j.rounds == 0 && len(j.remaining) == 0 {
 		j.running = false
 		j.ended <- struct{}{}
 	}

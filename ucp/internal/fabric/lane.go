@@ -91,7 +91,11 @@ func (l *lane) establish(ctx context.Context) {
 // peer has given for a probe. It takes the locks itself.
 func (l *lane) meet(ctx context.Context) (*uct.RemoteKey, error) {
 	rs := l.rails
-	if err := l.open(rs, l.rail.device.Name, l.onFailure); err != nil {
+	config := uct.EndpointConfig{OnFailure: func(_ *uct.Endpoint, err error) { l.onFailure(err) }}
+	if l.role == atomicRole {
+		config.MaxSendQueue = shortQueue
+	}
+	if err := l.open(rs, l.rail.device.Name, config); err != nil {
 		return nil, err
 	}
 	var ip [ipSize]byte
@@ -291,7 +295,7 @@ func (l *lane) nextRound() *round {
 		if (j.atomic != nil) == (l.role == atomicRole) && (j.small() || l.large < maxLargeRounds) && (!j.Write || rs.unfenced == 0) {
 			r = l.cut(j)
 		}
-		j.queued = len(j.todo) > 0
+		j.queued = len(j.remaining) > 0
 		if j.queued {
 			rs.queue.Push(j)
 		}

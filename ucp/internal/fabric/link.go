@@ -68,7 +68,7 @@ func newLink(t *transport, name string, socket link.Link) (*Link, error) {
 	l.ending.Done, l.sending.Done, l.flush.Done = l.ended, l.sent, l.flushed
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	l.ep = w.core.NewEndpoint(core.EndpointConfig{OnStream: l.arrived, WholePackets: true})
+	l.ep = w.core.NewEndpoint(core.EndpointConfig{OnStream: l.arrived, WholePackets: true, MaxSendQueue: shortQueue})
 	_ = l.ep.Watch(&l.ending) // fails only on a closed worker
 	return l, nil
 }

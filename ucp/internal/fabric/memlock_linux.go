@@ -4,7 +4,11 @@ import (
 	"math"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gouct/gouct/internal/mem"
 )
+
+func memoryCapacity() uint64 { return mem.Capacity() }
 
 // lockableMemory returns how many bytes the kernel lets this process register.
 func lockableMemory() uint64 {

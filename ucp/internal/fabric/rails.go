@@ -98,10 +98,9 @@ const (
 )
 
 // Rails returns the rails of a connection over l, or nil if its transport cannot reach
-// memory without the help of the peer's CPU, or cannot stop a failed lane's writes by
-// closing the peer's end.
+// memory without the help of the peer's CPU.
 func (l *Link) Rails(peer Peer, address netip.Addr) *Rails {
-	if a := l.worker.iface.Attributes(); a.NeedsTargetProgress || a.ConnectToInterface || a.SharedTarget {
+	if a := l.worker.iface.Attributes(); a.NeedsTargetProgress || a.ConnectToInterface {
 		return nil
 	}
 	d := l.worker.device
@@ -114,8 +113,9 @@ func (l *Link) Rails(peer Peer, address netip.Addr) *Rails {
 
 func newRails(t *transport, peer Peer, address netip.Addr) *Rails {
 	return &Rails{
-		transport: t, peer: peer, address: address, target: target{lanes: map[uint64]*targetLane{}},
-		lanes: map[uint64]*lane{}, asked: map[uint64]question{}, remotes: map[uint64]*Remote{}, sleepers: map[*Job]struct{}{},
+		transport: t, peer: peer, address: address,
+		target: target{lanes: map[uint64]*targetLane{}, closing: map[uint64]*targetLane{}},
+		lanes:  map[uint64]*lane{}, asked: map[uint64]question{}, remotes: map[uint64]*Remote{}, sleepers: map[*Job]struct{}{},
 	}
 }
 
@@ -193,6 +193,9 @@ func (rs *Rails) Receive(message []byte) error {
 		return rs.onOpenLane(s)
 	case dropLane:
 		return rs.onDropLane(s)
+	case fenceLane:
+		rs.onFenceLane(s)
+		return nil
 	case askKey:
 		return rs.onAskKey(s)
 	}
@@ -255,8 +258,10 @@ func (rs *Rails) Close(reason error) {
 		l.onDropped()
 		ends = append(ends, &l.berth)
 	}
-	for _, t := range rs.target.lanes {
-		ends = append(ends, &t.berth)
+	for _, lanes := range []map[uint64]*targetLane{rs.target.lanes, rs.target.closing} {
+		for _, t := range lanes {
+			ends = append(ends, &t.berth)
+		}
 	}
 	for rs.queue.Len() > 0 {
 		j := rs.queue.Pop()

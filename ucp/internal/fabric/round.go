@@ -53,15 +53,15 @@ func (l *lane) cut(j *Job) *round {
 	rs := l.rails
 	r := rs.newRound()
 	r.ops = slices.Grow(r.ops, l.worker.maxOps+1) // and a flush
-	for len(r.ops) == 0 && len(j.todo) > 0 {
-		next := &j.todo[len(j.todo)-1]
+	for len(r.ops) == 0 && len(j.remaining) > 0 {
+		next := &j.remaining[len(j.remaining)-1]
 		r.extent.from = next.from
 		next.from = l.fill(r, j, *next)
 		r.extent.to = next.from
 		if next.from != next.to {
 			break
 		}
-		j.todo = j.todo[:len(j.todo)-1]
+		j.remaining = j.remaining[:len(j.remaining)-1]
 	}
 	if len(r.ops) == 0 {
 		rs.recycle(r)
@@ -379,7 +379,7 @@ func (r *round) redo() {
 		if j.setbacks > maxSetbacks {
 			j.fail(r.extent, rs.noRail())
 		}
-		j.todo = append(j.todo, r.extent)
+		j.remaining = append(j.remaining, r.extent)
 		rs.enqueue(j)
 	}
 	rs.recycle(r)

@@ -38,6 +38,9 @@ const (
 	// nothing which was sent on the lane can still be written.
 	dropLane
 	laneDropped
+	// fenceLane is for a lane whose laneDropped a job has stopped waiting for. The target closes
+	// its end before it reads on, so that none of the lane's writes lands after what follows.
+	fenceLane
 	// askKey asks for a key to Memory on the device of Lane. Its answer has its Number.
 	askKey
 	// keyGiven has the key, and keyRefused the reason why there is none.

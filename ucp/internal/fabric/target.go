@@ -1,6 +1,7 @@
 package fabric
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,8 +17,9 @@ import (
 // work, so all that is left is to open lanes and give out keys. Both can be slow, and so
 // run on goroutines of their own, of which the peer can start only a bounded number.
 type target struct {
-	lanes map[uint64]*targetLane
-	busy  int // goroutines
+	lanes   map[uint64]*targetLane
+	closing map[uint64]*targetLane // those that the peer has dropped
+	busy    int                    // goroutines
 }
 
 type targetLane struct {
@@ -63,7 +65,7 @@ func (rs *Rails) onOpenLane(s signal) error {
 	switch {
 	case rs.err != nil:
 		return nil
-	case len(s.body) < ipSize || rs.target.lanes[s.Lane] != nil || len(rs.target.lanes) == maxTargetLanes:
+	case len(s.body) < ipSize || rs.target.find(s.Lane) != nil || len(rs.target.lanes) == maxTargetLanes:
 		return badSignal("an impossible request for a lane")
 	}
 	t := &targetLane{rail: s.Rail}
@@ -86,7 +88,8 @@ func (rs *Rails) openTarget(t *targetLane, s signal) (signal, error) {
 	if err != nil {
 		return signal{}, err
 	}
-	if err := t.open(rs, name, func(error) {}); err != nil { // the peer notices a failure too
+	// Closing it must stop the lane's writes. It needs no OnFailure, since the peer notices one too.
+	if err := t.open(rs, name, uct.EndpointConfig{OwnTarget: true, MaxSendQueue: shortQueue}); err != nil {
 		return signal{}, err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), rs.transport.node.config.Patience)
@@ -171,19 +174,35 @@ func (t *targetLane) keyTo(m *Memory) ([]byte, error) {
 	return region.PackKey()
 }
 
-// onDropLane closes the lane before it returns, so that none of its writes lands after
-// what the peer sends next on the link.
+func (t *target) find(id uint64) *targetLane { return cmp.Or(t.lanes[id], t.closing[id]) }
+
 func (rs *Rails) onDropLane(s signal) error {
 	rs.mu.Lock()
-	t := rs.target.lanes[s.Lane]
+	defer rs.mu.Unlock()
+	t := rs.target.find(s.Lane)
+	if t != nil {
+		delete(rs.target.lanes, s.Lane)
+		rs.target.closing[s.Lane] = t
+	}
+	return rs.serve(s, func() signal {
+		if t != nil {
+			t.close()
+		}
+		rs.mu.Lock()
+		defer rs.mu.Unlock()
+		delete(rs.target.closing, s.Lane)
+		return signal{signalHeader: signalHeader{Kind: laneDropped}}
+	})
+}
+
+// onFenceLane closes the lane before it returns, which holds up the link meanwhile.
+func (rs *Rails) onFenceLane(s signal) {
+	rs.mu.Lock()
+	t := rs.target.find(s.Lane)
 	rs.mu.Unlock()
 	if t != nil {
 		t.close()
 	}
-	rs.mu.Lock()
-	defer rs.mu.Unlock()
-	delete(rs.target.lanes, s.Lane)
-	return rs.serve(s, func() signal { return signal{signalHeader: signalHeader{Kind: laneDropped}} })
 }
 
 func (rs *Rails) onAskKey(s signal) error {
@@ -248,6 +267,8 @@ func Decline(message []byte) ([]byte, error) {
 		s.Kind, s.body = laneRefused, reasonBytes(errNoRails)
 	case s.Kind == dropLane:
 		s.Kind = laneDropped
+	case s.Kind == fenceLane:
+		return nil, nil
 	default:
 		return nil, badSignal("a signal about no rail")
 	}

@@ -54,6 +54,7 @@ func newWorker(d *device, c *core.Worker, iface *uct.Interface) *worker {
 	w := &worker{device: d, core: c, iface: iface, staysArmed: !a.ConnectToInterface, maxCopy: min(a.Put.MaxBcopy, a.Get.MaxBcopy)}
 	w.maxOps = min(cmp.Or(a.SendQueue, 2*maxOps)/2-1, maxOps)
 	w.vacated.L = &w.mu
+	c.Share(&w.mu, func() { go w.administer(func() {}) })
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.attendant = time.AfterFunc(unattendedTime, w.attend)
@@ -71,14 +72,14 @@ func (w *worker) unlock() {
 	w.mu.Unlock()
 }
 
-// administer creates, connects or closes an endpoint. The lock is held for that, but not
-// while the device's firmware is at work.
+// administer creates, connects or closes an endpoint, and tears down those that have failed.
+// The lock is held for that, but not while the device's firmware is at work.
 func (w *worker) administer(call func()) {
 	w.admin.Lock()
 	defer w.admin.Unlock()
 	w.mu.Lock()
 	defer w.unlock()
-	w.iface.Worker().Unlocking(&w.mu, call)
+	w.core.Unlocking(call)
 }
 
 // settle makes progress, and reports whether none is left to make.
@@ -223,6 +224,8 @@ func (w *worker) leave() {
 
 // close closes a worker that has no links.
 func (w *worker) close() error {
+	w.admin.Lock()
+	defer w.admin.Unlock()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.closed = true

@@ -20,7 +20,7 @@ var host = seam.Host.(interface {
 	EndTagReceive(r *uct.TagReceive)
 
 	Command(ep *uct.Endpoint, command func())
-	AdaptiveRouting(ep *uct.Endpoint) bool
+	Config(ep *uct.Endpoint) uct.EndpointConfig
 	Driver(ep *uct.Endpoint) Endpoint
 	Fail(ep *uct.Endpoint, err error)
 	EndSoon(ep *uct.Endpoint, comp *ucs.Completion)
@@ -96,8 +96,8 @@ func (h *EndpointHost) public() *uct.Endpoint { return (*uct.Endpoint)(h) }
 // Driver returns what the transport's NewEndpoint returned.
 func (h *EndpointHost) Driver() Endpoint { return host.Driver(h.public()) }
 
-// AdaptiveRouting returns the setting of that name in uct.EndpointConfig.
-func (h *EndpointHost) AdaptiveRouting() bool { return host.AdaptiveRouting(h.public()) }
+// Config returns the endpoint's settings.
+func (h *EndpointHost) Config() uct.EndpointConfig { return host.Config(h.public()) }
 
 // Command runs a device command for the endpoint, and returns its error. Meanwhile another
 // goroutine may use the worker, so the command must touch nothing that it shares with that.

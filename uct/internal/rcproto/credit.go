@@ -79,7 +79,7 @@ func (ep *Endpoint) takeHeader(id uct.AmID) []byte {
 func (ep *Endpoint) hasRoom() bool { return ep.fitsQueues() && ep.retired >= ep.heldUntil }
 
 func (ep *Endpoint) fitsQueues() bool {
-	return ep.posted()-ep.retired < ep.iface.maxPosted && ep.iface.spare >= ep.iface.minSpare
+	return ep.posted()-ep.retired < int(ep.maxPosted) && ep.iface.spare >= ep.iface.minSpare
 }
 
 // hasBuffer reports whether the endpoint may take a send buffer. It may while it
@@ -88,8 +88,8 @@ func (ep *Endpoint) hasBuffer() bool { return int(ep.buffers) < len(ep.iface.buf
 
 // renew starts a run that ends with the next signal or the send queue's room.
 func (ep *Endpoint) renew() {
-	posted, iface := ep.posted(), ep.iface
-	ep.runEnd = min(ep.signaled+iface.signalEvery, ep.retired+iface.maxPosted)
+	posted := ep.posted()
+	ep.runEnd = min(ep.signaled+int(ep.signalEvery), ep.retired+int(ep.maxPosted))
 	if ep.fenced {
 		ep.runEnd = posted
 	}

@@ -18,6 +18,7 @@ import (
 //   - The target takes messages from the start, so the two ends need not meet.
 //   - The target outlives the endpoint, so the device cannot tell a peer that the endpoint
 //     has closed. Each endpoint therefore has its own word for peers to probe.
+//     One with uct.EndpointConfig.OwnTarget has a target that closes with it.
 type DynamicQueuePair interface {
 	// Target returns what a peer needs to reach this end.
 	Target() Target
@@ -62,12 +63,16 @@ const portAge = 100 * time.Millisecond
 
 // currentPort returns the port for a new endpoint. Asking takes firmware commands, which
 // would be nearly all the cost of a dynamic endpoint, so those share an answer.
-func (iface *Interface) currentPort() (_ *ibpath.Local, err error) {
-	if !iface.limits.Dynamic || iface.port == nil || time.Since(iface.portAskedAt) > portAge {
-		iface.port, err = iface.device.Port().Current()
-		iface.portAskedAt = time.Now()
+func (iface *Interface) currentPort(host *driver.EndpointHost) (port *ibpath.Local, err error) {
+	if iface.limits.Dynamic && iface.port != nil && time.Since(iface.portAskedAt) <= portAge {
+		return iface.port, nil
 	}
-	return iface.port, err
+	err = host.Command(func() (err error) {
+		port, err = iface.device.Port().Current()
+		return err
+	})
+	iface.port, iface.portAskedAt = port, time.Now()
+	return port, err
 }
 
 func (ep *Endpoint) connectDynamic(qp DynamicQueuePair, peer driver.Peer) error {
@@ -79,7 +84,7 @@ func (ep *Endpoint) connectDynamic(qp DynamicQueuePair, peer driver.Peer) error 
 	if err != nil {
 		return err
 	}
-	if err := qp.Aim(target, path); err != nil {
+	if err := ep.host.Command(func() error { return qp.Aim(target, path) }); err != nil {
 		return err
 	}
 	ep.local = nil

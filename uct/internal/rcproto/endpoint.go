@@ -3,6 +3,8 @@ package rcproto
 import (
 	"cmp"
 	"errors"
+	"math"
+	"math/bits"
 
 	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
@@ -30,9 +32,12 @@ type Endpoint struct {
 	qp      QueuePair
 
 	waiting ucs.Queue[operation]
-	window  int
-	probe   Remote // the peer's
-	local   *ibpath.Local
+	window  int32
+	// It may post while it has fewer than maxPosted units out.
+	maxPosted, signalEvery uint16
+
+	probe Remote // the peer's
+	local *ibpath.Local
 
 	// patience is not nil while posts are held for a peer that may not be ready.
 	patience *uct.Timer
@@ -66,11 +71,15 @@ func (iface *Interface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint,
 		grantAt: uint32(min((iface.config.Window+1)/2, maxGrant)),
 	}
 	ep.fence = Fence
-	if iface.limits.Reorders || iface.limits.CanReorder && host.AdaptiveRouting() {
+	if iface.limits.Reorders || iface.limits.CanReorder && host.Config().AdaptiveRouting {
 		ep.fence = Ordered
 	}
+	ep.maxPosted, ep.signalEvery = uint16(iface.maxPosted(ep.SendQueue())), uint16(ep.SendQueue()/2)
+	if iface.limits.Dynamic {
+		ep.signalEvery = math.MaxUint16 // every post completes anyway
+	}
 	var err error
-	ep.local, err = iface.currentPort()
+	ep.local, err = iface.currentPort(host)
 	if err != nil {
 		return nil, err
 	}
@@ -82,6 +91,16 @@ func (iface *Interface) NewEndpoint(host *driver.EndpointHost) (driver.Endpoint,
 		ep.tags = &tagging{pair: ep.qp.(TagQueuePair)}
 	}
 	return ep, nil
+}
+
+// SendQueue returns the length of the endpoint's send queue. A dynamic one has none of its
+// own to shorten.
+func (ep *Endpoint) SendQueue() int {
+	length, most := ep.iface.config.SendQueue, ep.host.Config().MaxSendQueue
+	if most <= 0 || most >= length || ep.iface.limits.Dynamic {
+		return length
+	}
+	return 1 << bits.Len(uint(max(most, minQueue)-1))
 }
 
 // Host returns uct's side of the endpoint.
@@ -144,7 +163,7 @@ func (ep *Endpoint) Connect(peer driver.Peer) error {
 
 // open lets the endpoint post to the peer with that address.
 func (ep *Endpoint) open(address endpointAddress) {
-	ep.window, ep.credits, ep.probe = int(address.window), int(address.window), address.probe
+	ep.window, ep.credits, ep.probe = int32(address.window), int(address.window), address.probe
 	ep.iface.endpoints[ep] = struct{}{}
 	ep.connected, ep.peerRelaxed = true, address.flags&flagRelaxed != 0
 	ep.renew()

@@ -3,7 +3,6 @@ package rcproto
 import (
 	"cmp"
 	"errors"
-	"math"
 	"time"
 
 	"github.com/gouct/gouct/internal/mem"
@@ -18,10 +17,8 @@ import (
 type Interface struct {
 	// spare is the free units of the send CQ beyond half of it.
 	spare int
-	// An endpoint may post while it has fewer than maxPosted units out, and
-	// there are minSpare.
-	maxPosted, minSpare int
-	signalEvery         int
+	// Endpoints may post while there are minSpare.
+	minSpare int
 
 	device Device
 	host   *driver.InterfaceHost
@@ -72,12 +69,7 @@ func NewInterface(host *driver.InterfaceHost, common uct.InterfaceConfig, config
 		endpoints: map[*Endpoint]struct{}{},
 		keepalive: cmp.Or(common.Keepalive, defaultKeepalive),
 	}
-	iface.maxPosted = config.SendQueue - iface.limits.MaxUnits + 1
 	iface.minSpare = iface.limits.MaxUnits - config.SendCQ/2
-	iface.signalEvery = config.SendQueue / 2
-	if iface.limits.Dynamic {
-		iface.signalEvery = math.MaxInt / 2 // every post completes anyway
-	}
 	if err := iface.allocate(); err != nil {
 		return nil, errors.Join(err, device.Close())
 	}
@@ -88,6 +80,10 @@ func NewInterface(host *driver.InterfaceHost, common uct.InterfaceConfig, config
 	}
 	return iface, nil
 }
+
+// maxPosted returns how many posts of one unit a send queue takes. The last leaves room
+// for a post of any size.
+func (iface *Interface) maxPosted(sendQueue int) int { return sendQueue - iface.limits.MaxUnits + 1 }
 
 // allocate takes the buffers from the Go heap, so that a kept message stays
 // readable after Close.
@@ -133,7 +129,7 @@ func (iface *Interface) Attributes() uct.Attributes {
 		},
 		Get:          uct.Limits{MaxBcopy: MaxMessage, MaxZcopy: l.MaxTransfer, MaxIOV: l.MaxGather},
 		MaxAmHeader:  maxAmHeader,
-		SendQueue:    iface.maxPosted,
+		SendQueue:    iface.maxPosted(iface.config.SendQueue),
 		SharedTarget: l.Dynamic,
 		Tag:          iface.tagLimits(),
 		Atomic32:     l.Atomic32, Atomic64: l.Atomic64,

@@ -113,7 +113,7 @@ func (ep *Endpoint) control(buffer []byte, length int) {
 // grant takes the credits in a header.
 func (ep *Endpoint) grant(header uint32) {
 	ep.credits += int(header >> 16)
-	if ep.credits > ep.window {
+	if ep.credits > int(ep.window) {
 		ep.violation("more credits than it had taken")
 	}
 }
