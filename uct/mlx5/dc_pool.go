@@ -2,7 +2,6 @@ package mlx5
 
 import (
 	"fmt"
-	"math/bits"
 	"slices"
 	"sync/atomic"
 
@@ -41,25 +40,13 @@ type draft struct {
 	next   *draft
 }
 
-// An initiator is a send queue of the pool's, and the driver.FastPath of its owner.
+// An initiator is a send queue of the pool's.
 type initiator struct {
-	sq mlx5hw.SendQueue
-	// These are the owner's, at hand for the fast path.
-	ep      *rcproto.Endpoint
-	host    *driver.EndpointHost
-	general driver.CopyPath
-	vector  mlx5hw.AddressVector
-	peer    uint32 // with its bytes reversed
-
-	maxTransfer uint
-	hasAdd      bool // the device has 64-bit fetch-and-add
-
+	sender
 	pool     *initiatorPool
 	object   *devx.QP
 	owner    *dcPair // or nil
-	tail     uint16  // the counter of the oldest entry that has not completed
 	open     bool    // the owner may post
-	broken   bool    // an error has completed, so what follows is only flushed
 	stopping bool    // the owner is closing
 }
 
@@ -70,8 +57,7 @@ func (p *initiatorPool) growFor(endpoints int, host *driver.EndpointHost) error 
 	if len(p.all) >= min(endpoints, p.limit) {
 		return nil
 	}
-	dev := p.dev
-	in := &initiator{pool: p, maxTransfer: uint(dev.caps.MaxMessage), hasAdd: dev.caps.DC.Atomics.Plain}
+	in := &initiator{pool: p}
 	if err := host.Command(in.create); err != nil {
 		return err
 	}
@@ -114,8 +100,8 @@ func (in *initiator) create() (err error) {
 // start puts an initiator to use that is new, or as good as new.
 func (in *initiator) start() {
 	p := in.pool
-	in.sq.Init(mlx5hw.Ring(in.object.Send), in.object.Number(), p.dev.register)
-	in.tail, in.broken, in.stopping = in.sq.Head(), false, false
+	in.attach(mlx5hw.Ring(in.object.Send), in.object.Number(), p.dev.register, p.dev.Limits())
+	in.stopping = false
 	p.byNumber.Set(in.object.Number(), in)
 	in.serveLine()
 }
@@ -132,7 +118,7 @@ func (p *initiatorPool) queueFor(q *dcPair) *mlx5hw.SendQueue {
 		}
 	}
 	if in := q.initiator; in != nil && in.open {
-		return &in.sq
+		return &in.sq.SendQueue
 	}
 	d := p.spare
 	if d == nil {
@@ -176,9 +162,8 @@ func (p *initiatorPool) discardDrafts(q *dcPair) {
 // giveTo starts q's turn, with its drafts.
 func (in *initiator) giveTo(q *dcPair) {
 	in.owner, in.open, q.initiator = q, true, in
-	in.ep, in.host, in.general = q.ep, q.ep.Host(), q.ep.Host().General()
-	in.vector, in.peer = q.vector, bits.ReverseBytes32(q.peer)
-	in.host.UseFastPath(in.fastPath())
+	in.sq.SetAddress(&q.vector)
+	in.serve(q.ep, mlx5hw.OpSendImm, q.peer, dcFlags(0))
 	if q.first == nil {
 		return
 	}
@@ -197,7 +182,7 @@ func (in *initiator) giveTo(q *dcPair) {
 func (in *initiator) endTurn() {
 	if in.open {
 		in.open = false
-		in.host.UseFastPath(nil)
+		in.useFastPath(false)
 	}
 }
 
@@ -233,7 +218,7 @@ func (in *initiator) completed(cqe *mlx5hw.CQE) {
 	if in.broken || q == nil {
 		return
 	}
-	units, err := retire(&in.sq, &in.tail, cqe, true)
+	units, err := in.retire(cqe)
 	if err == nil && cqe.Opcode() == mlx5hw.OpRead && atomic.LoadUint32(q.seat.echo()) != q.peer {
 		err = errPeerClosed
 	}

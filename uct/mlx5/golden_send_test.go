@@ -85,11 +85,27 @@ type tagHeaderVector struct {
 func TestGoldenSend(t *testing.T) {
 	eachVector(t, []string{"send"}, func(t *testing.T, v sendVector) {
 		require.Contains(t, []string{"rc", "ud"}, v.QPType)
-		v.check(t, v.build)
-		if fill := v.oneBlockForm(); fill != nil {
-			v.check(t, func(_ *testing.T, sq *mlx5hw.SendQueue) { fill(sq) })
+		v.check(t, func(sq *mlx5hw.TemplateQueue) {
+			v.build(t, &sq.SendQueue)
+			v.ring(sq)
+		})
+		if post := v.fromTemplate(t); post != nil && mlx5hw.CanPost() {
+			v.check(t, post)
+			v.check(t, func(sq *mlx5hw.TemplateQueue) {
+				sq.DeferRings(true)
+				post(sq)
+				v.ring(sq)
+			})
 		}
 	})
+}
+
+func (v sendVector) ring(sq *mlx5hw.TemplateQueue) {
+	if v.Producer == "rdma-core" && v.DS == 1 { // it spares BlueFlame a bare control segment
+		sq.RingBatch()
+	} else {
+		sq.Ring()
+	}
 }
 
 func (v sendVector) flags() mlx5hw.Flags {
@@ -104,24 +120,16 @@ func (v sendVector) flags() mlx5hw.Flags {
 }
 
 // check posts an entry, and compares all the memory that the device would see.
-func (v sendVector) check(t *testing.T, post func(*testing.T, *mlx5hw.SendQueue)) {
+func (v sendVector) check(t *testing.T, post func(*mlx5hw.TemplateQueue)) {
 	const half = 256
 	ring, record, page := queueMemory(t, v.Blocks*mlx5hw.BlockSize), queueMemory(t, 4), queueMemory(t, 2*half)
 	register := mlx5hw.NewRegister(page, 0)
 	if v.BlueFlame {
 		register = mlx5hw.NewRegister(page, half)
 	}
-	var sq mlx5hw.SendQueue
+	var sq mlx5hw.TemplateQueue
 	sq.Init(mlx5hw.Ring{Buf: ring, Entries: v.Blocks, Record: record, Start: uint32(v.PI)}, v.QPN, register)
-	post(t, &sq)
-	switch {
-	case v.Producer == "rdma-core" && v.DS == 1: // it spares BlueFlame a bare control segment
-		sq.RingBatch()
-	case v.WQEBBs == 1 && register.Direct():
-		mlx5hw.RingDirect(&sq, sq.Newest())
-	default:
-		sq.Ring()
-	}
+	post(&sq)
 
 	start := int(v.PI) % v.Blocks * mlx5hw.BlockSize
 	unwrapped := slices.Concat(ring[start:], ring[:start])
@@ -173,50 +181,66 @@ func (v sendVector) build(t *testing.T, sq *mlx5hw.SendQueue) {
 	require.Equal(t, v.WQEBBs, w.Commit(op, v.flags(), v.Imm))
 }
 
-// oneBlockForm returns how the fast path would write the entry, if it would.
-func (v sendVector) oneBlockForm() func(*mlx5hw.SendQueue) {
-	if v.WQEBBs != 1 || v.Imm != 0 || len(v.Segs) == 0 {
+// fromTemplate returns how the fast path would post the entry, if it would.
+func (v sendVector) fromTemplate(t *testing.T) func(*mlx5hw.TemplateQueue) {
+	if v.WQEBBs > mlx5hw.TemplateBlocks || len(v.Segs) == 0 {
 		return nil
 	}
-	op, first, last := mlx5hw.Opcode(v.Opcode), v.Segs[0], v.Segs[len(v.Segs)-1]
-	claim := func(sq *mlx5hw.SendQueue, size int) *mlx5hw.Block {
-		b := sq.Claim(op, size, v.flags()&^mlx5hw.Signaled)
-		if v.Signal {
-			b.Signal()
-		}
-		if first.Type == "raddr" {
-			b[1].SetRemote(uint64(first.Addr), first.RKey)
-		}
-		return b
+	op, segments := mlx5hw.Opcode(v.Opcode), v.Segs
+	if segments[0].Type == "av" {
+		segments = segments[1:]
 	}
-	inline := last.inline()
-	const lead = amPayloadOffset - mlx5hw.SegmentSize - mlx5hw.InlineHeaderSize
-	switch {
-	case op == mlx5hw.OpSend && len(v.Segs) == 1 && len(inline) >= lead:
-		return func(sq *mlx5hw.SendQueue) {
-			b := claim(sq, amPayloadOffset+len(inline)-lead)
-			b[1].SetInline(len(inline), binary.LittleEndian.Uint32(inline))
-			b[1][1] = binary.LittleEndian.Uint64(inline[4:])
-			b.Fill(amPayloadOffset, inline[lead:])
+	if len(segments) == 0 {
+		return nil
+	}
+	first, last := segments[0], segments[len(segments)-1]
+	var size int
+	var data []byte
+	var fill func(*mlx5hw.Block)
+	const lead = amPayloadOffset - mlx5hw.InlineHeaderSize
+	switch inline := last.inline(); {
+	case (op == mlx5hw.OpSend || op == mlx5hw.OpSendImm) && len(segments) == 1 && len(inline) >= lead:
+		size, data, fill = amPayloadOffset, inline[lead:], func(b *mlx5hw.Block) {
+			b[0].SetInline(len(inline), binary.LittleEndian.Uint32(inline))
+			b[0][1] = binary.LittleEndian.Uint64(inline[4:])
 		}
 	case op == mlx5hw.OpWrite && len(inline) > 0:
-		return func(sq *mlx5hw.SendQueue) {
-			b := claim(sq, putDataOffset+len(inline))
-			b[2].SetInline(len(inline), 0)
-			b.Fill(putDataOffset, inline)
-		}
-	case (op == mlx5hw.OpWrite || op == mlx5hw.OpRead) && len(v.Segs) == 2:
-		return func(sq *mlx5hw.SendQueue) {
-			claim(sq, 3*mlx5hw.SegmentSize)[2].SetData(uint64(last.Addr), last.Len, last.LKey)
-		}
+		size, data, fill = putDataOffset, inline, func(b *mlx5hw.Block) { b[1].SetInlineLength(len(inline)) }
+	case (op == mlx5hw.OpWrite || op == mlx5hw.OpRead) && len(segments) == 2:
+		size, fill = 2*mlx5hw.SegmentSize, func(b *mlx5hw.Block) { b[1].SetData(uint64(last.Addr), last.Len, last.LKey) }
 	case op == mlx5hw.OpFetchAdd:
-		return func(sq *mlx5hw.SendQueue) {
-			b := claim(sq, mlx5hw.BlockSize)
-			b[2].SetOperands(uint64(v.Atomic.Value), 0)
-			b[3].SetData(uint64(last.Addr), last.Len, last.LKey)
+		size, fill = 3*mlx5hw.SegmentSize, func(b *mlx5hw.Block) {
+			b[1].SetOperands(uint64(v.Atomic.Value), 0)
+			b[2].SetData(uint64(last.Addr), last.Len, last.LKey)
 		}
+	default:
+		return nil
 	}
-	return nil
+	return func(sq *mlx5hw.TemplateQueue) {
+		if v.Segs[0].Type == "av" {
+			av := v.Segs[0].destination(t).Encode()
+			sq.SetAddress(&av)
+		}
+		form := sq.Form(op, v.flags()&^mlx5hw.Signaled, v.Imm, size)
+		b, blocks := sq.Start(form.Control), form.Blocks
+		if len(data) > 0 {
+			blocks = sq.Extend(&form, len(data))
+		}
+		require.Equal(t, v.WQEBBs, blocks)
+		if first.Type == "raddr" {
+			b[0].SetRemote(uint64(first.Addr), first.RKey)
+		}
+		fill(b)
+		if v.Signal {
+			sq.Signal()
+		}
+		if len(data) >= mlx5hw.LongData {
+			mlx5hw.PostLong(sq, b.At(size), data)
+			return
+		}
+		b.Fill(size, data)
+		mlx5hw.Post(sq)
+	}
 }
 
 func (v sendVector) atomic(t *testing.T) uct.Atomic {

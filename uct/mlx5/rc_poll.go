@@ -83,7 +83,7 @@ func (q *queuePair) completed(cqe *mlx5hw.CQE) {
 	if q.broken {
 		return
 	}
-	units, err := retire(&q.sq, &q.tail, cqe, false)
+	units, err := q.retire(cqe)
 	if err == nil {
 		q.ep.Retire(units)
 		return
@@ -94,14 +94,13 @@ func (q *queuePair) completed(cqe *mlx5hw.CQE) {
 	}
 }
 
-// retire moves a send queue's tail past the entry that cqe completes, and returns by how
-// many blocks. addressed says that the queue's entries have an address vector.
-func retire(sq *mlx5hw.SendQueue, tail *uint16, cqe *mlx5hw.CQE, addressed bool) (int, error) {
+// retire moves the tail past the entry that cqe completes, and returns by how many blocks.
+func (s *sender) retire(cqe *mlx5hw.CQE) (int, error) {
 	counter := cqe.Counter()
-	if cqe.Kind() != mlx5hw.KindSent || counter-*tail >= sq.Head()-*tail || cqe.HasPayload() {
-		return 0, completionError(cqe, mlx5hw.DumpWQE(sq.Bytes(counter), addressed))
+	if cqe.Kind() != mlx5hw.KindSent || counter-s.tail >= s.sq.Head()-s.tail || cqe.HasPayload() {
+		return 0, completionError(cqe, mlx5hw.DumpWQE(s.sq.Bytes(counter), s.addressed))
 	}
-	blocks := sq.End(counter) - *tail
-	*tail += blocks
+	blocks := s.sq.End(counter) - s.tail
+	s.tail += blocks
 	return int(blocks), nil
 }

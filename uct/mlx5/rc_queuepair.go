@@ -9,22 +9,12 @@ import (
 	"github.com/gouct/gouct/devx"
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/uct"
-	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/rcproto"
 )
 
-// A queuePair is the rcproto.QueuePair of an rc_mlx5 endpoint, and its driver.FastPath.
+// A queuePair is the rcproto.QueuePair of an rc_mlx5 endpoint.
 type queuePair struct {
-	sq          mlx5hw.SendQueue
-	ep          *rcproto.Endpoint
-	host        *driver.EndpointHost
-	general     driver.CopyPath
-	tail        uint16 // the counter of the oldest entry that has not completed
-	broken      bool   // an error has completed, so what follows is only flushed
-	batching    bool
-	direct      bool // not batching, and the register takes mlx5hw.RingDirect
-	maxTransfer uint
-	hasAdd      bool // the device has 64-bit fetch-and-add
+	sender
 
 	dev    *rcDevice
 	number uint32
@@ -45,10 +35,7 @@ var _ = [1]struct{}{}[(rcproto.Signal^rcproto.Flags(mlx5hw.Signaled))|(rcproto.F
 	(rcproto.Ordered^rcproto.Flags(mlx5hw.Ordered))]
 
 func (dev *rcDevice) NewQueuePair(ep *rcproto.Endpoint) (rcproto.QueuePair, error) {
-	q := &queuePair{
-		ep: ep, host: ep.Host(), dev: dev,
-		direct: dev.register.Direct(), hasAdd: dev.caps.Atomics.Plain, maxTransfer: uint(dev.caps.MaxMessage),
-	}
+	q := &queuePair{sender: sender{ep: ep, host: ep.Host()}, dev: dev}
 	err := q.create(ep.SendQueue())
 	if err == nil && dev.tags > 0 {
 		err = q.create(0)
@@ -57,10 +44,8 @@ func (dev *rcDevice) NewQueuePair(ep *rcproto.Endpoint) (rcproto.QueuePair, erro
 		return nil, errors.Join(err, q.Close())
 	}
 	q.number = q.objects[0].Number()
-	q.sq.Init(mlx5hw.Ring(q.objects[0].Send), q.number, dev.register)
-	q.tail = q.sq.Head()
-	q.general = q.host.General()
-	q.host.UseFastPath(q)
+	q.attach(mlx5hw.Ring(q.objects[0].Send), q.number, dev.register, dev.Limits())
+	q.serve(ep, mlx5hw.OpSend, 0, 0)
 	return q, nil
 }
 
@@ -177,13 +162,7 @@ func (q *queuePair) Ring(batch bool) {
 }
 
 // Hold turns the fast path off, since that rings its own doorbells.
-func (q *queuePair) Hold(hold bool) {
-	if hold {
-		q.host.UseFastPath(nil)
-	} else {
-		q.host.UseFastPath(q)
-	}
-}
+func (q *queuePair) Hold(hold bool) { q.useFastPath(!hold) }
 
 // drainTimeout is far more than a device needs to report its last WQE. Past it,
 // the worst outcome is the loss of one receive buffer.

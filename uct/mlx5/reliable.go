@@ -24,7 +24,7 @@ type reliable struct {
 
 const (
 	// maxBlocks is the longest WQE that we build: what BlueFlame takes whole.
-	maxBlocks = 4
+	maxBlocks = mlx5hw.TemplateBlocks
 	stageSize = 2 << 10
 )
 

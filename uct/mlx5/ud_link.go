@@ -100,7 +100,7 @@ func (l *udLink) post(vector *mlx5hw.AddressVector, packet []byte) bool {
 	if vector.Compact() && len(packet) <= mlx5hw.BlockSize-udBlockOffset {
 		b := l.sq.Claim(mlx5hw.OpSend, udBlockOffset+len(packet), flags)
 		b[1] = vector[0]
-		b[2].SetInline(len(packet), 0)
+		b[2].SetInlineLength(len(packet))
 		b.Fill(udBlockOffset, packet)
 		return true
 	}

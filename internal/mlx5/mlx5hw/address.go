@@ -103,10 +103,3 @@ func (w *WQE) Address(av *AddressVector) {
 		*w.add() = av[2]
 	}
 }
-
-// SetAddress fills the rest of a WQE's first block with a vector that is not compact.
-func (b *Block) SetAddress(av *AddressVector) {
-	b[1] = av[0]
-	b[2] = av[1]
-	b[3] = av[2]
-}

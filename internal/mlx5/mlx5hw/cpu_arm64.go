@@ -1,6 +1,6 @@
 package mlx5hw
 
-const hasWideStores = true
+const canPost = true
 
 // toDeviceBarrier makes earlier stores visible to the device before later ones.
 func toDeviceBarrier()

@@ -23,34 +23,18 @@ func NewRegister(register []byte, blueFlameSize int) *Register {
 	return &Register{mem.Addr(register), uint64(blueFlameSize), uint64(blueFlameSize / BlockSize), register}
 }
 
-// usualHalf is the size of a BlueFlame half on every device so far.
-const usualHalf = 256
-
-// Direct reports whether RingDirect works on the register and this CPU.
-func (r *Register) Direct() bool { return r.flip == usualHalf && hasWideStores }
-
 // plainDoorbell is more blocks than any register takes.
 const plainDoorbell = 1 << 16
 
 // ring publishes q.head in the doorbell record and writes the register: the
 // given blocks from first if they fit, and otherwise first's first 8 bytes.
 //
-// It is one assembly function because write-combining buffers belong to a CPU,
+// It is one assembly function, like Post, because write-combining buffers belong to a CPU,
 // and the runtime, which never preempts assembly, could otherwise move the
-// goroutine between the write and its flush.
+// goroutine in the middle of the write.
 //
 //go:noescape
 func ring(q *SendQueue, first *Block, blocks uint64)
-
-// RingDirect is q.Ring for a block from Claim, on a register that is Direct.
-//
-//go:noescape
-func RingDirect(q *SendQueue, block *Block)
-
-// RingTwo is RingDirect for the blocks from Claim and ClaimSecond.
-//
-//go:noescape
-func RingTwo(q *SendQueue, first, second *Block)
 
 // writeRegister writes to the device after all earlier stores, and flushes.
 //

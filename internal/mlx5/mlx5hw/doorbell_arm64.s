@@ -3,18 +3,28 @@
 
 #define DMB_OSHLD DMB $0x1
 #define DMB_OSHST DMB $0x2
-#define DSB_ST DSB $0xe
 
-// PUBLISH writes the head of the queue in R0 to its doorbell record after the
-// WQE, makes that precede any write-combining store, and takes the next half of
-// the register, in R4, into R5.
+// The device is in the outer shareable domain, so a DMB there orders stores for it, as
+// in Linux's writel. Nothing here needs a DSB, which would wait for them to complete.
+
+// FLUSH ends a write to the device. The hint, DGH, sends the write-combining buffer on
+// its way, and does nothing on a CPU without it. The barrier keeps the write ahead of the
+// next one if that comes from another CPU, as it does when the goroutine moves: Go's own
+// synchronization orders stores only for the inner shareable domain.
+#define FLUSH \
+	HINT $6 \
+	DMB_OSHST
+
+// PUBLISH writes the head in R3 to the doorbell record of the queue in R0, after the
+// WQE. It makes that precede any write-combining store, and takes the next half of the
+// register, in R4, into R5.
 #define PUBLISH \
-	MOVHU SendQueue_head(R0), R3     \
+	MOVHU R3, R3                     \
 	REVW  R3, R3                     \
 	MOVD  SendQueue_record(R0), R4   \
 	DMB_OSHST                        \
 	MOVW  R3, (R4)                   \
-	DSB_ST                           \
+	DMB_OSHST                        \
 	MOVD  SendQueue_register(R0), R4 \
 	MOVD  Register_address(R4), R5   \
 	MOVD  Register_flip(R4), R6      \
@@ -27,24 +37,73 @@
 	VLD1.P 64(R1), [V0.D2, V1.D2, V2.D2, V3.D2] \
 	VST1.P [V0.D2, V1.D2, V2.D2, V3.D2], 64(R5)
 
-// func RingDirect(q *SendQueue, block *Block)
-TEXT ·RingDirect(SB), NOSPLIT, $0-16
-	MOVD q+0(FP), R0
-	MOVD block+8(FP), R1
-	PUBLISH
+// func PostLong(q *TemplateQueue, dst *byte, data []byte)
+TEXT ·PostLong(SB), NOSPLIT, $0-40
+	MOVD dst+8(FP), R0
+	MOVD data_base+16(FP), R1
+	MOVD data_len+24(FP), R2
+
+fromEnd:
+	SUB  $32, R2
+	ADD  R2, R1, R3
+	ADD  R2, R0, R4
+	VLD1 (R3), [V0.D2, V1.D2]
+	VST1 [V0.D2, V1.D2], (R4)
+	CMP  $32, R2
+	BHI  fromEnd
+	VLD1 (R1), [V0.D2, V1.D2]
+	VST1 [V0.D2, V1.D2], (R0)
+	JMP  ·Post(SB)
+
+// func Post(q *TemplateQueue)
+TEXT ·Post(SB), NOSPLIT, $0-8
+	MOVD   q+0(FP), R8
+	ADD    $TemplateQueue_SendQueue, R8, R0
+	ADD    $TemplateQueue_template, R8, R1
+	MOVD   SendQueue_buf(R0), R6
+	MOVD   SendQueue_mask(R0), R7
+	MOVD   SendQueue_head(R0), R3
+	REV16W R3, R4
+	MOVH   R4, 1(R1)
+	MOVBU  7(R1), R10 // the WQE's segments
+	ADD    $3, R10, R2
+	LSR    $2, R2
+	ADD    R2, R3, R9
+
+toRing:
+	AND R7, R3, R5
+	ADD R5<<6, R6, R5
 	COPY_BLOCK
-	DSB_ST
+	ADD $1, R3
+	CMP R9, R3
+	BNE toRing
+
+	MOVD  R3, SendQueue_head(R0)
+	MOVBU TemplateQueue_deferring(R8), R4
+	CBNZ  R4, deferred
+	PUBLISH
+	ADD   $TemplateQueue_template, R8, R1
+	MOVD  TemplateQueue_blueFlame(R8), R6
+	CMP   R6, R10
+	BHI   plain
+
+toRegister:
+	COPY_BLOCK
+	SUB  $1, R2
+	CBNZ R2, toRegister
+	FLUSH
 	RET
 
-// func RingTwo(q *SendQueue, first, second *Block)
-TEXT ·RingTwo(SB), NOSPLIT, $0-24
-	MOVD q+0(FP), R0
-	MOVD first+8(FP), R1
-	PUBLISH
-	COPY_BLOCK
-	MOVD second+16(FP), R1
-	COPY_BLOCK
-	DSB_ST
+plain:
+	MOVD (R1), R3
+	MOVD R3, (R5)
+	FLUSH
+	RET
+
+deferred:
+	MOVD R3, SendQueue_builtEnd(R0)
+	SUB  R2, R3
+	MOVD R3, SendQueue_builtStart(R0)
 	RET
 
 // func ring(q *SendQueue, first *Block, blocks uint64)
@@ -52,6 +111,7 @@ TEXT ·ring(SB), NOSPLIT, $0-24
 	MOVD q+0(FP), R0
 	MOVD first+8(FP), R1
 	MOVD blocks+16(FP), R2
+	MOVD SendQueue_head(R0), R3
 	PUBLISH
 	MOVD Register_maxBlocks(R4), R6
 	CMP  R6, R2
@@ -66,22 +126,22 @@ block:
 	CSEL EQ, R6, R1, R1
 	SUB  $1, R2
 	CBNZ R2, block
-	DSB_ST
+	FLUSH
 	RET
 
 plain:
 	MOVD (R1), R3
 	MOVD R3, (R5)
-	DSB_ST
+	FLUSH
 	RET
 
 // func writeRegister(register *uint64, value uint64)
 TEXT ·writeRegister(SB), NOSPLIT, $0-16
 	MOVD register+0(FP), R0
 	MOVD value+8(FP), R1
-	DSB_ST
+	DMB_OSHST
 	MOVD R1, (R0)
-	DSB_ST
+	FLUSH
 	RET
 
 // func storeWords(dst *uint64, src *byte, n uint64)
@@ -95,7 +155,7 @@ word:
 	MOVD.P R3, 8(R0)
 	SUB    $1, R2
 	CBNZ   R2, word
-	DSB_ST
+	FLUSH
 	RET
 
 // func toDeviceBarrier()

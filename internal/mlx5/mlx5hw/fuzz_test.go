@@ -207,8 +207,8 @@ func FuzzTagList(f *testing.F) {
 }
 
 func FuzzFill(f *testing.F) {
-	for n := range 34 {
-		f.Add(uint8(30), []byte("0123456789abcdefghijklmnopqrstuvwxyz")[:n])
+	for n := range 60 {
+		f.Add(uint8(4), []byte("0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ")[:n])
 	}
 	f.Fuzz(func(t *testing.T, offset uint8, data []byte) {
 		at := int(offset) % BlockSize

@@ -29,23 +29,33 @@ import (
 
 // pagedQueue keeps its ring, record and register on pages of their own.
 type pagedQueue struct {
-	mlx5hw.SendQueue
+	mlx5hw.TemplateQueue
+	fromTemplate           bool
 	ring, record, register []byte
 }
 
-func newPagedQueue(t *testing.T, blueFlame int) *pagedQueue {
+func newPagedQueue(t *testing.T, blueFlame int, fromTemplate bool) *pagedQueue {
 	page := func() []byte {
 		b, err := mem.Map(os.Getpagesize())
 		require.NoError(t, err)
 		t.Cleanup(func() { require.NoError(t, mem.Unmap(b)) })
 		return b
 	}
-	q := &pagedQueue{ring: page(), record: page(), register: page()}
+	q := &pagedQueue{fromTemplate: fromTemplate && mlx5hw.CanPost(), ring: page(), record: page(), register: page()}
 	q.Init(mlx5hw.Ring{Buf: q.ring, Entries: 64, Stride: mlx5hw.BlockSize, Record: q.record}, 9, mlx5hw.NewRegister(q.register, blueFlame))
 	return q
 }
 
 func (q *pagedQueue) post(payload []byte) {
+	if q.fromTemplate {
+		form := q.Form(mlx5hw.OpSend, 0, 0, mlx5hw.InlineHeaderSize)
+		b := q.Start(form.Control)
+		q.Extend(&form, len(payload))
+		b[0].SetInlineLength(len(payload))
+		b.Fill(mlx5hw.InlineHeaderSize, payload)
+		mlx5hw.Post(&q.TemplateQueue)
+		return
+	}
 	w := q.Begin()
 	w.Inline(payload)
 	w.Commit(mlx5hw.OpSend, 0, 0)
@@ -61,8 +71,9 @@ func (q *pagedQueue) stopAt(t *testing.T, page, payload []byte) {
 
 func TestTheEntryPrecedesTheRecordAndTheRecordTheDoorbell(t *testing.T) {
 	payload := bytes.Repeat([]byte{0xa5}, 100) // two blocks
-	for _, blueFlame := range []int{0, 256} {
-		done := newPagedQueue(t, blueFlame)
+	for i := range 4 {
+		blueFlame, fromTemplate := i%2*256, i >= 2
+		done := newPagedQueue(t, blueFlame, fromTemplate)
 		done.post(payload)
 		require.Equal(t, uint32(2), binary.BigEndian.Uint32(done.record))
 		rung := min(max(blueFlame, 8), 2*mlx5hw.BlockSize)
@@ -70,12 +81,12 @@ func TestTheEntryPrecedesTheRecordAndTheRecordTheDoorbell(t *testing.T) {
 		untouched := make([]byte, len(done.register))
 		require.Equal(t, untouched[rung:], done.register[rung:])
 
-		q := newPagedQueue(t, blueFlame)
+		q := newPagedQueue(t, blueFlame, fromTemplate)
 		q.stopAt(t, q.record, payload)
 		require.Equal(t, done.ring, q.ring)
 		require.Equal(t, untouched, q.register)
 
-		q = newPagedQueue(t, blueFlame)
+		q = newPagedQueue(t, blueFlame, fromTemplate)
 		q.stopAt(t, q.register, payload)
 		require.Equal(t, done.record, q.record)
 	}
@@ -83,7 +94,7 @@ func TestTheEntryPrecedesTheRecordAndTheRecordTheDoorbell(t *testing.T) {
 
 func TestDoorbellsStayInOrderAcrossThreads(t *testing.T) {
 	const posts = 3000
-	q := newPagedQueue(t, 0)
+	q := newPagedQueue(t, 0, true)
 	load := func(b []byte) uint32 { return bits.ReverseBytes32(atomic.LoadUint32(mem.Uint32(b))) }
 	var seen atomic.Uint32
 	var device sync.WaitGroup
@@ -147,7 +158,7 @@ func listing(t *testing.T, arch string) map[string]string {
 }
 
 func step(op, operands string, inAssembly bool) string {
-	barriers := map[string]string{"SFENCE": "sfence", "DMB$1": "dmb-oshld", "DMB$2": "dmb-oshst", "DSB$14": "dsb-st"}
+	barriers := map[string]string{"SFENCE": "sfence", "DMB$1": "dmb-oshld", "DMB$2": "dmb-oshst", "DSB$14": "dsb-st", "HINT$6": "dgh"}
 	switch callee := ourFunction.FindStringSubmatch(operands); {
 	case barriers[op+operands] != "":
 		return " " + barriers[op+operands]
@@ -159,6 +170,8 @@ func step(op, operands string, inAssembly bool) string {
 		return " ret"
 	case op == "LDARW":
 		return " acquire"
+	case op == "MOVBEW":
+		return " store16"
 	case op == "MOVW" || op == "MOVL":
 		if toMemory.MatchString(operands) {
 			return " store32"
@@ -171,20 +184,27 @@ func step(op, operands string, inAssembly bool) string {
 	return ""
 }
 
-// The patterns follow rdma-core: udma_to_device_barrier before a record,
-// mmio_wc_start before a register and mmio_flush_writes after it, and
-// udma_from_device_barrier after a CQE's owner.
-func TestBarriersAreWhereRDMACoreHasThem(t *testing.T) {
+// The patterns follow UCX's doorbell. On amd64 that is the one for a single thread, which
+// has no fence after BlueFlame, and on arm64 the one for threads that take turns. Those
+// around a CQE's owner follow rdma-core's udma_from_device_barrier.
+func TestBarriersAreWhereUCXAndRDMACoreHaveThem(t *testing.T) {
+	const (
+		publishAMD64 = ` store(16|32) sfence`
+		publishARM64 = ` dmb-oshst store32 dmb-oshst store` // the last store turns the register to its other half
+		flushARM64   = ` dgh dmb-oshst ret`
+	)
 	for arch, patterns := range map[string]map[string]string{
 		"amd64": {
-			"ring":          `^asm store32 sfence(( store)+ sfence ret)+$`,
+			"Post":          `^asm store16(( store)+` + publishAMD64 + `( store)+ ret){2}` + publishAMD64 + ` store sfence ret store store ret$`,
+			"ring":          `^asm` + publishAMD64 + `( store){4} ret store sfence ret$`,
 			"writeRegister": `^asm sfence store sfence ret$`,
 			"storeWords":    `^asm store sfence ret$`,
 		},
 		"arm64": {
-			"ring":                       `^asm dmb-oshst store32 dsb-st(( store)+ dsb-st ret)+$`,
-			"writeRegister":              `^asm dsb-st store dsb-st ret$`,
-			"storeWords":                 `^asm store dsb-st ret$`,
+			"Post":                       `^asm( store)+` + publishARM64 + `( store` + flushARM64 + `){2} store store ret$`,
+			"ring":                       `^asm` + publishARM64 + `( store` + flushARM64 + `){2}$`,
+			"writeRegister":              `^asm dmb-oshst store` + flushARM64 + `$`,
+			"storeWords":                 `^asm store` + flushARM64 + `$`,
 			"toDeviceBarrier":            `^asm dmb-oshst ret$`,
 			"fromDeviceBarrier":          `^asm dmb-oshld ret$`,
 			"(*slots).Ring":              `^ toDeviceBarrier store32 ret$`,
@@ -194,11 +214,6 @@ func TestBarriersAreWhereRDMACoreHasThem(t *testing.T) {
 		},
 	} {
 		functions := listing(t, arch)
-		for name := range functions {
-			if strings.HasPrefix(strings.ToLower(name), "ring") && strings.HasPrefix(functions[name], "asm") { // each special case of it too
-				patterns[name] = patterns["ring"]
-			}
-		}
 		for name, pattern := range patterns {
 			assert.Regexp(t, pattern, functions[name], "%s on %s", name, arch)
 		}

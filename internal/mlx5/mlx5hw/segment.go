@@ -71,7 +71,13 @@ func (s *Segment) SetOperands(first, second uint64) {
 // SetInline starts an inline segment of length bytes, the first four of which
 // are lead, little-endian.
 func (s *Segment) SetInline(length int, lead uint32) {
-	s[0] = uint64(bits.ReverseBytes32(uint32(length)|inlineFlag)) | uint64(lead)<<32
+	halves := (*[2]uint32)(unsafe.Pointer(s))
+	halves[0], halves[1] = bits.ReverseBytes32(uint32(length)|inlineFlag), lead
+}
+
+// SetInlineLength is SetInline for bytes that are all copied in afterwards.
+func (s *Segment) SetInlineLength(length int) {
+	s[0] = uint64(bits.ReverseBytes32(uint32(length) | inlineFlag))
 }
 
 func (s *Segment) data() Data {
@@ -88,21 +94,24 @@ func (s *Segment) setBytes(b []byte) {
 	s[0], s[1] = binary.LittleEndian.Uint64(b), binary.LittleEndian.Uint64(b[8:])
 }
 
-// Fill copies data to the block at offset, where it must fit. It calls nothing,
-// so that its caller spills no registers.
+// Fill copies data to an offset from the block's start, where there must be room. It
+// calls nothing, so that its caller spills no registers.
 func (b *Block) Fill(offset int, data []byte) {
 	dst, src, n := unsafe.Add(unsafe.Pointer(b), offset), unsafe.Pointer(unsafe.SliceData(data)), len(data)
 	if n >= 8 {
-		*(*[8]byte)(dst) = *(*[8]byte)(src)
 		for ; n > 8; n -= 8 {
 			*(*[8]byte)(unsafe.Add(dst, n-8)) = *(*[8]byte)(unsafe.Add(src, n-8))
 		}
+		*(*[8]byte)(dst) = *(*[8]byte)(src)
 		return
 	}
 	for i, c := range data {
 		*(*byte)(unsafe.Add(dst, i)) = c
 	}
 }
+
+// At returns the byte at an offset from the block's start, unchecked.
+func (b *Block) At(offset int) *byte { return (*byte)(unsafe.Add(unsafe.Pointer(b), offset)) }
 
 // segmentsOf views queue memory as segments.
 func segmentsOf(buf []byte) []Segment {

@@ -43,38 +43,19 @@ func (q *SendQueue) Head() uint16 { return uint16(q.head) }
 // control segment written. The caller fills in the rest before the doorbell.
 func (q *SendQueue) Claim(op Opcode, size int, flags Flags) *Block {
 	b := (*Block)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(q.buf)), q.head&q.mask*BlockSize))
-	b[0][0] = q.qpn | uint64(uint8(op))<<24 | uint64(size+SegmentSize-1)/SegmentSize<<56
+	b[0] = Segment{q.control(op, size), uint64(flags) << 24}
 	*(*uint16)(unsafe.Add(unsafe.Pointer(b), 1)) = bits.ReverseBytes16(uint16(q.head))
-	b[0][1] = uint64(flags) << 24
 	q.head++
 	return b
 }
 
-// ClaimInline is Claim for a WQE of any size that ends with inline data, which
-// starts at offset in the first block. It returns the blocks taken too.
-func (q *SendQueue) ClaimInline(op Opcode, offset int, data []byte, flags Flags) (first *Block, blocks int) {
-	start, size := q.head, offset+len(data)
-	first, blocks = q.Claim(op, size, flags), int(uint(size+BlockSize-1)/BlockSize)
-	q.head = start + uint64(blocks)
-	q.builtStart, q.builtEnd = start, q.head
-	q.write(start*BlockSize+uint64(offset), data)
-	return first, blocks
+// control returns the first word of a control segment, without its counter.
+func (q *SendQueue) control(op Opcode, size int) uint64 {
+	return q.qpn | uint64(uint8(op))<<24 | uint64(size+SegmentSize-1)/SegmentSize<<56
 }
 
 // Signal adds Signaled to the WQE that starts in b, before its doorbell.
 func (b *Block) Signal() { b[0][1] |= uint64(Signaled) << 24 }
-
-// SetImmediate sets the immediate, whose bytes are reversed already, of the WQE that
-// starts in b.
-func (b *Block) SetImmediate(swapped uint32) { (*[4]uint32)(unsafe.Pointer(b))[3] = swapped }
-
-// ClaimSecond follows Claim for a WQE of two blocks, which the end of the ring may part.
-// Its doorbell is RingTwo.
-func (q *SendQueue) ClaimSecond() *Block {
-	b := (*Block)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(q.buf)), q.head&q.mask*BlockSize))
-	q.head++
-	return b
-}
 
 // Draft makes q an empty queue that no device reads, on which one WQE can be built
 // for a later Repost.
@@ -109,11 +90,7 @@ func (q *SendQueue) Newest() *Block { return blockAt(q.buf, q.newest()&q.mask) }
 // it fits the register.
 func (q *SendQueue) Ring() {
 	start := q.newest()
-	if first, blocks := blockAt(q.buf, start&q.mask), q.head-start; blocks == 1 && q.register.Direct() {
-		RingDirect(q, first)
-	} else {
-		ring(q, first, blocks)
-	}
+	ring(q, blockAt(q.buf, start&q.mask), q.head-start)
 }
 
 // RingBatch rings one plain doorbell for all the WQEs since the last ring.

@@ -51,7 +51,7 @@ func (w *WQE) Inline(parts ...[]byte) {
 		return
 	}
 	at := w.end + InlineHeaderSize
-	w.add().SetInline(length, 0)
+	w.add().SetInlineLength(length)
 	w.end = (at + uint64(length) + SegmentSize - 1) &^ (SegmentSize - 1)
 	for _, part := range parts {
 		if len(part) > 0 {

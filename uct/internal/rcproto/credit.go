@@ -7,19 +7,19 @@ import (
 	"github.com/gouct/gouct/uct"
 )
 
-// A back end's driver.FastPath posts one unit like this:
+// A back end's driver.FastPath posts like this:
 //
 //	if !ep.Ready() {
 //		return the general path's answer
 //	}
-//	ep.Posted(1)
 //	encode with no flags; an active message needs HasCredit and NextHeader
+//	ep.Posted(units)
 //	if ep.SignalDue() || the operation needs a signal {
 //		add Signal, and call ep.Signaled
 //	}
 //	ring
 
-// Ready reports whether a post of one unit has room and needs no fence.
+// Ready reports whether a post of up to Limits.MaxUnits has room and needs no fence.
 func (ep *Endpoint) Ready() bool { return ep.run > 0 && ep.iface.spare > 0 }
 
 // Run returns how many posts of one unit in a row would find the endpoint Ready.
