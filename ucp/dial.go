@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gouct/gouct/internal/netio/accept"
 	"github.com/gouct/gouct/internal/netio/unpaced"
 	"github.com/gouct/gouct/ucp/internal/ring"
 	"github.com/gouct/gouct/ucp/internal/wire"
@@ -64,26 +65,29 @@ func (d *Dialer) dial(ctx context.Context, address string) (*Conn, error) {
 	}
 	ctx, cancel := n.connectContext(ctx)
 	defer cancel()
-	var conn net.Conn
+	var c *Conn
+	err = accept.Redial(func() error {
+		socket, err := d.dialSocket(ctx, address)
+		if err == nil {
+			c, err = n.connect(ctx, socket, address)
+		}
+		return err
+	})
+	n.ledger.fail(Connecting, err)
+	return c, err
+}
+
+func (d *Dialer) dialSocket(ctx context.Context, address string) (net.Conn, error) {
 	if d.DialSocket != nil {
-		conn, err = d.DialSocket(ctx, "tcp", address)
-	} else {
-		conn, err = unpaced.Dial(ctx, address)
+		return d.DialSocket(ctx, "tcp", address)
 	}
-	if err != nil {
-		n.ledger.fail(Connecting, err)
-		return nil, err
-	}
-	return n.connect(ctx, conn, address)
+	return unpaced.Dial(ctx, address)
 }
 
 // connect runs the dialer's side of a handshake on conn, which it takes over.
-func (n *node) connect(ctx context.Context, conn net.Conn, address string) (_ *Conn, err error) {
+func (n *node) connect(ctx context.Context, conn net.Conn, address string) (*Conn, error) {
 	h := n.newDialing(ctx, conn, address)
-	defer func() {
-		h.close()
-		n.ledger.fail(Connecting, err)
-	}()
+	defer h.close()
 	if err := h.introduce(wire.Introduction{}); err != nil {
 		return nil, err
 	}

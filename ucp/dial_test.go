@@ -163,6 +163,40 @@ func TestDialGivesUpOnASilentServer(t *testing.T) {
 	require.NoError(t, silent.Close())
 }
 
+// A crowdedListener has no descriptor for a second connection until it is told.
+type crowdedListener struct {
+	net.Listener
+	accepted, room atomic.Bool
+}
+
+func (l *crowdedListener) Accept() (net.Conn, error) {
+	if l.accepted.Swap(true) && !l.room.Load() {
+		return nil, syscall.EMFILE
+	}
+	return l.Listener.Accept()
+}
+
+func TestADialThatWasTooBusyToSpeakTriesAgain(t *testing.T) {
+	t.Parallel()
+	socket, err := net.Listen("tcp", anyPort)
+	require.NoError(t, err)
+	crowded := &crowdedListener{Listener: socket}
+	listener, err := ucp.Config{}.NewListener(crowded)
+	require.NoError(t, err)
+	defer func() { require.NoError(t, listener.Close()) }()
+	dialer := &ucp.Dialer{DialSocket: func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(ctx, network, address)
+		if err == nil && !crowded.room.Load() {
+			_, _ = conn.Read(make([]byte, 1)) // until the listener gives up on it
+			crowded.room.Store(true)
+		}
+		return conn, err
+	}}
+	client, server := connect(t, dialer, listener)
+	requireMessages(t, client, server)
+	require.Empty(t, dialer.Totals().Failures)
+}
+
 func TestBadSettingsAreNamed(t *testing.T) {
 	testenv.CheckLeaks(t)
 	for want, config := range map[string]ucp.Config{

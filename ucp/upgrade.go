@@ -23,7 +23,9 @@ func (u *Upgrader) Client(ctx context.Context, socket net.Conn) (*Conn, error) {
 	return u.upgrade(socket, func(n *node) (*Conn, error) {
 		ctx, cancel := n.connectContext(ctx)
 		defer cancel()
-		return n.connect(ctx, socket, socket.RemoteAddr().String())
+		c, err := n.connect(ctx, socket, socket.RemoteAddr().String())
+		n.ledger.fail(Connecting, err)
+		return c, err
 	})
 }
 

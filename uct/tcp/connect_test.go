@@ -9,12 +9,14 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/netio/accept"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -208,6 +210,25 @@ func TestNextCandidateIsTriedAfterAStranger(t *testing.T) {
 	requireDelivers(t, a.connect(b.Address()), a, b)
 	require.Zero(t, stranger.Worker().Progress())
 	require.Empty(t, stranger.received)
+}
+
+func TestADialThatWasCrowdedOutTriesAgain(t *testing.T) {
+	t.Parallel()
+	b := newNode(t, Transport{Addresses: []netip.Addr{loopback4}}, 0)
+	crowded, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer func() { require.NoError(t, crowded.Close()) }()
+	var dialed atomic.Bool
+	a := newNode(t, Transport{dial: func(ctx context.Context, to netip.AddrPort) (net.Conn, error) {
+		if dialed.Swap(true) {
+			return dialAddress(ctx, to)
+		}
+		conn, err := dialAddress(ctx, crowded.Addr().(*net.TCPAddr).AddrPort())
+		silent, acceptErr := crowded.Accept()
+		time.Sleep(accept.SilenceAllowed)
+		return conn, errors.Join(err, acceptErr, silent.Close())
+	}}, 0)
+	requireDelivers(t, a.connect(b.Address()), a, b)
 }
 
 func device(name string, c class, prefix string) netDevice {

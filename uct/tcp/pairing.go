@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gouct/gouct/internal/netio/accept"
 	"github.com/gouct/gouct/internal/netio/stagger"
 	"github.com/gouct/gouct/ucs"
 )
@@ -112,7 +113,7 @@ func (p *pairing) dialAll(routes []netip.AddrPort) {
 		p.begin()
 		p.board.running.Go(func() {
 			defer next()
-			if err := p.dial(route); err != nil {
+			if err := accept.Redial(func() error { return p.dial(route) }); err != nil {
 				p.end(fmt.Errorf("tried %v: %w", route, err))
 			} else {
 				p.end(nil)
