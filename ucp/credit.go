@@ -65,11 +65,11 @@ func (w *window) hold(charge int) { w.taken.Add(int64(charge)) }
 
 // charge accounts for data that the peer has sent on its credit.
 func (w *window) charge(n int) error {
-	w.charged += uint64(n)
-	w.hold(n)
-	if w.charged > w.granted {
+	if uint64(n) > w.granted-w.charged {
 		return wire.Violation("more than its credit")
 	}
+	w.charged += uint64(n)
+	w.hold(n)
 	w.noteData()
 	return nil
 }

@@ -75,6 +75,13 @@ func (s *session) onMessage(f *wire.Frame) error {
 	case (isAnnounced || !inOneFrame) && state.unfinished[f.ID] != nil:
 		return wire.Violation("message %d twice", f.ID)
 	}
+	charge := 0
+	if !isAnnounced {
+		charge = int(f.Size) + messageCharge
+		if err := s.in.windows[channel].charge(charge); err != nil {
+			return err
+		}
+	}
 	m := messages.Get().(*message)
 	state.arrivals++
 	m.channel, m.id, m.key, m.size, m.flags, m.order = channel, f.ID, f.Key, int(f.Size), f.Flags, state.arrivals
@@ -85,10 +92,7 @@ func (s *session) onMessage(f *wire.Frame) error {
 			s.onAsk(channel)
 		}
 	} else {
-		m.phase, m.charge, s.in.sink = arriving, m.size+messageCharge, m
-		if err := s.in.windows[channel].charge(m.charge); err != nil {
-			return err
-		}
+		m.phase, m.charge, s.in.sink = arriving, charge, m
 	}
 	if isAnnounced || !inOneFrame {
 		if state.unfinished == nil {
