@@ -168,9 +168,9 @@ func (s *session) fail(cause error) {
 // linkFailed ends the session for an error of its link's.
 func (s *session) linkFailed(err error) {
 	// A socket tells only one call of a reset. If that was a write, the stream reads as
-	// ended, though its last bytes may be missing.
+	// ended, though its last bytes may be missing. TLS may then find half a record.
 	s.out.Lock()
-	if errors.Is(err, io.EOF) && errors.Is(s.out.cause, syscall.ECONNRESET) {
+	if (errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)) && errors.Is(s.out.cause, syscall.ECONNRESET) {
 		err = s.out.cause
 	}
 	s.out.Unlock()
