@@ -129,6 +129,15 @@ func (o *offer) dismissal(status wire.Status) *wire.Frame {
 	return &wire.Frame{ID: wire.AckToSender, Request: o.request, Status: status, Size: uint64(o.size)}
 }
 
+// waitOnLink is wait, but goes on after Close for as long as the link does.
+func (r *request) waitOnLink(ctx context.Context) error {
+	c := r.conn
+	if err := c.link.await(ctx, nil, r.wake, r.done.Load); err != nil {
+		return cmp.Or(c.Err(), err)
+	}
+	return r.err
+}
+
 // take brings an announced message into buf. One that does not fit is dropped.
 func (o *offer) take(ctx context.Context, buf []byte) error {
 	if o.size == 0 || o.size > len(buf) {
@@ -160,8 +169,10 @@ func (o *offer) take(ctx context.Context, buf []byte) error {
 	}
 	r := c.newRequest(wire.ReadyToReceive, buf, o.size)
 	c.link.post(&wire.Frame{ID: wire.ReadyToReceive, Request: o.request, Answer: r.id, Address: window.address, Size: r.size, Data: window.Key()})
-	err = r.wait(ctx)
-	if err == nil || r.done.Load() || c.Err() != nil {
+	// The window must outlast a Close. A write to a closed one would end the link, and with
+	// it the delivery of what this side has sent.
+	err = r.waitOnLink(ctx)
+	if err == nil || r.done.Load() || c.link.err() != nil {
 		r.free()
 		return errors.Join(err, window.Close())
 	}
@@ -171,7 +182,7 @@ func (o *offer) take(ctx context.Context, buf []byte) error {
 	r.mu.Unlock()
 	err = errors.Join(err, window.hollow())
 	go func() {
-		_ = r.wait(context.Background())
+		_ = r.waitOnLink(context.Background())
 		r.free()
 		_ = window.Close() // it has no registration left to fail
 	}()
