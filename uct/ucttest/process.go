@@ -1,6 +1,7 @@
 package ucttest
 
 import (
+	"context"
 	"encoding/gob"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/uct"
 )
 
@@ -130,7 +132,9 @@ func (c *child) call(t testing.TB, index int, arg, result any) {
 
 func (c *child) await(t testing.TB, result any) {
 	t.Helper()
-	require.NoError(t, c.answers.SetReadDeadline(time.Now().Add(patience)))
+	ctx, cancel := testenv.Patience(context.Background(), patience)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { _ = c.answers.SetReadDeadline(time.Now()) })() // it may be closed by then
 	var failure string
 	require.NoError(t, c.in.Decode(&failure), "the peer process did not answer; does TestMain call ucttest.ServePeer?")
 	if failure != "" {
@@ -165,8 +169,9 @@ func (c *child) close() error {
 	c.ended = true
 	_ = c.resume() // fails only if it has ended
 	closed := c.calls.Close()
-	overdue := time.AfterFunc(patience, func() { _ = c.cmd.Process.Kill() })
-	defer overdue.Stop()
+	ctx, cancel := testenv.Patience(context.Background(), patience)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { _ = c.cmd.Process.Kill() })()
 	exit := c.cmd.Wait()
 	if c.killed {
 		exit = nil
