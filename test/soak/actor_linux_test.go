@@ -25,11 +25,11 @@ type actor struct {
 	mu   sync.Mutex
 	ends map[int]*end
 
-	operations, bytes atomic.Uint64
-	faults            atomic.Int32
+	operations, bytes, canceled, evicted, upgraded atomic.Uint64
+	faults                                         atomic.Int32
 }
 
-// An api is the layer under test: uct or ucp.
+// An api is the package under test.
 type api interface {
 	// open gives e its carrier, and returns what the other end needs.
 	open(e *end) (offer, error)
@@ -64,6 +64,8 @@ type plan struct {
 	Lanes, Slot int
 	// A lane rests after one in Pace of its steps.
 	Pace int
+	// Rails says that one of several devices may be cut.
+	Rails bool
 }
 
 // An end is one side of a connection.
@@ -155,7 +157,7 @@ func (a *actor) openEnd(p plan) (offer, error) {
 	return a.api.open(e)
 }
 
-// An allocator is a uct.Domain or a ucp.Conn.
+// An allocator is a uct.Domain, a ucp.Conn or a ucx.Worker.
 type allocator[M memory] interface {
 	Allocate(size int, access uct.Access) (M, error)
 	Register(buf []byte, access uct.Access) (M, error)
@@ -337,8 +339,14 @@ type (
 	}
 	report struct {
 		Ends map[int]status
-		// These count from the last report.
+		// Work counts from the last report.
+		Work work
+	}
+	work struct {
 		Operations, Bytes uint64
+		// Canceled counts transfers, Evicted the blocks of caches, and Upgraded the dials
+		// of ucpnet that have left TCP.
+		Canceled, Evicted, Upgraded uint64
 	}
 	checksums struct{ Window, Shadow uint32 }
 )
@@ -346,10 +354,15 @@ type (
 var (
 	moveIn = ucttest.Remote(func(n *ucttest.Node, c casting) ucttest.None {
 		a := &actor{node: n, ends: map[int]*end{}}
-		if c.Conn {
-			a.api = newConnAPI(a, c)
-		} else {
+		switch c.Layer {
+		case throughUCT:
 			a.api = newPollingAPI(a, c)
+		case throughUCP:
+			a.api = newConnAPI(a, c)
+		case throughUCPNet:
+			a.api = newNetAPI(a, c)
+		case throughUCX:
+			a.api = newUCXAPI(a, c)
 		}
 		residents.Store(n, &resident{actor: a})
 		return ucttest.None{}
@@ -362,6 +375,16 @@ var (
 		}
 		r.checkClosed()
 		residents.Delete(r.node)
+		return ucttest.None{}
+	})
+	// closeConnections is what a program does just before it exits.
+	closeConnections = remote(func(r *resident, _ ucttest.None) ucttest.None {
+		for _, e := range r.allEnds() {
+			e.carrier.abort()
+		}
+		for _, e := range r.allEnds() {
+			r.check(e.carrier.close(), "closing a connection")
+		}
 		return ucttest.None{}
 	})
 	forgetClosed = remote(func(r *resident, _ ucttest.None) ucttest.None {
@@ -387,6 +410,6 @@ var (
 		for _, e := range r.allEnds() {
 			ends[e.Connection] = e.status()
 		}
-		return report{ends, r.operations.Swap(0), r.bytes.Swap(0)}
+		return report{ends, work{r.operations.Swap(0), r.bytes.Swap(0), r.canceled.Swap(0), r.evicted.Swap(0), r.upgraded.Swap(0)}}
 	})
 )

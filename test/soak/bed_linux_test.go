@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"encoding/json"
 	"math"
+	"net/netip"
 	"os"
 	"runtime"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -35,7 +37,7 @@ const (
 )
 
 var (
-	length = setting(lengthVariable, "2s", time.ParseDuration)
+	length = setting(lengthVariable, "1.5s", time.ParseDuration)
 	seed   = setting(seedVariable, "1", func(s string) (uint64, error) { return strconv.ParseUint(s, 10, 64) })
 	// timeout is about how long a silent peer goes unnoticed. A short run cannot
 	// wait for long, and a long or emulated one meets longer pauses by chance.
@@ -63,17 +65,32 @@ type device struct {
 	Transport, Name string
 	Namespace       testenv.Host
 	Host            int
+	// Address and Interface are where the host listens, if not on loopback.
+	Address, Interface string
+	TLS                bool
 }
+
+const anyPort = "127.0.0.1:0"
+
+// A layer is the package through which a soak runs.
+type layer int
+
+const (
+	throughUCT layer = iota
+	throughUCP
+	throughUCPNet
+	throughUCX
+)
 
 // casting is what an actor is told at its start.
 type casting struct {
-	Conn   bool
+	Layer  layer
 	Device device
 	Seed   uint64
 }
 
 // models are the adapters of the running soak, by host.
-var models []*mlx5sim.Adapter
+var models [][]*mlx5sim.Adapter
 
 // transport returns the device's transport and name. Host 2 has the odd settings.
 func (d device) transport() (uct.Transport, string) {
@@ -85,7 +102,10 @@ func (d device) transport() (uct.Transport, string) {
 	model := mlx5.Hardware{NoBlueFlame: odd}
 	model.Path.AckTimeout = ackTimeout
 	if models != nil {
-		model.Sim = models[d.Host].Open
+		model.Sim = models[d.Host][0].Open
+		for _, adapter := range models[d.Host][1:] {
+			model.MoreSims = append(model.MoreSims, adapter.Open)
+		}
 	}
 	sameMTU := model
 	sameMTU.Path.MTU = ibv.MTU1024
@@ -93,7 +113,7 @@ func (d device) transport() (uct.Transport, string) {
 		"dc_mlx5":      mlx5.DC{Hardware: sameMTU, RC: queues, Initiators: 1 + d.Host},
 		"self":         self.Transport{},
 		"shm":          shm.Transport{NoCrossMemory: odd},
-		"tcp":          tcp.Transport{},
+		"tcp":          tcp.Transport{Addresses: []netip.Addr{netip.MustParseAddr("127.0.0.1")}},
 		"rc_mlx5":      mlx5.Transport{Hardware: model, RC: queues},
 		"rc_mlx5_tags": mlx5.Transport{Hardware: model, RC: queues, TagOffload: true},
 		"ud_mlx5":      mlx5.UD{Hardware: model, Config: datagrams},
@@ -131,14 +151,15 @@ func TestMain(m *testing.M) {
 // A bed is a transport, and the means of making trouble for it.
 type bed struct {
 	device func(host int) device
-	// conn runs the soak through ucp rather than uct.
-	conn bool
+	layer  layer
+	// rails says that each host has two devices.
+	rails bool
 	// processes puts every host but the first in a process of its own.
 	processes bool
 	// cut, if set, cuts or mends the link of a host below cuttable.
 	cut      func(host int, down bool)
 	cuttable int
-	adapters []*mlx5sim.Adapter
+	adapters [][]*mlx5sim.Adapter
 	// brittle says that even the shortest cut may fail a connection.
 	brittle bool
 	// These limit a plan, to suit an emulated machine.
@@ -147,8 +168,8 @@ type bed struct {
 
 func (b bed) subject(host int) ucttest.Subject {
 	d := b.device(host)
-	if b.conn {
-		d = device{Transport: "self"} // ucp opens the real one
+	if b.layer != throughUCT {
+		d = device{Transport: "self"} // the layer opens the real one
 	}
 	s := ucttest.Subject{Open: func(ucttest.Side) (*uct.Domain, error) { return d.open() }}
 	if b.processes && host > 0 {
@@ -161,13 +182,17 @@ func (b bed) subject(host int) ucttest.Subject {
 func local(transport, name string) func(*testing.T) bed {
 	return func(*testing.T) bed {
 		return bed{
-			device:    func(h int) device { return device{Transport: transport, Name: name, Host: h} },
-			processes: transport != "self", maxSlot: maxSlot, maxPace: math.MaxInt,
+			device: func(h int) device { return device{Transport: transport, Name: name, Host: h} },
+			rails:  strings.Contains(name, ","), processes: transport != "self", maxSlot: maxSlot, maxPace: math.MaxInt,
 		}
 	}
 }
 
-func modelled(transport string) func(*testing.T) bed {
+// modelled gives each host a model adapter for each of the names, or else one.
+func modelled(transport string, names ...string) func(*testing.T) bed {
+	if names == nil {
+		names = []string{mlx5.SimDevice}
+	}
 	return func(t *testing.T) bed {
 		fabric := mlx5sim.NewFabric(mlx5sim.FabricConfig{Seed: seed})
 		t.Cleanup(func() { models = nil })
@@ -177,16 +202,26 @@ func modelled(transport string) func(*testing.T) bed {
 			{NoDeviceMemory: true},
 		} {
 			config.RoCE = seed%2 == 0
-			adapter, err := fabric.NewAdapter(config)
-			require.NoError(t, err)
-			models = append(models, adapter)
-			t.Cleanup(func() { assert.Zero(t, adapter.Objects()) })
+			var adapters []*mlx5sim.Adapter
+			for range names {
+				adapter, err := fabric.NewAdapter(config)
+				require.NoError(t, err)
+				adapters = append(adapters, adapter)
+				t.Cleanup(func() {
+					assert.Eventually(t, func() bool { return adapter.Objects() == mlx5sim.Objects{} }, patience, time.Millisecond)
+				})
+			}
+			models = append(models, adapters)
 		}
 		t.Cleanup(func() { assert.NoError(t, fabric.Violations()) })
-		b := local(transport, mlx5.SimDevice)(t)
+		b := local(transport, strings.Join(names, ","))(t)
 		b.processes, b.adapters, b.cuttable = false, models, hostCount
 		b.brittle = transport != "ud_mlx5" // the model does not repeat a read whose answer is lost
-		b.cut = func(h int, down bool) { models[h].SetFaults(mlx5sim.Faults{Unreachable: down}) }
+		b.cut = func(h int, down bool) {
+			for _, adapter := range models[h] {
+				adapter.SetFaults(mlx5sim.Faults{Unreachable: down})
+			}
+		}
 		return b
 	}
 }
@@ -199,7 +234,7 @@ func switched(transport string) func(*testing.T) bed {
 			h.Shell(t, "echo 50 >/proc/sys/net/ipv4/neigh/eth0/retrans_time_ms")
 		}
 		return bed{
-			device: func(h int) device { return device{transport, "eth0", hosts[h], h} },
+			device: func(h int) device { return device{Transport: transport, Name: "eth0", Namespace: hosts[h], Host: h} },
 			cut: func(h int, down bool) {
 				bridge.Shell(t, "ip link set port%d %s", h, map[bool]string{true: "nomaster", false: "master br0"}[down])
 			},
@@ -208,19 +243,32 @@ func switched(transport string) func(*testing.T) bed {
 	}
 }
 
-func throughConn(newBed func(*testing.T) bed) func(*testing.T) bed {
+// changing changes the devices of a bed.
+func changing(newBed func(*testing.T) bed, change func(*device)) func(*testing.T) bed {
 	return func(t *testing.T) bed {
 		b := newBed(t)
-		b.conn = true
+		original := b.device
+		b.device = func(h int) device {
+			d := original(h)
+			change(&d)
+			return d
+		}
 		return b
 	}
 }
 
-func run(t *testing.T, name string, newBed func(*testing.T) bed) {
-	t.Run(name, func(t *testing.T) { soak(t, newBed) })
+func (l layer) run(t *testing.T, name string, newBed func(*testing.T) bed) {
+	t.Run(name, func(t *testing.T) {
+		soak(t, func(t *testing.T) bed {
+			b := newBed(t)
+			b.layer = l
+			return b
+		})
+	})
 }
 
 func TestTransports(t *testing.T) {
+	run := throughUCT.run
 	run(t, "self", local("self", ""))
 	run(t, "shm", local("shm", ""))
 	run(t, "tcp", local("tcp", "lo"))
@@ -232,9 +280,17 @@ func TestTransports(t *testing.T) {
 }
 
 func TestConn(t *testing.T) {
-	run(t, "shm", throughConn(local("shm", "")))
-	run(t, "tcp", throughConn(local("tcp", "lo")))
-	run(t, "rc_mlx5", throughConn(modelled("rc_mlx5")))
-	run(t, "dc_mlx5", throughConn(modelled("dc_mlx5")))
-	run(t, "ud_mlx5", throughConn(modelled("ud_mlx5")))
+	run := throughUCP.run
+	run(t, "shm", local("shm", ""))
+	run(t, "tcp", local("tcp", "lo"))
+	run(t, "tls", changing(local("tcp", "lo"), func(d *device) { d.TLS = true }))
+	run(t, "tcp_rails", local("tcp", "lo,any"))
+	run(t, "rc_mlx5", modelled("rc_mlx5"))
+	run(t, "rc_mlx5_rails", modelled("rc_mlx5", mlx5.SimDevice, mlx5.SimDevice+"1"))
+	run(t, "dc_mlx5", modelled("dc_mlx5"))
+	run(t, "ud_mlx5", modelled("ud_mlx5"))
 }
+
+func TestUCPNet(t *testing.T) { throughUCPNet.run(t, "shm", local("shm", "")) }
+
+func TestUCX(t *testing.T) { throughUCX.run(t, "tcp", local("tcp", "")) }

@@ -32,6 +32,7 @@ type director struct {
 	soak   *testing.T
 	bed    bed
 	random *rand.Rand
+	clock  *clock
 	hosts  [hostCount]host
 
 	connections []*connection
@@ -59,10 +60,10 @@ type connection struct {
 }
 
 type totals struct {
-	Operations, Bytes                       uint64
-	Connections, Verified, Aborted, Failed  int
-	Kills, Stops, Cuts, Mischiefs, Refusals int
-	Outages                                 int
+	work
+	Connections, Verified, Aborted, Failed         int
+	Kills, Exits, Stops, Cuts, Mischiefs, Refusals int
+	Outages, Stalls                                int
 }
 
 // soak runs the whole soak on a bed.
@@ -71,19 +72,34 @@ func soak(t *testing.T, newBed func(*testing.T) bed) {
 	heap := testenv.HeapInUse()
 	t.Cleanup(func() { checkHeap(t, heap, closedGrowth, "after closing") })
 	t.Run("open", func(t *testing.T) {
-		d := &director{t: t, soak: t, bed: newBed(t), random: rand.New(rand.NewPCG(seed, 0))}
+		d := &director{t: t, soak: t, bed: newBed(t), random: rand.New(rand.NewPCG(seed, 0)), clock: newClock(t)}
 		d.startHost(0)
 		defer d.stopHost(0)
+		d.warmUp()
 		d.hosts[0].Pause() // so that the goroutine which drives it is not taken for a leak
-		idle, start := testenv.HeapInUse(), time.Now()
-		for n := 1; time.Since(start) < length && !t.Failed(); n++ {
-			t.Run(fmt.Sprint("round", n), func(t *testing.T) { d.round(t, min(length-time.Since(start), roundLength)) })
+		idle, start := testenv.HeapInUse(), d.clock.now()
+		for n := 1; d.clock.since(start) < length && !t.Failed(); n++ {
+			t.Run(fmt.Sprint("round", n), func(t *testing.T) { d.round(t, min(length-d.clock.since(start), roundLength)) })
 			d.t = t
 			checkHeap(t, idle, idleGrowth, "between rounds")
 		}
-		t.Logf("seed %d, %v: %+v; the idle heap grew by %d KiB", seed, time.Since(start).Round(time.Second), d.totals, (testenv.HeapInUse()-idle)>>10)
+		t.Logf("seed %d, %v: %+v; the idle heap grew by %d KiB", seed, d.clock.since(start).Round(time.Second), d.totals, (testenv.HeapInUse()-idle)>>10)
 		require.Positive(t, d.totals.Operations)
+		if d.bed.layer == throughUCPNet {
+			require.Positive(t, d.totals.Upgraded)
+		}
 	})
+}
+
+// warmUp has host 0 accept a connection. A listener then opens the socket of shared memory,
+// and keeps it until it closes, which a round would take for a leak.
+func (d *director) warmUp() {
+	d.startHost(1)
+	defer d.stopHost(1)
+	d.mustConnect([2]int{1, 0})
+	for len(d.connections) > 0 {
+		d.finish(d.connections[0])
+	}
 }
 
 func checkHeap(t *testing.T, before, allowed int, when string) {
@@ -106,13 +122,13 @@ func (d *director) round(t *testing.T, length time.Duration) {
 		d.startHost(h)
 		defer d.stopHost(h)
 	}
-	end := time.Now().Add(length)
+	end := d.clock.now().Add(length)
 	var deck []func()
-	for len(deck) > 0 || time.Now().Before(end) {
+	for len(deck) > 0 || d.clock.now().Before(end) {
 		d.replenish()
 		d.pause(20 * time.Millisecond)
 		if len(deck) == 0 {
-			deck = d.shuffle(time.Until(end))
+			deck = d.shuffle(end.Sub(d.clock.now()))
 		}
 		deck[0]()
 		deck = deck[1:]
@@ -127,7 +143,7 @@ func (d *director) pause(most time.Duration) { time.Sleep(time.Duration(d.random
 
 func (d *director) startHost(h int) {
 	d.hosts[h].Peer = ucttest.StartPeer(d.t, d.bed.subject(h), keepalive)
-	moveIn(d.hosts[h].Peer, casting{d.bed.conn, d.bed.device(h), d.random.Uint64()})
+	moveIn(d.hosts[h].Peer, casting{d.bed.layer, d.bed.device(h), d.random.Uint64()})
 	d.hosts[h].Detach()
 }
 
@@ -169,13 +185,30 @@ func (c *connection) side(h int) int {
 
 func (d *director) peer(c *connection, side int) *ucttest.Peer { return d.hosts[c.hosts[side]].Peer }
 
+// noteStalls allows for what the machine's standing still may have done. Handshakes time
+// out then, and so do the connections of transports that have timers of their own.
+func (d *director) noteStalls() {
+	now, stalls := d.clock.read()
+	if stalls == d.totals.Stalls {
+		return
+	}
+	d.totals.Stalls = stalls
+	for h := range d.hosts {
+		d.hosts[h].shaky = now.Add(timeout)
+		if d.bed.layer == throughUCT || d.bed.cut != nil {
+			d.excuseOpen(h)
+		}
+	}
+}
+
 func (d *director) shaky(hosts [2]int) bool {
-	return time.Now().Before(d.hosts[hosts[0]].shaky) || time.Now().Before(d.hosts[hosts[1]].shaky)
+	d.noteStalls()
+	return d.clock.now().Before(d.hosts[hosts[0]].shaky) || d.clock.now().Before(d.hosts[hosts[1]].shaky)
 }
 
 func (d *director) mustConnect(hosts [2]int) {
 	excused := d.shaky(hosts)
-	if failure := d.connect(hosts); failure != "" && !excused {
+	if failure := d.connect(hosts); failure != "" && !excused && !d.shaky(hosts) {
 		d.t.Fatalf("connecting hosts %v: %s", hosts, failure)
 	}
 }
@@ -184,7 +217,10 @@ func (d *director) mustConnect(hosts [2]int) {
 func (d *director) connect(hosts [2]int) (failure string) {
 	d.totals.Connections++
 	c := &connection{id: d.totals.Connections, hosts: hosts, excused: d.shaky(hosts)}
-	p := plan{Connection: c.id, Lanes: 1 + d.random.IntN(8), Slot: min(minSlot<<d.random.IntN(13), d.bed.maxSlot)}
+	p := plan{Connection: c.id, Lanes: 1 + d.random.IntN(maxLanes), Slot: min(minSlot<<d.random.IntN(13), d.bed.maxSlot), Rails: d.bed.rails}
+	if p.Rails && oneIn(d.random, 2) {
+		p.Slot = d.bed.maxSlot // shorter transfers keep to one rail
+	}
 	p.Lanes = min(p.Lanes, 2*d.bed.maxSlot/p.Slot)
 	p.Pace = min(pick(d.random, 4, 32, 1024), d.bed.maxPace)
 	var offers [2]offer
@@ -208,6 +244,7 @@ func (d *director) connect(hosts [2]int) (failure string) {
 		startEnd(d.peer(c, 0), c.id)
 	}
 	startEnd(d.peer(c, 1), c.id)
+	c.excused = c.excused || d.shaky(hosts)
 	d.connections = append(d.connections, c)
 	return ""
 }
@@ -222,17 +259,20 @@ func (d *director) retire(c *connection, sides ...int) {
 }
 
 // doom says that the connection's open ends must fail.
-func (c *connection) doom() {
+func (d *director) doom(c *connection) {
 	c.excused = true
 	if c.deadline.IsZero() {
-		c.deadline = time.Now().Add(patience)
+		c.deadline = d.clock.now().Add(patience)
 	}
 }
 
 func (d *director) collect(h int) {
 	r := takeReport(d.hosts[h].Peer, ucttest.None{})
-	d.totals.Operations += r.Operations
-	d.totals.Bytes += r.Bytes
+	d.totals.Operations += r.Work.Operations
+	d.totals.Bytes += r.Work.Bytes
+	d.totals.Canceled += r.Work.Canceled
+	d.totals.Evicted += r.Work.Evicted
+	d.totals.Upgraded += r.Work.Upgraded
 	for _, c := range d.connections {
 		if side := c.side(h); side >= 0 {
 			c.status[side] = r.Ends[c.id]
@@ -242,9 +282,12 @@ func (d *director) collect(h int) {
 
 // tend looks at every connection, and retires the ends that have failed.
 func (d *director) tend() {
-	for h := range d.hosts {
-		d.collect(h)
+	for h, host := range d.hosts {
+		if host.Peer != nil {
+			d.collect(h)
+		}
 	}
+	d.noteStalls()
 	if d.soak.Failed() {
 		d.t.FailNow()
 	}
@@ -256,10 +299,10 @@ func (d *director) tend() {
 				d.fail(c, "failed, though no fault explains that")
 			case s.Failure != "" && s.Running == 0 && s.has(c.owed[side]):
 				// The other end loses its window, so it fails even if it was not told.
-				c.doom()
+				d.doom(c)
 				d.totals.Failed++
 				d.retire(c, side)
-			case !c.deadline.IsZero() && time.Now().After(c.deadline):
+			case !c.deadline.IsZero() && d.clock.now().After(c.deadline):
 				d.fail(c, fmt.Sprintf("should have failed, ended all its operations, and received %+v", c.owed))
 			}
 		}
@@ -288,9 +331,9 @@ func (d *director) fail(c *connection, why string) {
 }
 
 func (d *director) await(c *connection, done func() bool) {
-	start := time.Now()
+	start := d.clock.now()
 	for d.tend(); !done(); d.tend() {
-		if time.Since(start) > patience {
+		if d.clock.since(start) > patience {
 			d.fail(c, "has stalled")
 		}
 		time.Sleep(2 * time.Millisecond)

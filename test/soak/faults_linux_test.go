@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/mlx5sim"
+	"github.com/gouct/gouct/uct/ucttest"
 )
 
 // shuffle returns the bed's faults in a new order. Outages, which outlast the
@@ -13,11 +14,17 @@ import (
 func (d *director) shuffle(left time.Duration) []func() {
 	deck := []func(){d.finishOne, d.finishOne, d.abortOne, d.abortOne, d.kill}
 	var outages []func()
-	if d.bed.processes || !d.bed.conn { // a Conn makes its own progress
+	if d.bed.processes && d.bed.layer != throughUCT {
+		deck = append(deck, d.exit)
+	}
+	if d.bed.processes || d.bed.layer == throughUCT { // a Conn makes its own progress
 		deck, outages = append(deck, d.stutter), append(outages, d.freeze)
 	}
 	if d.bed.cut != nil {
 		deck, outages = append(deck, d.flap), append(outages, d.sever)
+	}
+	if d.bed.rails && d.bed.adapters != nil {
+		deck, outages = append(deck, d.flapRail), append(outages, d.severRail)
 	}
 	if d.bed.adapters != nil {
 		deck = append(deck, d.mischief, d.mischief, d.refuseCommand)
@@ -51,10 +58,10 @@ func (d *director) abortOne() {
 // leave notes that an end is about to close or die. What a Conn has reported as sent
 // must still arrive, unless the link may be cut.
 func (d *director) leave(c *connection, side int) {
-	if d.bed.conn && d.bed.cut == nil && !c.excused {
+	if d.bed.layer != throughUCT && d.bed.cut == nil && !c.excused {
 		c.owed[1-side] = c.status[side].Sent
 	}
-	c.doom()
+	d.doom(c)
 }
 
 // kill ends a host without warning and starts it again.
@@ -78,6 +85,26 @@ func (d *director) kill() {
 	default:
 		d.stopHost(h)
 	}
+	if d.bed.layer == throughUCX {
+		d.excuseOpen(h) // it promises delivery only after Close, and reports any other end as a failure
+	}
+	d.restart(h)
+}
+
+// exit has a host close its connections and end at once. All that it has sent is owed.
+func (d *director) exit() {
+	h := 1 + d.random.IntN(hostCount-1)
+	d.totals.Exits++
+	peer := d.hosts[h].Peer
+	closeConnections(peer, ucttest.None{})
+	d.collect(h)
+	d.hosts[h].Peer = nil
+	peer.Kill()
+	d.restart(h)
+}
+
+// restart replaces a host that has gone.
+func (d *director) restart(h int) {
 	for _, c := range d.connections {
 		if side := c.side(h); side >= 0 {
 			c.open[side] = false
@@ -101,7 +128,7 @@ func (d *director) disturb(h int, f func()) {
 }
 
 func (d *director) excuse(h int) {
-	d.hosts[h].shaky = time.Now().Add(timeout)
+	d.hosts[h].shaky = d.clock.now().Add(timeout)
 	d.excuseOpen(h)
 }
 
@@ -114,7 +141,7 @@ func (d *director) excuseOpen(h int) {
 // halt keeps a host from running: all of it if it is a process, else its worker.
 func (d *director) halt(duration time.Duration) {
 	h := d.random.IntN(hostCount)
-	if d.bed.conn {
+	if d.bed.layer != throughUCT {
 		h = 1 + d.random.IntN(hostCount-1)
 	}
 	d.totals.Stops++
@@ -128,7 +155,7 @@ func (d *director) halt(duration time.Duration) {
 		time.Sleep(duration)
 		resume()
 	}
-	if d.bed.conn {
+	if d.bed.layer != throughUCT {
 		stand() // a Conn outlives any stop
 	} else {
 		d.disturb(h, stand)
@@ -163,7 +190,7 @@ func (d *director) sever() {
 	severed := slices.DeleteFunc(slices.Clone(d.connections), func(c *connection) bool { return !c.joins(h) })
 	d.bed.cut(h, true)
 	for _, c := range severed {
-		c.doom()
+		d.doom(c)
 	}
 	for _, c := range severed {
 		d.finish(c)
@@ -172,25 +199,42 @@ func (d *director) sever() {
 	d.excuse(h)
 }
 
+// cutRail cuts one of a host's adapters. Its connections must go on over the other.
+func (d *director) cutRail(duration time.Duration) {
+	adapter := pick(d.random, d.bed.adapters[d.random.IntN(hostCount)]...)
+	d.totals.Cuts++
+	adapter.SetFaults(mlx5sim.Faults{Unreachable: true})
+	time.Sleep(duration)
+	adapter.SetFaults(mlx5sim.Faults{})
+}
+
+func (d *director) flapRail() { d.cutRail(time.Duration(d.random.Int64N(int64(blip)))) }
+
+func (d *director) severRail() {
+	d.totals.Outages++
+	d.cutRail(timeout * 3 / 2)
+}
+
 // mischief makes a model adapter as slow and unlucky as a card may be.
 func (d *director) mischief() {
 	h, r := d.random.IntN(hostCount), d.random
+	adapter := pick(r, d.bed.adapters[h]...)
 	d.totals.Mischiefs++
 	lasting := mlx5sim.Faults{Delay: r.IntN(4), FlushReceives: oneIn(r, 2), DatagramLoss: pick(r, 0, 0, 0.01, 0.05)}
 	passing := lasting
 	passing.HoldWrites, passing.HoldResponses, passing.Stall, passing.RNR = oneIn(r, 2), oneIn(r, 4), oneIn(r, 4), oneIn(r, 4)
 	passing.DatagramLoss = r.Float64()
 	d.disturb(h, func() {
-		d.bed.adapters[h].SetFaults(passing)
+		adapter.SetFaults(passing)
 		d.pause(blip)
-		d.bed.adapters[h].SetFaults(lasting)
+		adapter.SetFaults(lasting)
 	})
 }
 
 // refuseCommand makes a model adapter refuse one step of making a connection.
 func (d *director) refuseCommand() {
 	h := d.random.IntN(hostCount)
-	happened := d.bed.adapters[h].Fail(mlx5sim.Failure{
+	happened := d.bed.adapters[h][0].Fail(mlx5sim.Failure{
 		Call:  pick(d.random, "CREATE_MKEY", "CREATE_QP", "RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP"),
 		Errno: pick(d.random, 0, syscall.ENOMEM), Syndrome: 0x50a4,
 	})
@@ -203,7 +247,7 @@ func (d *director) refuseCommand() {
 	case happened():
 		d.totals.Refusals++
 		// A Conn registers memory as it goes, so the refusal may have hit any.
-		if d.bed.conn {
+		if d.bed.layer != throughUCT {
 			d.excuse(h)
 		}
 	case failure != "" && !d.shaky(hosts):

@@ -25,13 +25,26 @@ func softRoCE(transport string) func(*testing.T) bed {
 	}
 }
 
+// onTheWire is for the layers that find their device by the peer's address. It has no cuts,
+// since those would stall their TCP connections for longer than the soak waits.
+func onTheWire(t *testing.T) bed {
+	b := changing(softRoCE("rc_verbs"), func(d *device) {
+		end := min(d.Host, 1)
+		d.Address, d.Interface = fmt.Sprintf("10.0.0.%d:0", 1+end), fmt.Sprint("v", end)
+	})(t)
+	b.cut = nil
+	return b
+}
+
 func TestSoftRoCE(t *testing.T) {
 	guest.Machine{
 		Setup:   fmt.Sprintf("%sexport %s=%v %s=%d", guest.SoftRoCE, lengthVariable, length, seedVariable, seed),
-		Timeout: 4*length + 10*patience,
+		Timeout: 6*length + 10*patience,
 	}.Run(t, func(t *testing.T) {
-		run(t, "rc_verbs", softRoCE("rc_verbs"))
-		run(t, "ud_verbs", softRoCE("ud_verbs"))
-		run(t, "conn", throughConn(softRoCE("rc_verbs")))
+		throughUCT.run(t, "rc_verbs", softRoCE("rc_verbs"))
+		throughUCT.run(t, "ud_verbs", softRoCE("ud_verbs"))
+		throughUCP.run(t, "conn", softRoCE("rc_verbs"))
+		throughUCPNet.run(t, "ucpnet", onTheWire)
+		throughUCX.run(t, "ucx", onTheWire)
 	})
 }
