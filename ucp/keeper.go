@@ -82,6 +82,14 @@ func (s *session) leavesStreamInLink() bool {
 	return s.stream.unread.Len() > s.config.window() && !s.keeper.permanent && s.handlers.idle == nil && !hasMemories()
 }
 
+// recallKeeper follows a Read of the backlog. A keeper that has left the stream in the link
+// would not come back by itself, and the program may never wait for the link again.
+func (s *session) recallKeeper() {
+	if !s.keeper.swept && !s.keeper.running && s.in.leader == nil {
+		s.inVacated()
+	}
+}
+
 // sweep starts the keeper if it is due, and reports whether to look again.
 func (s *session) sweep() bool {
 	s.in.Lock()

@@ -47,6 +47,7 @@ func (s *session) readStream(lim limit, buf []byte) (n int, err error) {
 			held := st.unread.Len()
 			err = mem.Guard(func() { st.unread.Read(buf) })
 			n = held - st.unread.Len()
+			s.recallKeeper()
 			s.refund(wire.StreamChannel, n)
 		case st.ended || s.err == ErrPeerClosed || s.err == errPeerExited: //nolint:errorlint // these are never wrapped
 			return 0, io.EOF
