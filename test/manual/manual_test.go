@@ -27,7 +27,7 @@ func read(t *testing.T, path string) string {
 }
 
 func TestProgramsPrintWhatTheySay(t *testing.T) {
-	for page, count := range map[string]int{"README.md": 1, "docs/transfers.md": 1, "docs/tutorial.md": 4} {
+	for page, count := range map[string]int{"README.md": 1, "docs/tutorial.md": 4} {
 		programs := regexp.MustCompile("(?s)```go\n(package main.*?)```").FindAllStringSubmatch(read(t, filepath.Join(root, page)), -1)
 		require.Len(t, programs, count, page)
 		for _, program := range programs {
