@@ -15,8 +15,9 @@ import (
 
 // A function is one of the driver's, under the name of the version that cuda.h selects.
 type function struct {
-	name    string
-	address uintptr
+	name     string
+	address  uintptr
+	optional bool // an older driver lacks it, and its address is then zero
 }
 
 var functions []*function
@@ -24,6 +25,12 @@ var functions []*function
 func declare(name string) *function {
 	f := &function{name: name}
 	functions = append(functions, f)
+	return f
+}
+
+func declareOptional(name string) *function {
+	f := declare(name)
+	f.optional = true
 	return f
 }
 
@@ -54,6 +61,7 @@ var (
 	cuMemSetAccess                 = declare("cuMemSetAccess")
 	cuMemExportToShareableHandle   = declare("cuMemExportToShareableHandle")
 	cuMemImportFromShareableHandle = declare("cuMemImportFromShareableHandle")
+	cuMemGetHandleForAddressRange  = declareOptional("cuMemGetHandleForAddressRange")
 	cuMemHostAlloc                 = declare("cuMemHostAlloc")
 	cuMemFreeHost                  = declare("cuMemFreeHost")
 	cuPointerGetAttribute          = declare("cuPointerGetAttribute")
@@ -80,6 +88,8 @@ const (
 const (
 	attributeVirtualMemory  = 102
 	attributeFileDescriptor = 103
+	attributeVirtualRDMA    = 110
+	attributeDMABuf         = 124
 )
 
 // Values of CUpointer_attribute.
@@ -100,6 +110,7 @@ const (
 	memoryTypeDevice     = 2
 	allocationPinned     = 1
 	handleFileDescriptor = 1
+	rangeHandleDMABuf    = 1
 	locationDevice       = 1
 	accessReadWrite      = 3
 	granularityMinimum   = 0
@@ -120,7 +131,9 @@ type allocationProperties struct {
 	kind, handleTypes int32
 	location          location
 	_                 uintptr // for Windows
-	_                 [8]byte // flags
+	_                 uint8   // compression
+	rdmaCapable       bool
+	_                 [6]byte
 }
 
 // An accessDescription is a CUmemAccessDesc.

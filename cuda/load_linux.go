@@ -16,7 +16,7 @@ func loadLibrary(name string) error {
 	}
 	for _, f := range functions {
 		f.address, err = purego.Dlsym(library, f.name)
-		if err != nil {
+		if err != nil && !f.optional {
 			return fmt.Errorf("NVIDIA's driver is too old: %w", err)
 		}
 	}

@@ -22,7 +22,7 @@ func (g *gpu) pages(size int) (*allocationProperties, uintptr, error) {
 	if !g.has(attributeVirtualMemory) {
 		return nil, 0, fmt.Errorf("%w: GPU %d has no virtual memory management", errors.ErrUnsupported, g.Index)
 	}
-	properties := &allocationProperties{kind: allocationPinned, location: g.location()}
+	properties := &allocationProperties{kind: allocationPinned, location: g.location(), rdmaCapable: g.has(attributeVirtualRDMA)}
 	if g.has(attributeFileDescriptor) {
 		properties.handleTypes = handleFileDescriptor
 	}
@@ -61,11 +61,27 @@ func (g *gpu) Allocate(size int) (region *device.Region, err error) {
 	return region, nil
 }
 
-func (g *gpu) export(allocation uintptr) (file *os.File, err error) {
+func (g *gpu) export(allocation uintptr) (*os.File, error) {
+	return g.newFile(cuMemExportToShareableHandle, allocation, handleFileDescriptor, 0)
+}
+
+func (g *gpu) ExportDMABuf(address uint64, size int) (*os.File, error) {
+	if cuMemGetHandleForAddressRange.address == 0 || !g.has(attributeDMABuf) {
+		return nil, fmt.Errorf("cuda: %w: the driver exports no dma-bufs of GPU %d", errors.ErrUnsupported, g.Index)
+	}
+	file, err := g.newFile(cuMemGetHandleForAddressRange, uintptr(address), uintptr(size), rangeHandleDMABuf, 0)
+	if err != nil {
+		return nil, fmt.Errorf("cuda: export %d bytes of GPU %d as a dma-buf: %w", size, g.Index, err)
+	}
+	return file, nil
+}
+
+// newFile calls a function that gives a descriptor for some of the GPU's memory.
+func (g *gpu) newFile(f *function, args ...uintptr) (file *os.File, err error) {
 	err = g.inContext(func() error {
 		syscall.ForkLock.RLock() // a child that inherited the file would keep the memory
 		defer syscall.ForkLock.RUnlock()
-		fd, err := cuMemExportToShareableHandle.get(allocation, handleFileDescriptor, 0)
+		fd, err := f.get(args...)
 		if err == nil {
 			syscall.CloseOnExec(int(fd))
 			file = os.NewFile(fd, "GPU memory")

@@ -8,16 +8,18 @@ import (
 
 	"github.com/gouct/gouct/internal/device"
 	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/ucp/internal/fabric"
 	"github.com/gouct/gouct/ucs"
 )
 
-// GPU memory moves in one of three ways. The first two join GPUs of one host.
+// GPU memory moves in one of four ways. The first two join GPUs of one host.
 //
 //   - Mapped: the peer maps the memory, and its GPU copies. CUDA shares only whole
 //     allocations, only for reading and writing both, and cannot take them back. So this is
 //     for memory that is an allocation of its own, has both rights, and is freed by Close.
 //   - Relayed: the owner's GPU copies between the memory and a buffer of the peer's GPU,
 //     after the owner has checked each access. See gpu_relay.go.
+//   - Direct: RDMA cards reach the memory by its dma-buf, as they reach the host's.
 //   - Staged: each side copies between its GPU and pinned host memory, and the bytes cross
 //     the connection as any others do. See gpu_batch.go and gpu_serve.go.
 
@@ -44,7 +46,7 @@ func RegisterGPU(buf GPUBuffer, access Access) (*Memory, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &Memory{access: access, gpu: &gpuMemory{Region: region}}
+	m := &Memory{access: access, gpu: &gpuMemory{Region: region}, registered: fabric.NewDeviceMemory(region.Names(), region.DMABuf, access)}
 	if access == RemoteRead|RemoteWrite && region.Export != nil {
 		m.export()
 	}

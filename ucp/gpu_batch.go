@@ -2,9 +2,11 @@ package ucp
 
 import (
 	"cmp"
+	"errors"
 	"sync"
 
 	"github.com/gouct/gouct/internal/device"
+	"github.com/gouct/gouct/ucp/internal/fabric"
 )
 
 // A gpuBatch moves those of a batch's spans whose local bytes are on a GPU.
@@ -14,29 +16,35 @@ type gpuBatch struct {
 	fallback *Remote
 	stop     error
 
-	// The load is the parts that the GPU copies next, all at once.
+	// The load is the parts that move next, all at once.
 	load     []device.Part
 	route    gpuRoute
 	used     int // bytes, with the gaps that align them
 	copies   []device.Copy
+	job      *fabric.Job
 	pipeline *device.Pipeline
 }
 
 // A gpuRoute is what the parts of a load have in common.
 type gpuRoute struct {
-	gpu device.Device
-	// These are nil if the load is relayed.
+	gpu    device.Device
+	direct bool
+	// These are nil unless the load is mapped.
 	mapping *mapping
 	mapped  *device.Region
 }
 
 const (
 	maxLoadParts = 8 << 10
-	// maxMappedLoad takes a GPU about a millisecond, which is how soon Cancel is noticed.
-	maxMappedLoad = 1 << 30
+	// maxLoad takes a GPU about a millisecond, which is how soon Cancel is noticed. Cards
+	// take longer, but their job heeds it too.
+	maxLoad = 1 << 30
 )
 
-var gpuBatches = sync.Pool{New: func() any { return new(gpuBatch) }}
+// errMustStage is the result of a part that cannot go the way of its load.
+var errMustStage = errors.New("the part must be staged")
+
+var gpuBatches = sync.Pool{New: func() any { return &gpuBatch{job: new(fabric.Job)} }}
 
 // moveOnGPU returns when all such spans have ended.
 func (b *batch) moveOnGPU(spans []Span, fallback *Remote) {
@@ -57,7 +65,7 @@ func (b *batch) moveOnGPU(spans []Span, fallback *Remote) {
 	if g.pipeline != nil {
 		g.pipeline.Wait()
 	}
-	*g = gpuBatch{load: g.load, copies: g.copies}
+	*g = gpuBatch{load: g.load, copies: g.copies, job: g.job}
 	gpuBatches.Put(g)
 }
 
@@ -72,12 +80,14 @@ func (g *gpuBatch) target(part *device.Part) (*Remote, int64) {
 // add sends a span on its way.
 func (g *gpuBatch) add(gpu device.Device, part device.Part) {
 	remote, _ := g.target(&part)
-	if !remote.onGPU || g.session.shared == nil {
+	route, limit := g.route, maxLoad
+	switch {
+	case g.session.oneSided():
+		route = gpuRoute{gpu: gpu, direct: true}
+	case !remote.onGPU || g.session.shared == nil:
 		g.stage(gpu, part)
 		return
-	}
-	route, limit := g.route, maxMappedLoad
-	if route.gpu != gpu || route.mapping != remote.gpuMapping || route.mapped != nil && route.mapped.Len != remote.size {
+	case route.gpu != gpu || route.mapping != remote.gpuMapping || route.mapped != nil && route.mapped.Len != remote.size:
 		route = gpuRoute{gpu: gpu}
 		if mapped := remote.gpuMapping.on(gpu, remote.size); mapped != nil {
 			route.mapping, route.mapped = remote.gpuMapping, mapped
@@ -86,7 +96,7 @@ func (g *gpuBatch) add(gpu device.Device, part device.Part) {
 			return
 		}
 	}
-	if route.mapped == nil {
+	if route.mapped == nil && !route.direct {
 		limit = relaySize
 	}
 	for part.Len > 0 {
@@ -107,15 +117,19 @@ func (g *gpuBatch) flush() {
 	}
 	g.stop = cmp.Or(g.stop, g.lim.Err(), g.session.mayAccess())
 	err := g.stop
-	if err == nil && g.route.mapped != nil {
+	switch {
+	case err != nil:
+	case g.route.direct:
+		g.moveDirect()
+	case g.route.mapped != nil:
 		err = g.copyMapped()
-	} else if err == nil {
+	default:
 		err = g.relay()
 	}
 	count, bytes := 0, 0
 	for _, part := range g.load {
 		switch failure := cmp.Or(part.Err, err); {
-		case failure == errNoRelay: //nolint:errorlint // it is never wrapped
+		case failure == errMustStage: //nolint:errorlint // it is never wrapped
 			part.Err = nil
 			g.stage(g.route.gpu, part)
 		case failure != nil:
@@ -129,6 +143,27 @@ func (g *gpuBatch) flush() {
 	}
 	g.direction.tally(&g.session.counters).addMany(count, bytes)
 	g.load, g.used = g.load[:0], 0
+}
+
+// moveDirect has the cards move the load, and sets the errors of its parts.
+func (g *gpuBatch) moveDirect() {
+	defer g.job.Reset()
+	g.job.Write, g.job.Patience = g.direction == Put, g.patience
+	for i := range g.load {
+		part := &g.load[i]
+		remote, offset := g.target(part)
+		local := g.spans[part.Span].Memory
+		g.job.Add(local.gpu.Names()[part.Address-local.gpu.Address:][:part.Len], local.registered, remote.railed, uint64(offset))
+	}
+	if g.session.rails.Run(g.job, g.lim) {
+		return
+	}
+	for i := range g.load {
+		g.load[i].Err = g.job.Result(i)
+		if isDiversion(g.load[i].Err) {
+			g.load[i].Err = errMustStage
+		}
+	}
 }
 
 // copyMapped fails, as a mapping's touch does, if the memory was closed before the end.

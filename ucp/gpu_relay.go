@@ -3,7 +3,6 @@ package ucp
 import (
 	"context"
 	"encoding/binary"
-	"errors"
 	"fmt"
 
 	"github.com/gouct/gouct/internal/device"
@@ -20,9 +19,6 @@ const (
 	// An entry of a Relay frame is key:8 offset:8 place:4 length:4, where place is in the relay.
 	relayEntry = 24
 )
-
-// errNoRelay means that a part must be staged instead.
-var errNoRelay = errors.New("the relay cannot be used")
 
 // relayState is a session's part in this. The inbound lock guards it.
 type relayState struct {
@@ -77,7 +73,7 @@ func (g *gpuBatch) relay() error {
 		case wire.OK:
 			landed = append(landed, g.copies[i])
 		case wire.NoRelay:
-			g.load[i].Err = errNoRelay
+			g.load[i].Err = errMustStage
 		default:
 			g.load[i].Err = accessError(wire.Status(status))
 		}
@@ -146,7 +142,7 @@ func (s *session) takeRelay(lim limit, gpu device.Device) (*device.Region, error
 		}
 	}
 	s.releaseRelay()
-	return nil, errNoRelay
+	return nil, errMustStage
 }
 
 func (s *session) awaitRelay(lim limit) error {

@@ -294,13 +294,15 @@ func (m *Memory) Close() error {
 	for s := range mappers {
 		s.revoke(m)
 	}
-	if m.onGPU() {
-		return m.closeGPU(first)
-	}
-	if err := m.registered.Close(); err != nil || !first {
+	switch err := m.registered.Close(); {
+	case err != nil:
 		return err // and memory that a device may still reach is never freed
+	case m.onGPU():
+		return m.closeGPU(first)
+	case first:
+		return errors.Join(m.block.Close(), m.dmaBuf.close())
 	}
-	return errors.Join(m.block.Close(), m.dmaBuf.close())
+	return nil
 }
 
 // A descriptor is the version, the process and the key, and a checksum of those.

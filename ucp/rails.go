@@ -37,7 +37,7 @@ func (p *railPeer) Memory(id uint64) *fabric.Memory {
 		return loan
 	}
 	m := findMemory(id)
-	if m == nil || m.onGPU() || s.err != nil {
+	if m == nil || s.err != nil {
 		return nil
 	}
 	m.mu.Lock()

@@ -77,7 +77,7 @@ func (c *Conn) Share(ctx context.Context, m *Memory) ([]byte, error) {
 	if err != nil {
 		return nil, c.report(s, err)
 	}
-	if s.oneSided() && !m.onGPU() {
+	if s.oneSided() {
 		if err := s.register(ctx, m); err != nil {
 			return nil, err
 		}
@@ -122,7 +122,7 @@ func (c *Conn) Open(ctx context.Context, descriptor []byte) (*Remote, error) {
 	} else if o.status == wire.Mapped {
 		m.mapping = s.mapPeer(o.id, key, m.size, m.access)
 	}
-	if s.rails != nil && !m.onGPU {
+	if s.oneSided() || s.rails != nil && !m.onGPU {
 		if err := m.joinRails(ctx); err != nil {
 			return nil, c.report(s, err)
 		}

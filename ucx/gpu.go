@@ -13,8 +13,9 @@ import (
 	"github.com/gouct/gouct/ucs"
 )
 
-// GPU memory always moves through pinned host memory. Its key therefore says "host" and names
-// no card, so that any peer reaches it by TCP, whether or not its UCX was built with CUDA.
+// Cards reach GPU memory by its dma-buf. On TCP, and on cards that refuse that, it moves through
+// pinned host memory. A peer need not tell it from the host's either way, so its key says
+// "host", which suits a UCX that was built without CUDA too.
 
 // A GPUBuffer is memory on a GPU: a *cuda.Buffer.
 type GPUBuffer = device.Buffer
@@ -31,10 +32,29 @@ func (w *Worker) RegisterGPU(buf GPUBuffer, access Access) (*Memory, error) {
 		return nil, err
 	}
 	m := &Memory{worker: w, size: region.Len, access: access, gpu: region}
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	if err := w.regions.add(m); err != nil {
 		return nil, errors.Join(err, region.Close())
 	}
+	for _, c := range w.cards {
+		if err := m.registerDMABuf(c); err != nil {
+			w.config.Logger.Info("ucx: GPU memory goes through the host, and not by a card", "card", c.name, "error", err)
+		}
+	}
 	return m, nil
+}
+
+func (m *Memory) registerDMABuf(c *card) error {
+	fd, offset, err := m.gpu.DMABuf()
+	if err != nil {
+		return err
+	}
+	mr, err := c.pd.RegisterDMABufAt(fd, offset, uint64(m.size), m.address, m.rights())
+	if err == nil {
+		m.addRegistration(c, mr)
+	}
+	return err
 }
 
 // GPU returns the index of the GPU that the memory is on. It returns false for the host's
@@ -107,6 +127,8 @@ func (c *Conn) moveNamed(ctx context.Context, d Direction, spans []Span, results
 	n := &namedMove{conn: c, ctx: ctx, direction: d, spans: slices.Clone(spans), results: results}
 	pipeline := device.Pipeline{Inbound: d == Get, Move: n.moveParts, Fail: n.fail}
 	var onHost []device.Part
+	var direct []int
+	var batch rdmaBatch
 	var held *Memory
 	for i := range spans {
 		s := &spans[i]
@@ -118,6 +140,10 @@ func (c *Conn) moveNamed(ctx context.Context, d Direction, spans []Span, results
 		switch err := n.check(s, m == held); {
 		case err != nil:
 			n.fail(i, err)
+		case m != nil && m.gpu != nil && c.reaches(s.Remote.key, m):
+			direct = append(direct, i)
+			names := m.gpu.Names()[s.MemoryOffset:][:s.Len]
+			n.fail(i, c.startRDMA(ctx, &batch, d, names, m, s.Remote.address+uint64(s.Offset), s.Remote.key))
 		case m != nil && m.gpu != nil:
 			part.Address, part.Len = m.gpu.Address+uint64(s.MemoryOffset), s.Len
 			for part.Len > 0 && c.usable(ctx) == nil {
@@ -135,6 +161,10 @@ func (c *Conn) moveNamed(ctx context.Context, d Direction, spans []Span, results
 	}
 	n.moveParts(onHost)
 	pipeline.Wait()
+	failure := batch.wait()
+	for _, i := range direct {
+		n.fail(i, failure)
+	}
 	for _, part := range onHost {
 		n.fail(part.Span, part.Err)
 	}

@@ -121,7 +121,17 @@ func (w *Worker) newMemory(buf []byte, access Access, cards []*card) (*Memory, e
 }
 
 func (m *Memory) registerWith(cards []*card) error {
-	var rights ibv.Access
+	for _, c := range cards {
+		mr, err := c.pd.RegisterAt(m.bytes, m.address, m.rights())
+		if err != nil {
+			return fmt.Errorf("registering with %s: %w", c.name, err)
+		}
+		m.addRegistration(c, mr)
+	}
+	return nil
+}
+
+func (m *Memory) rights() (rights ibv.Access) {
 	if m.access&ReadOnly == 0 {
 		rights |= ibv.LocalWrite
 	}
@@ -131,16 +141,15 @@ func (m *Memory) registerWith(cards []*card) error {
 	if m.access&RemoteWrite != 0 {
 		rights |= ibv.RemoteWrite
 	}
-	m.registrations = map[*card]*ibv.MR{}
-	for _, c := range cards {
-		mr, err := c.pd.RegisterAt(m.bytes, m.address, rights)
-		if err != nil {
-			return fmt.Errorf("registering with %s: %w", c.name, err)
-		}
-		m.registrations[c] = mr
-		m.key.RDMA = append(m.key.RDMA, wire.DomainKey{Domain: c.domain, RKey: mr.Remote(0).Key})
+	return rights
+}
+
+func (m *Memory) addRegistration(c *card, mr *ibv.MR) {
+	if m.registrations == nil {
+		m.registrations = map[*card]*ibv.MR{}
 	}
-	return nil
+	m.registrations[c] = mr
+	m.key.RDMA = append(m.key.RDMA, wire.DomainKey{Domain: c.domain, RKey: mr.Remote(0).Key})
 }
 
 // Address returns the number by which peers name the memory's first byte. It is
@@ -214,6 +223,9 @@ type localMemory struct {
 func (t *regionTable) add(m *Memory) error {
 	// A card needs the two addresses to agree within a page.
 	start, unit := mem.Addr(m.bytes), uint64(os.Getpagesize())
+	if m.gpu != nil {
+		start = m.gpu.Address
+	}
 	if start%hugePage == 0 {
 		unit = hugePage
 	}

@@ -104,8 +104,8 @@ func (c *Conn) locate(s *Span) (uint64, error) {
 
 func (m *mover) start(ctx context.Context, d Direction, buf []byte, address uint64, key wire.Key) error {
 	c := m.conn
-	if c.reaches(key) {
-		if err := c.startRDMA(ctx, &m.rdma, d, buf, address, key); !errors.Is(err, errUnregistered) {
+	if c.reaches(key, nil) {
+		if err := c.startRDMA(ctx, &m.rdma, d, buf, nil, address, key); !errors.Is(err, errUnregistered) {
 			return err
 		}
 	}

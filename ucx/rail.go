@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/gouct/gouct/ibv"
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/ucx/internal/wire"
 )
@@ -196,20 +197,29 @@ func (b *rdmaBatch) wait() error {
 	return err
 }
 
-// reaches reports whether any rail can use a key.
-func (c *Conn) reaches(key wire.Key) bool {
+// reaches reports whether any rail can use a key, together with gpu unless that is nil.
+func (c *Conn) reaches(key wire.Key, gpu *Memory) bool {
 	return slices.ContainsFunc(c.rails, func(r *rail) bool {
-		_, ok := key.For(r.peerDomain)
+		_, ok := r.keyIn(key, gpu)
 		return ok
 	})
+}
+
+// keyIn returns the rail's part of a key, if it can use that and its card reaches gpu.
+func (r *rail) keyIn(key wire.Key, gpu *Memory) (rkey uint32, ok bool) {
+	if gpu != nil && gpu.registrations[r.card] == nil {
+		return 0, false
+	}
+	return key.For(r.peerDomain)
 }
 
 // errUnregistered means that a buffer must go by TCP: it is in no Memory, and is too
 // short to be worth registering, or the locked-memory limit does not allow that.
 var errUnregistered = errors.New("the buffer is not registered")
 
-// startRDMA posts buf in pieces, on each rail in turn. Some rail must reach the key.
-func (c *Conn) startRDMA(ctx context.Context, b *rdmaBatch, d Direction, buf []byte, address uint64, key wire.Key) error {
+// startRDMA posts buf in pieces, on each rail in turn. Some rail must reach the key. If gpu
+// is not nil, buf only names bytes of that Memory, which the caller holds open.
+func (c *Conn) startRDMA(ctx context.Context, b *rdmaBatch, d Direction, buf []byte, gpu *Memory, address uint64, key wire.Key) error {
 	if err := c.awaitConnected(ctx); err != nil {
 		return err
 	}
@@ -218,12 +228,12 @@ func (c *Conn) startRDMA(ctx context.Context, b *rdmaBatch, d Direction, buf []b
 		remote := ibv.Remote{Addr: address}
 		for ok := false; !ok; {
 			r = c.rails[c.nextRail.Add(1)%uint64(len(c.rails))]
-			remote.Key, ok = key.For(r.peerDomain)
+			remote.Key, ok = r.keyIn(key, gpu)
 		}
 		if err := c.usable(ctx); err != nil {
 			return err
 		}
-		if err := r.post(ctx, b, d, part, remote, len(buf) >= registerFrom); err != nil {
+		if err := r.post(ctx, b, d, part, gpu, remote, len(buf) >= registerFrom); err != nil {
 			return err
 		}
 		address += uint64(len(part))
@@ -231,7 +241,7 @@ func (c *Conn) startRDMA(ctx context.Context, b *rdmaBatch, d Direction, buf []b
 	return nil
 }
 
-func (r *rail) post(ctx context.Context, b *rdmaBatch, d Direction, buf []byte, remote ibv.Remote, mayRegister bool) error {
+func (r *rail) post(ctx context.Context, b *rdmaBatch, d Direction, buf []byte, gpu *Memory, remote ibv.Remote, mayRegister bool) error {
 	c := r.conn
 	op, rights, moved := ibv.OpWrite, ibv.Access(0), &c.counters.written
 	if d == Get {
@@ -242,7 +252,12 @@ func (r *rail) post(ctx context.Context, b *rdmaBatch, d Direction, buf []byte, 
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	p := piece{batch: b, borrowed: c.worker.regions.borrow(buf, d == Get)}
+	p := piece{batch: b}
+	if gpu == nil {
+		p.borrowed = c.worker.regions.borrow(buf, d == Get)
+	} else if c.worker.regions.hold(gpu) {
+		p.borrowed = gpu
+	}
 	if p.borrowed == nil && mayRegister {
 		var err error
 		if p.mr, err = r.card.pd.Register(buf, rights); err != nil {
@@ -257,6 +272,10 @@ func (r *rail) post(ctx context.Context, b *rdmaBatch, d Direction, buf []byte, 
 		<-r.slots
 		return errUnregistered
 	}
+	local := mr.SGE(buf)
+	if gpu != nil { // the card knows it only by the address that peers use
+		local.Addr = gpu.address + (mem.Addr(buf) - gpu.gpu.Address)
+	}
 	b.pieces.Add(1)
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -264,7 +283,7 @@ func (r *rail) post(ctx context.Context, b *rdmaBatch, d Direction, buf []byte, 
 	if r.closed {
 		err = c.Err()
 	} else {
-		_, err = r.qp.PostSend(ibv.SendWR{ID: sendID, Op: op, SGL: []ibv.SGE{mr.SGE(buf)}, Remote: remote})
+		_, err = r.qp.PostSend(ibv.SendWR{ID: sendID, Op: op, SGL: []ibv.SGE{local}, Remote: remote})
 	}
 	if err != nil {
 		r.finish(p, err)

@@ -67,7 +67,7 @@ func (r *request) supply(ctx context.Context, data []byte) error {
 
 // sendPart answers one ReadyToReceive, and returns how much of data need not be sent again.
 func (c *Conn) sendPart(ctx context.Context, part *wire.Frame, data []byte) (int, error) {
-	if key, err := wire.ParseKey(part.Data); err == nil && part.Address != 0 && (key.Type == wire.HostMemory || c.reaches(key)) {
+	if key, err := wire.ParseKey(part.Data); err == nil && part.Address != 0 && (key.Type == wire.HostMemory || c.reaches(key, nil)) {
 		remote := Remote{conn: c, address: part.Address, size: len(data), key: key}
 		if err := c.move(ctx, Put, []Span{{Buf: data, Remote: &remote}}, nil); err != nil {
 			return 0, err
@@ -149,9 +149,9 @@ func (o *offer) take(ctx context.Context, buf []byte) error {
 		o.dismiss(wire.StatusCanceled)
 		return err
 	}
-	if c.reaches(o.key) {
+	if c.reaches(o.key, nil) {
 		batch := new(rdmaBatch)
-		err := c.startRDMA(ctx, batch, Get, buf, o.address, o.key)
+		err := c.startRDMA(ctx, batch, Get, buf, nil, o.address, o.key)
 		err = cmp.Or(batch.wait(), err)
 		switch {
 		case err == nil:

@@ -3,6 +3,7 @@
 package device
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -25,6 +26,9 @@ type Device interface {
 	Allocate(size int) (*Region, error)
 	// Import maps size bytes of what another process has exported.
 	Import(file *os.File, size int) (*Region, error)
+	// ExportDMABuf returns a dma-buf, by which an RDMA card reaches some whole pages of the
+	// device's memory. They are pages of the host's size.
+	ExportDMABuf(address uint64, size int) (*os.File, error)
 }
 
 // StageSize is the size of a stage.
@@ -65,6 +69,9 @@ type Region struct {
 	users  atomic.Int64 // and closedBit
 	closed sync.Once
 	idle   chan struct{}
+
+	exporting sync.Mutex
+	dmaBuf    *os.File
 }
 
 const closedBit = 1 << 62
@@ -104,8 +111,11 @@ func (r *Region) Close() (err error) {
 		if r.users.Or(closedBit) != 0 {
 			<-r.idle
 		}
+		if r.dmaBuf != nil {
+			err = r.dmaBuf.Close()
+		}
 		if r.Free != nil {
-			err = r.Free()
+			err = errors.Join(err, r.Free())
 		}
 	})
 	return err

@@ -157,6 +157,7 @@ func TestRCLanesOnSoftRoCE(t *testing.T) {
 		require.Greater(t, sent(t, "v0"), 3*bulk*len(everyWay))
 		require.Greater(t, sent(t, "v1"), 3*bulk*len(everyWay))
 		setup.refusals(t)
+		setup.deviceMemory(t, false)
 
 		t.Run("without tcp", func(t *testing.T) {
 			s := newPair(t, newest(t).startPeer(t, "UCX_TLS=rc", "UCX_NET_DEVICES=rxe1:1"), setup.config())
@@ -179,6 +180,9 @@ func TestRCLanesOnTheModel(t *testing.T) {
 		two.run(t, everyWay...)
 		rcSetup{"mlx5_2", "mlx5_2:1", "rc_verbs", 1}.run(t, "we connect first")
 		two.refusals(t)
+		two.deviceMemory(t, true)
+		one.deviceMemoryKeys(t)
+		one.deviceMemoryOfAgents(t)
 
 		t.Run("NIXL", func(t *testing.T) {
 			for _, setup := range []rcSetup{one, two} {

@@ -37,6 +37,7 @@ func TestSoftRoCE(t *testing.T) {
 		group(t, "rping", rpingTests...)
 		t.Run("rc_verbs", testRCVerbs)
 		t.Run("ud_verbs", testUDVerbs)
+		group(t, "memory", testDeviceMemoryThatTheCardRefusesIsStaged)
 		group(t, "commands", commandTests...)
 	})
 }

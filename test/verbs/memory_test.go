@@ -5,11 +5,9 @@ package verbs
 import (
 	"bytes"
 	"errors"
-	"os"
 	"regexp"
 	"strconv"
 	"testing"
-	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -17,6 +15,7 @@ import (
 
 	"github.com/gouct/gouct/ibv"
 	"github.com/gouct/gouct/test/guest"
+	"github.com/gouct/gouct/test/internal/standin"
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -31,6 +30,7 @@ var cardMemoryTests = []func(*testing.T){
 	testTransportsTakeADMABuf,
 	testConnsShareMoreThanTheyCanLock,
 	testConnsMoveADMABuf,
+	testCardsReachDeviceMemoryByItsDMABuf,
 }
 
 func mapMemory(t *testing.T, fd, size, protection, flags int) []byte {
@@ -134,19 +134,11 @@ func testTransportsPageOnDemand(t *testing.T) {
 
 // newDMABuf returns a dma-buf from udmabuf, and its memory by way of the file behind it.
 func newDMABuf(t *testing.T, size int) (fd int, memory []byte) {
-	const udmabufCreate = 0x40187542
 	file := must(unix.MemfdCreate("dma-buf", unix.MFD_ALLOW_SEALING|unix.MFD_CLOEXEC))(t)
-	device := must(os.OpenFile("/dev/udmabuf", os.O_RDWR, 0))(t)
-	defer func() { assert.NoError(t, errors.Join(unix.Close(file), device.Close())) }()
+	defer func() { assert.NoError(t, unix.Close(file)) }()
 	require.NoError(t, unix.Ftruncate(file, int64(size)))
 	must(unix.FcntlInt(uintptr(file), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK))(t)
-	request := struct {
-		memfd, flags uint32
-		offset, size uint64
-	}{memfd: uint32(file), size: uint64(size)}
-	created, _, errno := unix.Syscall(unix.SYS_IOCTL, device.Fd(), udmabufCreate, uintptr(unsafe.Pointer(&request)))
-	require.Zero(t, errno)
-	return int(created), mapMemory(t, file, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	return must(standin.UDMABuf(file, 0, uint64(size)))(t), mapMemory(t, file, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 }
 
 // The regions' own addresses cannot be touched, as those of a GPU's memory cannot.

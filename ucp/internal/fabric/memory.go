@@ -19,7 +19,8 @@ type Memory struct {
 	bytes    []byte
 	access   uct.Access
 	node     func() (int, bool) // of NUMA
-	dmaBuf   *dmaBuf            // that the bytes name, or nil
+	dmaBuf   DMABufSource       // of what the bytes name, or nil
+	cardOnly bool               // the CPU cannot touch the bytes
 	implicit bool               // a card may use it without a key of its own
 	lent     bool               // to one run of a job
 
@@ -51,23 +52,36 @@ func NewMemory(bytes []byte, access uct.Access) *Memory {
 	return &Memory{bytes: bytes, access: access, node: sync.OnceValues(func() (int, bool) { return mem.NodeOf(bytes) })}
 }
 
-type dmaBuf struct {
-	fd     int
-	offset uint64
-}
+// A DMABufSource returns a dma-buf that stays open until the Memory's Close, and where the
+// Memory starts in it.
+type DMABufSource func() (fd int, offset uint64, err error)
 
 // NewDMABuf is NewMemory for bytes that name a part of a dma-buf, as they do in
 // uct.Domain.RegisterDMABuf. fd must stay open until Close.
 func NewDMABuf(bytes []byte, fd int, offset uint64, access uct.Access) *Memory {
 	m := NewMemory(bytes, access)
-	m.dmaBuf = &dmaBuf{fd, offset}
+	m.dmaBuf = func() (int, uint64, error) { return fd, offset, nil }
 	return m
+}
+
+// NewDeviceMemory is NewDMABuf for memory that the CPU cannot touch, such as a GPU's. Its
+// dma-buf is asked for when a card first needs it. A job's spans in it are never copied: they
+// are diverted if the card does not take it.
+//
+// Writes to it stay in order, since the read that ends a round goes to the host's memory, and
+// would not push them to another device.
+func NewDeviceMemory(names []byte, dmaBuf DMABufSource, access uct.Access) *Memory {
+	return &Memory{bytes: names, access: access, dmaBuf: dmaBuf, cardOnly: true, node: func() (int, bool) { return 0, false }}
 }
 
 // newRegion registers the memory in the best way that the device has.
 func (m *Memory) newRegion(domain *uct.Domain) (*uct.Region, error) {
 	if m.dmaBuf != nil {
-		return domain.RegisterDMABuf(m.bytes, m.dmaBuf.fd, m.dmaBuf.offset, m.access)
+		fd, offset, err := m.dmaBuf()
+		if err != nil {
+			return nil, err
+		}
+		return domain.RegisterDMABuf(m.bytes, fd, offset, m.access)
 	}
 	if m.implicit {
 		if region, err := domain.Register(m.bytes, m.access|uct.Implicit); err == nil {

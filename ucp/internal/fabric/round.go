@@ -122,6 +122,8 @@ func (l *lane) fill(r *round, j *Job, e extent) place {
 	return at
 }
 
+var divertUnregistered = &Diversion{errors.New("the card cannot reach the local memory, and the CPU cannot copy it")}
+
 // template returns an operation for a span but for its data and offset, if that is ready.
 func (l *lane) template(j *Job, s *span) (op uct.BatchOp, ready bool, diversion error) {
 	op.Key, diversion = l.keyTo(s.remote, j)
@@ -134,6 +136,8 @@ func (l *lane) template(j *Job, s *span) (op uct.BatchOp, ready bool, diversion 
 		op.Region, ready = l.regionOf(s.memory, j)
 	}
 	switch {
+	case ready && op.Region == nil && s.memory != nil && s.memory.cardOnly:
+		return op, false, divertUnregistered
 	case j.atomic != nil:
 		op.Op = uct.OpAtomicFetch
 	case j.Write && op.Region != nil:
@@ -183,7 +187,9 @@ func (l *lane) regionOf(m *Memory, j *Job) (region *uct.Region, known bool) {
 	j.registering |= bit
 	d.retain()
 	go func() {
-		_, _ = m.register(d) // regionOn tells how it went
+		if _, err := m.register(d); err != nil && m.cardOnly { // regionOn tells the job
+			rs.noteRefusal(err)
+		}
 		d.release()
 		rs.mu.Lock()
 		j.registering &^= bit
