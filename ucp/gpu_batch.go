@@ -159,9 +159,13 @@ func (g *gpuBatch) moveDirect() {
 		return
 	}
 	for i := range g.load {
-		g.load[i].Err = g.job.Result(i)
-		if isDiversion(g.load[i].Err) {
+		switch err := g.job.Result(i); {
+		case errors.Is(err, fabric.ErrMemoryGone):
+			g.load[i].Err = errRefused
+		case isDiversion(err):
 			g.load[i].Err = errMustStage
+		default:
+			g.load[i].Err = err
 		}
 	}
 }
