@@ -29,6 +29,7 @@ type rail struct {
 	ctx        context.Context
 	stop       context.CancelFunc
 	reaping    sync.WaitGroup
+	failure    error // which belongs to reap until that has ended
 
 	mu       sync.Mutex
 	inFlight ucs.Queue[piece]
@@ -118,28 +119,37 @@ func (r *rail) postReceive() error {
 
 // reap ends pieces as they complete. Any failure is the connection's.
 func (r *rail) reap() {
-	var completions [16]ibv.WC
-	var err error
-	for err == nil {
-		var n int
-		n, err = r.cq.Wait(r.ctx, completions[:])
-		for i := 0; i < n && err == nil; i++ {
-			if err = completions[i].Err(); err != nil {
-				break
-			}
-			if completions[i].ID == receiveID {
-				err = r.postReceive()
-				continue
-			}
+	var completions [railDepth + railReceives]ibv.WC
+	for r.failure == nil {
+		n, err := r.cq.Wait(r.ctx, completions[:])
+		if err != nil && r.ctx.Err() != nil {
+			// A peer whose card refuses an access closes its socket, and that news can come first.
+			n, _ = r.cq.Poll(completions[:])
+			r.failure = r.complete(completions[:n])
+			return
+		}
+		r.failure = cmp.Or(err, r.complete(completions[:n]))
+	}
+	if r.ctx.Err() == nil {
+		go r.conn.abort(fmt.Errorf("%v: %w", r, r.failure)) // which waits for this goroutine
+	}
+}
+
+// complete stops at the first failure.
+func (r *rail) complete(completions []ibv.WC) (err error) {
+	for i := 0; i < len(completions) && err == nil; i++ {
+		switch err = completions[i].Err(); {
+		case err != nil:
+		case completions[i].ID == receiveID:
+			err = r.postReceive()
+		default:
 			r.mu.Lock()
 			p := r.inFlight.Pop()
 			r.mu.Unlock()
 			r.finish(p, nil)
 		}
 	}
-	if r.ctx.Err() == nil {
-		go r.conn.abort(fmt.Errorf("%v: %w", r, err)) // which waits for this goroutine
-	}
+	return err
 }
 
 func (r *rail) finish(p piece, err error) {
@@ -163,8 +173,12 @@ func (r *rail) close() {
 	r.stop()
 	r.reaping.Wait()
 	_, _ = r.qp.Close(), r.cq.Close() // they fail only with the device, which then touches nothing
+	cause := r.conn.Err()
+	if errors.Is(r.failure, ucs.ErrRemoteAccess) {
+		cause = fmt.Errorf("%v: %w", r, r.failure)
+	}
 	for r.inFlight.Len() > 0 {
-		r.finish(r.inFlight.Pop(), r.conn.Err())
+		r.finish(r.inFlight.Pop(), cause)
 	}
 }
 
