@@ -89,7 +89,7 @@ func (l *link) read() (n int, err error) {
 	if in.peek {
 		space = space[:min(len(space), peekSize)]
 	}
-	if n, err = l.socket.read(space); err != nil {
+	if n, err = l.socket.Read(nil, space); err != nil {
 		return 0, peerFailed(err)
 	}
 	in.end += n

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/netio/rawio"
 	"github.com/gouct/gouct/internal/wait"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/ucx/internal/wire"
@@ -24,7 +25,7 @@ import (
 // The link's own goroutine does the rest.
 type link struct {
 	worker        *Worker
-	socket        socket
+	socket        rawio.Socket
 	port          *port
 	local, remote net.Addr
 	greeting      *wire.Greeting       // if the peer dialed our interface

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gouct/gouct/internal/buffers"
+	"github.com/gouct/gouct/internal/netio/rawio"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/ucx/internal/wire"
 )
@@ -125,10 +126,10 @@ func (o *outbox) keep() {
 }
 
 // write gives the socket what it takes, and returns how much.
-func (o *outbox) write(s socket) (total int) {
+func (o *outbox) write(s rawio.Socket) (total int) {
 	o.seal()
 	for len(o.pieces) > 0 {
-		n, err := s.write(o.pieces)
+		n, err := s.WriteParts(o.pieces, false)
 		if err != nil {
 			o.discard(peerFailed(err))
 		}

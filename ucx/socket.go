@@ -2,80 +2,26 @@ package ucx
 
 import (
 	"errors"
-	"io"
 	"net"
 	"os"
 	"sync"
-	"syscall"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gouct/gouct/internal/netio/raceorder"
+	"github.com/gouct/gouct/internal/netio/rawio"
 )
-
-// A socket is a TCP socket that never blocks. It is kept out of Go's netpoller, which
-// would wake a thread for each packet even while a goroutine is polling for it.
-type socket int
 
 // The peer's kernel answers these probes, so a process that is only paused survives.
 var keepalive = net.KeepAliveConfig{Enable: true, Idle: 10 * time.Second, Interval: 2 * time.Second, Count: 5}
 
 // takeSocket closes conn, and returns the socket that it had.
-func takeSocket(conn net.Conn) (socket, error) {
+func takeSocket(conn net.Conn) (rawio.Socket, error) {
 	defer func() { _ = conn.Close() }()
-	tcp := conn.(*net.TCPConn)
-	if err := tcp.SetKeepAliveConfig(keepalive); err != nil {
-		return 0, err
+	if err := conn.(*net.TCPConn).SetKeepAliveConfig(keepalive); err != nil {
+		return -1, err
 	}
-	raw, err := tcp.SyscallConn()
-	if err != nil {
-		return 0, err
-	}
-	var fd int
-	closed := raw.Control(func(old uintptr) { fd, err = unix.FcntlInt(old, unix.F_DUPFD_CLOEXEC, 0) })
-	return socket(fd), errors.Join(closed, os.NewSyscallError("fcntl", err))
-}
-
-// read returns 0 and no error if nothing has arrived.
-func (s socket) read(b []byte) (int, error) {
-	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(s), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), 0, 0, 0)
-	if errno == 0 {
-		raceorder.Acquire()
-	}
-	if n == 0 {
-		return 0, io.EOF
-	}
-	return outcome("recv", n, errno)
-}
-
-// write returns 0 and no error if there is no room.
-func (s socket) write(pieces [][]byte) (int, error) {
-	raceorder.Release()
-	if len(pieces) == 1 {
-		b := pieces[0]
-		n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(s), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), unix.MSG_NOSIGNAL, 0, 0)
-		return outcome("send", n, errno)
-	}
-	var vector [128]unix.Iovec
-	pieces = pieces[:min(len(pieces), len(vector))]
-	for i, b := range pieces {
-		vector[i] = unix.Iovec{Base: &b[0], Len: uint64(len(b))}
-	}
-	message := unix.Msghdr{Iov: &vector[0], Iovlen: uint64(len(pieces))}
-	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(s), uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL)
-	return outcome("sendmsg", n, errno)
-}
-
-func outcome(call string, n uintptr, errno syscall.Errno) (int, error) {
-	switch errno {
-	case 0:
-		return int(n), nil
-	case unix.EAGAIN, unix.EINTR:
-		return 0, nil
-	}
-	return 0, os.NewSyscallError(call, errno)
+	return rawio.Take(conn)
 }
 
 // A watcher wakes the goroutines of links whose sockets are ready. A socket is
@@ -86,7 +32,7 @@ type watcher struct {
 	ended chan struct{}
 
 	mu    sync.Mutex
-	links map[socket]*link
+	links map[rawio.Socket]*link
 }
 
 func newWatcher() (*watcher, error) {
@@ -97,7 +43,7 @@ func newWatcher() (*watcher, error) {
 	if err := unix.SetNonblock(fd, true); err != nil {
 		return nil, errors.Join(os.NewSyscallError("fcntl", err), unix.Close(fd))
 	}
-	w := &watcher{fd: fd, file: os.NewFile(uintptr(fd), "epoll"), ended: make(chan struct{}), links: map[socket]*link{}}
+	w := &watcher{fd: fd, file: os.NewFile(uintptr(fd), "epoll"), ended: make(chan struct{}), links: map[rawio.Socket]*link{}}
 	raw, err := w.file.SyscallConn()
 	if err != nil {
 		return nil, errors.Join(err, w.file.Close())
@@ -115,7 +61,7 @@ func (w *watcher) deliver(uintptr) (stop bool) {
 		n, err := unix.EpollWait(w.fd, events[:], 0)
 		w.mu.Lock()
 		for _, event := range events[:max(n, 0)] {
-			if l := w.links[socket(event.Fd)]; l != nil {
+			if l := w.links[rawio.Socket(event.Fd)]; l != nil {
 				l.watched.Store(0)
 				l.wake.raise()
 			}
@@ -127,7 +73,7 @@ func (w *watcher) deliver(uintptr) (stop bool) {
 	}
 }
 
-func (w *watcher) control(op int, s socket, events uint32) error {
+func (w *watcher) control(op int, s rawio.Socket, events uint32) error {
 	event := unix.EpollEvent{Events: events | unix.EPOLLONESHOT, Fd: int32(s)}
 	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(w.fd, op, int(s), &event))
 }

@@ -175,7 +175,7 @@ func (l *link) readInto(b []byte) (int, error) {
 	if b == nil {
 		b = make([]byte, min(l.in.landing.left, longFrame))
 	}
-	n, err := l.socket.read(b)
+	n, err := l.socket.Read(nil, b)
 	if errors.Is(err, unix.EFAULT) {
 		return 0, fmt.Errorf("%w: %w", ucs.ErrRemoteAccess, mem.ErrFault)
 	} else if err != nil {

@@ -2,8 +2,6 @@ package tcp
 
 import (
 	"errors"
-	"fmt"
-	"io"
 	"net"
 	"os"
 	"syscall"
@@ -11,103 +9,39 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gouct/gouct/internal/netio/raceorder"
+	"github.com/gouct/gouct/internal/netio/rawio"
 )
 
 var errUnsupported error
 
 func portTaken(err error) bool { return errors.Is(err, unix.EADDRINUSE) }
 
-// A socket is a non-blocking descriptor that Go's netpoller does not know. Its
-// calls are raw, since they never sleep: the scheduler would only hand a long
-// copy's processor to another thread, and buffers may be on the stack.
+// A socket is a rawio.Socket, on the systems that have those.
 type socket int
 
 const noSocket socket = -1
 
 // takeSocket returns a descriptor of conn's socket that outlives conn.
 func takeSocket(conn net.Conn) (socket, error) {
-	plain, ok := conn.(syscall.Conn)
-	if !ok {
-		return noSocket, fmt.Errorf("a %T is not a socket", conn)
-	}
-	raw, err := plain.SyscallConn()
+	s, err := rawio.Take(conn)
 	if err != nil {
 		return noSocket, err
 	}
-	var fd int
-	var dupErr error
-	if err := raw.Control(func(old uintptr) { fd, dupErr = unix.FcntlInt(old, unix.F_DUPFD_CLOEXEC, 0) }); err != nil {
-		return noSocket, err
-	}
-	if dupErr != nil {
-		return noSocket, os.NewSyscallError("fcntl", dupErr)
-	}
-	socket(fd).uncork()
-	return socket(fd), nil
+	socket(s).uncork()
+	return socket(s), nil
 }
 
-// transferred turns the result of a call into bytes moved: none if it would block.
-func transferred(call string, n uintptr, errno syscall.Errno) (int, error) {
-	switch errno {
-	case 0:
-		return int(n), nil
-	case unix.EAGAIN, unix.EINTR:
-		return 0, nil
-	}
-	return 0, os.NewSyscallError(call, errno)
-}
+// uncork sends what was waiting for more, and turns off Nagle's algorithm.
+func (s socket) uncork() { rawio.Push(int(s)) }
 
-func sendFlags(more bool) uintptr {
-	if more {
-		return unix.MSG_NOSIGNAL | unix.MSG_DONTWAIT | unix.MSG_MORE
-	}
-	return unix.MSG_NOSIGNAL | unix.MSG_DONTWAIT
-}
-
-// uncork sends what was waiting for more, and turns off Nagle's algorithm. It fails
-// only on a socket that is not TCP, which has neither.
-func (s socket) uncork() { _ = unix.SetsockoptInt(int(s), unix.IPPROTO_TCP, unix.TCP_NODELAY, 1) }
-
-func (s socket) send(b []byte, more bool) (int, error) {
-	raceorder.Release()
-	n, _, errno := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(s), uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)), sendFlags(more), 0, 0)
-	return transferred("send", n, errno)
-}
+func (s socket) send(b []byte, more bool) (int, error) { return rawio.Socket(s).Write(b, more) }
 
 func (s socket) sendParts(parts [][]byte, more bool) (int, error) {
-	var iov [maxParts]unix.Iovec
-	for i, part := range parts {
-		iov[i].Base = unsafe.SliceData(part)
-		iov[i].SetLen(len(part))
-	}
-	msg := unix.Msghdr{Iov: &iov[0]}
-	msg.SetIovlen(len(parts))
-	raceorder.Release()
-	n, _, errno := syscall.RawSyscall(unix.SYS_SENDMSG, uintptr(s), uintptr(unsafe.Pointer(&msg)), sendFlags(more))
-	return transferred("sendmsg", n, errno)
+	return rawio.Socket(s).WriteParts(parts, more)
 }
 
-// receive fills first, which may be empty, and then second.
 func (s socket) receive(first, second []byte) (int, error) {
-	var n uintptr
-	var errno syscall.Errno
-	if len(first) == 0 {
-		n, _, errno = syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(s), uintptr(unsafe.Pointer(&second[0])), uintptr(len(second)), unix.MSG_DONTWAIT, 0, 0)
-	} else {
-		iov := [2]unix.Iovec{{Base: &first[0]}, {Base: &second[0]}}
-		iov[0].SetLen(len(first))
-		iov[1].SetLen(len(second))
-		msg := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
-		n, _, errno = syscall.RawSyscall(unix.SYS_RECVMSG, uintptr(s), uintptr(unsafe.Pointer(&msg)), unix.MSG_DONTWAIT)
-	}
-	if errno == 0 {
-		raceorder.Acquire()
-	}
-	if n == 0 && errno == 0 {
-		return 0, io.EOF
-	}
-	return transferred("recv", n, errno)
+	return rawio.Socket(s).Read(first, second)
 }
 
 // shutdown makes receive end after the bytes that are there. It fails only if

@@ -43,7 +43,7 @@ func Send(fd int, first, second []byte) (int, syscall.Errno) {
 
 // SendMore is Send, but lets TCP keep a packet that is not full until the next Send or Push.
 func SendMore(fd int, first, second []byte) (int, syscall.Errno) {
-	return send(fd, first, second, sendFlags|unix.MSG_MORE)
+	return send(fd, first, second, flagsFor(true))
 }
 
 // Push sends what SendMore has let TCP keep.
@@ -52,8 +52,22 @@ func Push(fd int) {
 }
 
 func send(fd int, first, second []byte, flags uintptr) (int, syscall.Errno) {
+	if len(second) == 0 { // which has a cheaper call
+		return sendOne(fd, first, flags)
+	}
 	iov := pair(first, second)
-	header := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
+	return sendVector(fd, iov[:], flags)
+}
+
+func sendOne(fd int, b []byte, flags uintptr) (int, syscall.Errno) {
+	raceorder.Release()
+	n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)), flags, 0, 0)
+	return result(n, errno)
+}
+
+func sendVector(fd int, iov []unix.Iovec, flags uintptr) (int, syscall.Errno) {
+	header := unix.Msghdr{Iov: &iov[0]}
+	header.SetIovlen(len(iov))
 	raceorder.Release()
 	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), flags)
 	return result(n, errno)
