@@ -166,7 +166,7 @@ func TestAnEagerMessageMayExceedTheWindow(t *testing.T) {
 	t.Parallel()
 	x, y := byAddress(t, newWorker(t, Config{EagerLimit: 1 << 30}), newWorker(t, Config{Window: 100_000}))
 	want := random(3<<20, 1)
-	go func() { assert.NoError(t, x.Send(patience(t), 1, want)) }()
+	meanwhile(t, func(ctx context.Context) error { return x.Send(ctx, 1, want) })
 	eventually(t, func() bool { return y.link.in.stall() == errFull })
 	_, got, err := y.worker.RecvNew(patience(t), 1, ExactTag, len(want))
 	require.NoError(t, err)
@@ -185,7 +185,7 @@ func TestShortActiveMessagesOvertakeALongOneThatTheyBlock(t *testing.T) {
 	require.NoError(t, x.SendActive(ctx, 1, nil, nil))
 	require.NoError(t, x.Flush(ctx))
 	before := y.link.held.Load()
-	go func() { assert.NoError(t, x.SendActive(ctx, 1, nil, make([]byte, 1<<20))) }()
+	meanwhile(t, func(ctx context.Context) error { return x.SendActive(ctx, 1, nil, make([]byte, 1<<20)) })
 	eventually(t, func() bool { return y.link.held.Load() > before })
 	for range count {
 		require.NoError(t, x.SendActive(ctx, 1, nil, make([]byte, 100)))

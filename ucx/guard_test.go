@@ -13,7 +13,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
@@ -135,7 +134,7 @@ func TestAReceiveThatGivesUpGetsItsBufferBack(t *testing.T) {
 	t.Parallel()
 	x, y := pair(t, Config{CancelTimeout: time.Millisecond})
 	want := random(2<<20, 1)
-	go func() { assert.NoError(t, x.Send(patience(t), 1, want)) }()
+	meanwhile(t, func(ctx context.Context) error { return x.Send(ctx, 1, want) })
 	eventually(t, func() bool { _, ok := y.worker.Probe(1, ExactTag); return ok })
 	x.link.in.mu.Lock()
 	ctx, cancel := context.WithCancel(t.Context())

@@ -18,6 +18,13 @@ func patience(tb testing.TB) context.Context {
 	return ctx
 }
 
+// meanwhile runs a call on another goroutine. The test waits for it to succeed before it cleans up.
+func meanwhile(tb testing.TB, call func(context.Context) error) {
+	ctx, result := patience(tb), make(chan error, 1)
+	go func() { result <- call(ctx) }()
+	tb.Cleanup(func() { assert.NoError(tb, <-result) })
+}
+
 func briefly(tb testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(context.Background(), 50*time.Millisecond)
 	tb.Cleanup(cancel)
