@@ -16,7 +16,6 @@ import (
 	"github.com/gouct/gouct/internal/netio/stagger"
 	"github.com/gouct/gouct/internal/netio/unpaced"
 	"github.com/gouct/gouct/ucs"
-	"github.com/gouct/gouct/ucx/internal/accept"
 	"github.com/gouct/gouct/ucx/internal/wire"
 )
 
@@ -106,7 +105,7 @@ func addrPort(a net.Addr) netip.AddrPort {
 // acceptAll serves a listener's sockets until ctx ends. Each counts against
 // Config.MaxSockets until serve returns.
 func (w *Worker) acceptAll(ctx context.Context, listener net.Listener, serve func(net.Conn) error) {
-	accept.All(ctx, listener, &w.running, &w.sockets, serve, w.logRefusal)
+	w.sockets.Serve(ctx, listener, &w.running, serve, w.logRefusal)
 }
 
 func (w *Worker) logRefusal(peer net.Addr, err error) {

@@ -11,8 +11,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/netio/accept"
 	"github.com/gouct/gouct/tagmatch"
-	"github.com/gouct/gouct/ucx/internal/accept"
 	"github.com/gouct/gouct/ucx/internal/wire"
 )
 

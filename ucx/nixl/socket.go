@@ -10,8 +10,8 @@ import (
 	"net"
 	"time"
 
+	"github.com/gouct/gouct/internal/netio/accept"
 	"github.com/gouct/gouct/ucx"
-	"github.com/gouct/gouct/ucx/internal/accept"
 	"github.com/gouct/gouct/ucx/internal/wire"
 )
 
@@ -68,9 +68,9 @@ func (a *Agent) Listen(address string) (net.Addr, error) {
 	if a.ctx.Err() != nil {
 		return nil, errors.Join(ucx.ErrClosed, listener.Close())
 	}
-	reading := make(chan struct{}, maxMessages)
+	sockets, reading := &accept.Limit{Max: maxSockets}, make(chan struct{}, maxMessages)
 	a.running.Go(func() {
-		accept.All(a.ctx, listener, &a.running, &accept.Limit{Max: maxSockets}, func(socket net.Conn) error {
+		sockets.Serve(a.ctx, listener, &a.running, func(socket net.Conn) error {
 			defer context.AfterFunc(a.ctx, func() { _ = socket.Close() })()
 			return a.serve(socket, reading)
 		}, func(peer net.Addr, err error) { a.warn("nixl: cut a metadata socket off", "peer", peer, "error", err) })

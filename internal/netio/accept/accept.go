@@ -1,4 +1,4 @@
-// Package accept runs a listener whose connections begin with a handshake.
+// Package accept runs the loops of listeners, and bounds what strangers can make them hold.
 package accept
 
 import (
@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"net"
 	"sync"
 	"time"
@@ -37,29 +38,40 @@ func Loop(ctx context.Context, l net.Listener, serve func(ctx context.Context, c
 		room    lobby
 	)
 	defer serving.Wait()
-	for ctx.Err() == nil {
-		if room.isFull() {
+	for conn := range connections(ctx, l, room.pause, failed) {
+		handshake, cancel := context.WithCancelCause(ctx)
+		place := room.enter(cancel)
+		serving.Go(func() {
+			defer cancel(nil)
+			defer room.leave(place)
+			serve(handshake, conn, func() { room.spare(place) })
+		})
+		for room.isFull() && ctx.Err() == nil {
 			room.pause()
-			continue
 		}
-		conn, err := l.Accept()
-		if err == nil {
-			ctx, cancel := context.WithCancelCause(ctx)
-			place := room.enter(cancel)
-			serving.Go(func() {
-				defer cancel(nil)
-				defer room.leave(place)
-				serve(ctx, conn, func() { room.spare(place) })
-			})
-			continue
+	}
+}
+
+// connections yields what l accepts, until it is closed or ctx ends. A failed accept is passed
+// to failed, unless that is nil, and tried again after pause.
+func connections(ctx context.Context, l net.Listener, pause func(), failed func(error)) iter.Seq[net.Conn] {
+	return func(yield func(net.Conn) bool) {
+		for ctx.Err() == nil {
+			conn, err := l.Accept()
+			if err == nil {
+				if !yield(conn) {
+					return
+				}
+				continue
+			}
+			if failed != nil && ctx.Err() == nil {
+				failed(err)
+			}
+			if errors.Is(err, net.ErrClosed) {
+				return
+			}
+			pause()
 		}
-		if failed != nil && ctx.Err() == nil {
-			failed(err)
-		}
-		if errors.Is(err, net.ErrClosed) {
-			return
-		}
-		room.pause()
 	}
 }
 
