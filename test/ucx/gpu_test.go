@@ -24,15 +24,15 @@ type tenant struct {
 	device standin.Device
 }
 
-const tenantAt, tenantSize = 4096 + 77, 1<<20 + 5 // which is two pieces
+const tenantAt, tenantSize = 4096 + 77, 20_005
 
-func newTenant(t *testing.T, register func(ucx.GPUBuffer, ucx.Access) (*ucx.Memory, error), seed uint64) *tenant {
+func newTenant(t *testing.T, register func(ucx.GPUBuffer, ucx.Access) (*ucx.Memory, error), size int, seed uint64) *tenant {
 	m := new(tenant)
-	whole, err := m.device.NewBuffer(2*tenantAt + tenantSize)
+	whole, err := m.device.NewBuffer(2*tenantAt + size)
 	require.NoError(t, err)
 	m.pages = whole.Contents()
 	copy(m.pages, pattern(len(m.pages), seed))
-	m.Memory, err = register(m.device.Adopt(whole.Pointer()+tenantAt, tenantSize), ucx.RemoteRead|ucx.RemoteWrite)
+	m.Memory, err = register(m.device.Adopt(whole.Pointer()+tenantAt, size), ucx.RemoteRead|ucx.RemoteWrite)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, errors.Join(m.Close(), whole.Close())) })
 	return m
@@ -53,7 +53,7 @@ func (r rcSetup) deviceMemory(t *testing.T, direct bool) {
 		s := newPair(t, newest(t).startPeer(t, r.env()...), r.config())
 		ways["we connect first"](s)
 		_, remote := s.share(tenantSize)
-		m := newTenant(t, s.worker.RegisterGPU, 1)
+		m := newTenant(t, s.worker.RegisterGPU, tenantSize, 1)
 		s.do("open", m.Address(), hex.EncodeToString(m.Key()))
 		for _, size := range []int{1, 50, tenantSize - 1} {
 			seed, at := uint64(size)+9, tenantSize-size
@@ -81,7 +81,7 @@ func (r rcSetup) deviceMemoryKeys(t *testing.T) {
 		for name, offset := range map[string]int64{"before": 0, "after": tenantSize + 1, "closed": 1} {
 			a, b := newPair(t, &peer{tb: t}, r.config()), newPair(t, &peer{tb: t}, r.config())
 			joinByListener(a, b)
-			m, local := newTenant(t, b.worker.RegisterGPU, 1), newTenant(t, a.worker.RegisterGPU, 2)
+			m, local := newTenant(t, b.worker.RegisterGPU, tenantSize, 1), newTenant(t, a.worker.RegisterGPU, 1, 2)
 			remote, err := a.conn.Open(m.Address()-1, tenantSize+2, m.Key())
 			require.NoError(t, err)
 			put := func(offset int64) error {
@@ -104,13 +104,14 @@ func (r rcSetup) deviceMemoryKeys(t *testing.T) {
 // deviceMemoryOfAgents has one NIXL agent of ours read another's.
 func (r rcSetup) deviceMemoryOfAgents(t *testing.T) {
 	t.Run("agents with device memory", func(t *testing.T) {
+		const size = 1<<20 + 5 // which is two pieces
 		start := func(name string, seed uint64) (*nixl.Agent, *tenant) {
 			config := r.config()
 			config.Interfaces = []string{"lo"}
 			agent, err := nixl.NewAgent(name, nixl.Config{UCX: config})
 			require.NoError(t, err)
 			t.Cleanup(func() { assert.NoError(t, agent.Close()) })
-			return agent, newTenant(t, agent.RegisterGPU, seed)
+			return agent, newTenant(t, agent.RegisterGPU, size, seed)
 		}
 		reader, local := start("reader", 1)
 		owner, far := start("owner", 2)
@@ -118,8 +119,8 @@ func (r rcSetup) deviceMemoryOfAgents(t *testing.T) {
 		require.NoError(t, err)
 		peer, err := reader.AddPeer(metadata)
 		require.NoError(t, err)
-		local.expect(t, 0, far.pages[tenantAt:][:tenantSize], func() {
-			spans := []nixl.Span{{Memory: local.Memory, Len: tenantSize, Address: far.Address()}}
+		local.expect(t, 0, far.pages[tenantAt:][:size], func() {
+			spans := []nixl.Span{{Memory: local.Memory, Len: size, Address: far.Address()}}
 			read, err := peer.StartTransfer(patience(t), nixl.TransferConfig{Direction: nixl.Read, Spans: spans})
 			require.NoError(t, err)
 			require.NoError(t, read.Wait(patience(t)))
