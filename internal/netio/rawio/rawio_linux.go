@@ -53,23 +53,30 @@ func Push(fd int) {
 
 func send(fd int, first, second []byte, flags uintptr) (int, syscall.Errno) {
 	if len(second) == 0 { // which has a cheaper call
-		return sendOne(fd, first, flags)
+		raceorder.Release()
+		return result(sendOne(fd, first, flags))
 	}
 	iov := pair(first, second)
 	return sendVector(fd, iov[:], flags)
 }
 
-func sendOne(fd int, b []byte, flags uintptr) (int, syscall.Errno) {
-	raceorder.Release()
-	n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)), flags, 0, 0)
-	return result(n, errno)
+// sendOne and receiveOne are small enough to inline, since each return after a system call
+// is mispredicted. For the same reason they use package syscall, which unix calls in turn.
+func sendOne(fd int, b []byte, flags uintptr) (n uintptr, errno syscall.Errno) {
+	n, _, errno = syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)), flags, 0, 0)
+	return
+}
+
+func receiveOne(fd int, b []byte) (n uintptr, errno syscall.Errno) {
+	n, _, errno = syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b)), unix.MSG_DONTWAIT, 0, 0)
+	return
 }
 
 func sendVector(fd int, iov []unix.Iovec, flags uintptr) (int, syscall.Errno) {
 	header := unix.Msghdr{Iov: &iov[0]}
 	header.SetIovlen(len(iov))
 	raceorder.Release()
-	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), flags)
+	n, _, errno := syscall.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), flags)
 	return result(n, errno)
 }
 
@@ -82,12 +89,11 @@ func SendByte(fd int) {
 // Receive fills first, which may be empty, and then second. It returns how many bytes it read.
 func Receive(fd int, first, second []byte) (int, syscall.Errno) {
 	if len(first) == 0 { // which has a cheaper call
-		n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&second[0])), uintptr(len(second)), unix.MSG_DONTWAIT, 0, 0)
-		return received(n, errno)
+		return received(receiveOne(fd, second))
 	}
 	iov := pair(first, second)
 	header := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
-	n, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), unix.MSG_DONTWAIT)
+	n, _, errno := syscall.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), unix.MSG_DONTWAIT)
 	return received(n, errno)
 }
 

@@ -10,6 +10,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gouct/gouct/internal/netio/raceorder"
 )
 
 // A Socket is a non-blocking stream socket that its owner polls. It is kept out of Go's
@@ -35,7 +37,13 @@ func Take(conn net.Conn) (Socket, error) {
 
 // Read fills first, which may be empty, and then second.
 func (s Socket) Read(first, second []byte) (int, error) {
-	n, errno := Receive(int(s), first, second)
+	var n int
+	var errno syscall.Errno
+	if len(first) == 0 {
+		n, errno = received(receiveOne(int(s), second))
+	} else {
+		n, errno = Receive(int(s), first, second)
+	}
 	if n == 0 && errno == 0 {
 		return 0, io.EOF
 	}
@@ -44,7 +52,8 @@ func (s Socket) Read(first, second []byte) (int, error) {
 
 // Write returns how many bytes the socket took. With more it is as SendMore.
 func (s Socket) Write(b []byte, more bool) (int, error) {
-	n, errno := sendOne(int(s), b, flagsFor(more))
+	raceorder.Release()
+	n, errno := result(sendOne(int(s), b, flagsFor(more)))
 	return n, failure("send", errno)
 }
 
