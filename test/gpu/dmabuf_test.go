@@ -8,10 +8,12 @@ import (
 	"testing"
 	"unsafe"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/cuda"
+	"github.com/gouct/gouct/internal/device"
 )
 
 func driverExportsDMABufs() bool {
@@ -31,34 +33,37 @@ func TestDMABufsHoldTheBuffersPages(t *testing.T) {
 	before := usedMemory()
 	whole := must(cuda.Allocate(0, size))
 	for _, c := range []struct {
+		name          string
 		buffer        *cuda.Buffer
 		offset, pages int
 	}{
-		{must(cuda.Allocate(0, 1)), 0, 1},
-		{must(cuda.Adopt(plain+5, size-5)), 5, size / page},
-		{must(cuda.Adopt(plain+uintptr(3*page-1), 2)), page - 1, 2},
-		{must(cuda.Adopt(whole.Pointer()+uintptr(page+77), page)), 77, 2},
-		{whole, 0, size / page},
+		{"one byte", must(cuda.Allocate(0, 1)), 0, 1},
+		{"most of another library's", must(cuda.Adopt(plain+5, size-5)), 5, size / page},
+		{"two bytes in two pages", must(cuda.Adopt(plain+uintptr(3*page-1), 2)), page - 1, 2},
+		{"a part of ours", must(cuda.Adopt(whole.Pointer()+uintptr(page+77), page)), 77, 2},
+		{"all of ours", whole, 0, size / page},
 	} {
-		region := must(c.buffer.Take())
-		fd, offset, err := region.DMABuf()
-		if !driverExportsDMABufs() {
-			t.Log(err)
-			require.ErrorIs(t, err, errors.ErrUnsupported)
-			require.NoError(t, region.Close())
-			continue
-		}
-		require.NoError(t, err)
-		var fs unix.Statfs_t
-		var file unix.Stat_t
-		require.NoError(t, errors.Join(unix.Fstatfs(fd, &fs), unix.Fstat(fd, &file)))
-		require.EqualValues(t, unix.DMA_BUF_MAGIC, fs.Type)
-		require.Equal(t, []int{c.offset, c.pages * page}, []int{int(offset), int(file.Size)})
-		t.Logf("exported %d bytes", file.Size)
-		require.NoError(t, region.Close())
-		require.ErrorIs(t, unix.Fstat(fd, &file), unix.EBADF)
+		t.Run(c.name, func(t *testing.T) { checkDMABuf(t, must(c.buffer.Take()), c.offset, c.pages*page) })
 	}
 	(&rig{T: t}).awaitUsed(before, usedMemory)
+}
+
+// checkDMABuf closes the region.
+func checkDMABuf(t *testing.T, region *device.Region, wantOffset, wantSize int) {
+	defer func() { assert.NoError(t, region.Close()) }()
+	fd, offset, err := region.DMABuf()
+	if !driverExportsDMABufs() {
+		require.ErrorIs(t, err, errors.ErrUnsupported)
+		t.Skip(err)
+	}
+	require.NoError(t, err)
+	var fs unix.Statfs_t
+	var file unix.Stat_t
+	require.NoError(t, errors.Join(unix.Fstatfs(fd, &fs), unix.Fstat(fd, &file)))
+	assert.EqualValues(t, unix.DMA_BUF_MAGIC, fs.Type)
+	assert.Equal(t, []int{wantOffset, wantSize}, []int{int(offset), int(file.Size)})
+	require.NoError(t, region.Close())
+	require.ErrorIs(t, unix.Fstat(fd, &file), unix.EBADF)
 }
 
 // The model takes no dma-bufs unless Linux's driver runs it.
