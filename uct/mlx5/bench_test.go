@@ -144,10 +144,18 @@ func burstProgress(worker *uct.Worker) {
 	}
 }
 
-// BenchmarkPoll times the receiving of 8-byte messages that are in the CQ
-// already: the poll, the handler's call, the credits and the refill.
+// BenchmarkPoll times the receiving of messages that are in the CQ already: the poll,
+// the handler's call, the credits and the refill. The longer one does not fit its CQE.
 func BenchmarkPoll(b *testing.B) {
-	const burstSize = 64
+	b.Run("8B", func(b *testing.B) { timePolls(b, nil) })
+	b.Run("128B", func(b *testing.B) { timePolls(b, make([]byte, 120)) })
+}
+
+func timePolls(b *testing.B, payload []byte) {
+	burstSize := 64
+	if payload != nil {
+		burstSize = 32 // what the send queue takes
+	}
 	r := newRig(b)
 	_, receiver, ep := r.pair(mlx5sim.Config{}, mlx5.Transport{})
 	received := 0
@@ -157,7 +165,7 @@ func BenchmarkPoll(b *testing.B) {
 	var polling time.Duration
 	for left := b.N; left > 0; left -= burstSize {
 		for range min(left, burstSize) {
-			r.post(func() error { return ep.AmShort(0, 0, nil) })
+			r.post(func() error { return ep.AmShort(0, 0, payload) })
 		}
 		r.fabric.Settle()
 		runtime.Gosched()

@@ -32,6 +32,7 @@ type dcTarget struct {
 
 func (t DC) newInterface(d *domain, host *driver.InterfaceHost, config uct.InterfaceConfig) (driver.Interface, error) {
 	dev := &dcDevice{reliable: reliable{config: t.RC, caps: d.device.Caps()}}
+	dev.messageKind, dev.bySeat = mlx5hw.KindReceivedImm, &dev.roster
 	dev.pool.dev, dev.pool.limit = dev, t.Initiators
 	if err := dev.open(t, d, host); err != nil {
 		return nil, errors.Join(err, dev.Close())
@@ -121,27 +122,6 @@ func (dev *dcDevice) pollSends(cqe *mlx5hw.CQE) (n int) {
 		}
 	}
 	dev.sendCQ.Publish()
-	return n
-}
-
-// pollReceives finds each message's endpoint by its immediate. An error has none, and
-// it is the sender who learns of it.
-func (dev *dcDevice) pollReceives(iface *rcproto.Interface, cqe *mlx5hw.CQE) (n int) {
-	for ; cqe != nil && n < pollBatch; cqe, n = dev.recvCQ.Peek(), n+1 {
-		dev.recvCQ.Consume()
-		slot := cqe.Counter()
-		buffer := dev.buffers[dev.srq.Index(slot)]
-		dev.srq.Free(slot)
-		if cqe.Kind() != mlx5hw.KindReceivedImm || cqe.HasPayload() && !dev.recvCQ.Fits(cqe) {
-			iface.Unused(buffer)
-			continue
-		}
-		if cqe.HasPayload() {
-			cqe.CopyPayload(iface.ReceiveHead(buffer))
-		}
-		iface.Arrived(dev.roster.find(cqe.Immediate()), buffer, int(cqe.Length()))
-	}
-	dev.recvCQ.Publish()
 	return n
 }
 

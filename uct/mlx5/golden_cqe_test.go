@@ -119,10 +119,6 @@ func (v completionVector) report(t *testing.T, cq *mlx5hw.CompletionQueue, cqe *
 		require.Contains(t, v.WC, "scattered")
 		payload, ok := cq.Scattered(cqe)
 		require.True(t, ok)
-		var head [64]byte
-		require.True(t, cq.Fits(cqe))
-		cqe.CopyPayload(&head)
-		require.Equal(t, payload, head[:len(payload)])
 		got["scattered"] = fmt.Sprintf(`"%x"`, scatterAsPosted(t, cqe, payload))
 	}
 	return got

@@ -2,7 +2,6 @@ package mlx5
 
 import (
 	"encoding/binary"
-	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -48,10 +47,15 @@ func TestGoldenReceive(t *testing.T) {
 			if v.Stride == 2*mlx5hw.SegmentSize && len(buffers) == 1 {
 				post = func() int {
 					const id = 1
-					encoded, bySlot := make([]mlx5hw.Segment, 2), make([]int, v.Entries)
+					encoded, numbered := make([]mlx5hw.Segment, 2), new(mlx5hw.BufferQueue)
+					numbered.Init(q)
 					encoded[id].SetData(buffers[0].Addr, buffers[0].Length, buffers[0].Key)
-					q.PostEach([]int{id}, encoded, bySlot)
-					return slices.Index(bySlot, id)
+					numbered.PostEach([]int{id}, encoded)
+					*q = numbered.SharedQueue
+					number := ring.Buf[v.Index*v.Stride:][8:16] // where UCX keeps a pointer, and rdma-core nothing
+					require.EqualValues(t, id, binary.LittleEndian.Uint64(number))
+					clear(number)
+					return v.Index // whose bytes are compared below
 				}
 			}
 			require.Equal(t, v.Index, post())

@@ -15,8 +15,7 @@ import (
 type rcDevice struct {
 	reliable
 	pairs    rcproto.Table[queuePair]
-	tags     int              // the receives that the device can match
-	commands mlx5hw.SendQueue // changes the list of them
+	commands mlx5hw.SendQueue // changes the tag list
 
 	// drained reports, by serial number, the failed queue pairs that take no
 	// more from srq.
@@ -34,7 +33,7 @@ func (t Transport) newInterface(d *domain, host *driver.InterfaceHost, config uc
 }
 
 func (t Transport) newDevice(d *domain, host *driver.InterfaceHost) (*rcDevice, error) {
-	dev := &rcDevice{reliable: reliable{config: t.RC, caps: d.device.Caps()}, serials: map[uint64]*queuePair{}}
+	dev := &rcDevice{reliable: reliable{config: t.RC, caps: d.device.Caps(), messageKind: mlx5hw.KindReceived}, serials: map[uint64]*queuePair{}}
 	if err := dev.open(t, d, host); err != nil {
 		return nil, errors.Join(err, dev.Close())
 	}

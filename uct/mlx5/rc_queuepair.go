@@ -66,6 +66,7 @@ func (q *queuePair) create(sendBlocks int) error {
 	if err == nil {
 		q.objects = append(q.objects, object)
 		dev.pairs.Set(object.Number(), q)
+		dev.byQueuePair.Set(object.Number(), q.ep)
 	}
 	return err
 }
@@ -202,6 +203,7 @@ func (q *queuePair) Close() error {
 	var errs []error
 	for _, object := range q.objects {
 		q.dev.pairs.Set(object.Number(), nil)
+		q.dev.byQueuePair.Set(object.Number(), nil)
 		errs = append(errs, q.host.Command(object.Close))
 	}
 	return errors.Join(errs...)

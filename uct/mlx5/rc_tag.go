@@ -79,6 +79,18 @@ func (dev *rcDevice) RemoteKey(region *uct.Region) uint32 {
 	return driver.RegionOf(region).Registration.LocalKey
 }
 
+// pollTagQueue runs no handler, since messages must stay in order with the list's events.
+func (dev *rcDevice) pollTagQueue(iface *rcproto.Interface, cqe *mlx5hw.CQE) (n int) {
+	for ; cqe != nil && n < pollBatch; cqe, n = dev.recvCQ.Peek(), n+1 {
+		dev.recvCQ.Consume()
+		if from := dev.endpointOf(cqe); !dev.listEvent(iface, from, cqe) {
+			dev.queueReceive(iface, from, cqe)
+		}
+	}
+	dev.recvCQ.Publish()
+	return n
+}
+
 // listEvent reports a CQE that is about the list or one of its entries, and so
 // holds no slot of the shared queue. It returns false for any other.
 func (dev *rcDevice) listEvent(iface *rcproto.Interface, from *rcproto.Endpoint, cqe *mlx5hw.CQE) bool {
@@ -117,16 +129,12 @@ func (dev *rcDevice) listEvent(iface *rcproto.Interface, from *rcproto.Endpoint,
 	return true
 }
 
-// unexpected reports a tagged message that matched no entry, and so is in a
-// receive buffer. It returns false for any other CQE.
-func unexpected(iface *rcproto.Interface, from *rcproto.Endpoint, cqe *mlx5hw.CQE, buffer int) bool {
-	if cqe.TagEvent() != mlx5hw.TagUnexpected || cqe.Kind() != mlx5hw.KindReceived && cqe.Kind() != mlx5hw.KindReceivedImm {
-		return false
-	}
-	event := tagEventOf(from, cqe)
-	event.Kind, event.Buffer = rcproto.TagUnexpected, buffer
-	iface.Tagged(event)
-	return true
+// isUnexpected reports whether a CQE is of a tagged message that no entry has taken.
+func isUnexpected(cqe *mlx5hw.CQE) bool { return cqe.TagEvent() == mlx5hw.TagUnexpected && isSend(cqe) }
+
+// isSend reports whether a receive has completed with a peer's send.
+func isSend(cqe *mlx5hw.CQE) bool {
+	return cqe.Kind() == mlx5hw.KindReceived || cqe.Kind() == mlx5hw.KindReceivedImm
 }
 
 func tagEventOf(from *rcproto.Endpoint, cqe *mlx5hw.CQE) rcproto.TagEvent {

@@ -11,9 +11,15 @@ import (
 // shared receive queue, registered buffers and device memory.
 type reliable struct {
 	queues
-	srq     mlx5hw.SharedQueue
-	buffers []int            // the receive buffer in each slot of srq
+	srq     mlx5hw.BufferQueue
 	encoded []mlx5hw.Segment // each receive buffer, as a slot names it
+
+	// A message's CQE has the kind messageKind. It names its endpoint by a queue pair in
+	// byQueuePair or, on DC, by an immediate in bySeat.
+	messageKind mlx5hw.Kind
+	byQueuePair rcproto.Table[rcproto.Endpoint]
+	bySeat      *roster
+	tags        int // the receives that the device can match
 
 	config    rc.Config
 	caps      devx.Caps
@@ -29,8 +35,7 @@ const (
 )
 
 func (dev *reliable) mapSharedQueue() {
-	dev.srq = *mlx5hw.NewSharedQueue(mlx5hw.Ring(dev.srqObject.Ring))
-	dev.buffers = make([]int, dev.srqObject.Entries)
+	dev.srq.Init(mlx5hw.NewSharedQueue(mlx5hw.Ring(dev.srqObject.Ring)))
 }
 
 func (dev *reliable) openStage() {
@@ -94,18 +99,6 @@ func (dev *reliable) makeKey(buf []byte, access devx.Access) (rcproto.Remote, er
 	}
 	dev.own(key)
 	return rcproto.Remote{Addr: key.Addr, Key: key.Key}, nil
-}
-
-func (dev *reliable) PostReceives(iface *rcproto.Interface, buffers []int) {
-	if dev.encoded == nil {
-		dev.encoded = make([]mlx5hw.Segment, dev.config.ReceiveBuffers)
-		for i := range dev.encoded {
-			buffer := iface.ReceiveBuffer(i)
-			dev.encoded[i].SetData(buffer.Addr, buffer.Length, buffer.Key)
-		}
-	}
-	dev.srq.PostEach(buffers, dev.encoded, dev.buffers)
-	dev.srq.Ring()
 }
 
 func (dev *reliable) Stage(head, payload []byte) (rcproto.Segment, bool) {

@@ -45,9 +45,9 @@ func (q *CompletionQueue) Init(ring Ring, number uint32, uar []byte) {
 // Peek returns the oldest entry, or nil if the device has not written it. It
 // stays valid until Consume and Publish.
 func (q *CompletionQueue) Peek() *CQE {
-	cqe := (*CQE)(unsafe.Add(q.first, q.index&q.mask*q.stride))
+	cqe, lap := (*CQE)(unsafe.Add(q.first, q.index&q.mask*q.stride)), q.index>>(q.lapShift&31)
 	last := atomic.LoadUint32((*uint32)(unsafe.Pointer(&cqe[CQESize-4])))
-	if (last>>24^q.index>>(q.lapShift&31))&1 != 0 || last >= uint32(KindInvalid)<<28 {
+	if (last>>24^lap)&1 != 0 || last >= uint32(KindInvalid)<<28 {
 		return nil
 	}
 	fromDeviceBarrier()
@@ -65,23 +65,13 @@ func (q *CompletionQueue) Scattered(cqe *CQE) (payload []byte, ok bool) {
 	if !cqe.HasPayload() || !q.Fits(cqe) {
 		return nil, !cqe.HasPayload()
 	}
-	return (*[BlockSize]byte)(cqe.payload())[:cqe.Length()], true
+	return cqe.Payload(), true
 }
 
-// payload returns where the payload starts: in the CQE or, if it takes all 64
-// bytes, in the half of the entry before it.
-func (c *CQE) payload() unsafe.Pointer {
-	return unsafe.Add(unsafe.Pointer(c), -int(c.room()&CQESize))
-}
-
-// CopyPayload copies a payload that Fits to the start of dst, with whatever
-// follows it in the entry. It goes by segments, which the compiler moves inline.
-func (c *CQE) CopyPayload(dst *[BlockSize]byte) {
-	to, from := (*Block)(unsafe.Pointer(dst)), (*Block)(c.payload())
-	to[0] = from[0]
-	to[1] = from[1]
-	to[2] = from[2]
-	to[3] = from[3]
+// Payload returns a payload that Fits. It starts in the CQE or, if it has all 64 bytes, in
+// the half of the entry before it.
+func (c *CQE) Payload() []byte {
+	return (*[CQESize]byte)(unsafe.Add(unsafe.Pointer(c), -int(c.room()&CQESize)))[:c.Length()]
 }
 
 // Consume moves past the entry from Peek.

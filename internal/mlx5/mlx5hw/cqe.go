@@ -3,6 +3,8 @@ package mlx5hw
 import (
 	"encoding/binary"
 	"fmt"
+	"math/bits"
+	"unsafe"
 
 	"github.com/gouct/gouct/internal/rdma/tmh"
 )
@@ -77,7 +79,7 @@ func (c *CQE) UserIndex() uint32 { return binary.BigEndian.Uint32(c[32:]) & 0xff
 func (c *CQE) Immediate() uint32 { return binary.BigEndian.Uint32(c[36:]) }
 
 // Length returns the number of bytes received or read.
-func (c *CQE) Length() uint32 { return binary.BigEndian.Uint32(c[44:]) }
+func (c *CQE) Length() uint32 { return bits.ReverseBytes32(*(*uint32)(unsafe.Pointer(&c[44]))) }
 
 // Timestamp returns the device's clock at the completion.
 func (c *CQE) Timestamp() uint64 { return binary.BigEndian.Uint64(c[48:]) }

@@ -14,14 +14,14 @@ type slots struct {
 	stride   int // in segments
 	skip     int // segments before a slot's scatter list
 	mask     uint16
-	counter  uint16
+	counter  uint32 // of which the device sees 16 bits
 	record   *uint32
 }
 
 func newSlots(ring Ring, skip int) slots {
 	return slots{
 		segments: segmentsOf(ring.Buf), stride: ring.Stride / SegmentSize, skip: skip,
-		mask: uint16(ring.Entries - 1), counter: uint16(ring.Start), record: mem.Uint32(ring.Record),
+		mask: uint16(ring.Entries - 1), counter: ring.Start, record: mem.Uint32(ring.Record),
 	}
 }
 
@@ -47,7 +47,7 @@ func (s *slots) fill(index uint16, buffers []Data) {
 // Ring tells the device of the receives posted so far.
 func (s *slots) Ring() {
 	toDeviceBarrier()
-	*s.record = bits.ReverseBytes32(uint32(s.counter))
+	*s.record = bits.ReverseBytes32(s.counter & 0xffff)
 }
 
 // Index returns the slot that a CQE's counter names.
@@ -71,8 +71,8 @@ func NewRecvQueue(ring Ring) *RecvQueue { return &RecvQueue{newSlots(ring, 0)} }
 
 // Post fills the next slot, which must be free, and returns its index.
 func (q *RecvQueue) Post(buffers ...Data) int {
-	index := q.Index(q.counter)
-	q.fill(q.counter, buffers)
+	index := q.Index(uint16(q.counter))
+	q.fill(uint16(q.counter), buffers)
 	return index
 }
 
@@ -86,7 +86,7 @@ type SharedQueue struct {
 // NewSharedQueue sets a queue up on its memory, and links its slots.
 func NewSharedQueue(ring Ring) *SharedQueue {
 	q := &SharedQueue{slots: newSlots(ring, 1)}
-	q.head = q.counter & q.mask
+	q.head = uint16(q.counter) & q.mask
 	q.tail = (q.head - 1) & q.mask
 	for i := range ring.Entries {
 		*q.link(uint16(i)) = bits.ReverseBytes16(uint16(i+1) & q.mask)
@@ -110,19 +110,6 @@ func (q *SharedQueue) Post(buffers ...Data) int {
 	q.head = bits.ReverseBytes16(*q.link(index)) & q.mask
 	q.fill(index, buffers)
 	return int(index)
-}
-
-// PostEach is Post for each of ids, on a queue whose slots hold one buffer. It
-// takes the buffer from encoded[id], and notes the id in bySlot.
-func (q *SharedQueue) PostEach(ids []int, encoded []Segment, bySlot []int) {
-	index := q.head
-	for _, id := range ids {
-		slot := q.slot(index)
-		slot[1], bySlot[index] = encoded[id], id
-		index = bits.ReverseBytes16(*slot[0].link()) & q.mask
-	}
-	q.head = index
-	q.counter += uint16(len(ids))
 }
 
 // Free takes back the slot that a CQE's counter names.

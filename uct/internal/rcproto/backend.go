@@ -24,8 +24,8 @@ type Device interface {
 	// Interface.ReceiveBuffer locates.
 	PostReceives(iface *Interface, buffers []int)
 	// Poll reports a bounded number of completions from each CQ, through
-	// Endpoint.Retire, Endpoint.Fail, Interface.Arrived and Interface.Unused,
-	// and returns how many. Their CQ entries are free when it returns.
+	// Endpoint.Retire, Endpoint.Fail, Interface.Unused, Interface.Arrived and
+	// Interface.Deliver, and returns how many. Their CQ entries are free when it returns.
 	Poll(iface *Interface) int
 	// Arm is driver.Interface.Arm for both CQs.
 	Arm() bool
@@ -37,6 +37,13 @@ type Mortal interface {
 	// Fault returns why the device has stopped, or nil. It is called at each
 	// keepalive, and when Arm has returned false.
 	Fault() error
+}
+
+// A Recycler is a Device whose Poll calls Interface.Deliver. It has posted the message's
+// buffer again by then, but does not tell the hardware until Poll returns.
+type Recycler interface {
+	// Withdraw takes that buffer back, for a handler that keeps its message.
+	Withdraw() (buffer int)
 }
 
 // A Stager is a Device with memory of its own, from which it sends faster than
@@ -182,8 +189,8 @@ const tablePage = 1 << 10
 
 // Get returns the queue pair with that number, or nil.
 func (t *Table[Q]) Get(qpn uint32) *Q {
-	if page := uint(qpn / tablePage); page < uint(len(t.pages)) && t.pages[page] != nil {
-		return t.pages[page][qpn%tablePage]
+	if pages, page := t.pages, uint(qpn/tablePage); page < uint(len(pages)) && pages[page] != nil {
+		return pages[page][qpn%tablePage]
 	}
 	return nil
 }

@@ -30,8 +30,8 @@ type Interface struct {
 	inbox  inbox
 	freed  bool // a closed endpoint has returned its resources since the last Progress
 
-	landings   []*[bufferSize]byte // the slots of receives
-	receives   pool                // its free slots are those to post
+	landings   [][]byte // the slots of receives
+	receives   pool     // its free slots are those to post
 	delivering arrival
 	kept       int
 
@@ -96,7 +96,7 @@ func (iface *Interface) allocate() error {
 	}
 	iface.receives = newPool(&memory, c.ReceiveBuffers, bufferSize, key)
 	for i := range c.ReceiveBuffers {
-		iface.landings = append(iface.landings, (*[bufferSize]byte)(iface.receives.bytes(i)))
+		iface.landings = append(iface.landings, iface.receives.bytes(i))
 	}
 	iface.buffers = newPool(&memory, c.SendBuffers, bufferSize, key)
 	iface.replies = newPool(&memory, replyWords, wordSize, key)
@@ -214,6 +214,7 @@ func (iface *Interface) checkDevice() {
 
 // collect empties the CQs into the interface's own queues, running no callback.
 func (iface *Interface) collect() {
+	iface.inbox.backlog = true
 	// Nothing is posted meanwhile, so the completions run out.
 	for iface.device.Poll(iface) > 0 {
 	}

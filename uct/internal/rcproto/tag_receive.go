@@ -33,7 +33,7 @@ func (iface *Interface) unexpected(event *TagEvent) {
 	l := iface.tags
 	defer l.sync.Handled() // only after the handler, even one that panics
 	iface.receives.put(event.Buffer)
-	message := iface.landings[event.Buffer][:]
+	message := iface.landings[event.Buffer]
 	header := tmh.ParseHeader(message)
 	if event.Length < tmh.HeaderSize || event.Length > tmh.HeaderSize+MaxMessage {
 		event.From.violation(fmt.Sprintf("a tagged message of %d bytes", event.Length))
