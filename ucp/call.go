@@ -10,12 +10,13 @@ import (
 	"github.com/gouct/gouct/ucp/internal/wire"
 )
 
-// A CallHandler answers the peer's Call. It returns the reply, which it may append to the
-// empty slice that it is given so as not to allocate, or an error for the caller.
+// A CallHandler answers a peer's [Conn.Call]. It returns either the reply or an error,
+// whose text goes to the caller. reply is an empty slice with spare capacity, to which
+// the handler can append its reply to avoid allocating.
 //
-// The calls of one connection run concurrently, up to Config.MaxCalls. ctx ends when the
-// caller gives up or the connection ends. ctx, request and reply may be used only until
-// the handler returns. A handler that panics ends its connection.
+// The handlers of one connection run concurrently, up to Config.MaxCalls. ctx is canceled
+// when the caller gives up or the connection ends. ctx, request and reply are valid only
+// until the handler returns. A handler that panics ends its connection.
 type CallHandler func(ctx context.Context, c *Conn, request, reply []byte) ([]byte, error)
 
 // A CallError is an error that the peer's handler returned.

@@ -16,18 +16,21 @@ import (
 	"github.com/gouct/gouct/uct"
 )
 
-// Config holds the settings of a Listener, Dialer or Mesh. The zero value is right, and the
-// two ends of a connection need not agree, except on whether to use TLS.
+// Config holds the settings of a Listener, Dialer or Mesh. The zero value has the
+// defaults. The two ends of a connection need not have the same settings, except that
+// both or neither must use TLS.
 type Config struct {
-	// Transports are tried in the dialer's order, and TCP ends the search. Nil means shm,
-	// rc_mlx5, rc_verbs and tcp.
+	// Transports are tried in the dialer's order, and any after TCP are never reached. Nil
+	// means shm, rc_mlx5, rc_verbs and tcp.
 	Transports []uct.Transport
-	// Devices names the device of a transport, by the transport's name. The others take the
-	// one that best reaches each peer. Several names, as in "eth0,eth1", make rails, over
-	// which long transfers are spread; for RDMA, all devices are rails by default.
+	// Devices maps a transport's name to the device that it should use. By default a
+	// transport picks the device that best reaches each peer. If you list several, as in
+	// "eth0,eth1", long transfers are spread over all of them; each is then called a rail.
+	// For RDMA, every device is a rail by default.
 	Devices map[string]string
 
-	// Handlers receive active messages, by id. Others are dropped and counted.
+	// Handlers receive active messages, by ID. Messages with any other ID are dropped and
+	// counted.
 	Handlers map[uint16]Handler
 	// Calls answer the peer's Conn.Call, by id.
 	Calls map[uint16]CallHandler
@@ -37,9 +40,10 @@ type Config struct {
 	// MaxActive is the longest active message or request that peers may send. Zero means
 	// 16 MiB.
 	MaxActive int
-	// Window is how much a peer may send ahead, in bytes, on each of the stream, tagged
-	// messages, active messages and calls. Zero means 1 MiB for a near peer, and up to
-	// 128 MiB where the round trip is long enough to need that.
+	// Window is how many bytes a peer may send that this side has not received yet. It
+	// applies separately to the stream, tagged messages, active messages and calls. Zero
+	// means 1 MiB for a nearby peer, growing to as much as 128 MiB if the round trip is
+	// long.
 	Window int
 
 	// TLS, if set, authenticates peers before anything else is exchanged, and encrypts all
@@ -50,11 +54,11 @@ type Config struct {
 	// carry everything in clear text.
 	Unencrypted []string
 
-	// NoSpin makes a call that must wait sleep at once, rather than poll for some
-	// microseconds while that has been paying.
+	// NoSpin makes a blocked call sleep at once. By default it first polls for some
+	// microseconds, as long as recent waits have been that short.
 	NoSpin bool
-	// NoEagerRings keeps busy RDMA peers from putting their short messages into memory that
-	// this side polls.
+	// NoEagerRings disables an optimization on RDMA, in which a peer that sends many short
+	// messages writes them directly into a ring buffer that this side polls.
 	NoEagerRings bool
 	// Workers is how many cores at a time may drive one RDMA device. Zero means GOMAXPROCS,
 	// up to 16.
@@ -73,7 +77,8 @@ type Config struct {
 	// Zero means 2 seconds.
 	CancelTimeout time.Duration
 
-	// Logger, if set, is told of connections made, refused and closed, and of handlers that panic.
+	// Logger, if set, logs connections that are made, refused or closed, and handlers that
+	// panic.
 	Logger *slog.Logger
 }
 

@@ -15,10 +15,12 @@ import (
 )
 
 // A Conn is a connection to one peer. It is a net.Conn, and also carries tagged messages,
-// active messages, calls and access to the peer's memory. None of these holds up another.
+// active messages, calls and access to the peer's memory. None of these kinds of traffic
+// blocks another.
 //
-// A Conn that the program drops without closing it is closed by the garbage collector,
-// unless it has handlers or has shared memory: those last until the peer has gone.
+// If the program drops a Conn without closing it, the garbage collector closes it. The
+// exception is a Conn that has handlers, or on which Share was called, which stays open
+// until the peer has gone.
 type Conn struct {
 	allocator
 	line *line
@@ -202,9 +204,10 @@ type Received struct {
 	Len int
 }
 
-// Send sends buf under a tag. It returns when the message has left this process. That is at
-// once if it fits what is left of the peer's window, and otherwise when the peer has room or
-// has asked for it. If Send returns its context's error, the message is not delivered.
+// Send sends buf as a message with the given tag, and returns when it has left this
+// process. A message that does not fit in the peer's window waits until there is room, or
+// until a Recv matches it. If Send returns its context's error, the message is not
+// delivered.
 func (c *Conn) Send(ctx context.Context, tag uint64, buf []byte) error {
 	return c.send(ctx, outgoing{channel: wire.TagChannel, key: tag, data: buf})
 }
@@ -214,7 +217,8 @@ func (c *Conn) SendSync(ctx context.Context, tag uint64, buf []byte) error {
 	return c.send(ctx, outgoing{channel: wire.TagChannel, key: tag, data: buf, sync: true})
 }
 
-// SendActive is Send to the handler of id in the peer's Config.Handlers.
+// SendActive is like Send, but the message goes to the peer's handler for id in
+// Config.Handlers.
 func (c *Conn) SendActive(ctx context.Context, id uint16, buf []byte) error {
 	return c.send(ctx, outgoing{channel: wire.ActiveChannel, key: uint64(id), data: buf})
 }
@@ -228,17 +232,20 @@ func (c *Conn) send(ctx context.Context, m outgoing) error {
 	return c.report(s, s.send(ctx, &m))
 }
 
-// Recv receives the oldest matching message into buf. Of one that is too long it keeps the
-// start, and returns an error that matches io.ErrShortBuffer. If it returns its context's
-// error it has taken no message, though it may have changed buf.
+// Recv receives into buf the oldest message whose tag equals tag in the bits that are set
+// in mask. Use [ExactTag] or [AnyTag] as the mask to compare all bits or none.
+//
+// If the message is longer than buf, Recv stores its beginning and returns an error that
+// matches io.ErrShortBuffer. If Recv returns its context's error, it has consumed no
+// message, but may have changed buf.
 func (c *Conn) Recv(ctx context.Context, tag, mask uint64, buf []byte) (Received, error) {
 	defer pin(buf).unpin()
 	tag, data, err := c.recv(ctx, tag, mask, buf, -1)
 	return Received{tag, len(data)}, err
 }
 
-// RecvNew is Recv into a new slice as long as the message, up to limit bytes. It returns
-// the message's tag too.
+// RecvNew is like Recv, but returns the message's tag and a new slice that holds the
+// message, up to limit bytes.
 func (c *Conn) RecvNew(ctx context.Context, tag, mask uint64, limit int) (uint64, []byte, error) {
 	return c.recv(ctx, tag, mask, nil, max(limit, 0))
 }
@@ -271,21 +278,22 @@ func (c *Conn) Probe(tag, mask uint64) (Received, bool) {
 	return Received{}, false
 }
 
-// Abandon drops the next message with a tag that no Recv is waiting for, whether it has
-// arrived or not. Call it after giving up on a reply, which would otherwise take up the
-// window for ever. Each call drops one message.
+// Abandon discards the next message with this tag that no Recv is waiting for, whether or
+// not it has arrived yet. Call it when you stop waiting for a reply, which would
+// otherwise take up room in the window forever. Each call discards one message.
 func (c *Conn) Abandon(tag uint64) {
 	if s := c.line.session.Load(); s != nil {
 		s.abandon(tag)
 	}
 }
 
-// Call sends a request to the handler of id in the peer's Config.Calls, and returns the
-// length of its answer, which it puts in reply. Any number of calls may be under way.
+// Call sends a request to the peer's handler for id in Config.Calls. It stores the answer
+// in reply, and returns its length. Any number of calls can be in progress at once.
 //
-// If the handler returns an error, Call returns a *CallError. Of an answer that is too long
-// it keeps the start, and returns an error that matches io.ErrShortBuffer. If ctx ends,
-// so does the handler's context, and a late answer is dropped.
+// If the handler returns an error, Call returns a [*CallError]. If the answer is longer
+// than reply, Call stores its beginning and returns an error that matches
+// io.ErrShortBuffer. If ctx ends, the handler's context is canceled, and a late answer is
+// dropped.
 func (c *Conn) Call(ctx context.Context, id uint16, request, reply []byte) (int, error) {
 	s, err := c.line.current(ctx)
 	if err != nil {
@@ -297,7 +305,8 @@ func (c *Conn) Call(ctx context.Context, id uint16, request, reply []byte) (int,
 	return n, c.report(s, err)
 }
 
-// Path says what carries the connection. For a Mesh's it is empty until that is connected.
+// Path reports the connection's transport, and why no faster one was used. For a
+// connection of a Mesh, it is empty until the connection has been made.
 func (c *Conn) Path() Path {
 	if s := c.line.session.Load(); s != nil {
 		return s.currentPath()

@@ -22,8 +22,9 @@ import (
 type Dialer struct {
 	// Config must not change after the first Dial.
 	Config Config
-	// DialSocket, if set, makes the TCP connection that sets a connection up, and carries it
-	// if nothing faster can. It is for proxies and for socket options.
+	// DialSocket, if set, opens the TCP connection over which a Conn is set up, and which
+	// carries its data if nothing faster is available. Use it for proxies and socket
+	// options.
 	DialSocket func(ctx context.Context, network, address string) (net.Conn, error)
 
 	node lazyNode

@@ -1,18 +1,27 @@
-// Package ucp connects Go programs over the fastest transport that both reach: shared
-// memory, RDMA or TCP.
+// Package ucp connects Go programs over the fastest transport that they share: shared
+// memory within a host, RDMA between hosts whose network cards support it, and TCP
+// otherwise.
 //
-// [Listen] and [Dial] take a host and port, as package net's do, and give a [Conn]. It is a
-// net.Conn that behaves as a TCP socket does. It also carries calls ([Conn.Call]), tagged
-// and active messages, and reads and writes of the peer's [Memory], singly or in a
-// [Transfer]. A [Mesh] connects numbered peers on first use.
+// [Listen] and [Dial] take a host and port, as in package net, and produce a [Conn]. A
+// Conn is a net.Conn that behaves like a TCP socket. It also carries:
 //
-// Everything here is safe for any number of goroutines. When a call returns, for whatever
-// reason, nothing touches its buffer any more, and what it has reported as sent is
-// delivered even if the program exits next. A call that times out or is refused fails
-// alone. An idle connection uses no CPU.
+//   - remote procedure calls ([Conn.Call]);
+//   - tagged messages, which the receiver selects by a number ([Conn.Send],
+//     [Conn.Recv]);
+//   - active messages, which run a handler at the receiver ([Conn.SendActive]);
+//   - reads and writes of the peer's [Memory], one at a time through a [Remote] or in
+//     bulk through a [Transfer].
+//
+// A [Mesh] or a [Job] connects the members of a numbered group to each other.
+//
+// Everything in this package is safe for concurrent use. Once a call has returned, for
+// whatever reason, the library no longer touches its buffer. Data that a call has
+// reported as sent has left the process. A call that times out or is refused does not
+// affect the connection or its other calls. An idle connection uses no CPU.
 //
 // Nothing is encrypted or authenticated unless [Config.TLS] is set: see docs/security.md.
+// docs/tutorial.md is an introduction, and docs/ucp.md has the details.
 //
-// Package [github.com/gouct/gouct/ucp/core] has messages and remote access without
-// blocking, for a runtime that polls.
+// Package [github.com/gouct/gouct/ucp/core] has non-blocking messages and remote
+// memory access, for runtimes that poll.
 package ucp

@@ -40,7 +40,8 @@ var (
 	errNotAMesh    = fmt.Errorf("%w: this is a Listener, not a Mesh", ucs.ErrStale)
 )
 
-// Listen listens on a host and port, with the default settings. No other port is opened.
+// Listen listens on a host and port, with the default settings. It opens no other TCP
+// port.
 func Listen(address string) (*Listener, error) { return Config{}.Listen(address) }
 
 // Listen listens on a host and port, with these settings.
@@ -63,8 +64,8 @@ func (c Config) bind(address string) (n *node, socket net.Listener, err error) {
 	return n, socket, nil
 }
 
-// NewListener is Listen on a listener of the program's own, such as one that it has
-// inherited. Closing either closes both.
+// NewListener is like Listen, but uses a listener that the program has created or
+// inherited. Closing either listener closes both.
 func (c Config) NewListener(socket net.Listener) (*Listener, error) {
 	n, err := newNode(c)
 	if err != nil {

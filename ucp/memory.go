@@ -32,8 +32,8 @@ const (
 	ReadOnly = uct.ReadOnly
 )
 
-// Memory is memory that peers can be given access to. It serves every connection of the
-// process, and lasts until its own Close.
+// Memory is a buffer that peers can be allowed to read and write. It belongs to the
+// process rather than to a connection, and lasts until its own Close.
 type Memory struct {
 	bytes  []byte
 	access Access
@@ -63,8 +63,9 @@ var memories struct {
 	low, high atomic.Uint64
 }
 
-// Allocate returns size zeroed bytes of the fastest kind of memory: peers on this host map
-// it. It is outside the Go heap, and touching it after Close crashes the program.
+// Allocate returns a Memory of size zeroed bytes. This is the fastest kind, because peers
+// on the same host map it directly. It is outside the Go heap, and touching it after
+// Close crashes the program.
 func Allocate(size int, access Access) (*Memory, error) {
 	if err := checkMemory(size, access); err != nil {
 		return nil, err
@@ -94,8 +95,8 @@ func allocateBlock(size int, access Access) (*mem.Block, error) {
 
 func peersWrite(access Access) bool { return access&(RemoteWrite|RemoteAtomic) != 0 }
 
-// Register is Allocate for memory that the caller has, such as a Go slice or a mapped
-// file. It may overlap other Memories.
+// Register makes a Memory from bytes that the caller already has, such as a Go slice or a
+// mapped file. They may overlap other Memories.
 func Register(buf []byte, access Access) (*Memory, error) {
 	if err := checkMemory(len(buf), access); err != nil {
 		return nil, err
@@ -267,10 +268,10 @@ var (
 	errMemoryBusy   = fmt.Errorf("memory is %w: it holds the buffer of a call that has not returned", ucs.ErrBusy)
 )
 
-// Close ends peers' access to the memory for ever, and frees it if it came from Allocate.
-// A peer's operation on it then fails, alone. Close returns an error that matches
-// ucs.ErrBusy while the memory holds the buffer of one of this process's calls. Closing
-// twice does nothing.
+// Close permanently revokes peers' access to the memory, and frees it if it came from
+// Allocate. A peer's operation on it then fails, but its connection stays open. Close
+// returns an error that matches ucs.ErrBusy while one of this process's calls or
+// transfers is using a buffer in the memory. Closing twice does nothing.
 func (m *Memory) Close() error {
 	memories.Lock()
 	open, busy := memories.byKey[m.key] == m, m.users.Load() > 0
@@ -308,9 +309,9 @@ func (m *Memory) Close() error {
 // A descriptor is the version, the process and the key, and a checksum of those.
 const descriptorSize = 1 + 8 + 8 + 4
 
-// Descriptor returns the bytes with which any peer that is connected to this process, on
-// any transport, gains the memory's access: see Conn.Open. They are a secret, and are
-// valid until Close.
+// Descriptor returns the bytes that a peer passes to [Conn.Open] to access the memory.
+// They work for any peer that is connected to this process, over any transport, until
+// Close. Treat them as a secret.
 func (m *Memory) Descriptor() ([]byte, error) {
 	if findMemory(m.key) != m {
 		return nil, errMemoryClosed

@@ -40,10 +40,11 @@ type Mesh struct {
 
 var errNotMember = fmt.Errorf("%w: the address is not this Mesh's", ucs.ErrStale)
 
-// NewMesh listens on a host and port, either of which may be left out, as one member of a group.
+// NewMesh creates one member of a group, which listens on the given host and port. Either
+// may be left out.
 //
-// If the limit on locked memory has no room for an RC queue pair to every other member, and
-// Transports is nil, dc_mlx5 is tried before rc_mlx5.
+// If Transports is nil and the locked-memory limit is too low for an RC queue pair to
+// every other member, dc_mlx5 is tried before rc_mlx5.
 func NewMesh(address string, config MeshConfig) (*Mesh, error) {
 	if config.Rank < 0 || config.Rank >= config.Size || config.Lookup == nil {
 		return nil, fmt.Errorf("%w: a Mesh needs a Lookup, and a Rank (%d) below its Size (%d)", ucs.ErrInvalid, config.Rank, config.Size)
@@ -73,12 +74,12 @@ func NewMesh(address string, config MeshConfig) (*Mesh, error) {
 // join, so it is a secret of the group.
 func (m *Mesh) Address() string { return m.address }
 
-// Conn returns the connection to a rank, the same one every time. Its first call that needs
-// the peer connects it, and calls wait meanwhile. If the rank is not another member's, all
-// its calls return the reason.
+// Conn returns the connection to a rank, and always the same one. The first call on it
+// that needs the peer makes the connection, and other calls wait for that. If rank is
+// this member's own or is out of range, every call on the result returns an error.
 //
-// If connecting fails, or the connection does, the calls that are under way return the
-// error, or else the next one does. The call after that connects again.
+// If connecting fails, or the connection breaks, the calls in progress return the error.
+// If there are none, the next call does. The call after that connects again.
 func (m *Mesh) Conn(rank int) *Conn {
 	p, err := m.peer(rank)
 	if err != nil {

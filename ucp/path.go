@@ -9,7 +9,7 @@ import (
 	"github.com/gouct/gouct/uct"
 )
 
-// A Path is the transport of a connection, and why it is not a better one.
+// A Path describes the transport of a connection, and why no faster one was used.
 type Path struct {
 	Transport string
 	Device    uct.Device

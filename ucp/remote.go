@@ -14,8 +14,9 @@ import (
 	"github.com/gouct/gouct/uct"
 )
 
-// Remote is memory of a connection's peer. Accesses to it are not ordered with each other
-// or with messages: wait for one to end before starting what depends on it.
+// A Remote gives access to a Memory of a connection's peer. Accesses are not ordered with
+// each other or with messages, so wait for one to finish before you start anything that
+// depends on it.
 type Remote struct {
 	conn    *Conn
 	session *session
@@ -57,8 +58,9 @@ func accessError(status wire.Status) error {
 	return errRefused
 }
 
-// Share returns m's Descriptor, for the peer's Open. It also keeps the connection open for
-// the peer, should the program drop it without closing it.
+// Share returns m's Descriptor, which the peer passes to Open. It also keeps the garbage
+// collector from closing the connection, so the peer can go on using the memory even if
+// the program drops the Conn.
 func (c *Conn) Share(ctx context.Context, m *Memory) ([]byte, error) {
 	if m == nil {
 		return nil, fmt.Errorf("%w: there is no memory to share", ucs.ErrInvalid)
@@ -85,8 +87,9 @@ func (c *Conn) Share(ctx context.Context, m *Memory) ([]byte, error) {
 	return m.Descriptor()
 }
 
-// Open returns the peer's memory that a descriptor names. It asks the peer, and so takes a
-// round trip.
+// Open gives access to the peer's memory, given the result of the peer's
+// [Memory.Descriptor]. It takes a round trip, so keep the Remote for as long as you need
+// it.
 func (c *Conn) Open(ctx context.Context, descriptor []byte) (*Remote, error) {
 	process, key, err := parseDescriptor(descriptor)
 	if err != nil {
@@ -194,13 +197,14 @@ func (m *Remote) check(access Access, offset int64, n int) error {
 	return nil
 }
 
-// Get fills buf from offset.
+// Get reads len(buf) bytes from the peer's memory, starting at offset.
 func (m *Remote) Get(ctx context.Context, buf []byte, offset int64) error {
 	return m.moveOne(ctx, Get, buf, offset)
 }
 
-// Put writes buf at offset. It returns when buf may be reused; only Conn.Flush tells that
-// the data is visible at the peer.
+// Put writes buf to the peer's memory, starting at offset. It returns when buf may be
+// reused, which may be before the data has arrived. [Conn.Flush] waits until the data is
+// visible at the peer.
 func (m *Remote) Put(ctx context.Context, buf []byte, offset int64) error {
 	if m.mapping != nil || m.onGPU || m.railed != nil && m.session.rails.Wants(len(buf)) {
 		return m.moveOne(ctx, Put, buf, offset)
@@ -236,7 +240,8 @@ func (s *session) put(lim limit, key uint64, buf []byte, offset uint64) error {
 // first that fails. A Transfer does the same in the background, and reports on each span.
 func (m *Remote) GetAll(ctx context.Context, spans []Span) error { return m.move(ctx, Get, spans) }
 
-// PutAll is GetAll for writing. It returns when the data is visible at the peer.
+// PutAll writes many spans at once, and returns when the data is visible at the peer. It
+// returns the error of the first span that fails.
 func (m *Remote) PutAll(ctx context.Context, spans []Span) error { return m.move(ctx, Put, spans) }
 
 func (m *Remote) move(ctx context.Context, direction Direction, spans []Span) error {
@@ -334,12 +339,14 @@ func (m *Remote) servedAtomic(ctx context.Context, a uct.Atomic, offset int64) (
 	return o.value, accessError(o.status)
 }
 
-// FetchAdd is Atomic for adding to a 64-bit word.
+// FetchAdd atomically adds delta to the aligned 64-bit word at offset, and returns the
+// word's old value.
 func (m *Remote) FetchAdd(ctx context.Context, offset int64, delta uint64) (old uint64, err error) {
 	return m.Atomic(ctx, uct.Atomic{Op: uct.AtomicAdd, Size: 8, Value: delta}, offset)
 }
 
-// CompareSwap is Atomic for setting a 64-bit word to swap if it equals compare.
+// CompareSwap atomically sets the aligned 64-bit word at offset to swap if it equals
+// compare. It returns the word's old value either way.
 func (m *Remote) CompareSwap(ctx context.Context, offset int64, compare, swap uint64) (old uint64, err error) {
 	return m.Atomic(ctx, uct.Atomic{Op: uct.AtomicCompareSwap, Size: 8, Compare: compare, Value: swap}, offset)
 }

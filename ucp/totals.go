@@ -14,8 +14,8 @@ import (
 	"github.com/gouct/gouct/ucs"
 )
 
-// Totals are what all the connections of a Listener, Dialer, Upgrader or Mesh have done,
-// those that have ended included. The maps are the caller's, and are never nil.
+// Totals add up all the connections of a Listener, Dialer, Upgrader or Mesh, including
+// those that have ended. The maps are never nil, and the caller may keep or change them.
 type Totals struct {
 	// Transports has the connections, by the name of what carries them.
 	Transports map[string]TransportTotals

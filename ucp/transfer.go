@@ -10,16 +10,19 @@ import (
 	"github.com/gouct/gouct/ucs"
 )
 
-// A Span is some local bytes, and the place of as many in the peer's memory.
+// A Span is one piece of a transfer: a local buffer, and its position in the peer's
+// memory.
 type Span struct {
 	// Buf is the local bytes.
 	Buf []byte
 	// Offset is where they are in the remote memory.
 	Offset int64
-	// Remote, if set, is that memory, in place of the one that the call or transfer names.
+	// Remote, if set, is the remote memory of this span. It overrides the one that the call
+	// or transfer names.
 	Remote *Remote
 
-	// Memory, if set, names the local bytes in place of Buf: Len of them, from MemoryOffset.
+	// Memory, if set, is used instead of Buf. The local bytes are then the Len bytes at
+	// MemoryOffset in it. This is the only way to refer to GPU memory.
 	Memory       *Memory
 	MemoryOffset int64
 	Len          int
@@ -67,20 +70,22 @@ type TransferConfig struct {
 	Spans []Span
 	// Remote is the memory of the spans that name none.
 	Remote *Remote
-	// Notification, if set, is sent once every span has succeeded, so the peer receives it
-	// only when all that was put is visible there, or all that was got has been read.
+	// Notification, if set, is sent once every span has succeeded. When the peer receives
+	// it, all the puts are visible there and all the gets have been read.
 	Notification *Notification
 }
 
-// A Notification is a tagged message, which the peer receives with Recv.
+// A Notification is a tagged message that tells the peer that a transfer has succeeded.
+// The peer receives it with Recv.
 type Notification struct {
 	Tag  uint64
 	Data []byte
 }
 
-// A Transfer moves many spans in the background. Each succeeds or fails by itself. It owns
-// their buffers, and the notification's, from Start until it has ended. It can then be
-// started again, which allocates nothing.
+// A Transfer moves many spans in the background, and each span succeeds or fails
+// separately. From Start until the transfer has ended, the program must not touch the
+// spans' buffers or the notification's data. The transfer can then be started again,
+// which allocates nothing.
 type Transfer struct {
 	conn    *Conn
 	session *session

@@ -64,8 +64,9 @@ func (u *Upgrader) upgrade(socket net.Conn, shake func(*node) (*Conn, error)) (*
 // Totals sums up all connections so far, and the handshakes that have failed.
 func (u *Upgrader) Totals() Totals { return u.node.totals() }
 
-// Close releases what Server keeps for further connections. Those that are open go on. An
-// Upgrader that was only a Client needs no closing.
+// Close releases the resources that Server keeps for further connections. Connections
+// that are open stay open. An Upgrader that has only been used as a Client does not need
+// to be closed.
 func (u *Upgrader) Close() error {
 	if n := u.node.node.Load(); n != nil {
 		return n.close()

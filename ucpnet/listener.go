@@ -47,10 +47,11 @@ func newListener(socket *net.TCPListener, config Config, mayBeShared bool) *List
 	return l
 }
 
-// Accept returns the next connection. A plain peer's is a *net.TCPConn.
+// Accept returns the next connection. For a plain TCP peer it is a *net.TCPConn.
 //
-// After Wrap or File the socket may live on in another process. Accept then still returns, for
-// a second after Close, the few connections that had left the socket already.
+// After Wrap or File, the socket may live on in another process. So that no client is
+// dropped, Accept then keeps returning the connections that this process had already
+// taken from the socket, for a second after Close.
 func (l *Listener) Accept() (net.Conn, error) {
 	l.mu.Lock()
 	for {
@@ -166,6 +167,6 @@ func (l *Listener) SetDeadline(t time.Time) error {
 	return l.socket.SetDeadline(t)
 }
 
-// Totals sums up the listener's connections. The bytes of those that stay on TCP are the
-// kernel's to count.
+// Totals adds up the counters of all the listener's connections. Those that stay on TCP
+// are counted, but their traffic is not.
 func (l *Listener) Totals() ucp.Totals { return l.plain.addTo(l.upgrades.totals()) }

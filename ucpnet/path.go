@@ -53,9 +53,10 @@ var plainPeer = newObstacle(both, "plain_peer", "the peer does not use ucpnet, o
 // obstacles has the *obstacle of each weak.Pointer[net.TCPConn], unless that is plainPeer.
 var obstacles sync.Map
 
-// Path says what carries a connection: "shm", an RDMA transport or "tcp". Its Rejected says
-// why that is not a faster one. Path looks through connections that have a NetConn method,
-// as those of crypto/tls do. For any other kind the Transport is the name of its network.
+// Path reports the transport of a connection: "shm", an RDMA transport or "tcp". The
+// result's Rejected field says why no faster one was used. Path unwraps connections that
+// have a NetConn method, such as those of crypto/tls. For any other kind of connection,
+// the Transport is the name of its network.
 func Path(conn net.Conn) ucp.Path {
 	switch c := conn.(type) {
 	case interface{ Path() ucp.Path }:
