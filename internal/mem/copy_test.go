@@ -12,7 +12,7 @@ import (
 )
 
 func TestCopyAgreesWithTheBuiltIn(t *testing.T) {
-	src, lengths := make([]byte, 70_000), []int{0, 1, 4095, 4096, 4097, 65_539}
+	src, lengths := make([]byte, 70_000), []int{0, 1, mem.MinString - 1, mem.MinString, mem.MinString + 1, 65_539}
 	_, _ = rand.Read(src) // never fails
 	for _, from := range lengths {
 		for _, to := range lengths {
