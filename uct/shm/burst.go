@@ -24,6 +24,9 @@ const (
 	burstOpen = 1
 	// maxStride ends a step at a page, as the processor's own prefetcher does.
 	maxStride = 4 << 10
+	// fastBurst is the longest time between the announcements of a burst that is worth
+	// reading in batches. In a slower one, the reader's polling costs the writer little.
+	fastBurst = 4 * burstPatience
 )
 
 // A sentBurst is the writer's part.
@@ -61,19 +64,23 @@ func (c *channel) step(size uint64, claim bool) {
 		c.announce(burstOpen)
 	}
 	if claim {
-		c.claimAhead(size, 2*stride)
+		c.claimAhead(size, stride)
 	}
 }
 
-// claimAhead prefetches the next n bytes to write. The reader has their lines from the
+// claimAhead prefetches the next steps to write. The reader has their lines from the
 // last lap, and stores would wait for each in turn.
-func (c *channel) claimAhead(size, n uint64) {
-	w := &c.tx
-	// The reader's prefetcher takes the nearest lines back, so short frames claim them again.
-	from, to := uint64(0), min(n, w.free(), ringSize-w.offset())
-	if claimed := c.sent.claimed - w.position; size > maxShort && claimed <= to {
-		from = claimed
+func (c *channel) claimAhead(size, stride uint64) {
+	// The reader's prefetcher takes the nearest lines back. So short frames claim them
+	// again, and long ones, for which that would cost too much, claim farther ahead.
+	w, from, to := &c.tx, uint64(0), 2*stride
+	if size > maxShort {
+		to = 4 * maxStride
+		if claimed := c.sent.claimed - w.position; claimed <= to {
+			from = claimed
+		}
 	}
+	to = min(to, w.free(), ringSize-w.offset())
 	if from < to {
 		c.sent.claimed = w.position + to
 		prefetchToWrite(w.data[w.offset():][from:to])
@@ -114,15 +121,43 @@ type receivedBurst struct {
 	announcement *uint64
 	// streak counts the polls in a row that found a frame.
 	streak uint
-	// due is when to stop waiting for the next announcement, or zero if none is awaited.
-	due       time.Duration
+	// awaiting says that the reader leaves the frames alone until the next announcement,
+	// or until due, which is zero before the wait has begun.
+	awaiting bool
+	due      time.Duration
+	// heard is the last announcement that it saw while it took frames singly.
+	heard   uint64
+	heardAt time.Duration
+
 	batchEnd  uint64 // the position up to which frames are taken in one go
 	frameSize uint64 // of the last frame
 }
 
 // behind reports whether the next poll may find many frames. Two polls in a row find one
 // even in a conversation, when the answer comes while the second waits for its line.
-func (b *receivedBurst) behind() bool { return b.streak > 2 }
+func (b *receivedBurst) behind() bool { return b.streak > 2 || b.awaiting }
+
+// listen follows a frame that was taken singly. A reader that does that in a fast burst
+// slows the writer so much that it never falls behind, and so would never start a batch.
+func (b *receivedBurst) listen() {
+	if announcement := atomic.LoadUint64(b.announcement); announcement != b.heard {
+		b.hear(announcement, clock.Now())
+	}
+}
+
+func (b *receivedBurst) hear(announcement uint64, now time.Duration) {
+	b.awaiting = announcement&burstOpen != 0 && now-b.heardAt < fastBurst
+	b.heard, b.heardAt = announcement, now
+}
+
+// outOfPatience starts the wait for an announcement, or reports whether it is over.
+func (b *receivedBurst) outOfPatience() bool {
+	now := clock.Now()
+	if b.due == 0 {
+		b.due = now + burstPatience
+	}
+	return now >= b.due
+}
 
 // inBatch reports whether the frame at the cursor belongs to the last batch.
 func (c *channel) inBatch() bool { return int64(c.rx.position-c.received.batchEnd) < 0 }
@@ -134,10 +169,10 @@ func (c *channel) nextBatch() bool {
 	announcement := atomic.LoadUint64(b.announcement)
 	backlog, open := announcement&^burstOpen-r.position, announcement&burstOpen != 0
 	if backlog == 0 || backlog > ringSize { // all that was announced has been read
-		if open && b.due != 0 && clock.Now() < b.due {
+		if open && b.awaiting && !b.outOfPatience() {
 			return false
 		}
-		b.due = 0
+		b.awaiting, b.due = false, 0
 		if !open {
 			b.batchEnd = r.position + roomStep
 		}
@@ -146,9 +181,6 @@ func (c *channel) nextBatch() bool {
 	// Otherwise each frame is fetched only once the one before has given its size.
 	size := min(backlog, roomStep)
 	prefetch(r.data[r.offset():][:min(size, ringSize-r.offset())], max(b.frameSize, cacheLine))
-	b.batchEnd, b.due = r.position+size, 0
-	if open && size > b.frameSize {
-		b.due = clock.Now() + burstPatience
-	}
+	b.batchEnd, b.awaiting, b.due = r.position+size, open && size > b.frameSize, 0
 	return true
 }

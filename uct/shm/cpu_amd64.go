@@ -23,8 +23,3 @@ func prefetch(b []byte, stride uint64)
 //
 //go:noescape
 func prefetchToWrite(b []byte)
-
-// claimLine is prefetchToWrite for the line of word.
-//
-//go:noescape
-func claimLine(word *uint64)

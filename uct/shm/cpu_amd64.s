@@ -26,8 +26,3 @@ next:
 	CMPQ AX, CX
 	JCS  next
 	RET
-
-TEXT ·claimLine(SB), NOSPLIT, $0-8
-	MOVQ word+0(FP), AX
-	BYTE $0x0f; BYTE $0x0d; BYTE $0x08 // PREFETCHW (AX)
-	RET

@@ -30,8 +30,3 @@ next:
 	CMP  R1, R0
 	BLO  next
 	RET
-
-TEXT ·claimLine(SB), NOSPLIT, $0-8
-	MOVD word+0(FP), R0
-	PRFM (R0), PSTL1KEEP
-	RET

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/gouct/gouct/internal/cpu/clock"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/ucttest"
@@ -144,5 +145,22 @@ func TestEndOfABurstIsNotWaitedFor(t *testing.T) {
 			reader.iface.Progress()
 			require.False(t, reader.rx.hasFrame())
 		})
+	}
+}
+
+func TestReaderThatKeepsUpTurnsToBatchesOnlyInAFastBurst(t *testing.T) {
+	for gap, wantBatches := range map[time.Duration]bool{-time.Hour: true, time.Hour: false} {
+		ep, reader := twoWorkers(t)
+		waited := false
+		for sent := 0; sent < 200 && !waited; sent++ {
+			reader.received.heardAt = clock.Now() - gap
+			require.NoError(t, ep.AmShort(1, 0, nil))
+			reader.iface.Progress()
+			waited = reader.rx.hasFrame()
+			if !reader.received.awaiting {
+				require.Zero(t, reader.iface.Progress()) // so it never falls behind
+			}
+		}
+		require.Equal(t, wantBatches, waited)
 	}
 }

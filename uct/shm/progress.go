@@ -28,10 +28,9 @@ func (i *iface) Progress() (events int) {
 		} else if c.received.behind() {
 			events += c.poll()
 		} else if h, ok := c.rx.peek(); ok {
-			if c.answered() { // so this frame is likely to be answered too
-				claimLine(c.answers.word(c.answers.position))
-			}
+			c.claimForAnswer()
 			events += c.receive(h)
+			c.received.listen()
 		} else {
 			c.received.streak = 0
 		}

@@ -97,11 +97,14 @@ func (c *channel) receiveOther(h header) bool {
 	return !c.broken
 }
 
-// answered reports whether something has been sent back since the last call.
-func (c *channel) answered() bool {
-	at := c.answerAt
-	c.answerAt = c.answers.position
-	return at != c.answerAt
+// claimForAnswer expects a frame to be answered as the last one was, and prefetches that
+// much room while its handler runs. Otherwise the answer would wait for its lines in turn,
+// and meanwhile lose the first to the peer, which polls it.
+func (c *channel) claimForAnswer() {
+	if w := c.answers; w.position != c.answerAt {
+		prefetchToWrite(w.data[w.offset():][:min(w.position-c.answerAt, maxStride)])
+		c.answerAt = w.position
+	}
 }
 
 func (c *channel) heedRefusal() {

@@ -76,7 +76,7 @@ type writer struct {
 	cursor
 	// A frame that ends before this position fits.
 	limit     uint64
-	padding   uint64 // one less than what the end of a short frame is aligned to
+	padding   uint64 // one less than what the end of a frame is aligned to
 	tail      uint64 // the reader's position, when last seen
 	refusedAt uint64 // tail, when reserve last found no room
 }
@@ -91,11 +91,7 @@ func (w *writer) bodyFor(length int) uint64 {
 
 // sizeOf returns the room that the next frame takes.
 func (w *writer) sizeOf(body uint64, length int) uint64 {
-	padding := w.padding
-	if body != wordSize {
-		padding = cacheLine - 1
-	}
-	return (w.position + body + uint64(length) - 1) | padding + 1 - w.position
+	return (w.position + body + uint64(length) - 1) | w.padding + 1 - w.position
 }
 
 // A shortFrame is a frame whose body follows its header.

@@ -7,12 +7,12 @@ import "time"
 // These are the constants that were chosen by measuring. docs/performance.md has what
 // each gains.
 const (
-	// stepFrames is how many frames a writer sends between two looks around. It
-	// prefetches two steps ahead, and in a burst announces every second step.
+	// stepFrames is how many frames a writer sends between two looks around. In a
+	// burst it prefetches at each step, and announces every second one.
 	stepFrames = 16
-	// burstPatience is how long a reader waits for an announcement before it looks for
-	// frames itself. It covers two steps of large frames, and matters only to a writer
-	// that stops in mid-burst without telling its worker.
+	// burstPatience is how long a reader waits for an announcement, from the end of its
+	// last batch, before it looks for frames itself. That is how late the last frames can be
+	// if a writer stops in mid-burst without telling its worker.
 	burstPatience = 3 * time.Microsecond
 	// longRun is how many frames a sender fences before it leaves that to its receiver,
 	// and how many polls find a channel idle before it is parked. Either then takes
