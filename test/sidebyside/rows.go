@@ -130,12 +130,10 @@ func sizeName(n int) string {
 // isUCP reports whether the test is of the protocol layer, which has no layouts.
 func (r row) isUCP() bool { return r.layout == "" }
 
-// flags returns what both programs are given.
+// flags returns what both programs are given. Their default warm-up is a count, and so
+// far too short for small messages, and longer than the test for large ones.
 func (r row) flags() []string {
-	flags := strings.Fields(fmt.Sprintf("-t %s -s %d -n %d -f -v", r.test, r.size, r.iterations))
-	if r.size >= mib {
-		flags = append(flags, "-w", fmt.Sprint(r.iterations/4)) // the default is longer than the test
-	}
+	flags := strings.Fields(fmt.Sprintf("-t %s -s %d -n %d -w %d -f -v", r.test, r.size, r.iterations, r.iterations/2))
 	if r.isUCP() {
 		return flags
 	}

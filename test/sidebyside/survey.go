@@ -195,15 +195,20 @@ func (t *trial) expected(size int) float64 {
 	return ns
 }
 
-// batch gives a perf program one test for each size.
+// batch gives a perf program one test for each size. It runs the first size twice, so that
+// no result includes the start of the process.
 func (t *trial) batch(p program, length func(size int) string) (program, error) {
 	var lines strings.Builder
-	for _, size := range t.sizes {
-		fmt.Fprintf(&lines, "%d -t %s -s %[1]d %[3]s %s", size, t.test, length(size), t.flags)
+	add := func(name string, size int) {
+		fmt.Fprintf(&lines, "%s -t %s -s %d %s %s", name, t.test, size, length(size), t.flags)
 		if l := t.layoutFor(size); l != "" {
 			lines.WriteString(" -D " + l)
 		}
 		lines.WriteString("\n")
+	}
+	add("warm-up", t.sizes[0])
+	for _, size := range t.sizes {
+		add(strconv.Itoa(size), size)
 	}
 	path := filepath.Join("/run", "sizes") // the runner's own mount
 	p.args = append(p.args, "-f", "-v", "-b", path)
