@@ -16,7 +16,8 @@ const AmHeaderSize = 8
 // if the operation is accepted, and must not keep dst or call into the worker.
 type Packer func(dst []byte) int
 
-// AmShort sends an active message of header, little-endian, and payload.
+// AmShort sends an active message to the peer's handler for id. The message consists of
+// header, as 8 little-endian bytes, followed by payload.
 func (ep *Endpoint) AmShort(id AmID, header uint64, payload []byte) error {
 	return ep.fast.AmShort(id, header, mem.BorrowBytes(payload))
 }
@@ -58,7 +59,8 @@ func (g *general) AmShort2(id AmID, header Words, payload []byte) error {
 	return err
 }
 
-// AmShortV sends an active message of parts, joined, up to Am.MaxShort bytes.
+// AmShortV sends the concatenation of parts as one active message, of up to Am.MaxShort
+// bytes.
 func (ep *Endpoint) AmShortV(id AmID, parts [][]byte) error {
 	n := 0
 	for _, part := range parts {
@@ -73,8 +75,8 @@ func (ep *Endpoint) AmShortV(id AmID, parts [][]byte) error {
 	return err
 }
 
-// AmBcopy sends the active message that pack writes to a buffer of size bytes,
-// and returns its length.
+// AmBcopy calls pack with a buffer of size bytes, sends what it wrote as an active
+// message, and returns that message's length.
 func (ep *Endpoint) AmBcopy(id AmID, size int, pack Packer) (int, error) {
 	return ep.copying.AmBcopy(id, size, mem.BorrowFunc(pack))
 }
@@ -107,8 +109,9 @@ func (ep *Endpoint) sendPacked(op Op, id AmID, size int, pack Packer) (int, erro
 
 var errNoPacker = fmt.Errorf("%w: a bcopy operation needs a packer", ucs.ErrInvalid)
 
-// AmZcopy sends an active message of header, which is copied, and the buffers
-// of iov, which must stay as they are until comp or a later flush ends.
+// AmZcopy sends an active message that consists of header followed by the buffers of iov.
+// header is copied, but the buffers must not change until comp or a later flush has
+// completed.
 func (ep *Endpoint) AmZcopy(id AmID, header []byte, iov []IOV, comp *ucs.Completion) error {
 	attr, n := &ep.iface.attributes, len(header)+TotalLen(iov)
 	if !ep.admitsAm(id, n, attr.Am.MaxZcopy) {

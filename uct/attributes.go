@@ -5,9 +5,9 @@ import (
 	"time"
 )
 
-// A Transport is one way of moving data, such as rc_mlx5 or tcp. Each
-// transport's package has a struct that implements it, holds its settings and
-// is right when zero.
+// A Transport is one way of moving data, such as rc_mlx5 or tcp. Each transport's package
+// has a struct that implements this interface and holds its settings. That struct's zero
+// value has the defaults.
 type Transport interface {
 	// Name returns the transport's name, as uct_perf's -x takes it.
 	Name() string
@@ -62,14 +62,14 @@ type Attributes struct {
 	Atomic32, Atomic64 AtomicSet
 	// Tag is zero unless the device matches tags.
 	Tag TagLimits
-	// CPUAtomics says that atomics are also atomic against the target's own
-	// sync/atomic operations, not only against each other.
+	// CPUAtomics says that atomics are atomic with respect to the peer's own sync/atomic
+	// operations on that memory, and not just with respect to each other.
 	CPUAtomics bool
 	// ConnectToInterface says that an endpoint can connect to an interface's
 	// address, with no endpoint on the other side.
 	ConnectToInterface bool
-	// NeedsTargetProgress says that puts, gets, atomics and flushes may finish
-	// only while the target makes progress too.
+	// NeedsTargetProgress says that puts, gets, atomics and flushes may complete only while
+	// the peer is calling Progress too.
 	NeedsTargetProgress bool
 	// SharedTarget says that the device serves puts, gets and atomics for the whole
 	// interface. So closing an endpoint does not stop those of its peer; closing the

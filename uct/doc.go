@@ -1,37 +1,45 @@
-// Package uct is gouct's polling transport API: active messages, put, get and
-// atomics, the same on every transport.
+// Package uct is gouct's lowest-level API, for runtimes that poll. It has the same
+// operations on every transport: active messages, which run a handler at the peer; puts
+// and gets, which write and read the peer's memory; and atomics on that memory. Most
+// programs should use package ucp instead.
+//
+// docs/tutorial.md has a complete program, and docs/api.md states the guarantees in full.
 //
 // # Objects
 //
-// A [Transport] opens a device as a [Domain], which registers memory as a
-// [Region] and unpacks a peer's [RemoteKey]. A Domain and a [Worker] together
-// open an [Interface], which receives active messages and makes each
-// [Endpoint]. Two endpoints connect by exchanging their addresses out of band.
-// Remote memory is named by a key and an offset into its region.
+// A [Transport] opens a device, which gives a [Domain]. The Domain registers local memory
+// as a [Region], and turns a peer's key to such a region into a [RemoteKey]. Remote
+// memory is addressed by a key and an offset.
+//
+// A [Worker] is the object that the program polls. A Domain and a Worker together open an
+// [Interface], which receives active messages and creates an [Endpoint] for each peer.
+// Two endpoints connect by exchanging their addresses through some other channel, such as
+// a socket.
 //
 // # Three forms of each operation
 //
-// A short operation takes a small buffer and is done with it on return. A bcopy
-// operation goes through a buffer of the library's. A zcopy operation moves
-// registered memory in place, and owns it until its completion. [Attributes]
-// gives the limit of each.
+// A short operation takes a small buffer, and has finished with it on return. A bcopy
+// (buffered copy) operation goes through one of the library's buffers. A zcopy (zero
+// copy) operation uses registered memory in place, and owns it until the operation
+// completes. [Attributes] gives the size limit of each form.
 //
-// # Promises
+// # Guarantees
 //
 //   - A worker and all that it owns belong to one goroutine at a time. Only
-//     [Worker.Wake], and a Domain with its regions and keys, may be used from
-//     others.
-//   - Callbacks run inside [Worker.Progress], or inside the Close or cancel that
-//     ends their operation. They may post, flush and close, but not wait.
-//   - Operations never block and allocate nothing. A nil error means accepted.
-//     [ucs.ErrNoResource], like every other error, means that nothing happened.
-//   - Every accepted operation ends exactly once. The end of a put or an active
-//     message means that its buffer is reusable; only [FlushRemote] means that
-//     the data is visible at the target. The end of a get or a fetching atomic
-//     means that its result is there.
-//   - No buffer is handed back while a device or a peer can still write to it.
-//   - The active messages of one endpoint arrive in order. Other operations are
-//     ordered only by [Endpoint.Fence] and [Endpoint.Flush].
-//   - A peer's failure is detected by default, wakes a sleeping worker, and
-//     fails that endpoint alone.
+//     [Worker.Wake], and a Domain with its regions and keys, may be used from others.
+//   - Callbacks run inside [Worker.Progress], or inside the Close or cancel that ends
+//     their operation. They may post, flush and close, but not wait.
+//   - Operations never block and allocate nothing. A nil error means that the operation
+//     was accepted. [ucs.ErrNoResource], like any other error, means that nothing
+//     happened.
+//   - Every accepted operation completes exactly once. For a get or a fetching atomic,
+//     that means that its result has arrived. For a put or an active message, it means
+//     only that the buffer can be reused. [FlushRemote] waits until the data is visible
+//     at the peer.
+//   - An operation does not complete while a device or a peer can still write to its
+//     buffer.
+//   - The active messages of one endpoint arrive in order. Other operations are ordered
+//     only by [Endpoint.Fence] and [Endpoint.Flush].
+//   - A peer's failure is detected by default, even while the worker sleeps, and fails
+//     only the endpoint to that peer.
 package uct

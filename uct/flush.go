@@ -35,8 +35,9 @@ func (ep *Endpoint) Fence() error {
 	return ep.accessed(OpFence, 0, 0, nil)
 }
 
-// Flush ends comp when all earlier operations and queued requests have reached
-// scope. It never returns ucs.ErrNoResource: it joins the queue instead.
+// Flush completes comp when all earlier operations and queued requests have got as far as
+// scope says. It never returns ucs.ErrNoResource, because it joins the pending queue
+// instead.
 func (ep *Endpoint) Flush(scope FlushScope, comp *ucs.Completion) error {
 	switch {
 	case scope > FlushCancel:

@@ -8,7 +8,7 @@ import (
 	"github.com/gouct/gouct/uct/internal/seam"
 )
 
-// An AmID selects the handler of an active message.
+// An AmID selects the handler of an active message. It is less than [NumAmIDs].
 type AmID uint8
 
 // NumAmIDs is the number of active message ids.
@@ -55,9 +55,9 @@ func badAmID(id AmID) error {
 	return fmt.Errorf("%w: active message id %d is not below %d", ucs.ErrInvalid, id, NumAmIDs)
 }
 
-// Enough hints that the next message from this sender is best delivered by a later
-// Progress, as when the handler has just used its last buffer. Only the handler
-// may call it.
+// Enough asks the transport to leave this sender's next message for a later Progress, for
+// example because the handler has just used its last buffer. It is only a hint. Only the
+// handler may call it.
 func (m Message) Enough() {
 	if m.iface != nil {
 		m.iface.state.Enough = true

@@ -18,7 +18,7 @@ type Request struct {
 	library bool // a flush, which Purge leaves alone
 }
 
-// An Outcome is how far a Request got.
+// An Outcome is what [Request.Run] returns, to say whether the request should run again.
 type Outcome uint8
 
 // The outcomes of Request.Run.
@@ -32,9 +32,12 @@ const (
 	Blocked
 )
 
-// Enqueue queues a request. An endpoint's requests run in order, and while any
-// is queued, operations from elsewhere get ucs.ErrNoResource, so none overtakes
-// it. Endpoints take turns.
+// Enqueue queues a request, which Progress runs when the endpoint has resources. It is an
+// alternative to retrying after ucs.ErrNoResource.
+//
+// An endpoint's requests run in order, and endpoints take turns. While any request is
+// queued, operations that are posted directly get ucs.ErrNoResource, so that they cannot
+// overtake it.
 func (ep *Endpoint) Enqueue(r *Request) error {
 	if err := ep.unusable(); err != nil {
 		return err
@@ -53,8 +56,8 @@ func (ep *Endpoint) Enqueue(r *Request) error {
 	return nil
 }
 
-// Purge drops the queued requests with ucs.ErrCanceled, but for one that is
-// running. The endpoint stays usable.
+// Purge drops the queued requests with ucs.ErrCanceled, except one that is running. The
+// endpoint stays usable.
 func (ep *Endpoint) Purge() {
 	var purged []*Request
 	for i := range ep.requests.Len() {

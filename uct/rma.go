@@ -18,8 +18,8 @@ func (g *general) PutShort(data []byte, key *RemoteKey, offset uint64) error {
 	return ep.accessed(OpPutShort, offset, n, ep.driver.PutShort(data, key, offset))
 }
 
-// PutBcopy writes at offset in the peer's region what pack writes to a buffer of
-// size bytes, and returns its length. All size bytes must fit the region.
+// PutBcopy calls pack with a buffer of size bytes, writes what it produced at offset in
+// the peer's region, and returns its length. All size bytes must fit in the region.
 func (ep *Endpoint) PutBcopy(size int, pack Packer, key *RemoteKey, offset uint64) (int, error) {
 	if pack == nil {
 		return 0, errNoPacker

@@ -44,7 +44,9 @@ func (ep *Endpoint) admitTag(n, limit int) error {
 	return nil
 }
 
-// TagShort sends a tagged message.
+// TagShort sends a tagged message. Like the other Tag methods, it needs tag offload, in
+// which the peer's card matches messages to the receives that were posted with
+// [Interface.PostTagReceive]. See [Endpoint.OffloadsTags].
 func (ep *Endpoint) TagShort(tag uint64, data []byte) error {
 	if err := ep.admitTag(len(data), ep.iface.attributes.Tag.MaxShort); err != nil {
 		return err
@@ -52,8 +54,9 @@ func (ep *Endpoint) TagShort(tag uint64, data []byte) error {
 	return ep.accessed(OpTag, tag, len(data), ep.tags.TagShort(tag, mem.BorrowBytes(data)))
 }
 
-// TagBcopy sends the tagged message that pack writes to a buffer of size bytes,
-// and returns its length. The receiver gets imm beside it.
+// TagBcopy calls pack with a buffer of size bytes, sends what it wrote as a tagged
+// message, and returns its length. imm is a number that the receiver gets along with the
+// message, as TagEnvelope.Imm.
 func (ep *Endpoint) TagBcopy(tag, imm uint64, size int, pack Packer) (int, error) {
 	if err := ep.admitTag(size, ep.iface.attributes.Tag.MaxBcopy); err != nil {
 		return 0, err

@@ -79,9 +79,10 @@ type TagResult struct {
 // until another has ended.
 var ErrTagListFull = errors.New("the device's tag list is full")
 
-// PostTagReceive appends a receive to the device's list. Unexpected messages
-// that came before it are still reported to the TagHandlers, and the receive
-// matches nothing until they all have been.
+// PostTagReceive adds a receive to the list against which the card matches tagged
+// messages. A message that finds no receive there is called unexpected, and goes to the
+// TagHandlers. Unexpected messages that arrived before this call are still reported to
+// them, and the new receive matches nothing until they all have been.
 func (iface *Interface) PostTagReceive(r *TagReceive) error {
 	driver, err := iface.tagDriver()
 	if err != nil {
@@ -109,12 +110,12 @@ func (iface *Interface) PostTagReceive(r *TagReceive) error {
 	return err
 }
 
-// CancelTagReceive asks for a posted receive back. It then ends with
-// ucs.ErrCanceled, or with a message that matched first.
+// CancelTagReceive withdraws a posted receive. It later ends with ucs.ErrCanceled, or
+// with a message if one matched it first.
 //
-// With force it ends now, with no callback. That is only for an unexpected
-// message's handler, which may take a receive that matches the message: the
-// device cannot have matched that one.
+// With force, it ends immediately and its callback does not run. Only the handler of an
+// unexpected message may use force, to claim a receive that matches that message. This is
+// safe because the card cannot have matched such a receive.
 func (iface *Interface) CancelTagReceive(r *TagReceive, force bool) {
 	if r == nil || r.iface != iface || iface.closed {
 		return

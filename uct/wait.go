@@ -27,8 +27,8 @@ func (w *Worker) Wait(ctx context.Context) error {
 	return w.Sleep(ctx)
 }
 
-// Arm is the first half of Wait. It returns false if there is work now, and true
-// if Sleep may follow.
+// Arm is the first half of Wait, for callers that need the two steps separately. It
+// returns false if there is work to do now, and true if it is safe to call Sleep.
 func (w *Worker) Arm() bool {
 	if w.inside || w.closed || w.unsettled || w.timersDue.Load() {
 		return false
@@ -58,8 +58,9 @@ func (w *Worker) Sleep(ctx context.Context) error {
 // Wake ends the current Wait, or else the next. Any goroutine may call it.
 func (w *Worker) Wake() { w.poller.Wake() }
 
-// ProgressUntil makes progress until done returns true or ctx ends. With nothing
-// to do it spins for some microseconds, and then sleeps. A nil done never holds.
+// ProgressUntil calls Progress until done returns true or ctx ends. When there is nothing
+// to do it polls for some microseconds, and then sleeps. If done is nil, it runs until
+// ctx ends.
 func (w *Worker) ProgressUntil(ctx context.Context, done func() bool) error {
 	if w.inside {
 		return errInsideCallback

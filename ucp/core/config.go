@@ -16,14 +16,15 @@ type Config struct {
 	Transports []uct.Transport
 	// Interface is passed to each transport.
 	Interface uct.InterfaceConfig
-	// Window is the credit, in bytes, that a peer has for each of tagged
-	// messages, active messages and the stream. Zero means 1 MiB.
+	// Window is how many bytes a peer may send that the program has not received yet. It
+	// applies separately to tagged messages, active messages and the stream. Zero means 1
+	// MiB.
 	Window int
 	// MaxActive is the longest active message that peers may send. Zero means
 	// 16 MiB.
 	MaxActive int
-	// NoEagerRings keeps busy RDMA peers from putting their short messages into
-	// memory that this worker polls.
+	// NoEagerRings disables an optimization on RDMA, in which a peer that sends many short
+	// messages writes them directly into a ring buffer that this worker polls.
 	NoEagerRings bool
 }
 

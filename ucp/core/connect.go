@@ -40,9 +40,9 @@ const (
 
 var errNoOffer = fmt.Errorf("%w: an endpoint connects once after each Offer", ucs.ErrInvalid)
 
-// Offer readies the endpoint to connect over the named transport, and returns
-// the bytes for the peer's Connect. They are a secret of the two. It drops an
-// earlier offer that was not connected.
+// Offer prepares the endpoint to connect over the named transport, and returns the bytes
+// that the peer passes to Connect. Keep them secret from everyone else. An earlier offer
+// that was never connected is discarded.
 func (ep *Endpoint) Offer(transport string) ([]byte, error) {
 	if err := ep.prepare(transport); err != nil {
 		return nil, err

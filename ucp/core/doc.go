@@ -1,19 +1,20 @@
-// Package core is the non-blocking half of ucp: tagged messages, active
-// messages, a byte stream and remote memory access, of any size, over any uct
-// transport. Most programs want package ucp, which adds connection set-up,
-// blocking calls and safety for many goroutines.
+// Package core provides tagged messages, active messages, a byte stream and remote memory
+// access without blocking. They can have any size, and run over any uct transport. It is
+// for runtimes that do their own polling. Most programs should use package ucp, which
+// adds connection set-up, blocking calls and safety for concurrent use.
 //
-// A [Worker] and all that it owns belong to one goroutine at a time. Two
-// endpoints connect by exchanging what [Endpoint.Offer] returns. Each operation
-// takes a [Request] of the caller's, and owns it and its buffer while it is
-// Pending. An operation that cannot start waits in a queue, also before its
-// endpoint is connected; [Worker.Progress] moves everything on. An error from
-// the call itself means that nothing happened.
+// A [Worker], and everything that it owns, belongs to one goroutine at a time. Two
+// endpoints connect by exchanging the bytes that [Endpoint.Offer] returns.
 //
-// Tagged messages, active messages and the stream each arrive in order, and each
-// has a window of credit: the most that a receiver holds before it is asked for.
-// A sender that has filled one window waits, and holds up nothing else.
+// The caller passes a [Request] to each operation, and must leave it and the buffer alone
+// while it is Pending. An operation that cannot start yet waits in a queue, even if its
+// endpoint is not connected, and [Worker.Progress] advances it. If the call itself
+// returns an error, nothing has happened.
 //
-// Go slices are copied through the transport's buffers. Slices of a [Memory]
-// move in place.
+// Tagged messages, active messages and the stream each arrive in order. Each also has its
+// own window, which limits how much the receiver buffers before the program asks for it.
+// When one window is full, its sender waits and other traffic continues.
+//
+// An ordinary Go slice is copied through the transport's buffers, whereas a slice of a
+// [Memory] moves without a copy. docs/core.md has the details.
 package core

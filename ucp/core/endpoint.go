@@ -127,8 +127,8 @@ func (ep *Endpoint) check(r *Request) error {
 	return ep.fate.err
 }
 
-// Lose fails the endpoint with err once Progress has taken in the messages that have
-// arrived. It is for a caller that has learnt in some other way that the peer is gone.
+// Lose fails the endpoint with err, but only after Progress has delivered the messages
+// that have already arrived. Call it if you learn by other means that the peer has gone.
 func (ep *Endpoint) Lose(err error) { ep.lose(cmp.Or(err, errCanceled)) }
 
 // lose takes the news that a link has failed. The endpoint follows once the

@@ -7,8 +7,9 @@ import (
 	"github.com/gouct/gouct/ucs"
 )
 
-// An Inbox matches tagged messages with receives, in MPI's order. A receive
-// matches a message if their tags agree in the bits of its mask.
+// An Inbox matches tagged messages with receives. They match if their tags are the same
+// in the bits that are set in the receive's mask. As in MPI, a message goes to the oldest
+// matching receive, and a receive takes the oldest matching message.
 type Inbox struct {
 	w       *Worker
 	matcher tagmatch.Matcher[*Request, *message]
@@ -26,8 +27,8 @@ type recvState struct {
 	device *deviceReceive
 }
 
-// Recv receives a matching message into buf. Of one that is too long it keeps
-// the start, and ends with a *tagmatch.TruncatedError.
+// Recv receives a matching message into buf. If the message is longer than buf, its
+// beginning is stored and r ends with a *tagmatch.TruncatedError.
 func (in *Inbox) Recv(tag, mask uint64, buf []byte, r *Request) error {
 	return in.recv(tag, mask, buf, 0, r)
 }
@@ -101,15 +102,16 @@ func (in *Inbox) Probe(tag, mask uint64) (Envelope, bool) {
 	return Envelope{}, false
 }
 
-// A Claim is a message that only its own Recv can receive. Until then it counts
-// against its sender's window.
+// A Claim is a message that [Inbox.Claim] has reserved, so that only the Claim's own Recv
+// can receive it. Until then, it takes up room in its sender's window.
 type Claim struct {
 	Envelope
 	message *message
 	serial  uint64
 }
 
-// Claim is Probe, but also takes the message out of matching.
+// Claim is like Probe, but also reserves the message, so that no other receive can match
+// it.
 func (in *Inbox) Claim(tag, mask uint64) (Claim, bool) {
 	e := in.matcher.Probe(tag, mask)
 	if e == nil {

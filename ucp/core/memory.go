@@ -9,9 +9,10 @@ import (
 	"github.com/gouct/gouct/uct"
 )
 
-// Memory is memory that the worker's transports move in place, and that peers
-// can be given access to. Operations know its slices by their address. It is
-// registered with a transport when that first needs it.
+// Memory is a buffer that the worker's transports can move without a copy, and that peers
+// can be given access to. To use it, pass a slice of it to any operation, which
+// recognizes it by its address. It is registered with each transport when that transport
+// first needs it.
 type Memory struct {
 	family *family
 	entry  *mem.Entry[*Memory] // nil once closed

@@ -6,8 +6,8 @@ import (
 	"github.com/gouct/gouct/ucs"
 )
 
-// A Request follows one operation at a time. The zero value is ready; reuse it,
-// and operations allocate nothing. It must not be copied.
+// A Request tracks one operation at a time. The zero value is ready to use. If you reuse
+// requests, operations allocate nothing. A Request must not be copied.
 type Request struct {
 	// Done, if set, is called when the operation ends: inside Progress or a
 	// Close, never inside the call that posts it. Without it, an operation that

@@ -2,8 +2,8 @@ package core
 
 import "github.com/gouct/gouct/ucs"
 
-// Send sends buf under a tag. r ends when buf may be reused, which may be only
-// after it is received if it is longer than TrySend takes.
+// Send sends buf as a message with the given tag. r ends when buf may be reused. For a
+// message that is too long for TrySend, that may be only once the peer has received it.
 func (ep *Endpoint) Send(tag uint64, buf []byte, r *Request) error {
 	return ep.tags.send(tag, buf, r)
 }

@@ -27,9 +27,9 @@ type parting struct {
 // goodbye for a failure, so this is long.
 const lingerTime = 5 * time.Second
 
-// Shutdown ends unfinished requests as Close does, but r ends only when the peer
-// has everything that had finished here, and knows that the endpoint is closing.
-// The endpoint still needs Close.
+// Shutdown cancels unfinished requests, as Close does. r then ends when the peer has the
+// data of every operation that had completed, and knows that the endpoint is closing. You
+// must still call Close.
 func (ep *Endpoint) Shutdown(r *Request) error {
 	if r.unusable() {
 		return errRequestBusy
