@@ -8,9 +8,10 @@ import (
 	"github.com/gouct/gouct/ucs"
 )
 
-// Adopt wraps size bytes of GPU memory that another library has allocated, such as a tensor
-// of PyTorch's. They may be any part of one allocation. That library must keep them until the
-// Buffer, or the Memory that has taken it over, is closed; closing does not free them.
+// Adopt wraps size bytes of GPU memory that another library has allocated, such as a
+// PyTorch tensor. They can be any part of a single allocation. That library must not free
+// them until the Buffer, or the Memory that has taken it over, is closed. Closing does
+// not free them.
 func Adopt(pointer uintptr, size int) (*Buffer, error) {
 	if _, err := gpus(); err != nil {
 		return nil, err

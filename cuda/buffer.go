@@ -25,8 +25,8 @@ var (
 	_ io.WriterAt   = (*Buffer)(nil)
 )
 
-// Allocate returns size zeroed bytes on the GPU with an index. It takes whole pages, which
-// usually have 2 MiB. If the GPU is full, the error matches syscall.ENOMEM.
+// Allocate returns size zeroed bytes on the GPU with the given index. It allocates whole
+// pages, which are usually 2 MiB. If the GPU is full, the error matches syscall.ENOMEM.
 func Allocate(index, size int) (*Buffer, error) {
 	g, err := findGPU(index)
 	if err != nil {

@@ -58,8 +58,9 @@ type Driver interface {
 	Close() error
 }
 
-// AgedDriver is a [Driver] whose queues do not start counting at 0, as a card's
-// do. A model starts them near their wrap to test it.
+// AgedDriver is a Driver whose queue counters start at some value other than 0. A real
+// card's always start at 0. The model starts them just below their maximum, to test
+// wraparound.
 type AgedDriver interface {
 	StartCounters() (cq uint32, wq uint16)
 }

@@ -8,7 +8,8 @@ import (
 	"github.com/gouct/gouct/internal/rdma/iova"
 )
 
-// PD is a protection domain: a QP can use only the memory keys of its own.
+// PD is a protection domain. A QP can use only the memory keys that belong to the same
+// domain.
 type PD struct{ object }
 
 // AllocPD makes a protection domain.
@@ -43,7 +44,7 @@ func (pd *PD) resolveMAC(route Route) ([6]byte, error) {
 	return mac, stepError("resolve the MAC address of "+route.DGID.String(), err)
 }
 
-// MKey is memory that the device can reach.
+// MKey is a memory key: a range of registered memory, which the device can access.
 type MKey struct {
 	object
 	// Key serves as both the local and the remote key.

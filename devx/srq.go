@@ -18,8 +18,9 @@ type SRQConfig struct {
 	Cyclic bool
 }
 
-// SRQ is a shared receive queue: an RMP, or an XRQ that also matches tags. Its
-// entries start out zeroed, with no links.
+// SRQ is a shared receive queue. The firmware calls a plain one an RMP (receive memory
+// pool), and one that also matches tags an XRQ. Its entries start out zeroed, with no
+// links.
 type SRQ struct {
 	object
 	Ring

@@ -2,8 +2,9 @@ package devx
 
 import "errors"
 
-// UAR is a page of doorbell registers. CQs are armed at offset 0x20, and send
-// queues rung at 0x800. Give each thread of work its own.
+// UAR is a user access region: a page of the card's doorbell registers, mapped into the
+// process. CQs are armed at offset 0x20, and send queues are rung at 0x800. Give each
+// thread that posts work its own.
 type UAR struct {
 	object
 	Page []byte

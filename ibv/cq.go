@@ -23,7 +23,7 @@ type CQConfig struct {
 	Vector int
 }
 
-// CQ is a completion queue.
+// CQ is a completion queue, in which the device reports work requests that have finished.
 type CQ struct {
 	obj     object
 	mu      sync.Mutex
@@ -86,7 +86,7 @@ func (cq *CQ) closeEvents() error {
 // Entries returns the capacity that the device granted.
 func (cq *CQ) Entries() int { return cq.entries }
 
-// Close releases the queue, which no open queue may report to.
+// Close releases the queue. Close the queues that report to it first.
 func (cq *CQ) Close() error { return cq.obj.close() }
 
 // Poll moves completions into wcs, oldest first, and returns how many. A failed
@@ -100,9 +100,10 @@ func (cq *CQ) Poll(wcs []WC) (int, error) {
 	return cq.driver.poll(mem.Borrow(wcs))
 }
 
-// Arm asks for one event on the queue's channel, at the next completion, or at
-// the next solicited or failed one. Completions that are there already cause
-// none, so poll again before sleeping.
+// Arm asks for one event on the queue's channel when the next completion arrives. With
+// solicitedOnly, only a failure or a message that was sent with [Solicited] counts.
+// Completions that are already in the queue cause no event, so poll once more before
+// sleeping.
 func (cq *CQ) Arm(solicitedOnly bool) error {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()

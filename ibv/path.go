@@ -59,8 +59,8 @@ func (c *Context) QueryPort(num uint8) (PortAttr, error) {
 	return attr, c.named(err)
 }
 
-// Port makes the choices for a port, or for the first usable one if num is 0.
-// The result holds no resource.
+// Port chooses the source address (GID), partition and other network settings for a port,
+// or for the first usable port if num is 0. The result does not need to be closed.
 func (c *Context) Port(num uint8, opts PortOptions) (*Port, error) {
 	if num == 0 {
 		var errs []error

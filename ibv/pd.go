@@ -1,7 +1,7 @@
 package ibv
 
-// PD is a protection domain: a queue pair can use only the memory regions,
-// address handles and shared receive queues of its own.
+// PD is a protection domain. A queue pair can use only the memory regions, address
+// handles and shared receive queues that belong to the same domain.
 type PD struct {
 	obj    object
 	driver pdDriver
@@ -29,7 +29,8 @@ func (pd *PD) Context() *Context { return pd.obj.ctx }
 // Close releases the domain, which must have no open objects.
 func (pd *PD) Close() error { return pd.obj.close() }
 
-// AH is an address handle: the way from UD queue pairs to one remote port.
+// AH is an address handle. It describes a remote port, so that UD queue pairs can send
+// datagrams to it.
 type AH struct {
 	obj object
 	pd  *PD

@@ -70,7 +70,8 @@ type QPConfig struct {
 func (cfg *QPConfig) hasSendQueue() bool { return cfg.Type != XRCRecv }
 func (cfg *QPConfig) hasRecvQueue() bool { return cfg.Type <= UD && cfg.SRQ == nil }
 
-// QP is a queue pair.
+// QP is a queue pair: a send queue and a receive queue, which together are RDMA's
+// equivalent of a socket.
 type QP struct {
 	obj    object
 	driver qpDriver
@@ -233,9 +234,9 @@ func (qp *QP) Address() QPAddress {
 	return QPAddress{Port: qp.cfg.Port.Address, QPN: qp.num, PSN: qp.psn}
 }
 
-// PostSend posts requests in order, under one doorbell, and returns how many.
-// If any is invalid, none is posted. If the queue fills, the error is
-// [ucs.ErrNoResource]: poll for completions, and post the rest.
+// PostSend posts requests in order, notifies the device once, and returns how many it
+// posted. If any request is invalid, none is posted. If the queue fills up, the error is
+// [ucs.ErrNoResource]: poll for completions, and then post the rest.
 func (qp *QP) PostSend(wrs ...SendWR) (int, error) {
 	qp.sendMu.Lock()
 	defer qp.sendMu.Unlock()

@@ -19,7 +19,8 @@ type SRQConfig struct {
 	CQ   *CQ
 }
 
-// SRQ is a receive queue that many queue pairs draw on.
+// SRQ is a shared receive queue. Many queue pairs take their receive buffers from it, so
+// that each does not need buffers of its own.
 type SRQ struct {
 	obj    object
 	mu     sync.Mutex
@@ -96,6 +97,6 @@ func (srq *SRQ) SetLimit(n int) error {
 	return srq.obj.use(func() error { return srq.obj.ctx.kernel.SetSRQLimit(srq.obj.handle, uint32(n), data) })
 }
 
-// Close releases the queue, which no open queue pair may use. Receives that are
+// Close releases the queue. Close the queue pairs that use it first. Receives that are
 // still posted get no completion.
 func (srq *SRQ) Close() error { return srq.obj.close() }

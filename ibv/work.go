@@ -9,7 +9,8 @@ import (
 	"github.com/gouct/gouct/ucs"
 )
 
-// SGE is one piece of registered memory in a scatter or gather list.
+// SGE is a scatter-gather element: one buffer of a request, in registered memory.
+// [MR.SGE] makes one.
 type SGE struct {
 	Addr   uint64
 	Length uint32
@@ -119,8 +120,8 @@ type RecvWR struct {
 	SGL []SGE
 }
 
-// WC is a work completion. If it failed, only ID, Status, QPN and VendorErr
-// hold.
+// WC is a work completion, the result of one request. If the request failed, only ID,
+// Status, QPN and VendorErr are valid.
 type WC struct {
 	ID     uint64
 	Status Status

@@ -11,7 +11,8 @@ import (
 	"github.com/gouct/gouct/internal/rdma/uverbs/abi"
 )
 
-// XRCD is an XRC domain. Its receiving queue pairs deliver each message to
+// XRCD is a domain of XRC (extended reliable connected), with which the processes of a
+// host can share connections. The domain's receiving queue pairs deliver each message to
 // whichever of its shared receive queues the sender names, in any process.
 type XRCD struct{ obj object }
 

@@ -129,8 +129,8 @@ func (c *Client) Get(ctx context.Context, rank int, key string) (value []byte, e
 	return value, nil
 }
 
-// Barrier returns when every rank has called it, and what they put before is
-// there to get. If ctx ends first, the client is good only for Close.
+// Barrier returns when every rank has called it. The values that they put before then can
+// be fetched with Get. If ctx ends first, the client can only be closed.
 func (c *Client) Barrier(ctx context.Context) error {
 	return c.do(ctx, func(ctx context.Context) error {
 		if c.launcher == nil {
@@ -140,10 +140,10 @@ func (c *Client) Barrier(ctx context.Context) error {
 	})
 }
 
-// Close ends calls that are under way, and tells the launcher that this rank has
-// finished in good order. If a Put or Barrier did not finish it only hangs up,
-// which mpiexec takes, like an exit without Close, as the failure of the job.
-// Closing twice does nothing.
+// Close interrupts the calls in progress, and tells the launcher that this rank has
+// finished successfully. If a Put or Barrier was left unfinished, Close only disconnects.
+// mpiexec treats that as a failure of the job, as it does an exit without Close. Closing
+// twice does nothing.
 func (c *Client) Close() error {
 	c.close()
 	c.turn <- struct{}{}

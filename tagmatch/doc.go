@@ -1,11 +1,17 @@
-// Package tagmatch matches messages to receives by 64-bit tags, in MPI's order:
-// a message goes to the oldest posted receive that matches it, exact or
-// wildcard, and a receive takes the oldest unexpected message that matches it.
+// Package tagmatch matches messages to receives by 64-bit tags, following MPI's rules. A
+// message goes to the oldest posted receive that matches it, and a receive takes the
+// oldest unexpected message that matches it. An unexpected message is one that arrived
+// before any matching receive was posted.
 //
-// A [Matcher] holds both queues. An [Offload] keeps the oldest receives of a
-// Matcher in a device's list as well, and a [Sync] is the count with which that
-// device's driver tells it how far software has got.
+// A [Matcher] holds the receives and the unexpected messages. When a message arrives,
+// call [Matcher.Match], and [Matcher.Keep] if that finds no receive. For a new receive,
+// call [Matcher.Probe], and then [Matcher.Take] if that finds a message or [Matcher.Post]
+// if not.
 //
-// Entries are the caller's, so nothing is allocated but an index that grows.
-// Nothing here is safe for concurrent use.
+// The rest of the package is for network cards that can match tags themselves. An
+// [Offload] keeps a Matcher's oldest receives in the card's list as well, and a [Sync]
+// tells the card how many unexpected messages software has handled.
+//
+// The caller provides the entries, so the package allocates nothing but an index. Nothing
+// here is safe for concurrent use.
 package tagmatch

@@ -1,8 +1,8 @@
 package tagmatch
 
-// An Entry is a receive's or a message's place in a Matcher. Embed it in what
-// it stands for, and point Value back at that. A match in software uses only
-// its first 48 bytes.
+// An Entry represents a receive or a message in a Matcher. Embed it in your own struct
+// for that receive or message, and set Value to point back to that struct. A match in
+// software touches only its first 48 bytes.
 type Entry[T any] struct {
 	Value T
 

@@ -105,8 +105,8 @@ func (o *Offload[R, M]) Cancel(receive *Entry[R]) bool {
 	return false
 }
 
-// Withdrawn takes the device's word that it gave a receive back unmatched. It
-// returns true if that ends a Cancel, and false if the receive stays posted.
+// Withdrawn records that the device has given a receive back unmatched. It returns true
+// if that completes a Cancel, and false if the receive stays posted.
 func (o *Offload[R, M]) Withdrawn(receive *Entry[R]) (canceled bool) {
 	if receive.device == canceling {
 		o.remove(receive)

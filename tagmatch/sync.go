@@ -1,11 +1,12 @@
 package tagmatch
 
-// A Sync is software's half of the count that closes the race between posting a
-// receive and a message that has just missed it. The device counts the messages
-// that it found no receive for. Each list operation carries how many of those
-// software has handled, and a receive appended while the two differ matches
-// nothing until they agree, since a message on its way to software may be its
-// own. The zero value suits a new list.
+// A Sync resolves a race in tag offload: a message can miss the card's list just before
+// its receive is added, and a later message must not then take that receive.
+//
+// The card counts the messages for which it found no receive, and a Sync counts how many
+// of those software has handled. Each operation on the list carries software's count. A
+// receive that is added while the two counts differ matches nothing until they agree. The
+// zero value suits a new list.
 type Sync struct{ handled, reported uint16 }
 
 // maxUnreported keeps the two 16-bit counts from agreeing by wrapping around.

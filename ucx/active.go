@@ -12,12 +12,12 @@ import (
 	"github.com/gouct/gouct/ucx/internal/wire"
 )
 
-// A Handler is given an active message, whose slices are valid until it returns.
-// c leads back to the sender. It may be nil unless the sender passed
+// A Handler receives an active message. header and data are valid until it returns. c is
+// the connection to the sender, but may be nil unless the sender passed
 // UCP_AM_SEND_FLAG_REPLY, as SendRequest does.
 //
-// One peer's messages are handled one at a time, in order. A handler may block and
-// call any method.
+// One peer's messages are handled one at a time, in order. A handler may block and call
+// any method.
 type Handler func(c *Conn, header, data []byte)
 
 // SendActive sends a message to the peer's handler of id, and returns as Send does.

@@ -194,7 +194,7 @@ func (c *Conn) LocalAddr() net.Addr { return c.link.local }
 // RemoteAddr returns the peer's end of that socket.
 func (c *Conn) RemoteAddr() net.Addr { return c.link.remote }
 
-// Path names the connection's lanes, as in "tcp rc_mlx5/mlx5_0:1".
+// Path lists the connection's transports and devices, as in "tcp rc_mlx5/mlx5_0:1".
 func (c *Conn) Path() string {
 	names := []string{"tcp"}
 	for _, r := range c.rails {
@@ -203,8 +203,8 @@ func (c *Conn) Path() string {
 	return strings.Join(names, " ")
 }
 
-// Counters count the bytes that this side has moved by RDMA. What the peer moves
-// that way passes no CPU of ours, and is not counted.
+// Counters count the bytes that this side has read and written by RDMA. The peer's RDMA
+// accesses do not involve this side's CPU, and so cannot be counted.
 type Counters struct{ RDMARead, RDMAWritten uint64 }
 
 // Counters returns the connection's counts so far.

@@ -49,7 +49,8 @@ type Memory struct {
 	users         int // puts and gets of ours; under the table's lock
 }
 
-// Register gives peers some access to buf, until the Memory is closed.
+// Register lets peers access buf with the given permissions, until the Memory is closed.
+// A peer needs the Memory's Address and Key for that.
 func (w *Worker) Register(buf []byte, access Access) (*Memory, error) {
 	switch {
 	case len(buf) == 0:
@@ -169,10 +170,10 @@ func (m *Memory) Bytes() []byte {
 	return m.bytes
 }
 
-// Close ends all access to the memory, and frees it if it came from Allocate. It
-// returns ucs.ErrBusy if that would take it from under a put, get or transfer of
-// ours. A peer that uses the memory afterwards loses its connection, since UCX has no
-// way to refuse one access.
+// Close ends all access to the memory, and frees it if it came from Allocate. It returns
+// ucs.ErrBusy if that would free a buffer that one of this worker's puts, gets or
+// transfers is using. A peer that accesses the memory afterwards loses its connection,
+// because UCX's protocol cannot refuse a single access.
 func (m *Memory) Close() error {
 	if err := m.worker.regions.remove(m); err != nil {
 		return err

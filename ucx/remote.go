@@ -19,9 +19,10 @@ type Remote struct {
 	key     wire.Key
 }
 
-// Open returns the size bytes at an address of the peer's, for which ucp_rkey_pack
-// gave key. Our calls stay within them. On TCP that is the only check: UCX does as it
-// is told, so a wrong address or size corrupts or crashes the peer.
+// Open gives access to size bytes at an address in the peer. key is what the peer got
+// from ucp_rkey_pack for that memory. Accesses through the result stay within that range,
+// and over TCP that is the only check: UCX itself checks nothing, so a wrong address or
+// size corrupts or crashes the peer.
 func (c *Conn) Open(address uint64, size int, key []byte) (*Remote, error) {
 	k, err := wire.ParseKey(key)
 	if err != nil {

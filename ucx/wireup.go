@@ -24,10 +24,10 @@ type wireup struct {
 	link *link
 }
 
-// Connect returns a connection to the worker that has an address, as from
-// ucp_worker_query. That worker must be making progress, but need not create an
-// endpoint of its own. If it does, its n-th endpoint to us is paired with our n-th
-// connection to it.
+// Connect connects to the UCX worker with the given address, which the peer gets from
+// ucp_worker_query. The peer must be calling ucp_worker_progress, but need not create an
+// endpoint of its own. If it does, its n-th endpoint to this worker is paired with this
+// worker's n-th connection to it.
 func (w *Worker) Connect(ctx context.Context, address []byte) (*Conn, error) {
 	peer, err := wire.ParseAddress(address, wire.WithUUID)
 	if err != nil {

@@ -16,9 +16,9 @@ import (
 	"github.com/gouct/gouct/ucx/internal/wire"
 )
 
-// A Worker is one party to UCX's protocol. It owns an address, connections and
-// registered memory, and receives the tagged messages of all its peers. It serves
-// those peers by itself, whether or not the program is in a call.
+// A Worker is this program's counterpart of a UCX worker. It owns an address, connections
+// and registered memory, and receives the tagged messages of all its peers. It serves
+// those peers in the background, so there is no progress call.
 type Worker struct {
 	config  Config
 	uuid    uint64

@@ -1,9 +1,11 @@
-// Package nixl is an agent of NIXL, the transfer library under vLLM and Dynamo. It
-// works with unmodified NIXL agents that use the UCX back end, and needs no cgo.
+// Package nixl implements an agent of NIXL, the data transfer library that vLLM and
+// Dynamo use. It works with unmodified NIXL agents that use the UCX back end, and needs
+// no cgo.
 //
-// An [Agent] registers memory and publishes its metadata. An agent that has loaded
-// another's metadata can read and write that agent's memory, and send it
-// notifications. Everything is safe for any number of goroutines.
+// An [Agent] registers memory, and publishes metadata that describes that memory and how
+// to connect. Once an agent has loaded another's metadata, it can read and write that
+// agent's memory and send it notifications. Everything is safe for concurrent use.
+// docs/ucx.md has an example.
 package nixl
 
 import (
@@ -25,7 +27,7 @@ type Config struct {
 	NoErrorHandling bool
 }
 
-// An Agent is one party to NIXL's transfers.
+// An Agent is a named participant in NIXL's transfers.
 type Agent struct {
 	name          string
 	config        Config
@@ -75,8 +77,9 @@ func NewAgent(name string, config Config) (*Agent, error) {
 // Name returns the agent's name.
 func (a *Agent) Name() string { return a.name }
 
-// Register adds buf to the agent's metadata, with some access for those who load
-// that. Peers name its bytes from Memory.Address on, not by their true addresses.
+// Register adds buf to the agent's metadata, so that peers which load it afterwards can
+// access buf with the given permissions. Peers see its first byte at Memory.Address,
+// which is a random number and not its real address.
 func (a *Agent) Register(buf []byte, access ucx.Access) (*ucx.Memory, error) {
 	return a.publish(a.worker.Register(buf, access))
 }
@@ -152,8 +155,9 @@ func (a *Agent) warn(message string, args ...any) {
 	}
 }
 
-// NextNotification waits for a notification. Those of one peer come in order. A
-// program must take them all: once they fill ucx.Config.Window, that peer is held up.
+// NextNotification waits for a notification. Those from one peer arrive in order. The
+// program must keep receiving them, because a peer is blocked once its notifications fill
+// ucx.Config.Window.
 func (a *Agent) NextNotification(ctx context.Context) (Notification, error) {
 	select {
 	case n := <-a.notifications:

@@ -80,8 +80,9 @@ func (a *Agent) AddPeer(metadata []byte) (*Peer, error) {
 	return p, nil
 }
 
-// Peer returns the agent of some name, and waits until its metadata has been loaded:
-// by AddPeer, or by that agent through a listener of ours.
+// Peer waits until the metadata of the named agent has been loaded, and returns that
+// agent. The metadata can come from AddPeer, or the agent can send it to the address of
+// [Agent.Listen].
 func (a *Agent) Peer(ctx context.Context, name string) (*Peer, error) {
 	for {
 		a.mu.Lock()

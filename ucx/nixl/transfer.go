@@ -14,9 +14,9 @@ const (
 	Write = ucx.Put
 )
 
-// A Span is some local bytes, and the address of as many at the peer, which must lie
-// within one of its regions. The local bytes need not be registered, but on RDMA they
-// move faster if they are.
+// A Span is one piece of a transfer: a local buffer, and the address of the corresponding
+// bytes at the peer, which must lie within one of the peer's regions. The local buffer
+// need not be registered, but on RDMA it moves faster if it is.
 type Span struct {
 	Buf     []byte
 	Address uint64
