@@ -158,7 +158,9 @@ func (t *trial) ours() (program, error) {
 
 func (t *trial) perfOn(l link) (program, error) {
 	r := row{link: l, variant: t.variant}
-	return t.batch(r.forOurs(program{path: t.perf}), func(int) string { return fmt.Sprintf("--duration %v -w 1000", t.sample) })
+	return t.batch(r.forOurs(program{path: t.perf}), func(int) string {
+		return fmt.Sprintf("--duration %v -w 1e9", t.sample) // which warms up for half as long
+	})
 }
 
 func (t *trial) theirs() (program, error) {
