@@ -16,12 +16,14 @@ func (s *ucpSide) run(m *meter, n uint64) error {
 	var err error
 	m.start()
 	switch {
-	case s.plainTags() && test.shape == pingPong:
+	case s.plain(opTag) && test.shape == pingPong:
 		err = s.pingPongTags(m, n)
-	case s.plainTags() && s.role == client:
+	case s.plain(opTag) && s.role == client:
 		err = s.sendTags(m, n)
-	case s.plainTags():
+	case s.plain(opTag):
 		err = s.receiveTags(m, n)
+	case s.plain(opAm) && test.shape == pingPong:
+		err = s.pingPongActive(m, n)
 	case test.shape == pingPong:
 		err = s.pingPong(m, n)
 	case s.role != server:

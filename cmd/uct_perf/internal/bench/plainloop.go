@@ -8,12 +8,12 @@ import (
 
 // ucx_perftest compiles each test's loop from a template, so that it calls nothing
 // but the library. These are the loops of ucploop.go written out in that way for
-// plain tagged messages, to whose cost the general ones would add a sixth.
+// plain messages, to whose cost the general ones would add up to a sixth.
 
-// plainTags reports whether a test can use them.
-func (s *ucpSide) plainTags() bool {
+// plain reports whether a test can use those of an operation.
+func (s *ucpSide) plain(op operation) bool {
 	p := s.params
-	return p.Test.op == opTag && s.role != loopback && !p.Verify && !p.Unexpected && !p.Sleep && p.Layout == Auto
+	return p.Test.op == op && s.role != loopback && !p.Verify && !p.Unexpected && !p.Sleep && p.Layout == Auto
 }
 
 func (s *ucpSide) pingPongTags(m *meter, n uint64) error {
@@ -42,6 +42,40 @@ func (s *ucpSide) pingPongTags(m *meter, n uint64) error {
 		}
 		if s.role == client {
 			if err := s.ep.Send(tag, slot.local, &sent.Request); err != nil {
+				return err
+			}
+		}
+		if m.tick(cycles.Now()) {
+			if err := m.checkpoint(); err != nil {
+				return err
+			}
+		}
+	}
+	return s.wait(&sent.Request)
+}
+
+func (s *ucpSide) pingPongActive(m *meter, n uint64) error {
+	worker, slot, sent := s.worker, &s.slots[0], s.sends.next
+	for number := uint64(1); number <= n; number++ {
+		if s.role == server {
+			if err := s.ep.SendActive(uint16(dataID), slot.local, &sent.Request); err != nil {
+				return err
+			}
+		}
+		for {
+			worker.Progress()
+			if s.arrived >= number && !sent.Pending() {
+				break
+			}
+			if err := s.spun(); err != nil {
+				return err
+			}
+		}
+		if err := sent.Err(); err != nil {
+			return err
+		}
+		if s.role == client {
+			if err := s.ep.SendActive(uint16(dataID), slot.local, &sent.Request); err != nil {
 				return err
 			}
 		}
