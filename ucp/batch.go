@@ -37,8 +37,7 @@ type batchState struct {
 	single    [1]Span // for a call that has only one
 	begun     bool    // a piece has been copied
 	requested bool    // some piece has gone to the peer
-	streaming bool    // a piece has been written, so more are likely
-	corked    bool    // the link may hold the end of the last
+	gathering bool    // the link may still be using the last few
 	unchecked int     // bytes that may be copied before the next look at the limit
 
 	// The inbound lock guards these while there are pieces in flight.
@@ -291,12 +290,8 @@ func (b *batch) request(r *run, at int) (n int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	if b.direction == Put && b.streaming {
-		s.cork()
-		b.corked = true
-	}
-	b.streaming = true
-	s.write(f, payload[:room])
+	b.gathering = true
+	s.gather(f, payload[:room])
 	s.out.Yield()
 	if b.direction == Get {
 		return len(buf), nil
@@ -340,16 +335,16 @@ func (b *batch) await(lim limit) error {
 	s := b.session
 	s.in.flushDue, b.done = true, false
 	s.flushIfDue()
-	b.uncork()
+	b.endGathering()
 	return s.in.wait(lim, &b.waiter)
 }
 
-func (b *batch) uncork() {
-	if s := b.session; b.corked {
-		b.corked = false
+func (b *batch) endGathering() {
+	if s := b.session; b.gathering {
+		b.gathering = false
 		s.out.Lock()
 		defer s.out.Unlock()
-		s.uncork()
+		s.endGathering()
 	}
 }
 
@@ -362,7 +357,7 @@ func (b *batch) drain(stop error) {
 	s.in.Lock()
 	defer s.unlockIn()
 	b.draining, s.in.flushDue = true, true
-	b.uncork()
+	b.endGathering()
 	for b.pieces.length > 0 && stop == nil && s.err == nil {
 		stop = b.await(b.lim)
 	}

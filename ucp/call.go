@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/gouct/gouct/internal/buffers"
 	"github.com/gouct/gouct/tagmatch"
@@ -67,7 +68,6 @@ type callState struct {
 	byID    map[uint64]*message // those, and the ones that are being answered
 	running int
 	bytes   int // of the requests that are being answered
-	idle    []*answerer
 }
 
 // An answerer is what a goroutine needs to answer calls, one after another. Its context
@@ -80,12 +80,10 @@ type answerer struct {
 	run     func() // bound once
 }
 
-const (
-	// replySize is the capacity of the slice that a handler may append its reply to.
-	replySize = 4 << 10
-	// maxIdleAnswerers bounds what a burst of calls leaves behind.
-	maxIdleAnswerers = 64
-)
+var answerers sync.Pool
+
+// replySize is the capacity of the slice that a handler may append its reply to.
+const replySize = 4 << 10
 
 func (s *session) queueCall(m *message) {
 	calls := &s.handlers.calls
@@ -102,15 +100,13 @@ func (s *session) queueCall(m *message) {
 }
 
 func (s *session) startCalls() {
-	calls := &s.handlers.calls
 	for s.mayStartCall() {
-		var a *answerer
-		if last := len(calls.idle) - 1; last >= 0 {
-			a, calls.idle = calls.idle[last], calls.idle[:last]
-		} else {
-			a = &answerer{session: s}
+		a, ok := answerers.Get().(*answerer)
+		if !ok {
+			a = new(answerer)
 			a.run = a.answerAll
 		}
+		a.session = s
 		a.take()
 		go a.run()
 	}
@@ -151,7 +147,6 @@ func (a *answerer) letGo() {
 // answerAll takes the lock itself.
 func (a *answerer) answerAll() {
 	s := a.session
-	calls := &s.handlers.calls
 	returned := false
 	defer s.recoverHandler(&returned, a.letGo)
 	for {
@@ -165,12 +160,11 @@ func (a *answerer) answerAll() {
 		s.startCalls()
 		s.unlockIn()
 	}
-	if len(calls.idle) < maxIdleAnswerers {
-		calls.idle = append(calls.idle, a)
-	}
 	s.noteIdle()
 	s.unlockIn()
 	returned = true
+	a.session = nil
+	answerers.Put(a)
 }
 
 // answer runs the handler and sends its reply. It holds no lock to begin with.
@@ -194,10 +188,7 @@ func (a *answerer) answer() {
 		if err != nil {
 			return
 		}
-		f.Flags = 0
-		if room < len(reply) {
-			f.Flags = wire.More
-		}
+		f.Flags = moreIf(room < len(reply))
 		s.write(f, reply[:room])
 		reply = reply[room:]
 		if len(reply) == 0 {

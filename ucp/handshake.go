@@ -243,7 +243,6 @@ func (h *handshake) start(c *Conn, transport string) *session {
 		l.Start()
 	case link.Socket:
 		path.Device = uct.Device{Name: cmp.Or(config.Devices[transport], "any"), Description: "the TCP connection of the handshake"}
-		l.KeepAlive(config.keepalive())
 	default:
 		path.Device = uct.Device{Name: "memory", Description: "memory shared with the peer"}
 		_ = h.socket.Close(true) // the kernel delivers the last note

@@ -23,6 +23,7 @@ type keeper struct {
 	running   bool
 	permanent bool
 	swept     bool // the session is on the sweeper's list
+	young     bool // it has not been swept yet
 	visited   bool // a call has led the pump since the last sweep
 }
 
@@ -94,6 +95,10 @@ func (s *session) recallKeeper() {
 func (s *session) sweep() bool {
 	s.in.Lock()
 	defer s.in.Unlock()
+	if s.keeper.young {
+		s.keeper.young = false
+		s.startCheckups()
+	}
 	vacant := s.in.leader == nil && !s.released && !s.leavesStreamInLink()
 	s.keeper.swept = vacant && s.keeper.visited
 	if vacant && !s.keeper.visited {

@@ -243,6 +243,17 @@ func (m *Memory) acquire(access Access, offset, n uint64) (b []byte, ok bool) {
 	return m.bytes[offset:][:n], true
 }
 
+// tryAcquire keeps the memory open until release, unless it is being closed. It never waits, so
+// the caller may hold others.
+func (m *Memory) tryAcquire() bool {
+	open := m.mu.TryRLock()
+	if open && m.closed {
+		m.mu.RUnlock()
+		return false
+	}
+	return open
+}
+
 func (m *Memory) release() { m.mu.RUnlock() }
 
 // Bytes returns the memory, or nil after Close or if it is on a GPU.

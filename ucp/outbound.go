@@ -136,15 +136,40 @@ func (s *session) reserve(lim limit, want int) (int, error) {
 	return 0, s.sendError()
 }
 
+func moreIf(continues bool) wire.Flags {
+	if continues {
+		return wire.More
+	}
+	return 0
+}
+
 // write sends a frame for which there is room, with any credit that is due.
 func (s *session) write(f wire.Frame, payload []byte) {
+	s.transmit(s.headOf(f, payload), payload, false)
+}
+
+// gather is write for one of a run of frames. The link may use the payload until endGathering.
+func (s *session) gather(f wire.Frame, payload []byte) {
+	s.transmit(s.headOf(f, payload), payload, s.gatherer != nil)
+}
+
+func (s *session) endGathering() {
+	if s.gatherer == nil || s.released {
+		return
+	}
+	if err := s.gatherer.Flush(); err != nil {
+		s.breakLink(err)
+	}
+}
+
+func (s *session) headOf(f wire.Frame, payload []byte) []byte {
 	head := s.out.head[:0]
 	if s.out.creditDue.Load() {
 		head = s.appendCredits(head)
 	}
 	f.Length = len(payload)
 	header := f.Encode((*[wire.MaxHeader]byte)(head[len(head):maxHead]))
-	s.transmit(head[:len(head)+len(header)], payload)
+	return head[:len(head)+len(header)]
 }
 
 // writeData is write for a frame that Close and Shutdown must account for.
@@ -153,10 +178,12 @@ func (s *session) writeData(f wire.Frame, payload []byte) {
 	s.out.lastData = s.out.sent
 }
 
-func (s *session) transmit(head, body []byte) {
+func (s *session) transmit(head, body []byte, gathers bool) {
 	raceorder.Release()
 	var err error
-	if fault := mem.Guard(func() { err = s.link.Write(head, body) }); fault != nil {
+	if gathers {
+		err = s.gatherer.Gather(head, body)
+	} else if fault := mem.Guard(func() { err = s.link.Write(head, body) }); fault != nil {
 		err = fault
 	}
 	if err != nil {
@@ -246,7 +273,7 @@ func (s *session) writeQueue() bool {
 			break
 		}
 		room = min(room, len(rest))
-		s.transmit(rest[:room], nil)
+		s.transmit(rest[:room], nil, false)
 		rest = rest[room:]
 	}
 	if len(rest) == 0 && cap(rest)+len(o.queue) <= maxBatch*2 {
@@ -317,6 +344,23 @@ func (s *session) tell(f wire.Frame) {
 	}
 }
 
+// startCheckups is put off until a session's first sweep, so that a connection which ends
+// before then pays for no timer and no socket options. It takes the lock itself.
+func (s *session) startCheckups() {
+	s.out.Lock()
+	defer s.out.Unlock()
+	if s.released {
+		return
+	}
+	if socket, ok := s.link.(link.Socket); ok {
+		socket.KeepAlive(s.config.keepalive())
+	}
+	s.out.checking = false
+	if s.out.sent > 0 {
+		s.scheduleCheckup()
+	}
+}
+
 func (s *session) scheduleCheckup() {
 	s.out.checking = true
 	if s.out.checkup == nil {
@@ -332,6 +376,9 @@ func (s *session) checkLink() {
 	defer s.out.Unlock()
 	if s.released {
 		return
+	}
+	if len(s.out.queue) == 0 {
+		s.out.queue = nil
 	}
 	again, err := s.link.Check()
 	s.out.checking = false

@@ -70,7 +70,7 @@ func (s *session) sendOnCredit(lim limit, m *outgoing) (sent bool, err error) {
 		return false, err
 	}
 	credit.charged += uint64(charge)
-	f := wire.Frame{Type: wire.Message, Code: uint16(m.channel), Key: m.key, Size: uint64(len(m.data))}
+	f := wire.Frame{Type: wire.Message, Flags: moreIf(room < len(m.data)), Code: uint16(m.channel), Key: m.key, Size: uint64(len(m.data))}
 	if m.op != nil {
 		f.ID = m.op.id
 	} else if room < len(m.data) {
@@ -98,7 +98,7 @@ func (s *session) sendFragments(lim limit, id uint64, data []byte, from, to int)
 		if err != nil {
 			return err
 		}
-		s.write(wire.Frame{Type: wire.Fragment, ID: id, Offset: uint64(from)}, data[from:][:room])
+		s.write(wire.Frame{Type: wire.Fragment, Flags: moreIf(from+room < to), ID: id, Offset: uint64(from)}, data[from:][:room])
 		from += room
 		if from == to {
 			return nil

@@ -5,7 +5,6 @@ import (
 	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/netio/raceorder"
-	"github.com/gouct/gouct/ucp/internal/link"
 	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/uct"
 )
@@ -21,7 +20,7 @@ const (
 	// Pieces up to maxBatched are copied into the queue, and share a system call with
 	// others until that has maxBatch.
 	maxBatched = 4 << 10
-	maxBatch   = 32 << 10
+	maxBatch   = 128 << 10
 	// maxGets is more than a correct peer can ask for without reading the answers.
 	maxGets = 1 << 18
 )
@@ -86,9 +85,12 @@ func (s *session) onGet(f *wire.Frame, m *Memory) error {
 	}
 	s.in.flushDue = true
 	r := request{f.ID, f.Offset, f.Size, m}
-	if r.size <= maxBatched && len(s.out.queue) < maxBatch {
+	switch alone := !s.out.responding && s.out.crowd == 0 && s.out.gets.Len() == 0 && !s.link.Readable(); {
+	case r.size <= maxBatched && len(s.out.queue) < maxBatch:
 		s.answerGet(&r, r.size, s.enqueue)
-	} else {
+	case alone && s.room(int(r.size)) == int(r.size): // which spares it a goroutine
+		s.answerGet(&r, r.size, s.write)
+	default:
 		s.out.gets.Push(r)
 	}
 	return nil
@@ -106,27 +108,36 @@ func (s *session) serveGet() {
 	if err != nil {
 		return
 	}
-	if gets.Len() > 1 {
-		s.cork()
-	}
-	if s.answerGet(gets.At(0), uint64(room), s.write) {
+	if !s.gatherGets() && s.answerGet(gets.At(0), uint64(room), s.write) {
 		gets.Pop()
 	}
 }
 
-// cork says that another frame follows the next at once, so that the blocks of a transfer
-// share packets. It needs the outbound lock, as does uncork, for when none follows after all.
-func (s *session) cork() {
-	if c, ok := s.link.(link.Corker); ok {
-		c.Cork()
+// gatherGets answers about a piece's worth of the oldest gets with one system call, and
+// reports whether it has answered any. It needs the outbound lock.
+func (s *session) gatherGets() bool {
+	gets := &s.out.gets
+	open := make([]*Memory, 0, maxPiece/maxBatched)
+	for size := 0; s.gatherer != nil && gets.Len() > 0 && size < maxPiece && len(open) < cap(open); gets.Pop() {
+		r := gets.At(0)
+		if !r.memory.allows(RemoteRead, r.offset, r.size) || r.memory.isStaged() || s.room(int(r.size)) < int(r.size) || !r.memory.tryAcquire() {
+			break
+		}
+		open, size = append(open, r.memory), size+int(r.size)
+		s.counters.servedGets.add(int(r.size))
+		s.gather(wire.Frame{Type: wire.Answer, ID: r.id}, r.memory.bytes[r.offset:][:r.size])
 	}
+	s.endGathering()
+	for _, m := range open {
+		m.release()
+	}
+	return len(open) > 0
 }
 
-func (s *session) uncork() {
-	if c, ok := s.link.(link.Corker); ok && !s.released {
-		c.Push()
-	}
-}
+// isStaged reports whether gets are answered from a copy. A fault in mid-frame would cost the
+// connection. And the race detector must see the memory read before the frame leaves, since
+// the peer may then put to it.
+func (m *Memory) isStaged() bool { return m.mayFault || raceorder.Enabled }
 
 // answerGet sends the next n bytes of a get, and reports whether that has ended it. It
 // needs the outbound lock.
@@ -140,9 +151,7 @@ func (s *session) answerGet(r *request, n uint64, send func(wire.Frame, []byte))
 	}
 	defer r.memory.release()
 	b = b[:n]
-	// A fault in mid-frame would cost the connection. And the race detector must see the
-	// memory read before the frame leaves, since the peer may then put to it.
-	if r.memory.mayFault || raceorder.Enabled {
+	if r.memory.isStaged() {
 		stage := buffers.Get(len(b))
 		defer stage.Release()
 		if _, err := mem.GuardedCopy(stage.Bytes, b); err != nil {

@@ -24,10 +24,11 @@ import (
 // Each direction has a lock. Whoever needs both takes the inbound one first.
 type session struct {
 	sessionInfo
-	link   link.Link
-	shared link.Shared // the same link, if it is of that kind
-	traits link.Traits
-	rails  *fabric.Rails // nil if there are none
+	link     link.Link
+	shared   link.Shared   // the same link, if it is of that kind
+	gatherer link.Gatherer // likewise
+	traits   link.Traits
+	rails    *fabric.Rails // nil if there are none
 
 	in       inbound
 	out      outbound
@@ -80,6 +81,7 @@ type ending struct {
 func (c *Conn) start(l link.Link, info sessionInfo) *session {
 	s := &session{sessionInfo: info, link: l, traits: l.Traits()}
 	s.shared, _ = l.(link.Shared)
+	s.gatherer, _ = l.(link.Gatherer)
 	s.openRails()
 	s.initPump(&s.in.pump, link.In, s.receive, l.Readable, s.inVacated)
 	s.initPump(&s.out.pump, link.Out, s.checkRoom, func() bool { return true }, s.outVacated)
@@ -91,6 +93,8 @@ func (c *Conn) start(l link.Link, info sessionInfo) *session {
 	s.ledger.open(s)
 	s.in.Lock()
 	defer s.in.Unlock()
+	s.keeper.young, s.keeper.swept, s.out.checking = true, true, true
+	sweeper.add(s)
 	if len(s.config.Handlers)+len(s.config.Calls) > 0 {
 		s.owner, s.keeper.permanent = c, true
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/gouct/gouct/internal/wait"
 	"github.com/gouct/gouct/ucp/internal/link"
+	"github.com/gouct/gouct/ucp/internal/wire"
 )
 
 // spinFor returns a pump's unlockAndSpin: the way of polling that suits its link.
@@ -15,7 +16,7 @@ func (s *session) spinFor(p *pump) func() bool {
 	case polling == link.PollMemory && p.direction == link.In:
 		return s.watchRing(p, spinner)
 	case polling == link.PollMemory:
-		spin = spinner.Watch
+		spin = func(poll func() bool) bool { return spinner.Hold(poll) || spinner.Watch(poll) }
 	case polling == link.PollDevice:
 		spin = spinner.Spin
 	case polling == link.PollKernel && p.direction == link.In:
@@ -40,8 +41,8 @@ func (s *session) watchRing(p *pump, spinner *wait.Spinner) func() bool {
 		if p.stirred.Load() {
 			p.stirred.Store(false)
 		}
-		readable := s.link.Readable()
+		readable, continues := s.link.Readable(), s.in.sink != nil || s.in.frame.Flags&wire.More != 0
 		p.Unlock()
-		return readable || spinner.Watch(ready)
+		return readable || continues && spinner.Hold(ready) || spinner.Watch(ready)
 	}
 }

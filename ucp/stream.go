@@ -147,7 +147,7 @@ func (s *session) copyStream(lim limit, buf []byte) (n int, err error) {
 			break
 		}
 		credit.charged += uint64(room)
-		s.writeData(wire.Frame{Type: wire.Stream}, buf[n:][:room])
+		s.writeData(wire.Frame{Type: wire.Stream, Flags: moreIf(n+room < len(buf))}, buf[n:][:room])
 		n, lastSize, lastEnd = n+room, room, o.sent
 		if n == len(buf) {
 			err = s.settle(lim)
@@ -183,7 +183,7 @@ func (s *session) mayWrite(lim limit) error {
 }
 
 // forgivenWrite is how much more the first Write to a peer that has gone seems to send.
-const forgivenWrite = 2 * maxBatch
+const forgivenWrite = 64 << 10
 
 // forgivesWrite reports whether a Write that has found the peer gone takes its bytes anyway.
 // The first one does, as on TCP, and programs rely on that: crypto/tls writes a last

@@ -9,7 +9,7 @@ import (
 
 const (
 	minClass = 6  // 64 B
-	maxClass = 24 // 16 MiB; longer buffers are not kept
+	maxClass = 26 // 64 MiB; longer buffers are not kept
 )
 
 var pools [maxClass + 1]sync.Pool

@@ -11,7 +11,7 @@ import (
 )
 
 func TestABufferIsAtMostTwiceWhatWasAskedFor(t *testing.T) {
-	for _, size := range []int{0, 1, 64, 65, 4096, 100_000, 16 << 20, 16<<20 + 1} {
+	for _, size := range []int{0, 1, 64, 65, 4096, 100_000, 64 << 20, 64<<20 + 1} {
 		b := buffers.Get(size)
 		require.Len(t, b.Bytes, size)
 		require.LessOrEqual(t, cap(b.Bytes), max(64, 2*size))

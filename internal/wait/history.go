@@ -3,6 +3,8 @@ package wait
 import (
 	"runtime"
 	"time"
+
+	"github.com/gouct/gouct/internal/cpu/clock"
 )
 
 // A history is how the recent waits of a Spinner or a group went.
@@ -18,13 +20,13 @@ type history struct {
 	pause time.Duration // the length of the last, or zero once polling has proved itself
 
 	paused   bool
-	resume   int64 // by the wall clock, as is lastWait
-	lastWait int64
+	resume   time.Duration
+	lastWait time.Duration
 	streak   int // of waits that have begun soon after each other
 
 	trial   bool
-	crowded bool // the last yield took long
 	threads offer
+	gaveWay int           // to another thread, without polling first, this often in a row
 	awake   time.Duration // since when it has not slept, or zero
 	census
 }
@@ -42,14 +44,13 @@ func (h *history) due() bool {
 		return true
 	}
 	// Waits that are far apart cannot all be short, so they get no trial.
-	at := time.Now().UnixNano()
+	at := clock.Now()
 	h.streak++
-	if time.Duration(at-h.lastWait) > trialBudgets*budget {
+	if at-h.lastWait > trialBudgets*budget {
 		h.streak = 0
 	}
 	h.lastWait = at
-	// The second condition holds only if the clock has been set back.
-	if h.streak >= 2*missCost && (at >= h.resume || h.resume-at > int64(maxPause)) {
+	if h.streak >= 2*missCost && at >= h.resume {
 		h.paused, h.trial, h.score = false, true, missCost
 	}
 	return !h.paused
@@ -80,7 +81,7 @@ func (h *history) missed() bool {
 	h.awake, h.score = 0, h.score-missCost
 	if h.score < 0 && !h.paused {
 		h.pause = min(max(2*h.pause, breath), maxPause)
-		h.paused, h.streak, h.resume = true, 0, time.Now().Truncate(h.pause).Add(h.pause).UnixNano()
+		h.paused, h.streak, h.resume = true, 0, clock.Now()+h.pause-time.Duration(time.Now().UnixNano())%h.pause
 	}
 	return false
 }

@@ -1,7 +1,6 @@
 package wait
 
 import (
-	"runtime"
 	"time"
 
 	"github.com/gouct/gouct/internal/cpu/clock"
@@ -22,6 +21,7 @@ type Sharer struct {
 type offer struct {
 	due     time.Duration
 	backoff time.Duration
+	taken   bool // the last let somebody run, briefly
 }
 
 func (o offer) make(yield func()) offer {
@@ -30,10 +30,11 @@ func (o offer) make(yield func()) offer {
 		return o
 	}
 	yield()
-	if given := clock.Now() - start; given > breath {
-		return offer{start + o.backoff*given, min(2*o.backoff+1, maxScore)}
+	given := clock.Now() - start
+	if given > breath {
+		return offer{due: start + o.backoff*given, backoff: min(2*o.backoff+1, maxScore)}
 	}
-	return offer{backoff: max(o.backoff-1, 0)}
+	return offer{backoff: max(o.backoff-1, 0), taken: given > 2*turn}
 }
 
 // Due follows each piece, and reports whether to call Share.
@@ -59,7 +60,7 @@ func (s *Sharer) Share(unlock, lock func()) {
 	s.next = s.last + budget
 	unlock()
 	if yields {
-		goroutines = goroutines.make(runtime.Gosched)
+		goroutines = goroutines.make(yieldToGoroutines)
 	}
 	threads = threads.make(yieldThread)
 	lock()

@@ -51,20 +51,24 @@ func (s *Spinner) Spin(poll func() bool) bool {
 	return !s.Off && s.due() && (poll() || s.run(poll, nil))
 }
 
-// callsKernel is set while a goroutine is in SpinIfIdle.
-var callsKernel atomic.Bool
+// lastOnSocket is the Spinner that has last called SpinIfIdle.
+var lastOnSocket atomic.Pointer[Spinner]
 
-// SpinIfIdle is Spin for a poll that is a system call. Only one goroutine does that at a time,
-// and it stops once the program has work for another processor, since the netpoller then finds
-// the event at no cost.
+// SpinIfIdle is Spin for a poll that is a system call on one socket. The netpoller watches all
+// sockets at once, and at no cost where the program has other work. So this polls only after a
+// run of waits on this socket alone, and only while there is no work for another processor.
 func (s *Spinner) SpinIfIdle(poll func() bool) bool {
-	if s.Off || !s.due() {
+	if s.Off {
 		return false
 	}
-	if !callsKernel.CompareAndSwap(false, true) {
-		return s.missed()
+	if lastOnSocket.Load() != s {
+		lastOnSocket.Store(s)
+		s.paused, s.streak = true, 0
+		return false
 	}
-	defer callsKernel.Store(false)
+	if !s.due() {
+		return false
+	}
 	for start, first := clock.Now(), true; ; first = false {
 		runnable, running := s.count()
 		at := clock.Now()
@@ -93,11 +97,8 @@ func (h *history) run(poll func() bool, others *group) bool {
 	last, woke := start, false
 	rounds := 0 // that have found nothing
 	for spent < h.allowance(budget) {
-		yielded := h.yield(spent, woke)
+		h.yield(spent, woke)
 		at := clock.Now()
-		if yielded {
-			h.crowded = at-last > crowdedYield
-		}
 		spent += min(at-last, turn)
 		last = at
 		if h.needsBreath(at) {
@@ -123,29 +124,34 @@ func (h *history) run(poll func() bool, others *group) bool {
 	return h.missed()
 }
 
-// crowdedYield is a yield that has waited for other goroutines to be preempted.
-const crowdedYield = 5 * breath
-
-// yield lets others run if that is due, and reports whether it has gone to Go's scheduler.
-func (h *history) yield(spent time.Duration, woke bool) (yielded bool) {
+// yield lets others run if that is due.
+func (h *history) yield(spent time.Duration, woke bool) {
+	var due bool
 	switch {
 	case woke:
-		yielded = true
-	case h.crowded: // those have had their share, and would keep the processor for as long again
-		yielded = spent >= budget/2
+		due = true
+	case crowded.Load(): // those have had their share, and would keep the processor for as long again
+		due = spent >= budget/2
 	case spent >= turn:
-		yielded = true
+		due = true
 	default: // a yield may wake another thread, which costs more than a short wait takes
 		runnable, _ := h.count()
-		yielded = runnable > 0
+		due = runnable > 0
 	}
-	if yielded {
-		runtime.Gosched()
+	if due {
+		yieldToGoroutines()
 	}
-	if spent >= budget/4 { // the peer's thread may be waiting for this processor
-		h.threads = h.threads.make(yieldThread)
+	// The peer's thread may be waiting for this CPU. If it was, the next few waits give way at
+	// once. Not all do, since it is a spell of polling that gets the two a CPU each.
+	switch {
+	case h.threads.taken && h.gaveWay < maxScore:
+		h.gaveWay++
+	case spent >= budget/4:
+		h.gaveWay = 0
+	default:
+		return
 	}
-	return yielded
+	h.threads = h.threads.make(yieldThread)
 }
 
 // A census asks the scheduler about the program's goroutines.

@@ -68,6 +68,60 @@ func TestAPollerLetsTheGoroutineRunThatItWaitsFor(t *testing.T) {
 	require.Greater(t, came, 10)
 }
 
+func TestASocketIsPolledOnlyWhileNoOtherIsWaitedFor(t *testing.T) {
+	var first, second wait.Spinner
+	polls := 0
+	poll := func() bool { polls++; return true }
+	for range 1000 {
+		first.SpinIfIdle(poll)
+		second.SpinIfIdle(poll)
+	}
+	require.Zero(t, polls)
+	for deadline := time.Now().Add(time.Minute); polls == 0 && time.Now().Before(deadline); {
+		first.SpinIfIdle(poll)
+	}
+	require.NotZero(t, polls)
+}
+
+// crowd leaves the test one processor, which it shares with a goroutine that never blocks. It
+// returns that goroutine's count of its rounds.
+func crowd(t *testing.T) *atomic.Int64 {
+	var rounds atomic.Int64
+	var stop atomic.Bool
+	var busy sync.WaitGroup
+	procs := runtime.GOMAXPROCS(1)
+	busy.Go(func() {
+		for !stop.Load() {
+			rounds.Add(1)
+		}
+	})
+	t.Cleanup(func() {
+		stop.Store(true)
+		busy.Wait()
+		runtime.GOMAXPROCS(procs)
+	})
+	return &rounds
+}
+
+func TestAHoldKeepsTheProcessorOfACrowdedProgram(t *testing.T) {
+	rounds := crowd(t)
+	var s wait.Spinner
+	kept := false
+	for i := 0; i < 100 && !kept; i++ { // another program may take the time that it is allowed
+		time.Sleep(time.Millisecond)
+		before, due := rounds.Load(), time.Now().Add(500*time.Microsecond)
+		kept = s.Hold(func() bool { return time.Now().After(due) }) && rounds.Load() == before
+	}
+	require.True(t, kept)
+}
+
+func TestAHoldGivesUp(t *testing.T) {
+	crowd(t)
+	for range 3 {
+		require.False(t, new(wait.Spinner).Hold(func() bool { return false }))
+	}
+}
+
 func TestNoMemberOfAGroupIsForgotten(t *testing.T) {
 	const players, rounds = 16, 300
 	var turn atomic.Int64

@@ -3,3 +3,5 @@
 package wait
 
 func yieldThread() {}
+
+func napThread() {}

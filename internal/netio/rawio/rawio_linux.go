@@ -38,26 +38,17 @@ const sendFlags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
 
 // Send writes first and then second, and returns how many bytes the socket took.
 func Send(fd int, first, second []byte) (int, syscall.Errno) {
-	return send(fd, first, second, sendFlags)
-}
-
-// SendMore is Send, but lets TCP keep a packet that is not full until the next Send or Push.
-func SendMore(fd int, first, second []byte) (int, syscall.Errno) {
-	return send(fd, first, second, flagsFor(true))
-}
-
-// Push sends what SendMore has let TCP keep.
-func Push(fd int) {
-	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1) // other sockets keep nothing
-}
-
-func send(fd int, first, second []byte, flags uintptr) (int, syscall.Errno) {
 	if len(second) == 0 { // which has a cheaper call
 		raceorder.Release()
-		return result(sendOne(fd, first, flags))
+		return result(sendOne(fd, first, sendFlags))
 	}
 	iov := pair(first, second)
-	return sendVector(fd, iov[:], flags)
+	return sendVector(fd, iov[:], sendFlags)
+}
+
+// Push sends what a Write with more has let TCP keep.
+func Push(fd int) {
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1) // other sockets keep nothing
 }
 
 // sendOne and receiveOne are small enough to inline, since each return after a system call
@@ -76,14 +67,14 @@ func sendVector(fd int, iov []unix.Iovec, flags uintptr) (int, syscall.Errno) {
 	header := unix.Msghdr{Iov: &iov[0]}
 	header.SetIovlen(len(iov))
 	raceorder.Release()
-	n, _, errno := syscall.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), flags)
+	n, _, errno := syscall.RawSyscall6(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), flags, 0, 0, 0)
 	return result(n, errno)
 }
 
 // SendByte writes one byte, if the socket takes it.
 func SendByte(fd int) {
 	var b byte
-	_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&b)), 1, sendFlags, 0, 0)
+	_, _, _ = syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&b)), 1, sendFlags, 0, 0)
 }
 
 // Receive fills first, which may be empty, and then second. It returns how many bytes it read.
@@ -93,7 +84,7 @@ func Receive(fd int, first, second []byte) (int, syscall.Errno) {
 	}
 	iov := pair(first, second)
 	header := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
-	n, _, errno := syscall.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), unix.MSG_DONTWAIT)
+	n, _, errno := syscall.RawSyscall6(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), unix.MSG_DONTWAIT, 0, 0, 0)
 	return received(n, errno)
 }
 
@@ -102,7 +93,7 @@ func Poll(fd int, events int16) int16 {
 	request := unix.PollFd{Fd: int32(fd), Events: events}
 	var now unix.Timespec
 	// A signal interrupts the call only after it has found nothing.
-	_, _, _ = unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&request)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
+	_, _, _ = syscall.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&request)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
 	return request.Revents
 }
 
@@ -111,7 +102,7 @@ func Poll(fd int, events int16) int16 {
 func SendBufferFree(fd int) (int, syscall.Errno) {
 	var info [unix.SK_MEMINFO_VARS]uint32
 	size := uint32(unsafe.Sizeof(info))
-	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO,
+	_, _, errno := syscall.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO,
 		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
 	used := max(info[unix.SK_MEMINFO_WMEM_QUEUED], info[unix.SK_MEMINFO_WMEM_ALLOC]) // TCP's count; a unix socket's
 	return int(info[unix.SK_MEMINFO_SNDBUF]) - int(used), errno

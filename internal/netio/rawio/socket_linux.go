@@ -50,23 +50,24 @@ func (s Socket) Read(first, second []byte) (int, error) {
 	return n, failure("recv", errno)
 }
 
-// Write returns how many bytes the socket took. With more it is as SendMore.
+// Write returns how many bytes the socket took. With more, TCP may keep a packet that is not full
+// until the next Write or Push.
 func (s Socket) Write(b []byte, more bool) (int, error) {
 	raceorder.Release()
 	n, errno := result(sendOne(int(s), b, flagsFor(more)))
 	return n, failure("send", errno)
 }
 
-// maxParts is how many parts one call takes.
-const maxParts = 128
+// MaxParts is how many parts one call takes.
+const MaxParts = 128
 
 // WriteParts is Write for one or more parts, which follow each other.
 func (s Socket) WriteParts(parts [][]byte, more bool) (int, error) {
 	if len(parts) == 1 {
 		return s.Write(parts[0], more)
 	}
-	var vector [maxParts]unix.Iovec
-	parts = parts[:min(len(parts), maxParts)]
+	var vector [MaxParts]unix.Iovec
+	parts = parts[:min(len(parts), MaxParts)]
 	for i, part := range parts {
 		vector[i].Base = unsafe.SliceData(part)
 		vector[i].SetLen(len(part))

@@ -58,13 +58,13 @@ type Link interface {
 	Close(orderly bool) error
 }
 
-// A Corker is a link that sends packets, and is faster if they are full. Its methods belong
-// to the direction Out.
-type Corker interface {
-	// Cork lets the end of the next Write wait for a later one. A Write without Cork, or
-	// Push, must follow soon.
-	Cork()
-	Push()
+// A Gatherer is a link on which each Write costs a system call. Its methods belong to the
+// direction Out.
+type Gatherer interface {
+	// Gather is Write, but may keep body until the next Write, Pending or Flush, so that several
+	// share a system call. It needs no mem.Guard.
+	Gather(head, body []byte) error
+	Flush() error
 }
 
 // A Retractor is a link that can take a write back. That call belongs to direction Out.

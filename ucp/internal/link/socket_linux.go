@@ -1,6 +1,7 @@
 package link
 
 import (
+	"errors"
 	"io"
 	"math"
 	"net"
@@ -17,9 +18,10 @@ import (
 )
 
 const (
-	// stagingSize is how much one system call reads ahead for short frames. Longer
-	// reads go straight to their destination.
-	stagingSize = 32 << 10
+	// stagingSize is how much one system call reads ahead for short frames. Reads of
+	// directSize or more go straight to their destination.
+	stagingSize = 64 << 10
+	directSize  = 16 << 10
 	// lookAhead is how much such a read takes beyond its end: the next frame's header.
 	lookAhead = 64
 	// maxWrite bounds the time that one system call takes.
@@ -39,12 +41,13 @@ type socket struct {
 	fd   int
 
 	staging *buffers.Buffer
+	ahead   [lookAhead]byte // serves in its place around long frames
 	staged  []byte
 	more    bool // the last system call filled its buffers
+	direct  int  // how many more system calls read straight into the caller's buffer
 
-	room int
-	// corked is about the next Write, and held about the last.
-	corked, held bool
+	room     int
+	gathered *gathering // nil if there is nothing
 	// unsent is what the kernel refused after all, as it may when memory is short.
 	unsent buffers.Queue
 
@@ -85,17 +88,25 @@ func (s *socket) Traits() Traits { return Traits{ResetLosesData: true, Polling: 
 func (s *socket) Readable() bool { return s.more || len(s.staged) > 0 }
 
 func (s *socket) Read(p []byte) (int, error) {
+	if len(p) >= directSize {
+		s.direct = 2 // for this payload, and for the next header, since long frames come in runs
+	}
 	if len(s.staged) > 0 {
 		return s.unstage(p), nil
 	}
-	direct, ahead := p[:0], stagingSize
-	if len(p) >= stagingSize/2 {
-		direct, ahead = p, lookAhead
+	direct, ahead := p[:0], s.ahead[:]
+	if s.direct == 0 {
+		s.staging = buffers.Get(stagingSize)
+		ahead = s.staging.Bytes
+	} else if len(p) > lookAhead {
+		direct = p
 	}
-	s.staging = buffers.Get(ahead)
-	n, errno := rawio.Receive(s.fd, direct, s.staging.Bytes)
-	s.more = n == len(direct)+ahead
-	s.staged = s.staging.Bytes[:max(n-len(direct), 0)]
+	n, errno := rawio.Receive(s.fd, direct, ahead)
+	if n > 0 && s.direct > 0 {
+		s.direct--
+	}
+	s.more = n == len(direct)+len(ahead)
+	s.staged = ahead[:max(n-len(direct), 0)]
 	n = min(n, len(direct))
 	n += s.unstage(p[n:])
 	switch {
@@ -127,17 +138,17 @@ func (s *socket) measureRoom() error {
 }
 
 func (s *socket) Room(want int) (int, error) {
+	want = min(want, maxWrite)
+	if s.room >= want && s.unsent.Len() == 0 {
+		return min(s.room, maxWrite), nil
+	}
 	if pending, err := s.Pending(); pending > 0 || err != nil {
 		return 0, err
-	}
-	want = min(want, maxWrite)
-	if s.room >= want {
-		return min(s.room, maxWrite), nil
 	}
 	if err := s.measureRoom(); err != nil {
 		return 0, err
 	}
-	if s.room < min(want, stagingSize) {
+	if s.room < min(want, 2*directSize) {
 		// Only a socket that has been found full tells when it has room again, or has
 		// its buffer grown by the kernel.
 		if rawio.Poll(s.fd, unix.POLLOUT) == 0 {
@@ -151,39 +162,39 @@ func (s *socket) Room(want int) (int, error) {
 	return min(s.room, maxWrite), nil
 }
 
-func (s *socket) Cork() { s.corked = true }
-
-func (s *socket) Push() {
-	if s.held {
-		s.held = false
-		rawio.Push(s.fd)
-	}
-}
-
 func (s *socket) Write(head, body []byte) error {
-	s.held, s.corked = s.corked, false
+	if s.gathered != nil {
+		return errors.Join(s.Gather(head, body), s.Flush())
+	}
 	s.room -= len(head) + len(body) + packetOverhead
 	s.wrote.Store(true)
 	n := 0
 	if s.unsent.Len() == 0 {
 		var errno syscall.Errno
-		if s.held {
-			n, errno = rawio.SendMore(s.fd, head, body)
-		} else {
-			n, errno = rawio.Send(s.fd, head, body)
-		}
+		n, errno = rawio.Send(s.fd, head, body)
 		if errno != 0 && errno != unix.EAGAIN {
 			return os.NewSyscallError("write", errno)
 		}
 	}
 	if n < len(head)+len(body) {
-		s.unsent.Append(head[min(n, len(head)):])
-		s.unsent.Append(body[max(n-len(head), 0):])
+		s.keepUnsent(n, head, body)
 	}
 	return nil
 }
 
+// keepUnsent copies what lies beyond the bytes that the kernel has taken.
+func (s *socket) keepUnsent(taken int, parts ...[]byte) {
+	for _, part := range parts {
+		n := min(taken, len(part))
+		s.unsent.Append(part[n:])
+		taken -= n
+	}
+}
+
 func (s *socket) Pending() (int, error) {
+	if err := s.Flush(); err != nil {
+		return 0, err
+	}
 	for s.unsent.Len() > 0 {
 		n, errno := rawio.Send(s.fd, s.unsent.Front(), nil)
 		if errno == unix.EAGAIN {
@@ -199,6 +210,9 @@ func (s *socket) Pending() (int, error) {
 
 func (s *socket) Undelivered() int {
 	queued, _ := unix.IoctlGetInt(s.fd, unix.SIOCOUTQ) // both kinds of socket have it
+	if s.gathered != nil {
+		queued += s.gathered.size
+	}
 	return queued + s.unsent.Len()
 }
 

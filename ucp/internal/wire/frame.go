@@ -72,7 +72,7 @@ const (
 	Announce Flags = 1 << iota
 	// Sync marks an announcement that only a receive may answer.
 	Sync
-	// More marks an Answer whose payload continues in another.
+	// More marks a frame whose payload continues in another, as soon as the link has room.
 	More
 	// Confirm marks a Goodbye whose sender waits for one in return.
 	Confirm
