@@ -98,8 +98,13 @@ func (b *batch) run(spans []Span, fallback *Remote) error {
 		case current.absorb(&next):
 		default:
 			stop = b.move(&current)
-			if stop == nil {
-				current = next
+			if stop != nil {
+				break
+			}
+			current = next
+			if n := b.collectAlike(spans, i); n > 0 {
+				current = run{first: i + n, end: i + n}
+				i += n - 1
 			}
 		}
 	}
@@ -112,7 +117,7 @@ func (b *batch) run(spans []Span, fallback *Remote) error {
 	if len(b.copies.runs) > 0 {
 		stop = b.flushCopies(stop)
 	}
-	if len(b.rails.runs) > 0 {
+	if b.rails.spans > 0 {
 		stop = b.moveByRails(stop)
 	}
 	b.drain(stop)
@@ -182,9 +187,6 @@ func (r *run) absorb(next *run) bool {
 	return true
 }
 
-// maxRailRuns bounds the memory that a batch needs, and keeps, for its rails.
-const maxRailRuns = 16 << 10
-
 // move copies a run, or sends its requests. It returns an error if the batch must stop.
 func (b *batch) move(r *run) error {
 	if r.remote == nil {
@@ -198,11 +200,7 @@ func (b *batch) move(r *run) error {
 		return b.copyRun(r)
 	}
 	if r.remote.railed != nil {
-		b.collect(r)
-		if len(b.rails.runs) == maxRailRuns {
-			return b.moveByRails(nil)
-		}
-		return nil
+		return b.collect(r)
 	}
 	return b.requestRun(r)
 }

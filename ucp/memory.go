@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"math"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -189,8 +190,33 @@ func pin(buf []byte) *Memory {
 	return pinIf(buf, (*Memory).ownsBytes)
 }
 
+// allocationOf returns the allocated Memory that holds buf, or nil, and a range of addresses
+// in which any buffer that starts there gets the same answer.
+func allocationOf(buf []byte) (m *Memory, low, high uint64) {
+	switch at, low, high := mem.Addr(buf), memories.low.Load(), memories.high.Load(); {
+	case at < low:
+		return nil, 0, low
+	case at >= high:
+		return nil, high, math.MaxUint64
+	}
+	memories.RLock()
+	defer memories.RUnlock()
+	m = memories.index.FindFunc(buf, (*Memory).ownsBytes)
+	if m == nil {
+		return nil, 0, 0
+	}
+	return m, mem.Addr(m.bytes), mem.Addr(m.bytes) + uint64(len(m.bytes))
+}
+
 // pinAny is pin for a Memory of either kind, whose registration the buffer can then use.
 func pinAny(buf []byte) *Memory { return pinIf(buf, func(*Memory) bool { return true }) }
+
+// gapAround returns addresses around the start of buf between which there is no Memory.
+func gapAround(buf []byte) (low, high uint64) {
+	memories.RLock()
+	defer memories.RUnlock()
+	return memories.index.Gap(mem.Addr(buf))
+}
 
 func pinIf(buf []byte, accept func(*Memory) bool) *Memory {
 	memories.RLock()

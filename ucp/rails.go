@@ -5,7 +5,6 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"slices"
 	"sync"
 
 	"github.com/gouct/gouct/ucp/internal/fabric"
@@ -154,121 +153,6 @@ func (m *Remote) joinRails(ctx context.Context) error {
 	}
 	rails.Release(m.railed)
 	return err
-}
-
-// railWork is the part of a batch that goes by the rails.
-type railWork struct {
-	job   fabric.Job
-	runs  []run // one for each of the job's spans
-	spans int   // of the batch's, in all runs
-	size  int
-	local *Memory // that holds the last run's buffer, if any does
-	plan  *plan   // to keep the work in afterwards, or nil
-}
-
-// collect keeps a run for moveByRails.
-func (b *batch) collect(r *run) {
-	w := &b.rails
-	if !w.local.holds(r.buf) {
-		w.local = pinAny(r.buf)
-		if w.local != nil {
-			b.pinned = append(b.pinned, w.local)
-		}
-	}
-	var memory *fabric.Memory
-	if w.local != nil {
-		memory = w.local.registered
-	}
-	w.job.Add(r.buf, memory, r.remote.railed, uint64(r.offset))
-	w.runs, w.spans, w.size = append(w.runs, *r), w.spans+r.end-r.first, w.size+len(r.buf)
-}
-
-// moveByRails moves the runs that have been collected, unless the batch has been stopped.
-// It returns an error if the batch must stop.
-func (b *batch) moveByRails(stop error) error {
-	w := &b.rails
-	stop = b.runWork(w, stop)
-	if p := w.plan; p != nil && w.spans == p.spans {
-		p.keep(w, b.pinned)
-		return stop
-	}
-	w.job.Reset()
-	clear(w.runs)
-	w.runs, w.spans, w.size, w.local = w.runs[:0], 0, 0, nil
-	return stop
-}
-
-func (b *batch) runWork(w *railWork, stop error) error {
-	railed := stop == nil && b.session.rails.Wants(w.size)
-	w.job.Write, w.job.Patience = b.direction == Put, b.patience
-	if railed && b.session.rails.Run(&w.job, b.lim) {
-		return nil
-	}
-	for i := range w.runs {
-		r, err := &w.runs[i], w.job.Result(i)
-		if !railed || isDiversion(err) {
-			if stop == nil {
-				stop = b.requestRun(r)
-			}
-			err = stop
-		}
-		if err != nil {
-			b.failLocked(r.first, r.end, err)
-		}
-	}
-	return stop
-}
-
-// A plan is the rails' work for all the spans of a Transfer, kept from one run for the next.
-// That then only has to check that their memories are still open.
-type plan struct {
-	wanted   bool
-	spans    int
-	work     railWork
-	memories []*Memory
-	remotes  []*Remote
-}
-
-func (p *plan) keep(w *railWork, memories []*Memory) {
-	p.work.job.Swap(&w.job)
-	p.work.runs, p.work.size, p.memories = w.runs, w.size, slices.Clone(memories)
-	w.runs, w.spans, w.size, w.local = nil, 0, 0, nil
-	for i := range p.work.runs {
-		if remote := p.work.runs[i].remote; i == 0 || remote != p.remotes[len(p.remotes)-1] {
-			p.remotes = append(p.remotes, remote)
-		}
-	}
-}
-
-// runPlanned is run for spans that are the same each time.
-func (b *batch) runPlanned(p *plan, spans []Span, fallback *Remote) error {
-	if len(p.remotes) > 0 && b.pinPlanned(p) {
-		b.direction.tally(&b.session.counters).addMany(p.spans, p.work.size)
-		b.drain(b.runWork(&p.work, b.lim.Err()))
-		b.unpinAll()
-		return b.err
-	}
-	if p.wanted {
-		*p = plan{spans: len(spans)}
-		b.rails.plan = p
-	}
-	p.wanted = true
-	defer func() { b.rails.plan = nil }()
-	return b.run(spans, fallback)
-}
-
-func (b *batch) pinPlanned(p *plan) bool {
-	if slices.ContainsFunc(p.remotes, func(r *Remote) bool { return r.closed.Load() }) {
-		return false
-	}
-	for _, m := range p.memories {
-		if !m.pin() {
-			b.unpinAll()
-			return false
-		}
-		b.pinned = append(b.pinned, m)
-	}
-	return true
 }
 
 var jobs = sync.Pool{New: func() any { return new(fabric.Job) }}

@@ -517,33 +517,50 @@ func TestRDMAComesBackAfterAnyChange(t *testing.T) {
 	expect("rc_mlx5")
 }
 
-// One op is one span of a prepared transfer. The model only retires entries, so the time is
-// that of software, the model's included. test/ucp/instructions counts ucp's share.
+// One op is one span of a get. The model only retires entries, so the time is that of
+// software, the model's included. test/ucp/instructions counts ucp's share.
 func BenchmarkTransferSpan(b *testing.B) {
-	const count, size = 4480, 64
+	const count, size = 4480, 256
 	h := newModelHost(b, newModelFabric(b), mlx5sim.Config{})
 	deep := h.config.Transports[0].(mlx5.Transport)
-	deep.RC.SendQueue = 256 // as where locked memory is plentiful
+	deep.RC.SendQueue = 512 // as where locked memory is plentiful
 	h.config.Transports[0] = deep
 	client, server := pair(b, h.config)
 	remote, _ := share(b, client, server, count*size)
-	local, err := ucp.Allocate(count*size, 0)
-	require.NoError(b, err)
+	local, slice := must(ucp.Allocate(count*size, 0)), make([]byte, count*size)
 	defer func() { require.NoError(b, local.Close()) }()
-	spans := make([]ucp.Span, count)
-	for i := range spans {
-		spans[i] = ucp.Span{Buf: local.Bytes()[i*size:][:size], Offset: int64((count - 1 - i) * size)}
+	var inMemory, byOffset, inSlice []ucp.Span
+	for at := 0; at < count*size; at += size {
+		offset := int64(count*size - size - at)
+		inMemory = append(inMemory, ucp.Span{Buf: local.Bytes()[at:][:size], Offset: offset})
+		byOffset = append(byOffset, ucp.Span{Memory: local, MemoryOffset: int64(at), Len: size, Offset: offset})
+		inSlice = append(inSlice, ucp.Span{Buf: slice[at:][:size], Offset: offset})
 	}
-	transfer, err := client.NewTransfer(ucp.TransferConfig{Remote: remote, Spans: spans})
-	require.NoError(b, errors.Join(err, transfer.Start(), transfer.Wait(b.Context())))
-	h.adapters[0].SetFaults(mlx5sim.Faults{RetireOnly: true})
-	defer h.adapters[0].SetFaults(mlx5sim.Faults{})
-	b.ReportAllocs()
-	b.ResetTimer()
-	for range max(b.N/count, 1) {
-		if err := errors.Join(transfer.Start(), transfer.Wait(b.Context())); err != nil {
-			b.Fatal(err)
+	ctx, prepared := b.Context(), must(client.NewTransfer(ucp.TransferConfig{Remote: remote, Spans: inMemory}))
+	firstRun := func(spans []ucp.Span) func() error {
+		return func() error {
+			return must(client.StartTransfer(ucp.TransferConfig{Remote: remote, Spans: spans})).Wait(ctx)
 		}
+	}
+	for name, get := range map[string]func() error{
+		"Restarted":        func() error { return errors.Join(prepared.Start(), prepared.Wait(ctx)) },
+		"FirstRun":         firstRun(inMemory),
+		"FirstRunByOffset": firstRun(byOffset),
+		"GetAll":           func() error { return remote.GetAll(ctx, inMemory) },
+		"GetAllToGoSlices": func() error { return remote.GetAll(ctx, inSlice) },
+	} {
+		b.Run(name, func(b *testing.B) {
+			require.NoError(b, get())
+			h.adapters[0].SetFaults(mlx5sim.Faults{RetireOnly: true})
+			defer h.adapters[0].SetFaults(mlx5sim.Faults{})
+			b.ReportAllocs()
+			b.ResetTimer()
+			for range b.N / count {
+				if err := get(); err != nil {
+					b.Fatal(err)
+				}
+			}
+		})
 	}
 }
 

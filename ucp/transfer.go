@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/transfer"
 	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/ucs"
@@ -87,14 +88,16 @@ type Notification struct {
 // spans' buffers or the notification's data. The transfer can then be started again,
 // which allocates nothing.
 type Transfer struct {
-	conn    *Conn
-	session *session
-	config  TransferConfig
-	handle  *transfer.Handle
-	results []error
-	plan    plan
-	pinned  []*Memory // from Start to the end
-	run     func()    // bound once
+	conn     *Conn
+	session  *session
+	config   TransferConfig
+	handle   *transfer.Handle
+	results  []error
+	plan     plan
+	holders  []*Memory // of the buffers, once surveyed
+	surveyed bool
+	pinned   []*Memory // from Start to the end
+	run      func()    // bound once
 }
 
 // NewTransfer prepares a transfer without starting it. It copies the list of spans.
@@ -142,24 +145,49 @@ func (t *Transfer) Start() error {
 // pinBuffers keeps the Memories of all the buffers open. The batch does that only once it
 // gets to a span, when the caller may have freed the bytes already.
 func (t *Transfer) pinBuffers() {
-	var last *Memory
-	for i := range t.config.Spans {
-		span := &t.config.Spans[i]
-		m := span.Memory
-		switch {
-		case m == nil && last.holds(span.Buf):
-		case m == nil:
-			m = pin(span.Buf)
-		case m == last || !m.pin(): // the batch reports one that is closed
-			m = nil
-		}
-		if m != nil {
-			last, t.pinned = m, append(t.pinned, m)
+	if !t.surveyed {
+		t.holders, t.surveyed = holdersOf(t.config.Spans), true
+	}
+	for _, m := range t.holders {
+		if m.pin() { // the batch reports one that is closed
+			t.pinned = append(t.pinned, m)
 		}
 	}
 	if n := t.config.Notification; n != nil {
 		t.pinned = append(t.pinned, pin(n.Data))
 	}
+}
+
+// holdersOf returns the Memories that the spans name, and the allocated ones that hold
+// their buffers.
+func holdersOf(spans []Span) (holders []*Memory) {
+	for len(spans) > 0 {
+		m, n := spans[0].Memory, 1
+		if m != nil {
+			for n < len(spans) && spans[n].Memory == m {
+				n++
+			}
+		} else {
+			var low, high uint64
+			m, low, high = allocationOf(spans[0].Buf)
+			n += leadingInRange(spans[1:], low, high-low)
+		}
+		if m != nil {
+			holders = append(holders, m)
+		}
+		spans = spans[n:]
+	}
+	return holders
+}
+
+// leadingInRange returns how many spans have a Buf that starts in size bytes from an address.
+func leadingInRange(spans []Span, low, size uint64) int {
+	for i := range spans {
+		if s := &spans[i]; mem.Addr(s.Buf)-low >= size || s.Memory != nil {
+			return i
+		}
+	}
+	return len(spans)
 }
 
 // transferLimit is a Transfer as a limit, which ends with Cancel.

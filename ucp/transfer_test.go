@@ -4,6 +4,9 @@ package ucp_test
 
 import (
 	"context"
+	"errors"
+	"math"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -70,6 +73,66 @@ func strided(buf []byte, count, n, pitch int) []ucp.Span {
 		spans[i] = ucp.Span{Buf: buf[i*n:][:n], Offset: int64(i * pitch)}
 	}
 	return spans
+}
+
+// Spans like their neighbours take a shorter way through the checks than the others. Each must
+// end as it would alone.
+func TestEverySpanOfALongListEndsAsItWouldAlone(t *testing.T) {
+	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
+		const count, slot = 3000, 16
+		ctx, random := testbed.Context(t), rand.New(rand.NewPCG(1, 2))
+		client, server := pair(t, on(bed, ucp.Config{}))
+		var remotes [2]*ucp.Remote
+		var theirs [2][]byte
+		for i := range remotes {
+			remotes[i], theirs[i] = share(t, client, server, count*slot)
+			testbed.Fill(theirs[i], uint64(i))
+		}
+		allocated, registered := must(ucp.Allocate(count*slot, 0)), must(ucp.Register(make([]byte, count*slot), 0))
+		defer func() { require.NoError(t, errors.Join(allocated.Close(), registered.Close())) }()
+		memories := []*ucp.Memory{allocated, registered, nil}
+		ours := [][]byte{allocated.Bytes(), registered.Bytes(), make([]byte, count*slot)}
+		want := [][]byte{make([]byte, count*slot), make([]byte, count*slot), make([]byte, count*slot)}
+		spans, failures := make([]ucp.Span, count), make([]error, count)
+		var remote, local int
+		var named, inOrder bool
+		for i := range spans {
+			if random.IntN(40) == 0 {
+				remote, local, named, inOrder = random.IntN(2), random.IntN(3), random.IntN(2) == 0, random.IntN(4) == 0
+			}
+			n, offset := slot, i*slot
+			if !inOrder {
+				n, offset = random.IntN(slot+1), random.IntN((count-1)*slot)
+			}
+			s := ucp.Span{Remote: remotes[remote], Offset: int64(offset), Buf: ours[local][i*slot:][:n]}
+			if named && memories[local] != nil {
+				s.Buf, s.Memory, s.MemoryOffset, s.Len = nil, memories[local], int64(i*slot), n
+			}
+			switch random.IntN(200) {
+			case 0:
+				s.Offset, failures[i] = -1, ucs.ErrInvalid
+			case 1:
+				s.Offset, failures[i] = int64(count*slot-n+1), ucs.ErrRemoteAccess
+			case 2:
+				s.Offset, failures[i] = math.MaxInt64, ucs.ErrRemoteAccess
+			case 3:
+				s.MemoryOffset, failures[i] = int64(count*slot-n+1), ucs.ErrInvalid
+			case 4:
+				s.Len, failures[i] = -1, ucs.ErrInvalid
+			default:
+				copy(want[local][i*slot:][:n], theirs[remote][offset:])
+			}
+			spans[i] = s
+		}
+		transfer := must(client.StartTransfer(ucp.TransferConfig{Spans: spans}))
+		require.Error(t, transfer.Wait(ctx))
+		for i, failure := range failures {
+			require.ErrorIs(t, transfer.Result(i), failure, "span %d", i)
+		}
+		for i := range ours {
+			testbed.SameBytes(t, want[i], ours[i])
+		}
+	}, "tcp", "rc_mlx5", "dc_mlx5")
 }
 
 func TestTransferReportsOnEachSpan(t *testing.T) {

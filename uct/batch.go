@@ -36,6 +36,36 @@ func (ep *Endpoint) PostBatch(ops []BatchOp) (int, error) {
 
 func (g *general) PostBatch(ops []BatchOp) (int, error) {
 	ep := (*Endpoint)(g)
+	return ep.postEach(len(ops), func(i int) error { return ep.postOne(&ops[i]) })
+}
+
+// A Span is some local bytes, and their offset in a peer's region.
+type Span struct {
+	Data   []byte
+	Offset uint64
+}
+
+// A spanPoster is a fast path that has PostSpans too.
+type spanPoster interface {
+	PostSpans(op Op, spans []Span, region *Region, key *RemoteKey) (int, error)
+}
+
+// PostSpans is PostBatch for operations that differ only in their spans, which takes less
+// work for each. op is OpPutZcopy or OpGetZcopy.
+func (ep *Endpoint) PostSpans(op Op, spans []Span, region *Region, key *RemoteKey) (int, error) {
+	if op != OpPutZcopy && op != OpGetZcopy {
+		return 0, fmt.Errorf("%w: spans cannot be posted as %v", ucs.ErrInvalid, op)
+	}
+	if fast, ok := ep.fast.(spanPoster); ok {
+		return fast.PostSpans(op, mem.Borrow(spans), region, key)
+	}
+	return ep.postEach(len(spans), func(i int) error {
+		return ep.postOne(&BatchOp{Op: op, Data: spans[i].Data, Region: region, Key: key, Offset: spans[i].Offset})
+	})
+}
+
+// postEach calls post for each of n operations under one doorbell, until it fails.
+func (ep *Endpoint) postEach(n int, post func(i int) error) (int, error) {
 	if ep.refusal != nil {
 		return 0, ep.refused(ep.refusal)
 	}
@@ -43,12 +73,12 @@ func (g *general) PostBatch(ops []BatchOp) (int, error) {
 		batcher.BeginBatch()
 		defer batcher.EndBatch()
 	}
-	for i := range ops {
-		if err := ep.postOne(&ops[i]); err != nil {
+	for i := range n {
+		if err := post(i); err != nil {
 			return i, err
 		}
 	}
-	return len(ops), nil
+	return n, nil
 }
 
 func (ep *Endpoint) postOne(op *BatchOp) error {

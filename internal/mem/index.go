@@ -1,9 +1,12 @@
 package mem
 
-import "math/rand/v2"
+import (
+	"math"
+	"math/rand/v2"
+)
 
 // An Index finds, among buffers that may overlap, one that holds a given slice. Each
-// call takes logarithmic time. The zero value is empty. Only Find may run concurrently.
+// call takes logarithmic time. The zero value is empty. Only Find and Gap may run concurrently.
 //
 // It is a treap in the order of the buffers' addresses, in which each entry knows the
 // furthest end below it.
@@ -44,6 +47,27 @@ func (x *Index[V]) FindFunc(buf []byte, accept func(V) bool) (value V) {
 		return e.value
 	}
 	return value
+}
+
+// Gap returns the widest range around an address that no buffer reaches into. If a buffer
+// holds the address, the range is empty.
+func (x *Index[V]) Gap(at uint64) (start, end uint64) {
+	end = math.MaxUint64
+	for e := x.root; e != nil; {
+		if e.start > at {
+			end, e = e.start, e.left
+			continue
+		}
+		start = max(start, e.end)
+		if e.left != nil {
+			start = max(start, e.left.reach)
+		}
+		e = e.right
+	}
+	if start > at {
+		return at, at
+	}
+	return start, end
 }
 
 func (e *Entry[V]) find(start, end uint64, accept func(V) bool) *Entry[V] {

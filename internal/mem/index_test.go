@@ -2,6 +2,7 @@ package mem
 
 import (
 	"maps"
+	"math"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -35,6 +36,20 @@ func TestIndexAgreesWithASearchOfEveryBuffer(t *testing.T) {
 			require.True(t, slices.Contains(holders, found) || found == nil && len(holders) == 0)
 			holders = slices.DeleteFunc(holders, func(s *span) bool { return !even(s) })
 		}
+		base, start, end := Addr(memory), uint64(0), uint64(math.MaxUint64)
+		at := base + uint64(want.from)
+		for s := range entries {
+			if s.from > want.from {
+				end = min(end, base+uint64(s.from))
+			} else {
+				start = max(start, base+uint64(s.to))
+			}
+		}
+		if start > at {
+			start, end = at, at
+		}
+		gotStart, gotEnd := index.Gap(at)
+		require.Equal(t, [2]uint64{start, end}, [2]uint64{gotStart, gotEnd})
 	}
 }
 

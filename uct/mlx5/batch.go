@@ -32,20 +32,24 @@ func (s *sender) PostBatch(ops []uct.BatchOp) (n int, err error) {
 			}
 			continue
 		}
-		gets := ops[n].Op == uct.OpGetZcopy
+		s.endRun(ops[n].Op, posted, bytes)
 		n += posted
-		s.ep.Posted(posted)
-		if s.ep.SignalDue() || gets {
-			s.sq.Newest().Signal()
-			s.ep.Signaled(nil)
-		}
-		if gets {
-			s.ep.Reading(bytes, nil)
-		}
 	}
 	s.sq.DeferRings(false)
 	s.ep.RingDeferred()
 	return n, err
+}
+
+// endRun accounts for a run of operations that have been encoded.
+func (s *sender) endRun(op uct.Op, posted, bytes int) {
+	s.ep.Posted(posted)
+	if s.ep.SignalDue() || op == uct.OpGetZcopy {
+		s.sq.Newest().Signal()
+		s.ep.Signaled(nil)
+	}
+	if op == uct.OpGetZcopy {
+		s.ep.Reading(bytes, nil)
+	}
 }
 
 func (s *sender) postOne(op *uct.BatchOp) error {
@@ -109,19 +113,25 @@ func (s *sender) encodePuts(ops []uct.BatchOp) (n int) {
 	return n
 }
 
+// admitTransfer reports whether a PutZcopy or GetZcopy can start a run, and with what opcode.
+func (s *sender) admitTransfer(op *uct.BatchOp) (_ mlx5hw.Opcode, allowed bool) {
+	n := len(op.Data)
+	if op.Op == uct.OpGetZcopy {
+		return mlx5hw.OpRead, n > 0 && s.ep.CanRead() && s.host.CanReceive(op.Data, op.Region) && s.host.CanGet(op.Key, op.Offset, n)
+	}
+	return mlx5hw.OpWrite, n > 0 && s.host.CanSend(op.Data, op.Region) && s.host.CanPut(op.Key, op.Offset, n)
+}
+
 // encodeTransfers is encodeAms for PutZcopy or GetZcopy, whichever comes first, with the
 // first one's region and key. It also returns their bytes.
 func (s *sender) encodeTransfers(ops []uct.BatchOp) (n, bytes int) {
 	if len(ops) == 0 {
 		return 0, 0
 	}
-	first, opcode := &ops[0], mlx5hw.OpWrite
-	buf, region, key := first.Data, first.Region, first.Key
-	allowed := s.host.CanSend(buf, region) && s.host.CanPut(key, first.Offset, len(buf))
-	if first.Op == uct.OpGetZcopy {
-		allowed, opcode = s.ep.CanRead() && s.host.CanReceive(buf, region) && s.host.CanGet(key, first.Offset, len(buf)), mlx5hw.OpRead
-	}
-	if !allowed || len(buf) == 0 {
+	first := &ops[0]
+	region, key := first.Region, first.Key
+	opcode, allowed := s.admitTransfer(first)
+	if !allowed {
 		return 0, 0
 	}
 	// Only the bounds are left to check for each.

@@ -250,6 +250,8 @@ func testBatches(t *testing.T, s Subject) {
 		w.Check()
 		sameBytes(p.t, wantLocal, local.contents(p.t), "what the batch read")
 
+		p.moveSpans(count, local, w)
+
 		// What comes before a bad operation leaves with no further call.
 		mixed := []uct.BatchOp{{Op: uct.OpAmShort, ID: 1}, {Op: uct.OpAmShort, ID: uct.NumAmIDs}, {Op: uct.OpAmShort, ID: 2}}
 		err := p.try(func() error { return errorOf(p.Endpoint.PostBatch(mixed)) })
@@ -257,4 +259,35 @@ func testBatches(t *testing.T, s Subject) {
 		p.expect(message{1, make([]byte, uct.AmHeaderSize)})
 		p.Works(p.Endpoint)
 	})
+}
+
+// moveSpans puts the even slots of local and gets the odd ones, by PostSpans.
+func (p *Pair) moveSpans(count int, local *memory, w *Window) {
+	if p.attr.Put.MaxZcopy == 0 || p.attr.Get.MaxZcopy == 0 {
+		return
+	}
+	wantLocal := bytes.Clone(local.contents(p.t))
+	spans := map[uct.Op][]uct.Span{}
+	for i := range min(count, 700) {
+		here, there, n := i*batchSlot, (count-1-i)*batchSlot, 1+i%batchSlot
+		op, from, to := uct.OpPutZcopy, wantLocal[here:], w.Want[there:]
+		if i%2 == 1 {
+			op, from, to = uct.OpGetZcopy, to, from
+		}
+		copy(to[:n], from)
+		spans[op] = append(spans[op], uct.Span{Data: local.Bytes()[here:][:n], Offset: uint64(there)})
+	}
+	for op, rest := range spans {
+		// The last one lies outside the peer's region, and all before it leave.
+		rest = append(rest, uct.Span{Data: local.Bytes()[:2], Offset: uint64(w.Key.Len() - 1)})
+		require.ErrorIs(p.t, p.try(func() error {
+			n, err := p.Endpoint.PostSpans(op, rest, local.Region, w.Key)
+			rest = rest[n:]
+			return err
+		}), ucs.ErrRemoteAccess)
+		require.Len(p.t, rest, 1)
+	}
+	p.Flush()
+	w.Check()
+	sameBytes(p.t, wantLocal, local.contents(p.t), "what the spans read")
 }

@@ -8,26 +8,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/wait"
 	"github.com/gouct/gouct/uct"
 )
-
-// A span is one read or write.
-type span struct {
-	local  []byte
-	memory *Memory // that holds it, or nil
-	remote *Remote
-	offset uint64
-}
-
-// A spanList is what a job is to move.
-type spanList struct {
-	spans   []span
-	results []error
-	size    int
-	loose   int // the bytes that are in no Memory
-}
 
 // A Job is some spans and their outcome. It may be run again, and then allocates nothing.
 type Job struct {
@@ -41,7 +24,6 @@ type Job struct {
 	RegisterFrom int
 
 	spanList
-	failed    bool        // some result is not nil
 	atomic    *uct.Atomic // makes it an operation on the word of its one span
 	operation uct.Atomic
 	old       uint64
@@ -92,30 +74,8 @@ const (
 	drainTime = 20 * time.Millisecond
 )
 
-// Add adds a span, whose bounds and permissions the caller has checked. The memory holds
-// the local bytes, or is nil.
-func (j *Job) Add(local []byte, memory *Memory, remote *Remote, offset uint64) {
-	j.spans, j.results = append(j.spans, span{local, memory, remote, offset}), append(j.results, nil)
-	j.size += len(local)
-	if memory == nil {
-		j.loose += len(local)
-	}
-}
-
-// Result returns why the last Run has not done a span, or nil.
-func (j *Job) Result(span int) error { return j.results[span] }
-
-// Reset removes the spans.
-func (j *Job) Reset() {
-	clear(j.spans)
-	j.spanList = spanList{spans: j.spans[:0], results: j.results[:0]}
-}
-
 // Swap exchanges the spans of two jobs.
-func (j *Job) Swap(other *Job) {
-	j.spanList, other.spanList = other.spanList, j.spanList
-	j.failed, other.failed = true, true
-}
+func (j *Job) Swap(other *Job) { j.spanList, other.spanList = other.spanList, j.spanList }
 
 func (j *Job) small() bool { return j.size < minSocketJob && len(j.spans) <= smallSpans }
 
@@ -144,7 +104,7 @@ func (rs *Rails) Run(j *Job, lim Limit) bool {
 	defer rs.mu.Unlock()
 	rs.running--
 	j.worker.Store(nil)
-	return !j.failed
+	return !j.failed()
 }
 
 // await sleeps until the job has ended, and has the workers of all lanes attended meanwhile.
@@ -196,15 +156,13 @@ func (j *Job) prepare(rs *Rails) {
 		j.ended, j.nudged, j.poll = make(chan struct{}, 1), make(chan struct{}, 1), j.pollOnce
 	}
 	j.spinner.Off = rs.transport.node.config.NoSpin
-	if j.failed {
-		clear(j.results)
-	}
-	j.failed, j.near = false, -1
+	j.forgetResults()
+	j.near = -1
 	if j.loose >= cmp.Or(j.RegisterFrom, bulk) {
 		j.lend()
 	}
-	if j.size >= minSocketJob && j.spans[0].memory != nil && rs.OneSided() {
-		if node, known := j.spans[0].memory.node(); known {
+	if j.size >= minSocketJob && j.groups[0].memory != nil && rs.OneSided() {
+		if node, known := j.groups[0].memory.node(); known {
 			j.near = node
 		}
 	}
@@ -223,62 +181,6 @@ func (j *Job) distanceTo(r *rail) int {
 		return 1
 	}
 	return 0
-}
-
-// maxSparseness is how many times its own size a job's buffers may be spread over, and
-// still be registered as one.
-const maxSparseness = 4
-
-// lend makes Memories for one run out of buffers that are in none, so that they need not
-// be copied: one for all if they lie close together, and otherwise one for each long one.
-func (j *Job) lend() {
-	var hull []byte
-	var access uct.Access
-	if j.Write {
-		access = uct.ReadOnly
-	}
-	for i := range j.spans {
-		if s := &j.spans[i]; s.memory == nil && len(s.local) > 0 {
-			hull = mem.Hull(hull, s.local)
-		}
-	}
-	var all *Memory
-	if len(hull) <= maxSparseness*j.loose {
-		all = j.newLoan(hull, access)
-	}
-	for i := range j.spans {
-		switch s := &j.spans[i]; {
-		case s.memory != nil || len(s.local) == 0:
-		case all != nil:
-			s.memory = all
-		case len(s.local) >= bulk:
-			s.memory = j.newLoan(s.local, access)
-		}
-	}
-}
-
-func (j *Job) newLoan(b []byte, access uct.Access) *Memory {
-	m := NewMemory(b, access)
-	// Go's own memory is always there to be paged in. A file might not be, and registering
-	// it finds that out at less cost than a failed lane.
-	m.lent, m.implicit = true, mem.IsGo(b)
-	j.loans = append(j.loans, m)
-	return m
-}
-
-func (j *Job) endLoans() {
-	if len(j.loans) == 0 {
-		return
-	}
-	for i := range j.spans {
-		if s := &j.spans[i]; s.memory != nil && s.memory.lent {
-			s.memory = nil
-		}
-	}
-	for _, m := range j.loans {
-		_ = m.Close() // no peer has a key, so one that stays registered does no harm
-	}
-	j.loans = nil
 }
 
 // interrupt returns when a job that is to stop has ended. It takes the lock itself.
@@ -392,12 +294,6 @@ func (j *Job) stop(result error) {
 func (j *Job) fail(e extent, result error) {
 	for i := e.from.span; i < e.to.span || i == e.to.span && e.to.offset > 0; i++ {
 		j.failSpan(i, result)
-	}
-}
-
-func (j *Job) failSpan(i int, result error) {
-	if j.results[i] == nil {
-		j.results[i], j.failed = result, true
 	}
 }
 

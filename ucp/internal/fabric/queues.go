@@ -16,13 +16,16 @@ const (
 	// shortQueue is the send queue of every endpoint that moves no bulk: a link's, and the
 	// target's end of a lane. It fills one page, which keeps a quiet connection small.
 	shortQueue = 64
-	// The deepest queues are as deep as UCX's.
-	maxSendQueue      = 256
+	// maxSendQueue holds two rounds of 4 MiB in the smallest blocks that caches use.
+	maxSendQueue = 512
+	// maxReceiveBuffers is as many as UCX posts.
 	maxReceiveBuffers = 4095
+	// maxSendCQ leaves room for the receives in the 32,767 entries that Soft-RoCE allows a CQ.
+	maxSendCQ = 16 << 10
 
 	// lanesInLimit is how many lanes must fit the locked memory.
 	lanesInLimit = 2048
-	// lanesInCQ is how many full send queues fit a worker's send CQ.
+	// lanesInCQ is how many full send queues should fit a worker's send CQ.
 	lanesInCQ = 64
 	// workersShare leaves three quarters of the locked memory to links and their data.
 	workersShare = 4
@@ -44,7 +47,7 @@ func queuesFor(lockable uint64, processors int) rc.Config {
 	for q.SendQueue < maxSendQueue && uint64(2*q.SendQueue*blockSize*lanesInLimit) <= lockable {
 		q.SendQueue *= 2
 	}
-	q.SendCQ = lanesInCQ * q.SendQueue
+	q.SendCQ = min(lanesInCQ*q.SendQueue, maxSendCQ)
 	for q.ReceiveBuffers < maxReceiveBuffers {
 		deeper := q
 		deeper.ReceiveBuffers = 2*q.ReceiveBuffers + 1

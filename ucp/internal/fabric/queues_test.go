@@ -22,7 +22,7 @@ func TestQueuesGrowWithTheLimitAndStillFitIt(t *testing.T) {
 			}
 			last = q
 		}
-		require.Equal(t, []int{256, 4095}, []int{last.SendQueue, last.ReceiveBuffers})
+		require.Equal(t, []int{512, 4095}, []int{last.SendQueue, last.ReceiveBuffers})
 	}
-	require.Equal(t, rc.Config{SendQueue: 256, SendCQ: 16384, SendBuffers: 128, ReceiveBuffers: 1023}, queuesFor(256*mib, 4))
+	require.Equal(t, rc.Config{SendQueue: 512, SendCQ: 16384, SendBuffers: 128, ReceiveBuffers: 1023}, queuesFor(256*mib, 4))
 }

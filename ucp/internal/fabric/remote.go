@@ -69,7 +69,7 @@ func (rs *Rails) FetchKey(remote *Remote, lim Limit) error {
 	var j Job
 	j.Add(nil, nil, remote, 0)
 	rs.Run(&j, lim)
-	return j.results[0]
+	return j.Result(0)
 }
 
 // Revoke takes the news that the peer has closed a memory, which spares a lane the refusal.
@@ -194,5 +194,5 @@ func (rs *Rails) atomic(j *Job, a uct.Atomic, remote *Remote, offset uint64, lim
 	j.atomic = &j.operation
 	rs.Run(j, lim)
 	j.atomic = nil
-	return j.old, j.results[0]
+	return j.old, j.Result(0)
 }

@@ -3,7 +3,6 @@ package fabric
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/gouct/gouct/internal/buffers"
 	"github.com/gouct/gouct/internal/mem"
@@ -22,6 +21,7 @@ type round struct {
 	writes bool
 
 	ops     []uct.BatchOp
+	alike   []uct.Span // if there are any, the one operation stands for each of them
 	posted  int
 	copies  []copied
 	bounce  *buffers.Buffer
@@ -52,7 +52,6 @@ const (
 func (l *lane) cut(j *Job) *round {
 	rs := l.rails
 	r := rs.newRound()
-	r.ops = slices.Grow(r.ops, l.worker.maxOps+1) // and a flush
 	for len(r.ops) == 0 && len(j.remaining) > 0 {
 		next := &j.remaining[len(j.remaining)-1]
 		r.extent.from = next.from
@@ -79,38 +78,43 @@ func (l *lane) cut(j *Job) *round {
 
 // fill adds operations for the front of an extent, and returns where they end.
 func (l *lane) fill(r *round, j *Job, e extent) place {
-	limit, at := l.rail.pace.roundSize(l.rails.OneSided()), e.from
+	limit, at, groups := l.rail.pace.roundSize(l.rails.OneSided()), e.from, j.groupsFrom(e.from.span)
+	var op uct.BatchOp // for the spans of groups[0], once it has a key
 	for at != e.to && len(r.ops) < l.worker.maxOps && r.size < limit {
+		if at.span == groups[0].end {
+			groups, op.Key = groups[1:], nil
+		}
 		s, end := &j.spans[at.span], place{span: at.span + 1}
 		if at.span == e.to.span {
 			end = e.to
 		}
-		if j.results[at.span] != nil {
+		if j.Result(at.span) != nil {
 			at = end
 			continue
 		}
-		op, ready, diversion := l.template(j, s)
-		if diversion != nil {
-			j.failSpan(at.span, diversion)
-			continue
-		}
-		if !ready {
-			break
-		}
-		if at.offset == 0 && op.Region != nil && !j.failed {
-			if n := r.addWhole(&op, j.spans[at.span:min(e.to.span, at.span+l.worker.maxOps-len(r.ops))], limit); n > 0 {
-				at.span += n
+		if op.Key == nil {
+			like, ready, diversion := l.template(j, &groups[0])
+			if diversion != nil {
+				j.failSpan(at.span, diversion)
 				continue
 			}
+			if !ready {
+				break
+			}
+			op = like
 		}
-		rest := s.local[at.offset:]
+		if len(r.ops) == 0 && at.offset == 0 && op.Region != nil && !j.failed() &&
+			r.takeAlike(&op, j.spans[at.span:min(e.to.span, groups[0].end, at.span+l.worker.maxOps)], limit) {
+			return place{span: at.span + len(r.alike)}
+		}
+		rest := s.Data[at.offset:]
 		if end.offset > 0 {
-			rest = s.local[at.offset:end.offset]
+			rest = s.Data[at.offset:end.offset]
 		}
 		if len(rest) > limit-r.size && len(rest) <= limit {
 			break // it goes whole in the next round
 		}
-		op.Data, op.Offset = rest[:min(len(rest), limit-r.size)], s.offset+uint64(at.offset)
+		op.Data, op.Offset = rest[:min(len(rest), limit-r.size)], s.Offset+uint64(at.offset)
 		if len(rest) > 0 {
 			r.add(op, at.span, l.worker.maxCopy)
 			at.offset += len(r.ops[len(r.ops)-1].Data)
@@ -124,19 +128,19 @@ func (l *lane) fill(r *round, j *Job, e extent) place {
 
 var divertUnregistered = &Diversion{errors.New("the card cannot reach the local memory, and the CPU cannot copy it")}
 
-// template returns an operation for a span but for its data and offset, if that is ready.
-func (l *lane) template(j *Job, s *span) (op uct.BatchOp, ready bool, diversion error) {
-	op.Key, diversion = l.keyTo(s.remote, j)
+// template returns an operation for a span of a group but for its data and offset, if that is ready.
+func (l *lane) template(j *Job, g *group) (op uct.BatchOp, ready bool, diversion error) {
+	op.Key, diversion = l.keyTo(g.remote, j)
 	if op.Key == nil {
 		return op, false, diversion
 	}
-	if s.memory == nil || !j.Write && s.memory.access&uct.ReadOnly != 0 {
+	if g.memory == nil || !j.Write && g.memory.access&uct.ReadOnly != 0 {
 		ready = true
 	} else {
-		op.Region, ready = l.regionOf(s.memory, j)
+		op.Region, ready = l.regionOf(g.memory, j)
 	}
 	switch {
-	case ready && op.Region == nil && s.memory != nil && s.memory.cardOnly:
+	case ready && op.Region == nil && g.memory != nil && g.memory.cardOnly:
 		return op, false, divertUnregistered
 	case j.atomic != nil:
 		op.Op = uct.OpAtomicFetch
@@ -152,20 +156,31 @@ func (l *lane) template(j *Job, s *span) (op uct.BatchOp, ready bool, diversion 
 	return op, ready, nil
 }
 
-// addWhole adds the leading spans that are in the first one's memories and fit the limit,
-// and returns how many. Nearly all spans of a large job go through this loop.
-func (r *round) addWhole(like *uct.BatchOp, spans []span, limit int) (n int) {
-	ops, room := r.ops[len(r.ops):][:len(spans)], limit-r.size
-	for ; n < len(spans); n++ {
-		s, op := &spans[n], &ops[n]
-		if s.remote != spans[0].remote || s.memory != spans[0].memory || uint(len(s.local)-1) >= uint(room) {
-			break
-		}
-		op.Op, op.Data, op.Region, op.Key, op.Offset = like.Op, s.local, like.Region, like.Key, s.offset
-		room -= len(s.local)
+// minAlike is the fewest spans that make a round of their own.
+const minAlike = 16
+
+// takeAlike makes the round out of the leading spans of one group that fit the limit, if they
+// are enough, and reports whether they were. Nearly all spans of a large job go this way.
+func (r *round) takeAlike(like *uct.BatchOp, spans []uct.Span, limit int) bool {
+	n, room := leadingFit(spans, limit)
+	if n >= minAlike {
+		r.ops, r.alike, r.size = append(r.ops, *like), spans[:n], limit-room
 	}
-	r.ops, r.size = r.ops[:len(r.ops)+n], limit-room
-	return n
+	return n >= minAlike
+}
+
+// leadingFit returns how many spans, none of them empty, fit some room, and what they leave of
+// it. Inlined, it would run out of registers.
+//
+//go:noinline
+func leadingFit(spans []uct.Span, room int) (n, left int) {
+	for i, s := range spans {
+		if uint(len(s.Data)-1) >= uint(room) {
+			return i, room
+		}
+		room -= len(s.Data)
+	}
+	return len(spans), room
 }
 
 // add adds an operation of a span. One that is copied may be shortened.
@@ -214,7 +229,7 @@ func (rs *Rails) newRound() *round {
 func (rs *Rails) recycle(r *round) {
 	clear(r.copies)
 	r.bounce.Release()
-	r.ops, r.copies, r.bounce = r.ops[:0], r.copies[:0], nil
+	r.ops, r.alike, r.copies, r.bounce = r.ops[:0], nil, r.copies[:0], nil
 	r.lane, r.job, r.posted, r.size, r.old, r.old32 = nil, nil, 0, 0, 0, 0
 	r.comp.Reset()
 	if len(rs.spareRounds) < maxSpareRounds {
@@ -228,7 +243,7 @@ func (r *round) start() {
 	if len(r.copies) > 0 {
 		r.useBounce()
 	}
-	if r.writes && r.lane.rails.OneSided() {
+	if r.writes && r.lane.rails.OneSided() && r.alike == nil {
 		r.ops = append(r.ops, uct.BatchOp{Op: uct.OpFlush})
 	}
 	r.comp.Begin()
@@ -279,7 +294,13 @@ func (r *round) post() uct.Outcome {
 }
 
 func (r *round) postTransfers(ep *uct.Endpoint) error {
-	n, err := ep.PostBatch(r.ops[r.posted:])
+	var n int
+	var err error
+	if like := &r.ops[0]; r.alike != nil {
+		n, err = ep.PostSpans(like.Op, r.alike[r.posted:], like.Region, like.Key)
+	} else {
+		n, err = ep.PostBatch(r.ops[r.posted:])
+	}
 	r.posted += n
 	switch {
 	case err != nil:
@@ -360,8 +381,11 @@ func (r *round) fail(err error) {
 	refused := errors.Is(err, ucs.ErrRemoteAccess)
 	if refused && j != nil {
 		// The device does not say which key was refused, so the peer is asked for each again.
-		for i := r.extent.from.span; i <= min(r.extent.to.span, len(j.spans)-1); i++ {
-			j.spans[i].remote.forgetKeys()
+		for _, g := range j.groupsFrom(r.extent.from.span) {
+			g.remote.forgetKeys()
+			if g.end > r.extent.to.span {
+				break
+			}
 		}
 	}
 	if l.role == atomicRole && j != nil && r.posted > 0 && !refused {

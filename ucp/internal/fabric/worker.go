@@ -46,7 +46,7 @@ const (
 	unattendedTime = 2 * time.Millisecond
 	// settlePolls bounds the work that one call does for other links.
 	settlePolls = 4
-	maxOps      = 128
+	maxOps      = maxSendQueue / 2
 )
 
 func newWorker(d *device, c *core.Worker, iface *uct.Interface) *worker {
