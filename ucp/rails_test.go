@@ -97,6 +97,24 @@ func TestTheStreamSurvivesTheFailureOfItsDevice(t *testing.T) {
 	require.NoError(t, client.Shutdown(testbed.Context(t)))
 }
 
+// On DC, the card goes on acknowledging messages for an endpoint that has failed.
+func TestNothingIsLostThatIsSentToAnEndThatHasJustFailed(t *testing.T) {
+	onRCAndDC(t, func(t *testing.T, a, b *modelHost) {
+		ctx := testbed.Context(t)
+		client, server := connectHosts(t, a, b)
+		b.adapters[0].SetFaults(mlx5sim.Faults{Unreachable: true})
+		sent := start(func() error { return server.Send(ctx, 2, []byte("cut off")) })
+		require.Eventually(t, func() bool { return b.adapters[0].Stats().ErrorCompletions > 0 }, 10*time.Second, time.Millisecond)
+		time.Sleep(20 * time.Millisecond) // for its teardown, but not for the detour
+		b.adapters[0].SetFaults(mlx5sim.Faults{})
+		requireMessages(t, client, server)
+		require.NoError(t, <-sent)
+		_, got, err := client.RecvNew(ctx, 2, ucp.ExactTag, 10)
+		require.NoError(t, err)
+		require.Equal(t, "cut off", string(got))
+	}, make([]mlx5sim.Config, 2)...)
+}
+
 func TestRailsFindTheirWayAcrossSeparateNetworks(t *testing.T) {
 	fabric := newModelFabric(t)
 	on := func(networks ...uint8) (models []mlx5sim.Config) {

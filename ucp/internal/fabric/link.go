@@ -277,7 +277,13 @@ func (l *Link) confirm() {
 	posted := l.written - int64(l.unsent.Len())
 	if endpoint := l.ep.Link(); endpoint != nil && posted > l.flushing && l.flush.Pending() == 0 {
 		l.flushing = posted
-		_ = endpoint.Flush(uct.FlushLocal, &l.flush) // ended reports a failure
+		scope := uct.FlushLocal
+		if l.detour.allowed && l.worker.sharedTarget {
+			// The peer's device acknowledges even what comes after its endpoint has failed, and
+			// a detour must send that again. Only a remote flush finds the endpoint gone.
+			scope = uct.FlushRemote
+		}
+		_ = endpoint.Flush(scope, &l.flush) // ended reports a failure
 	}
 }
 

@@ -153,7 +153,7 @@ func (l *Link) makeDetour(ctx context.Context, count []byte, got int) error {
 	}
 	received := l.ep.Counters().Read
 	w.unlock()
-	w.administer(func() {}) // so that the device acknowledges nothing beyond that count
+	w.administer(func() {}) // so that the endpoint is gone before the peer hears of it
 	if _, err := socket.Write(binary.LittleEndian.AppendUint64(nil, received)); err != nil {
 		return err
 	}

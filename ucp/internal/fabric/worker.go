@@ -31,13 +31,14 @@ type worker struct {
 	core  *core.Worker
 	iface *uct.Interface
 	// staysArmed says that all which follows a post raises an event on the device.
-	staysArmed bool
-	led        bool
-	armed      bool // the leader sleeps, and has not been woken
-	used       bool // by a link, since the attendant last looked
-	closed     bool
-	vacated    sync.Cond
-	attendant  *time.Timer // runs whenever there is no leader
+	staysArmed   bool
+	sharedTarget bool // as in uct.Attributes
+	led          bool
+	armed        bool // the leader sleeps, and has not been woken
+	used         bool // by a link, since the attendant last looked
+	closed       bool
+	vacated      sync.Cond
+	attendant    *time.Timer // runs whenever there is no leader
 }
 
 const (
@@ -51,7 +52,8 @@ const (
 
 func newWorker(d *device, c *core.Worker, iface *uct.Interface) *worker {
 	a := iface.Attributes()
-	w := &worker{device: d, core: c, iface: iface, staysArmed: !a.ConnectToInterface, maxCopy: min(a.Put.MaxBcopy, a.Get.MaxBcopy)}
+	w := &worker{device: d, core: c, iface: iface, staysArmed: !a.ConnectToInterface, sharedTarget: a.SharedTarget}
+	w.maxCopy = min(a.Put.MaxBcopy, a.Get.MaxBcopy)
 	w.maxOps = min(cmp.Or(a.SendQueue, 2*maxOps)/2-1, maxOps)
 	w.vacated.L = &w.mu
 	c.Share(&w.mu, func() { go w.administer(func() {}) })
