@@ -50,6 +50,8 @@ type Caps struct {
 	MaxTags int
 	// Rendezvous means that an XRQ can fetch a matched message's data itself.
 	Rendezvous bool
+	// MultiPacket means that an XRQ takes [SRQConfig.PacketSize].
+	MultiPacket bool
 }
 
 // AtomicCaps says which atomics a device has.
@@ -164,6 +166,7 @@ func generalCaps(g mlx5ifc.CmdHCACap) Caps {
 	if g.TagMatching().Get() {
 		c.MaxTags = min(pow(g.LogTagMatchingListSz()), 1<<15) - 1
 		c.Rendezvous = g.RndvOffloadRC().Get()
+		c.MultiPacket = g.ExtStrideNumRange().Get()
 	}
 	return c
 }

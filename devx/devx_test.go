@@ -54,7 +54,7 @@ func TestCapabilitiesComeFromTheDevice(t *testing.T) {
 	want := full
 	want.Atomics = devx.AtomicCaps{Plain: true, BigEndian64: true}
 	want.DC.Atomics = want.Atomics
-	want.BlueFlameSize, want.DeviceMemory, want.MaxTags, want.Rendezvous = 0, 0, 0, false
+	want.BlueFlameSize, want.DeviceMemory, want.MaxTags, want.Rendezvous, want.MultiPacket = 0, 0, 0, false, false
 	require.Equal(t, want, caps(mlx5sim.Config{BigEndianAtomics: true, NoBlueFlame: true, NoMaskedAtomics: true, NoDeviceMemory: true, NoTagMatching: true}))
 }
 
@@ -200,6 +200,9 @@ func TestBadRequestsNeverReachTheDevice(t *testing.T) {
 		"needs a UAR":         errOf(r.CreateCQ(devx.CQConfig{Entries: 1})),
 		"shared receive":      errOf(r.PD.CreateRMP(devx.SRQConfig{Entries: caps.MaxSRQEntries + 1})),
 		"99 buffers":          errOf(r.PD.CreateRMP(devx.SRQConfig{Entries: 1, Buffers: 99})),
+		"only an XRQ":         errOf(r.PD.CreateRMP(devx.SRQConfig{Entries: 1, Buffers: 8, PacketSize: 4096})),
+		"8 or 16":             errOf(r.PD.CreateXRQ(devx.SRQConfig{Entries: 1, Buffers: 4, PacketSize: 4096}, 1, r.Config.RecvCQ)),
+		"PacketSize":          errOf(r.PD.CreateXRQ(devx.SRQConfig{Entries: 1, Buffers: 8, PacketSize: 1500}, 1, r.Config.RecvCQ)),
 		"tags":                errOf(r.PD.CreateXRQ(devx.SRQConfig{Entries: 1}, caps.MaxTags+1, r.Config.RecvCQ)),
 		"needs an XRQ":        errOf(r.PD.CreateCommandQP(r.Config.SRQ, r.Config.Local, uar, 1, 0)),
 		"Q_Key":               errOf(r.PD.CreateUD(r.Config, 1<<31)),

@@ -1,6 +1,9 @@
 package devx
 
 import (
+	"errors"
+	"fmt"
+
 	"github.com/gouct/gouct/internal/mlx5/mlx5ifc"
 	"github.com/gouct/gouct/internal/mlx5/mlx5mem"
 )
@@ -16,6 +19,10 @@ type SRQConfig struct {
 	// follow the link in each. They still start with the link's 16 bytes, and
 	// can still complete out of order.
 	Cyclic bool
+	// PacketSize, if not zero, makes an XRQ a multi-packet queue. Each entry then has 8 or
+	// 16 Buffers of this size, a power of two from the MTU to 4096. A message that matches
+	// no tag takes one of them, and one CQE, for each of its packets.
+	PacketSize int
 }
 
 // SRQ is a shared receive queue. The firmware calls a plain one an RMP (receive memory
@@ -36,6 +43,9 @@ func (s *SRQ) Number() uint32 { return s.number }
 
 // CreateRMP makes a shared receive queue.
 func (pd *PD) CreateRMP(cfg SRQConfig) (*SRQ, error) {
+	if cfg.PacketSize != 0 {
+		return nil, invalid("only an XRQ can be a multi-packet queue")
+	}
 	s := new(SRQ)
 	return orNil(s, pd.dev.build(&s.object, "RMP", []*object{&pd.object}, func() error {
 		in := mlx5ifc.CreateRMPIn(newCommand(mlx5ifc.OpCreateRMP, mlx5ifc.CreateRMPInSize))
@@ -59,6 +69,13 @@ func (pd *PD) CreateXRQ(cfg SRQConfig, tags int, cq *CQ) (*SRQ, error) {
 		return nil, invalid("%d tags; this device takes 1 to %d", tags, caps.MaxTags)
 	case cq == nil:
 		return nil, invalid("an XRQ needs a CQ")
+	case cfg.PacketSize == 0:
+	case !caps.MultiPacket:
+		return nil, fmt.Errorf("devx: the device's firmware has no multi-packet receive queues: %w", errors.ErrUnsupported)
+	case cfg.Buffers != 8 && cfg.Buffers != 16:
+		return nil, invalid("%d buffers in an entry of a multi-packet queue, which takes 8 or 16", cfg.Buffers)
+	case cfg.PacketSize < 256 || cfg.PacketSize > 4096 || cfg.PacketSize&(cfg.PacketSize-1) != 0:
+		return nil, invalid("a PacketSize of %d, which is no power of two from 256 to 4096", cfg.PacketSize)
 	}
 	s := &SRQ{Tags: mlx5mem.CeilPow2(tags + 1), cq: cq}
 	return orNil(s, pd.dev.build(&s.object, "XRQ", []*object{&pd.object, &cq.object}, func() error {
@@ -92,6 +109,11 @@ func (s *SRQ) setUp(pd *PD, cfg SRQConfig, in []byte, wq mlx5ifc.WQ) error {
 
 	if cfg.Cyclic {
 		wq.WQType().Set(mlx5ifc.WQTypeCyclic)
+	}
+	if cfg.PacketSize != 0 {
+		wq.WQType().Set(wq.WQType().Get() | mlx5ifc.WQTypeLinkedListStridingRQ)
+		wq.LogWQENumOfStrides().Set((log2(cfg.Buffers) - 9) & 0xf) // four bits with a sign, counted from 512
+		wq.LogWQEStrideSize().Set(log2(cfg.PacketSize) - 6)
 	}
 	wq.PD().Set(pd.number)
 	wq.LogWQSz().Set(log2(entries))

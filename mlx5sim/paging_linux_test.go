@@ -10,6 +10,7 @@ import (
 
 	"github.com/gouct/gouct/devx"
 	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/mlx5sim"
 )
 
@@ -24,7 +25,7 @@ func (n *node) onDemandMemory(implicit bool) *devx.MKey {
 	h, key, err := n.tap.RegisterMemory(n.tap.pd, registered, addr, allAccess|devx.OnDemand)
 	if err != nil {
 		require.ErrorIs(n.t, err, syscall.EOPNOTSUPP)
-		n.t.Skip("this kernel cannot populate pages on request")
+		testenv.Missing(n.t, "a kernel that populates pages on request, which is Linux 5.14 or later")
 	}
 	n.t.Cleanup(func() { require.NoError(n.t, n.tap.Destroy(h)) })
 	return &devx.MKey{Key: key, Addr: mem.Addr(b), Bytes: b}

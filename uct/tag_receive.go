@@ -46,7 +46,7 @@ func (iface *Interface) SetTagHandlers(handlers TagHandlers) error {
 // whose tag equals Tag in the bits of Mask.
 type TagReceive struct {
 	Tag, Mask uint64
-	// Buf needs a Region only if it is longer than TagLimits.MaxBcopy. That
+	// Buf needs a Region only if it is longer than TagLimits.MaxZcopy. That
 	// region stays busy until the receive ends.
 	Buf    []byte
 	Region *Region
@@ -98,7 +98,7 @@ func (iface *Interface) PostTagReceive(r *TagReceive) error {
 	if len(r.Buf) > limits.MaxRendezvous {
 		return &ucs.LimitError{What: "the length of a tagged receive", Need: len(r.Buf), Limit: limits.MaxRendezvous}
 	}
-	if len(r.Buf) > limits.MaxBcopy {
+	if len(r.Buf) > limits.MaxZcopy {
 		if err := iface.domain.checkBuffer(OpTag, IOV{r.Buf, r.Region}, true); err != nil {
 			return err
 		}

@@ -133,6 +133,7 @@ func testDevice(t *testing.T, s ucttest.Subject, device, uctPerf string, iterati
 	t.Run("Objects", func(t *testing.T) { testObjects(t, device) })
 	t.Run("Conformance", func(t *testing.T) { ucttest.Run(t, s) })
 	t.Run("VerifiedPerf", func(t *testing.T) { testVerifiedPerf(t, transport, uctPerf, device, iterations) })
+	t.Run("MultiPacket", func(t *testing.T) { testMultiPacket(t, device) })
 	t.Run("dc_mlx5", func(t *testing.T) { testDC(t, device, uctPerf, iterations) })
 	t.Run("ud_mlx5", func(t *testing.T) { testUD(t, device, uctPerf) })
 }

@@ -138,7 +138,7 @@ func (o *offload) Append(entry *tagmatch.Entry[*Request]) bool {
 	}
 	o.w.holdMemory(r)
 	d, m := o.newReceive(), r.memory
-	d.Tag, d.Mask, d.Buf = entry.Tag(), entry.Mask(), r.buf[:min(len(r.buf), t.Tag.MaxBcopy)]
+	d.Tag, d.Mask, d.Buf = entry.Tag(), entry.Mask(), r.buf[:min(len(r.buf), t.Tag.MaxZcopy)]
 	if m != nil && len(r.buf) >= minLent {
 		d.Region = m.usableRegion(t)
 		if d.Region != nil {

@@ -24,6 +24,12 @@ func TestConformance(t *testing.T) {
 	}{
 		"defaults":    {},
 		"tag offload": {transport: mlx5.Transport{TagOffload: true}, slow: true},
+		"multi-packet receives, with the fewest buffers, on a slow card with a small MTU": {
+			transport: mlx5.Transport{MultiPacket: true, RC: rc.Config{ReceiveBuffers: 1, Window: 64}},
+			model:     mlx5sim.Config{RoCE: true, MTU: 1024, WQCounter: math.MaxUint16 - 20},
+			faults:    mlx5sim.Faults{Delay: 2, FlushReceives: true},
+			slow:      true,
+		},
 		"a slow and unlucky RoCE card near its counters' wrap": {
 			model:  mlx5sim.Config{RoCE: true, MTU: 1024, BigEndianAtomics: true, WQCounter: math.MaxUint16 - 20, CQCounter: 1<<24 - 20},
 			faults: mlx5sim.Faults{Delay: 4, FlushReceives: true},

@@ -6,6 +6,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/mlx5sim"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -30,7 +31,7 @@ func pageOnDemand(t *testing.T, r *rig, a, b *host) {
 	source, target := random(1, size), make([]byte, 2*size)
 	local, err := a.domain.Register(source, uct.Implicit|uct.ReadOnly)
 	if errors.Is(err, errors.ErrUnsupported) {
-		t.Skip("the model cannot page on this kernel:", err)
+		testenv.Missing(t, "Linux 5.14 or later, on which the model can page: %v", err)
 	}
 	require.NoError(t, err)
 	remote, err := b.domain.Register(target, uct.RemoteAll|uct.OnDemand)

@@ -16,6 +16,7 @@ type rcDevice struct {
 	reliable
 	pairs    rcproto.Table[queuePair]
 	commands mlx5hw.SendQueue // changes the tag list
+	strides  *strideQueue     // nil without Transport.MultiPacket
 
 	// drained reports, by serial number, the failed queue pairs that take no
 	// more from srq.
@@ -44,18 +45,24 @@ func (dev *rcDevice) open(t Transport, d *domain, host *driver.InterfaceHost) (e
 	if !dev.caps.RC || dev.caps.MaxSendWQE < maxBlocks*mlx5hw.BlockSize {
 		return fmt.Errorf("the device has no RC queue pairs with entries of %d bytes: %w", maxBlocks*mlx5hw.BlockSize, errors.ErrUnsupported)
 	}
-	slots := dev.config.ReceiveBuffers + 1 // one stays free, as the list's tail
-	completions, openQueue := slots, dev.openPlainQueue
+	queue := devx.SRQConfig{Entries: dev.config.ReceiveBuffers + 1} // one stays free, as the list's tail
+	completions, openQueue := queue.Entries, dev.openPlainQueue
 	if t.TagOffload {
-		completions, openQueue = slots+tagCompletions, dev.openTagQueue
+		completions, openQueue = completions+tagCompletions, dev.openTagQueue
+	}
+	if t.MultiPacket {
+		queue = devx.SRQConfig{Entries: dev.config.ReceiveBuffers/stridesPerSlot + 1, Buffers: stridesPerSlot, PacketSize: strideSize}
 	}
 	if err := dev.queues.open(d, host, dev.config.SendCQ, completions); err != nil {
 		return err
 	}
-	if err := openQueue(devx.SRQConfig{Entries: slots}); err != nil {
+	if err := openQueue(queue); err != nil {
 		return err
 	}
 	dev.mapSharedQueue()
+	if t.MultiPacket {
+		dev.strides = &strideQueue{slots: make([]strideSlot, dev.srqObject.Entries), begun: map[uint32]struct{}{}}
+	}
 
 	dev.drained, err = d.device.OpenEvents()
 	if err != nil {
@@ -72,5 +79,8 @@ func (dev *rcDevice) open(t Transport, d *domain, host *driver.InterfaceHost) (e
 func (dev *rcDevice) Limits() rcproto.Limits {
 	limits := dev.limits(0, dev.caps.Atomics)
 	limits.MaxTags, limits.CanReorder, limits.Reorders = dev.tags, dev.caps.ForcesOrder, !dev.caps.InOrder
+	if dev.strides != nil {
+		limits.PacketSize = strideSize
+	}
 	return limits
 }

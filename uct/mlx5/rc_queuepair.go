@@ -55,7 +55,8 @@ func (q *queuePair) create(sendBlocks int) error {
 		Local: q.ep.Local(), UAR: dev.uar, SendCQ: dev.sendCQ.object, RecvCQ: dev.recvCQ.object,
 		SendBlocks: sendBlocks, SRQ: dev.srqObject,
 		// Not ScatterSend: the byte order of an atomic's reply would be in doubt.
-		ScatterRecv:     dev.caps.ScatterToCQE,
+		// A packet inside its CQE would overwrite the number of its stride.
+		ScatterRecv:     dev.caps.ScatterToCQE && dev.strides == nil,
 		AdaptiveRouting: q.host.Config().AdaptiveRouting,
 	}
 	var object *devx.QP
@@ -67,6 +68,9 @@ func (q *queuePair) create(sendBlocks int) error {
 		q.objects = append(q.objects, object)
 		dev.pairs.Set(object.Number(), q)
 		dev.byQueuePair.Set(object.Number(), q.ep)
+		if dev.strides != nil { // the last to have the number may have died in mid-message
+			delete(dev.strides.begun, object.Number())
+		}
 	}
 	return err
 }

@@ -83,7 +83,11 @@ func (dev *rcDevice) RemoteKey(region *uct.Region) uint32 {
 func (dev *rcDevice) pollTagQueue(iface *rcproto.Interface, cqe *mlx5hw.CQE) (n int) {
 	for ; cqe != nil && n < pollBatch; cqe, n = dev.recvCQ.Peek(), n+1 {
 		dev.recvCQ.Consume()
-		if from := dev.endpointOf(cqe); !dev.listEvent(iface, from, cqe) {
+		switch from := dev.endpointOf(cqe); {
+		case dev.listEvent(iface, from, cqe):
+		case dev.strides != nil:
+			dev.queuePacket(iface, from, cqe)
+		default:
 			dev.queueReceive(iface, from, cqe)
 		}
 	}

@@ -32,8 +32,12 @@ type unexpected struct {
 }
 
 func newTagRig(t *testing.T, model mlx5sim.Config) *tagRig {
+	return newTagRigOf(t, model, mlx5.Transport{TagOffload: true})
+}
+
+func newTagRigOf(t *testing.T, model mlx5sim.Config, transport mlx5.Transport) *tagRig {
 	r := &tagRig{rig: newRig(t)}
-	r.a, r.b = r.host(model, mlx5.Transport{TagOffload: true}), r.host(model, mlx5.Transport{TagOffload: true})
+	r.a, r.b = r.host(model, transport), r.host(model, transport)
 	r.ep, r.back = r.a.connect(r.b)
 	r.source = r.a.allocate(1 << 17)
 	copy(r.source.Bytes(), random(1, 1<<17))
@@ -79,6 +83,9 @@ func (r *tagRig) eagerForms(imm uint64, data []byte) map[string]func() error {
 		},
 		"zcopy": func() error { return r.ep.TagZcopy(7, imm, split(data, r.source, 3), nil) },
 	}
+	if len(data) > r.a.iface.Attributes().Tag.MaxBcopy {
+		delete(forms, "bcopy")
+	}
 	if imm == 0 && len(data) <= r.a.iface.Attributes().Tag.MaxShort {
 		forms["short"] = func() error { return r.ep.TagShort(7, data) }
 	}
@@ -86,9 +93,16 @@ func (r *tagRig) eagerForms(imm uint64, data []byte) map[string]func() error {
 }
 
 func TestEagerMessagesArriveMatchedOrNot(t *testing.T) {
-	r := newTagRig(t, mlx5sim.Config{MTU: 1024})
+	model, sizes := mlx5sim.Config{MTU: 1024}, []int{0, 1, 16, 17, 64, 65, 220, 221, 1008, 1009, 2032, 8192}
+	t.Run("whole", func(t *testing.T) { newTagRig(t, model).sendEager(t, sizes) })
+	t.Run("in packets", func(t *testing.T) {
+		newTagRigOf(t, model, mlx5.Transport{MultiPacket: true}).sendEager(t, append(sizes, 8193, 32<<10))
+	})
+}
+
+func (r *tagRig) sendEager(t *testing.T, sizes []int) {
 	matches := 0
-	for _, size := range []int{0, 1, 16, 17, 64, 65, 220, 221, 1024, 2032, 8192} {
+	for _, size := range sizes {
 		for _, imm := range []uint64{0, 1, 1 << 32, 0x0102030405060708} {
 			data := r.source.Bytes()[3:][:size]
 			want := uct.TagEnvelope{From: r.back, Tag: 7, Imm: imm}
@@ -98,7 +112,7 @@ func TestEagerMessagesArriveMatchedOrNot(t *testing.T) {
 				r.settle()
 				require.Equal(t, []unexpected{{want, data, nil}}, r.unexpected, "%s of %d", form, size)
 
-				for _, room := range []int{size / 2, size, 20000} {
+				for _, room := range []int{size / 2, size, 40000} {
 					rx := r.receive(0x107, 0xff, room)
 					r.settle()
 					r.post(send)

@@ -18,6 +18,10 @@ type Transport struct {
 	// TagOffload has the device match tagged messages. It needs DEVX, and locks
 	// 0.6 MiB more for an interface.
 	TagOffload bool
+	// MultiPacket is TagOffload with receive buffers that take a packet each, rather than a
+	// message. Between two interfaces that have it, TagZcopy sends up to 32 KiB. It locks
+	// 1.5 MiB more than TagOffload, and not all firmware has it.
+	MultiPacket bool
 }
 
 // Name returns "rc_mlx5".
@@ -33,6 +37,9 @@ func (t Transport) Open(device string) (_ *uct.Domain, err error) {
 	t.RC, err = rcproto.Complete(t.RC)
 	if err != nil {
 		return nil, err
+	}
+	if t.MultiPacket {
+		t.TagOffload, t.RC.ReceiveBuffers = true, strideCount(t.RC.ReceiveBuffers)
 	}
 	return t.openDomain(t.Name(), device, t.newInterface)
 }

@@ -21,7 +21,8 @@ type BufferSlot struct {
 	data   Segment
 }
 
-// Init takes over a queue whose slots have two segments.
+// Init takes over a queue. Unless its slots have two segments, only SharedQueue's methods
+// may be used.
 func (q *BufferQueue) Init(shared *SharedQueue) {
 	*q = BufferQueue{SharedQueue: *shared, first: unsafe.Pointer(unsafe.SliceData(shared.segments))}
 }

@@ -81,6 +81,20 @@ func (c *CQE) Immediate() uint32 { return binary.BigEndian.Uint32(c[36:]) }
 // Length returns the number of bytes received or read.
 func (c *CQE) Length() uint32 { return bits.ReverseBytes32(*(*uint32)(unsafe.Pointer(&c[44]))) }
 
+// A Packet is what a CQE of a multi-packet queue says of a message that matched no tag.
+type Packet struct {
+	// Stride is which buffer of the slot has the packet, unless that came inside the CQE.
+	Stride, Length int
+	// Last marks the end of the message. A Filler is no packet, but uses a stride up.
+	Last, Filler bool
+}
+
+// Packet takes the place of Length on a multi-packet queue.
+func (c *CQE) Packet() Packet {
+	count := c.Length()
+	return Packet{Stride: int(binary.BigEndian.Uint16(c[20:])), Length: int(count & 0xffff), Last: count>>30&1 != 0, Filler: count>>31 != 0}
+}
+
 // Timestamp returns the device's clock at the completion.
 func (c *CQE) Timestamp() uint64 { return binary.BigEndian.Uint64(c[48:]) }
 

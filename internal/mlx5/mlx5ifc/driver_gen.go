@@ -580,3 +580,13 @@ func (b CreateQPIn) ECE() Field { return Field{b, 0xa0, 32} }
 func (b QueryQPOut) ECE() Field { return Field{b, 0xa0, 32} }
 
 func (b Dctc) ECE() Field { return Field{b, 0x1e0, 32} }
+
+const (
+	WQTypeLinkedListStridingRQ = 0x2
+	WQTypeCyclicStridingRQ     = 0x3
+)
+
+func (b CmdHCACap) ExtStrideNumRange() Flag { return Flag{b, 0x3a0} }
+
+func (b WQ) LogWQENumOfStrides() Field { return Field{b, 0x134, 4} }
+func (b WQ) LogWQEStrideSize() Field   { return Field{b, 0x13d, 3} }

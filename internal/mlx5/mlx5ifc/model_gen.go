@@ -617,16 +617,7 @@ const CreateQPOutSize = 16
 
 func (b CreateQPOut) ECE() Field { return Field{b, 0x60, 32} }
 
-const (
-	WQTypeLinkedListStridingRQ = 0x2
-	WQTypeCyclicStridingRQ     = 0x3
-)
-
-func (b CmdHCACap) ExtStrideNumRange() Flag             { return Flag{b, 0x3a0} }
 func (b CmdHCACap) IBStridingWQCQFirstIndication() Flag { return Flag{b, 0x225} }
-
-func (b WQ) LogWQENumOfStrides() Field { return Field{b, 0x134, 4} }
-func (b WQ) LogWQEStrideSize() Field   { return Field{b, 0x13d, 3} }
 
 const (
 	OpAttachToMcg   = 0x806

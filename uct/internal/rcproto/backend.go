@@ -72,6 +72,9 @@ type Limits struct {
 	MaxSendGather, MaxGather int
 	// MaxTags is zero unless the Device is a TagDevice.
 	MaxTags int
+	// PacketSize, if not zero, is the size of a TagDevice's receive buffers, each of which
+	// takes one packet of a message.
+	PacketSize int
 	// MaxTransfer limits the bytes of a write or a read.
 	MaxTransfer        int
 	Atomic32, Atomic64 uct.AtomicSet

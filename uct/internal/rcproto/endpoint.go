@@ -122,6 +122,9 @@ func (ep *Endpoint) Address() []byte {
 	if ep.iface.limits.RelaxedKeys {
 		address.flags |= flagRelaxed
 	}
+	if ep.iface.limits.PacketSize != 0 {
+		address.flags |= flagPackets
+	}
 	if qp, ok := ep.qp.(DynamicQueuePair); ok {
 		target := qp.Target()
 		address.probe = target.Word
@@ -146,6 +149,7 @@ func (ep *Endpoint) Connect(peer driver.Peer) error {
 	ep.mayBeGreeted = peer.Announced && address.flags&flagConnected == 0
 	other := Peer{QPN: address.qpn, SendPSN: ep.psn, RecvPSN: address.psn, Path: path}
 	if ep.tags != nil && address.tagQPN != 0 {
+		ep.tags.peerTakesLong = address.flags&flagPackets != 0
 		err = ep.tags.pair.ConnectTags(other, address.tagQPN)
 		ep.host.UseTags(ep)
 	} else {

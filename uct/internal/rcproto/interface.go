@@ -88,13 +88,13 @@ func (iface *Interface) maxPosted(sendQueue int) int { return sendQueue - iface.
 // allocate takes the buffers from the Go heap, so that a kept message stays
 // readable after Close.
 func (iface *Interface) allocate() error {
-	c := iface.config
-	memory := make([]byte, (c.ReceiveBuffers+c.SendBuffers)*bufferSize+(replyWords+1)*wordSize)
+	c, receiveSize := iface.config, cmp.Or(iface.limits.PacketSize, bufferSize)
+	memory := make([]byte, c.ReceiveBuffers*receiveSize+c.SendBuffers*bufferSize+(replyWords+1)*wordSize)
 	key, err := iface.device.Register(memory)
 	if err != nil {
 		return err
 	}
-	iface.receives = newPool(&memory, c.ReceiveBuffers, bufferSize, key)
+	iface.receives = newPool(&memory, c.ReceiveBuffers, receiveSize, key)
 	for i := range c.ReceiveBuffers {
 		iface.landings = append(iface.landings, iface.receives.bytes(i))
 	}
@@ -110,7 +110,7 @@ func (iface *Interface) allocate() error {
 	}
 
 	if iface.limits.MaxTags > 0 {
-		iface.tags, err = newTagList(iface.host, iface.device, iface.limits.MaxTags)
+		iface.tags, err = newTagList(iface.host, iface.device, &iface.limits)
 	}
 	return err
 }

@@ -18,6 +18,8 @@ const (
 	maxGrant = 1 << 14
 	// minKept is the size below which copying a message beats holding its buffer.
 	minKept = 256
+	// noBuffer is the buffer of a message that has been put together from packets.
+	noBuffer = -1
 )
 
 type arrival struct {
@@ -175,10 +177,14 @@ func (iface *Interface) Keep() (token int, ok bool) {
 	if iface.delivering.length < minKept || iface.kept >= iface.config.ReceiveBuffers/4 {
 		return 0, false
 	}
-	iface.kept++
 	if iface.CanDeliver() { // so this message has not been through the inbox
+		iface.kept++
 		return iface.device.(Recycler).Withdraw(), true
 	}
+	if iface.delivering.buffer == noBuffer {
+		return 0, false
+	}
+	iface.kept++
 	// lend has freed the buffer, and the handler may have released others.
 	free := iface.receives.free
 	free[slices.Index(free, iface.delivering.buffer)] = free[len(free)-1]

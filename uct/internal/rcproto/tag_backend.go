@@ -47,6 +47,13 @@ const (
 	TagAbandoned
 	// TagListDone has Removed.
 	TagListDone
+	// TagUnexpectedStart is the first packet of a message that has several and would
+	// otherwise be a TagUnexpected, and TagUntaggedStart that of any other. They have Buffer
+	// and Length.
+	TagUnexpectedStart
+	TagUntaggedStart
+	// TagNextPacket follows those, and also has Last and the immediate.
+	TagNextPacket
 
 	tagSenderClosed
 	tagRendezvousCanceled
@@ -61,7 +68,7 @@ type TagEvent struct {
 	Header         tmh.Header
 	Imm            uint32
 	HasImm         bool
-	Removed        bool
+	Removed, Last  bool
 }
 
 // Tagged reports an event, in its order among the arrivals.

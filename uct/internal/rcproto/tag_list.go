@@ -22,6 +22,9 @@ type tagList struct {
 	// An eager message longer than its buffer breaks the connection, so each
 	// entry has one of the greatest size to stand in for a shorter.
 	standIns pool
+	maxEager int
+
+	assemblies [][]byte // spare ones
 
 	operations ucs.Queue[listOperation] // posted, in order
 	sync       tagmatch.Sync
@@ -56,14 +59,18 @@ type listOperation struct {
 	sync, isRemove bool
 }
 
-func newTagList(host *driver.InterfaceHost, device Device, count int) (*tagList, error) {
-	memory := make([]byte, (count+1)*MaxMessage)
+func newTagList(host *driver.InterfaceHost, device Device, limits *Limits) (*tagList, error) {
+	count, maxEager := limits.MaxTags, MaxMessage
+	if limits.PacketSize != 0 {
+		maxEager = maxLongEager
+	}
+	memory := make([]byte, (count+1)*maxEager)
 	key, err := device.Register(memory)
 	if err != nil {
 		return nil, err
 	}
-	l := &tagList{device: device.(TagDevice), host: host, entries: make([]tagEntry, count+1)}
-	l.standIns = newPool(&memory, count+1, MaxMessage, key)
+	l := &tagList{device: device.(TagDevice), host: host, entries: make([]tagEntry, count+1), maxEager: maxEager}
+	l.standIns = newPool(&memory, count+1, maxEager, key)
 	for i := range count {
 		l.free.Push(uint16(i + 1))
 	}
@@ -79,10 +86,10 @@ func (iface *Interface) PostTagReceive(r *uct.TagReceive) (int, error) {
 	index, e := l.next, &l.entries[l.next]
 	*e = tagEntry{receive: r, state: entryListed, holds: 2}
 	var buffer Segment
-	if len(r.Buf) > MaxMessage && driver.RegionOf(r.Region).Retain() {
+	if len(r.Buf) > l.maxEager && driver.RegionOf(r.Region).Retain() {
 		e.target, e.region, buffer = r.Buf, r.Region, SegmentOf(r.Buf, r.Region)
 	} else {
-		e.target, buffer = l.standIns.bytes(int(index)), l.standIns.segment(int(index), MaxMessage)
+		e.target, buffer = l.standIns.bytes(int(index)), l.standIns.segment(int(index), l.maxEager)
 	}
 	l.next = l.free.Pop()
 	l.listed++

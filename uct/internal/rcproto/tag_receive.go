@@ -3,6 +3,7 @@ package rcproto
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/gouct/gouct/internal/rdma/tmh"
 	"github.com/gouct/gouct/tagmatch"
@@ -17,10 +18,14 @@ func (iface *Interface) deliverTagEvent() {
 	l := iface.tags
 	switch event := l.events.Pop(); event.Kind {
 	case TagUnexpected:
-		iface.unexpected(&event)
+		iface.lend(event.Buffer)
+		iface.unexpected(&event, iface.ReceiveBytes(event.Buffer, event.Length))
+	case TagUnexpectedStart, TagUntaggedStart, TagNextPacket:
+		iface.takePacket(&event)
 	case TagListDone:
 		l.operationDone(event.Removed)
 	case tagSenderClosed:
+		l.drop(&event.From.tags.assembly)
 		l.endAll(event.From.failure(), func(e *tagEntry) bool { return e.from == event.From })
 	case tagRendezvousCanceled:
 		event.From.endRendezvous(event.Imm, ucs.ErrCanceled)
@@ -29,17 +34,15 @@ func (iface *Interface) deliverTagEvent() {
 	}
 }
 
-func (iface *Interface) unexpected(event *TagEvent) {
+func (iface *Interface) unexpected(event *TagEvent, message []byte) {
 	l := iface.tags
 	defer l.sync.Handled() // only after the handler, even one that panics
-	iface.receives.put(event.Buffer)
-	message := iface.landings[event.Buffer]
-	header := tmh.ParseHeader(message)
-	if event.Length < tmh.HeaderSize || event.Length > tmh.HeaderSize+MaxMessage {
-		event.From.violation(fmt.Sprintf("a tagged message of %d bytes", event.Length))
+	if len(message) < tmh.HeaderSize || len(message) > tmh.HeaderSize+l.maxEager {
+		event.From.violation(fmt.Sprintf("a tagged message of %d bytes", len(message)))
 		return
 	}
-	envelope, body := event.envelope(header), message[tmh.HeaderSize:event.Length:event.Length]
+	header := tmh.ParseHeader(message)
+	envelope, body := event.envelope(header), slices.Clip(message[tmh.HeaderSize:])
 	switch {
 	case header.Op == tmh.Rendezvous:
 		if r := l.offered(event.From, body); r != nil {
@@ -48,7 +51,7 @@ func (iface *Interface) unexpected(event *TagEvent) {
 	case event.isRequest(header):
 		iface.host.DeliverRendezvous(envelope, l.requested(body))
 	default:
-		iface.delivering.buffer, iface.delivering.length = event.Buffer, event.Length
+		iface.delivering.length = len(message)
 		iface.host.DeliverEager(envelope, body)
 	}
 }

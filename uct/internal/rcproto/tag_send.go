@@ -22,7 +22,7 @@ func (iface *Interface) tagLimits() uct.TagLimits {
 	return uct.TagLimits{
 		Limits: uct.Limits{
 			MaxShort: max(l.MaxInlineSend, l.MaxStaged) - tmh.HeaderSize,
-			MaxBcopy: MaxMessage, MaxZcopy: MaxMessage, MaxIOV: l.MaxSendGather,
+			MaxBcopy: MaxMessage, MaxZcopy: iface.tags.maxEager, MaxIOV: l.MaxSendGather,
 		},
 		MaxRendezvous:       l.MaxTransfer,
 		MaxRendezvousHeader: tmh.MaxRendezvous - tmh.HeaderSize - tmh.SourceSize,
@@ -76,6 +76,9 @@ func (ep *Endpoint) TagBcopy(tag, imm uint64, size int, pack uct.Packer) (int, e
 
 // TagZcopy implements driver.TagSender.
 func (ep *Endpoint) TagZcopy(tag, imm uint64, iov []uct.IOV, comp *ucs.Completion) error {
+	if n := uct.TotalLen(iov); n > MaxMessage && !ep.tags.peerTakesLong {
+		return &ucs.LimitError{What: "the length of an eager message to a peer without multi-packet receives", Need: n, Limit: MaxMessage}
+	}
 	if !ep.hasRoom() {
 		return ucs.ErrNoResource
 	}
@@ -98,8 +101,10 @@ func (ep *Endpoint) TagRendezvousRequest(tag uint64, header []byte) error {
 
 // tagging is what an endpoint has with tag offload.
 type tagging struct {
-	pair   TagQueuePair // the endpoint's queue pair
-	offers offers
+	pair          TagQueuePair // the endpoint's queue pair
+	offers        offers
+	assembly      assembly
+	peerTakesLong bool // eager messages of up to maxLongEager
 }
 
 // offers are an endpoint's unfinished rendezvous. An id, which the peer's device

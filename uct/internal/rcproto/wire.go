@@ -49,6 +49,7 @@ type endpointAddress struct {
 const (
 	flagConnected = 1 << iota // the queue pair takes packets already
 	flagRelaxed               // Limits.RelaxedKeys
+	flagPackets               // Limits.PacketSize
 )
 
 const endpointAddressSize = 30
@@ -67,7 +68,7 @@ func parseEndpointAddress(b []byte) (endpointAddress, error) {
 	}
 	le := binary.LittleEndian
 	a := endpointAddress{le.Uint32(b[1:]), le.Uint32(b[5:]), le.Uint32(b[9:]), le.Uint32(b[13:]), parseRemote(b[17:]), b[29]}
-	if a.qpn|a.psn|a.tagQPN > numberMask || a.window == 0 || a.window > math.MaxInt32 || a.flags > flagConnected|flagRelaxed {
+	if a.qpn|a.psn|a.tagQPN > numberMask || a.window == 0 || a.window > math.MaxInt32 || a.flags > flagConnected|flagRelaxed|flagPackets {
 		return endpointAddress{}, fmt.Errorf("%w: the RC endpoint address has a field out of range", ucs.ErrInvalid)
 	}
 	return a, nil
