@@ -64,23 +64,19 @@ func (c *channel) step(size uint64, claim bool) {
 		c.announce(burstOpen)
 	}
 	if claim {
-		c.claimAhead(size, stride)
+		c.claimAhead(size, 2*stride)
 	}
 }
 
-// claimAhead prefetches the next steps to write. The reader has their lines from the
+// claimAhead prefetches the next n bytes to write. The reader has their lines from the
 // last lap, and stores would wait for each in turn.
-func (c *channel) claimAhead(size, stride uint64) {
-	// The reader's prefetcher takes the nearest lines back. So short frames claim them
-	// again, and long ones, for which that would cost too much, claim farther ahead.
-	w, from, to := &c.tx, uint64(0), 2*stride
-	if size > maxShort {
-		to = 4 * maxStride
-		if claimed := c.sent.claimed - w.position; claimed <= to {
-			from = claimed
-		}
+func (c *channel) claimAhead(size, n uint64) {
+	w := &c.tx
+	// The reader's prefetcher takes the nearest lines back, so short frames claim them again.
+	from, to := uint64(0), min(n, w.free(), ringSize-w.offset())
+	if claimed := c.sent.claimed - w.position; size > maxShort && claimed <= to {
+		from = claimed
 	}
-	to = min(to, w.free(), ringSize-w.offset())
 	if from < to {
 		c.sent.claimed = w.position + to
 		prefetchToWrite(w.data[w.offset():][from:to])
