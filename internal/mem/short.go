@@ -4,7 +4,7 @@ import "unsafe"
 
 // MinString is the length from which Copy uses a string move, where there is one. By
 // then that has paid for its start.
-const MinString = 2 << 10
+const MinString = 4 << 10
 
 // MaxShort is the most that CopyShort copies.
 const MaxShort = 128
