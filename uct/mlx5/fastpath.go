@@ -75,10 +75,10 @@ func (s *sender) useFastPath(use bool) {
 //go:nosplit
 func (s *sender) AmShort(id uct.AmID, header uint64, payload []byte) error {
 	ep := s.ep
-	if id >= uct.NumAmIDs || len(payload) > s.maxAmPayload || !ep.HasCredit() || !ep.Ready() {
+	if len(payload) > s.maxAmPayload || id >= uct.NumAmIDs || !ep.HasCredit() || !ep.Ready() {
 		return s.general.AmShort(id, header, payload)
 	}
-	b := s.sq.Start(s.amShort.Control)
+	b := s.sq.Start(&s.amShort)
 	ep.Posted(s.sq.Extend(&s.amShort, len(payload)))
 	s.host.Count(uct.OpAmShort, uct.AmHeaderSize+len(payload))
 	b[0].SetInline(rcproto.HeaderSize+uct.AmHeaderSize+len(payload), ep.NextHeader(id))
@@ -98,7 +98,7 @@ func (s *sender) PutShort(data []byte, key *uct.RemoteKey, offset uint64) error 
 		return s.general.PutShort(data, key, offset)
 	}
 	s.host.Count(uct.OpPutShort, len(data))
-	b := s.sq.Start(s.putShort.Control)
+	b := s.sq.Start(&s.putShort)
 	ep.Posted(s.sq.Extend(&s.putShort, len(data)))
 	b[0].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	b[1].SetInlineLength(len(data))
@@ -118,7 +118,7 @@ func (s *sender) PutZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey, of
 	}
 	s.host.Count(uct.OpPutZcopy, len(buf))
 	ep.Posted(s.putZcopy.Blocks)
-	b, local := s.sq.Start(s.putZcopy.Control), &driver.RegionOf(region).Registration
+	b, local := s.sq.Start(&s.putZcopy), &driver.RegionOf(region).Registration
 	b[0].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	b[1].SetSwappedData(mem.Addr(buf)+local.Shift, uint32(len(buf)), local.SwappedKey)
 	if ep.SignalDue() || comp != nil {
@@ -136,7 +136,7 @@ func (s *sender) GetZcopy(buf []byte, region *uct.Region, key *uct.RemoteKey, of
 	}
 	s.host.Count(uct.OpGetZcopy, len(buf))
 	ep.Posted(s.getZcopy.Blocks)
-	b, local := s.sq.Start(s.getZcopy.Control), &driver.RegionOf(region).Registration
+	b, local := s.sq.Start(&s.getZcopy), &driver.RegionOf(region).Registration
 	b[0].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	b[1].SetSwappedData(mem.Addr(buf)+local.Shift, uint32(len(buf)), local.SwappedKey)
 	ep.SignaledEarly()
@@ -158,7 +158,7 @@ func (s *sender) AtomicPost64(op uct.AtomicOp, value uint64, key *uct.RemoteKey,
 	}
 	s.host.Count(uct.OpAtomicPost, size)
 	ep.Posted(s.add.Blocks)
-	b := s.sq.Start(s.add.Control)
+	b := s.sq.Start(&s.add)
 	b[0].SetSwappedRemote(driver.KeyOf(key).Binding.Base+offset, driver.KeyOf(key).Binding.SwappedKey)
 	b[1].SetOperands(value, 0)
 	b[2] = s.sink

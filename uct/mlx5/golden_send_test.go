@@ -222,7 +222,7 @@ func (v sendVector) fromTemplate(t *testing.T) func(*mlx5hw.TemplateQueue) {
 			sq.SetAddress(&av)
 		}
 		form := sq.Form(op, v.flags()&^mlx5hw.Signaled, v.Imm, size)
-		b, blocks := sq.Start(form.Control), form.Blocks
+		b, blocks := sq.Start(&form), form.Blocks
 		if len(data) > 0 {
 			blocks = sq.Extend(&form, len(data))
 		}

@@ -49,7 +49,7 @@ func newPagedQueue(t *testing.T, blueFlame int, fromTemplate bool) *pagedQueue {
 func (q *pagedQueue) post(payload []byte) {
 	if q.fromTemplate {
 		form := q.Form(mlx5hw.OpSend, 0, 0, mlx5hw.InlineHeaderSize)
-		b := q.Start(form.Control)
+		b := q.Start(&form)
 		q.Extend(&form, len(payload))
 		b[0].SetInlineLength(len(payload))
 		b.Fill(mlx5hw.InlineHeaderSize, payload)

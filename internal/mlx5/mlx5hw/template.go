@@ -52,24 +52,24 @@ func (q *TemplateQueue) DeferRings(deferring bool) {
 
 // A Form is what is the same in all of a queue's WQEs for one operation.
 type Form struct {
-	// Control is the control segment, and Blocks the length, without inline data.
-	Control Segment
-	Blocks  int
-	size    uint // in bytes, padded for rounding up to segments
+	control Segment
+	// Blocks is the length without inline data.
+	Blocks int
+	size   uint // in bytes, padded for rounding up to segments
 }
 
 // Form returns the form of WQEs whose body has size bytes before any inline data.
 func (q *TemplateQueue) Form(op Opcode, flags Flags, imm uint32, size int) Form {
 	size += int(uintptr(unsafe.Pointer(q.body)) - uintptr(unsafe.Pointer(&q.template)))
 	return Form{
-		Control: Segment{q.control(op, size), uint64(flags)<<24 | bits.ReverseBytes64(uint64(imm))},
+		control: Segment{q.control(op, size), uint64(flags)<<24 | bits.ReverseBytes64(uint64(imm))},
 		size:    uint(size + SegmentSize - 1), Blocks: (size + BlockSize - 1) / BlockSize,
 	}
 }
 
 // Start starts a WQE in the template, and returns its body to fill in.
-func (q *TemplateQueue) Start(control Segment) *Block {
-	q.template[0][0] = control
+func (q *TemplateQueue) Start(f *Form) *Block {
+	q.template[0][0] = f.control
 	return q.body
 }
 
