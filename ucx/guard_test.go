@@ -211,23 +211,34 @@ func FuzzFrames(f *testing.F) {
 	}
 	f.Add((&wire.WireupMessage{Step: wire.Request, From: 1, Address: wire.Address{UUID: 1}}).Append(nil))
 	sender := newWorker(f, Config{})
+	w := newWorker(f, Config{MaxActive: 1 << 16, Handlers: map[uint16]Handler{0: func(*Conn, []byte, []byte) {}}})
 	f.Fuzz(func(t *testing.T, b []byte) {
-		w := newWorker(t, Config{MaxActive: 1 << 16, Handlers: map[uint16]Handler{0: func(*Conn, []byte, []byte) {}}})
+		ctx := patience(t)
+		until := func(done func() bool) { // eventually would sleep for longer than the rest takes
+			for !done() {
+				require.NoError(t, ctx.Err())
+				time.Sleep(time.Microsecond)
+			}
+		}
 		x, y := byAddress(t, sender, w)
 		all := make([]byte, 5*64)
 		m, _ := share(t, x, w, all[64:128], RemoteAll)
 		r := y.newRequest(wire.ReadyToReceive, all[192:256], 64)
+		defer func() {
+			r.free()
+			require.NoError(t, m.Close())
+		}()
 		for placeholder, value := range map[uint64]uint64{endpoint: y.id, address: m.Address(), asked: r.id} {
 			b = bytes.ReplaceAll(b, binary.LittleEndian.AppendUint64(nil, placeholder), binary.LittleEndian.AppendUint64(nil, value))
 		}
 		x.link.postBytes(b)
-		eventually(t, func() bool { return !x.link.unsent() })
+		until(func() bool { return !x.link.unsent() })
 		x.abort(ErrClosed)
-		eventually(t, func() bool { return y.Err() != nil || y.link.in.stall() != flowing })
+		until(func() bool { return y.Err() != nil || y.link.in.stall() != flowing })
 		y.abort(ErrClosed)
 		<-y.link.gone
 		for _, ok := w.Probe(0, AnyTag); ok; _, ok = w.Probe(0, AnyTag) {
-			_, _ = w.Recv(patience(t), 0, AnyTag, make([]byte, 8))
+			_, _ = w.Recv(ctx, 0, AnyTag, make([]byte, 8))
 		}
 		require.Zero(t, w.unexpected.Load())
 		require.Equal(t, make([]byte, 3*64), slices.Concat(all[:64], all[128:192], all[256:]))

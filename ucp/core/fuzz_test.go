@@ -23,13 +23,21 @@ func victim(t *testing.T) *Endpoint {
 	require.NoError(t, err)
 	offer, err := peer.Offer("self")
 	require.NoError(t, err)
-	for n := range offer {
-		require.ErrorIs(t, ep.Connect(offer[:n]), ucs.ErrInvalid)
-	}
 	require.NoError(t, peer.Connect(own))
 	require.NoError(t, ep.Connect(offer))
 	ep.peerToken++
 	return ep
+}
+
+func TestATruncatedOfferIsRefused(t *testing.T) {
+	w := victim(t).w
+	ep := w.NewEndpoint(EndpointConfig{})
+	offer, err := ep.Offer("self")
+	require.NoError(t, err)
+	for n := range offer {
+		require.ErrorIs(t, ep.Connect(offer[:n]), ucs.ErrInvalid)
+	}
+	require.NoError(t, w.Close())
 }
 
 // likely are the words that get past the first checks: small ones, the first
@@ -46,23 +54,24 @@ func FuzzMessagesFromAPeer(f *testing.F) {
 		_, _ = rng.Read(script) // never fails
 		f.Add(script)
 	}
+	zeros, scratch := make([]byte, 9000), make([]byte, 0, 4096)
 	f.Fuzz(func(t *testing.T, script []byte) {
 		ep, guarded := victim(t), bytes.Repeat([]byte{0xa5}, 300)
 		ep.w.SetHandler(1, func(*Endpoint, []byte) bool { return true })
 		var requests [6]Request
 		for _, err := range []error{
-			ep.SendSync(1, nil, &requests[0]), ep.Send(1, make([]byte, 3000), &requests[1]), ep.Write(make([]byte, 9000), &requests[2]),
+			ep.SendSync(1, nil, &requests[0]), ep.Send(1, zeros[:3000], &requests[1]), ep.Write(zeros, &requests[2]),
 			ep.w.Recv(1, 1, guarded[100:150], &requests[3]), ep.Read(guarded[150:200], &requests[4]),
 		} {
 			require.NoError(t, err)
 		}
 		for ; len(script) >= scriptStep; script = script[scriptStep:] {
 			id := uct.AmID(min(script[0]%12, byte(idControl)))
-			var body []byte
+			body := scratch
 			for _, choice := range script[2:][:wordsOf[id]] {
 				body = binary.LittleEndian.AppendUint64(body, likely[int(choice)%len(likely)])
 			}
-			body = append(body, make([]byte, 3000)...)[:max(0, len(body)+[]int{0, 0, 0, 0, 1, 100, 3000, -1}[script[1]%8])]
+			body = append(body, zeros[:3000]...)[:max(0, len(body)+[]int{0, 0, 0, 0, 1, 100, 3000, -1}[script[1]%8])]
 			ep.handle(id, body)
 			if script[1] > 200 && !requests[5].Pending() {
 				require.NoError(t, ep.w.Recv(0, 0, guarded[100:200], &requests[5]))

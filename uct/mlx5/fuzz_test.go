@@ -3,6 +3,7 @@ package mlx5_test
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -16,44 +17,65 @@ import (
 // FuzzOperations drives the WQE builders from the public endpoint. The model
 // decodes what they write, and plain Go says what should come of it.
 func FuzzOperations(f *testing.F) {
-	for seed := range uint64(20) {
-		f.Add(uint16(0xffff-seed*7), seed%2 == 0, random(seed, 1200))
-	}
-	f.Fuzz(func(t *testing.T, counter uint16, noBlueFlame bool, script []byte) {
-		r := newRig(t)
-		a, b, ep := r.pair(mlx5sim.Config{WQCounter: counter, NoBlueFlame: noBlueFlame}, mlx5.Transport{RC: fuzzQueues})
-		play(script, newScripted(a, b, ep))
+	fuzzScripts(f, 1, func(r *rig, model mlx5sim.Config) *host { return r.host(model, mlx5.Transport{RC: fuzzQueues}) })
+}
+
+// FuzzDCOperations is FuzzOperations for two endpoints with one initiator, so that
+// entries are built both in place and as drafts.
+func FuzzDCOperations(f *testing.F) {
+	fuzzScripts(f, 2, func(r *rig, model mlx5sim.Config) *host {
+		return r.dcHost(model, mlx5.DC{RC: fuzzQueues, Initiators: 1})
 	})
 }
 
 var fuzzQueues = rc.Config{SendQueue: 16, SendBuffers: 4, ReceiveBuffers: 15}
 
-// FuzzDCOperations is FuzzOperations for two endpoints with one initiator, so that
-// entries are built both in place and as drafts.
-func FuzzDCOperations(f *testing.F) {
-	for seed := range uint64(12) {
-		f.Add(uint16(0xffff-seed*7), seed%2 == 0, seed%3 == 0, random(seed, 1200))
+// fuzzScripts opens its hosts once, since that takes far longer than a script does. Each
+// script gets new endpoints, whose counters are about to wrap.
+func fuzzScripts(f *testing.F, peers int, newHost func(*rig, mlx5sim.Config) *host) {
+	var casts [4][]*scripted
+	for i := range casts {
+		r, model := newRig(f), mlx5sim.Config{WQCounter: uint16(0xffff - 7*i), NoBlueFlame: i&1 != 0, RoCE: i&2 != 0}
+		from := newHost(r, model)
+		for range peers {
+			casts[i] = append(casts[i], newScripted(from, newHost(r, model)))
+		}
 	}
-	f.Fuzz(func(t *testing.T, counter uint16, roce, noBlueFlame bool, script []byte) {
-		r, model := newRig(t), mlx5sim.Config{WQCounter: counter, RoCE: roce, NoBlueFlame: noBlueFlame}
-		transport := mlx5.DC{RC: fuzzQueues, Initiators: 1}
-		a := r.dcHost(model, transport)
-		var players []*scripted
-		for range 2 {
-			b := r.dcHost(model, transport)
-			ep, _ := a.connect(b)
-			players = append(players, newScripted(a, b, ep))
+	for seed := range uint64(64) {
+		f.Add(uint8(seed), random(seed, 160))
+	}
+	f.Fuzz(func(t *testing.T, cast uint8, script []byte) {
+		players := casts[int(cast)%len(casts)]
+		r := players[0].rig
+		r.TB = t
+		defer func() { r.TB = f }()
+		for _, s := range players {
+			defer s.connect()()
 		}
 		play(script, players...)
+		require.NoError(t, r.fabric.Violations())
 	})
 }
 
-func newScripted(from, to *host, ep *uct.Endpoint) *scripted {
+func newScripted(from, to *host) *scripted {
 	const size = 4096
-	s := &scripted{rig: from.rig, peer: to, ep: ep, source: from.allocate(size), sink: from.allocate(size), want: make([]byte, size)}
+	s := &scripted{rig: from.rig, from: from, peer: to, source: from.allocate(size), sink: from.allocate(size), want: make([]byte, size)}
 	copy(s.source.Bytes(), random(9, size))
 	s.target, s.key = to.expose(size, from)
 	return s
+}
+
+// connect starts afresh on new endpoints, and returns what closes them.
+func (s *scripted) connect() (disconnect func()) {
+	clear(s.target)
+	clear(s.want)
+	s.messages, s.peer.inbox = nil, nil
+	ours, theirs := s.from.connect(s.peer)
+	s.ep = ours
+	return func() {
+		require.NoError(s, errors.Join(ours.Close(), theirs.Close()))
+		s.settle()
+	}
 }
 
 // play takes four bytes for each operation, and now and then changes the player.
@@ -83,7 +105,7 @@ type scripted struct {
 	ep           *uct.Endpoint
 	source, sink *uct.Region
 	key          *uct.RemoteKey
-	peer         *host
+	from, peer   *host
 	target, want []byte
 	messages     [][]byte
 }

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"errors"
 	"math"
 	"math/rand/v2"
 	"testing"
@@ -128,9 +129,17 @@ func FuzzSegment(f *testing.F) {
 	f.Add([]byte{}, frame(newHeader(0, cacheLine, wordSize, kindLink, 1), 4), frame(newHeader(0, frameAlign, 0, kindLink, 9)), uint32(0))
 	f.Add([]byte{}, frame(newHeader(ringSize-frameAlign, 1<<16, cacheLine-1, 2, maxMessage)), []byte{}, uint32(ringSize-frameAlign))
 	f.Add(bytes.Repeat([]byte{0x70}, controlSize), frame(newHeader(0, cacheLine, longAlign, 0, maxMessage+1)), frame(newHeader(0, 0, 0, 0, 0)), uint32(0))
+	message := make([]byte, maxMessage/2)
+	current := &struct{ testing.TB }{f} // the pair outlives each input, and reports to its test
+	p := ucttest.NewPair(current, inProcess(Transport{}))
+	for id := range uct.AmID(uct.NumAmIDs) {
+		require.NoError(f, p.Interface.SetHandler(id, func(m uct.Message) { copy(message, m.Data) }))
+	}
 	f.Fuzz(func(t *testing.T, control, forward, back []byte, offset uint32) {
-		p := ucttest.NewPair(t, inProcess(Transport{}))
+		current.TB = t
+		defer func() { current.TB = f }()
 		a, b := loopback(t, p)
+		defer func() { require.NoError(t, errors.Join(a.Close(), b.Close())) }()
 		sender, receiver := driverOf(a), driverOf(b).inbound
 		at := uint64(offset) % ringSize &^ (frameAlign - 1)
 		sender.tx.position, receiver.rx.position, receiver.received.streak = at, at, 3
@@ -140,7 +149,7 @@ func FuzzSegment(f *testing.F) {
 		sender.iface.activate(&sender.channel)
 		for range 20 {
 			p.Worker.Progress()
-			_ = a.AmShort(1, 0, make([]byte, maxMessage/2))
+			_ = a.AmShort(1, 0, message)
 			p.Worker.Arm()
 		}
 		p.Works(p.Endpoint)
