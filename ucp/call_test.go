@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/netio/raceorder"
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/ucp/internal/testbed"
 	"github.com/gouct/gouct/ucs"
@@ -172,7 +173,7 @@ func TestAHandlerThatEndsItsGoroutineEndsItsConnection(t *testing.T) {
 }
 
 func TestCallsAllocateNothing(t *testing.T) {
-	if testbed.Race {
+	if raceorder.Enabled {
 		t.Skip("the race detector empties pools at random")
 	}
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {

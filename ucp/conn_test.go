@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/netio/raceorder"
 	"github.com/gouct/gouct/mlx5sim"
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/ucp/internal/testbed"
@@ -290,7 +291,7 @@ func dawdle(step uint64) {
 }
 
 func TestBlockingCallsAllocateNothing(t *testing.T) {
-	if testbed.Race {
+	if raceorder.Enabled {
 		t.Skip("the race detector moves system call arguments to the heap")
 	}
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {

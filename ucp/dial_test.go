@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/netio/raceorder"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/mlx5sim"
 	"github.com/gouct/gouct/ucp"
@@ -222,7 +223,7 @@ func stackInUse() int {
 func TestAThousandQuietConnectionsAreCheap(t *testing.T) {
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
 		config, count := on(bed, ucp.Config{Workers: 2}), 1000
-		if testbed.Race {
+		if raceorder.Enabled {
 			count = 100
 		}
 		d, l := &ucp.Dialer{Config: config}, listen(t, config)

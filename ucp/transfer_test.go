@@ -18,6 +18,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/netio/raceorder"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/mlx5sim"
 	"github.com/gouct/gouct/test/churn"
@@ -314,7 +315,7 @@ func TestARunningTransferKeepsItsMemoriesOpen(t *testing.T) {
 }
 
 func TestRestartingATransferAllocatesNothing(t *testing.T) {
-	if testbed.Race {
+	if raceorder.Enabled {
 		t.Skip("the race detector empties pools")
 	}
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
@@ -373,7 +374,7 @@ func TestAdjacentSpansMerge(t *testing.T) {
 func TestAMillionSpans(t *testing.T) {
 	eachTransfer(t, func(r transferRig) {
 		count := 1_000_000
-		if testbed.Race || r.client.Path().Transport == "rc_mlx5" {
+		if raceorder.Enabled || r.client.Path().Transport == "rc_mlx5" {
 			count /= 8 // the model takes microseconds for each
 		}
 		const n = 4
@@ -387,7 +388,7 @@ func TestAMillionSpans(t *testing.T) {
 		runtime.ReadMemStats(&after)
 		perSpan := (after.TotalAlloc - before.TotalAlloc) / uint64(count)
 		r.Logf("%v and %d bytes for each span", time.Since(began)/time.Duration(count), perSpan)
-		if !testbed.Race {
+		if !raceorder.Enabled {
 			require.Less(r, perSpan, uint64(300))
 		}
 		want := make([]byte, 0, len(buf))

@@ -9,9 +9,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
-	"runtime/debug"
 	"runtime/pprof"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -21,6 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/gouct/gouct/internal/netio/raceorder"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/test/guest"
 	"github.com/gouct/gouct/ucp"
@@ -41,7 +40,7 @@ func scaled[T any](small, full T) T {
 
 // light cuts a count or size down under the race detector, which makes all work ten times as costly.
 func light(n int) int {
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if raceorder.Enabled {
 		return max(n/8, 1)
 	}
 	return n

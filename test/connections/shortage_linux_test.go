@@ -154,7 +154,7 @@ func TestRunningShortOfMappingsIsAnError(t *testing.T) {
 	on(t, onSHM|onTCP, func(t *testing.T, b *bed) {
 		limit := readNumber(t, "/proc/sys/vm/max_map_count")
 		if limit > 1<<20 {
-			t.Skipf("vm.max_map_count is %d, which is too many mappings to make", limit)
+			testenv.Missing(t, "vm.max_map_count to be at most 1048576, since %d are too many mappings to make", limit)
 		}
 		requireRefusalNames(t, b, "max_map_count", func() {
 			maps, err := os.ReadFile("/proc/self/maps")

@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/netio/raceorder"
 	"github.com/gouct/gouct/ucp/core"
 	"github.com/gouct/gouct/ucp/internal/testbed"
 	"github.com/gouct/gouct/ucs"
@@ -45,7 +46,7 @@ func TestActiveMessagesOfEverySizeRunInOrder(t *testing.T) {
 }
 
 func TestLongActiveMessagesReuseTheirBuffers(t *testing.T) {
-	if testbed.Race {
+	if raceorder.Enabled {
 		t.Skip("under the race detector, a sync.Pool drops what it is given at random")
 	}
 	p, want := newPair(t, testbed.Named(t, "shm"), core.Config{}), testbed.Bytes(5<<20, 5)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/netio/raceorder"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/tagmatch"
 	"github.com/gouct/gouct/ucp/core"
@@ -121,7 +122,7 @@ func TestCanceledSendIsNeverReceived(t *testing.T) {
 func TestAFloodIsHeldBackAndStarvesNothing(t *testing.T) {
 	testbed.Each(t, func(t *testing.T, bed testbed.Bed) {
 		p, total := newPair(t, bed, core.Config{}), uint64(20_000)
-		if bed.Transport.Name() == "shm" && !testbed.Race {
+		if bed.Transport.Name() == "shm" && !raceorder.Enabled {
 			total = 10_000_000
 		}
 		var sent uint64

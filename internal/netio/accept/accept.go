@@ -23,8 +23,8 @@ const (
 	Pause = 10 * time.Millisecond
 )
 
-// ErrCrowdedOut ends the context of a silent connection whose place is needed.
-var ErrCrowdedOut = fmt.Errorf("a silent handshake was %w to make room for others", ucs.ErrCanceled)
+// errCrowdedOut ends the context of a silent connection whose place is needed.
+var errCrowdedOut = fmt.Errorf("a silent handshake was %w to make room for others", ucs.ErrCanceled)
 
 // Loop calls serve on a goroutine of its own for each connection, until l is closed or ctx
 // ends. It returns once they all have, so serve heeds its context.
@@ -117,7 +117,7 @@ func (l *lobby) leave(place *list.Element) {
 func (l *lobby) pause() {
 	l.mu.Lock()
 	for first := l.silent.Front(); first != nil && time.Since(first.Value.(stranger).since) > SilenceAllowed; first = l.silent.Front() {
-		l.silent.Remove(first).(stranger).evict(ErrCrowdedOut)
+		l.silent.Remove(first).(stranger).evict(errCrowdedOut)
 	}
 	l.mu.Unlock()
 	time.Sleep(Pause)

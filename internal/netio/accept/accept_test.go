@@ -36,7 +36,7 @@ func TestOnlyTheSilentMakeRoomAndFailuresAreRetried(t *testing.T) {
 				heard()
 			}
 			<-ctx.Done()
-			if errors.Is(context.Cause(ctx), ErrCrowdedOut) {
+			if errors.Is(context.Cause(ctx), errCrowdedOut) {
 				evicted.Add(1)
 			}
 		}, func(err error) { failures <- err })

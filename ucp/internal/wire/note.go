@@ -13,8 +13,8 @@ const Version = 2
 
 const greetingStart = "gouct ucp "
 
-// GreetingSize is the length of a Greeting.
-const GreetingSize = len(greetingStart) + 2
+// greetingSize is the length of a Greeting.
+const greetingSize = len(greetingStart) + 2
 
 // ErrNotUCP means that the peer is some other kind of program.
 var ErrNotUCP = fmt.Errorf("%w: the peer does not speak ucp", ucs.ErrProtocol)
@@ -39,7 +39,7 @@ func (VersionError) Unwrap() error { return ucs.ErrProtocol }
 
 // ReadGreeting reads the peer's Greeting. It refuses junk at its first byte.
 func ReadGreeting(r io.Reader) (tls bool, err error) {
-	var got [GreetingSize]byte
+	var got [greetingSize]byte
 	for n := 0; n < len(got); {
 		more, err := r.Read(got[n:])
 		n += more
@@ -53,7 +53,7 @@ func ReadGreeting(r io.Reader) (tls bool, err error) {
 	if version := int(got[len(greetingStart)] - '0'); version != Version {
 		return false, VersionError{version}
 	}
-	return got[GreetingSize-1] == 'S', nil
+	return got[greetingSize-1] == 'S', nil
 }
 
 // A Note is one step of a handshake. It is

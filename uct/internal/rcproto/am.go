@@ -119,15 +119,15 @@ func (ep *Endpoint) AmZcopy(id uct.AmID, header []byte, iov []uct.IOV, comp *ucs
 	return nil
 }
 
-// SegmentOf returns the segment of a buffer in a region.
-func SegmentOf(buf []byte, region *uct.Region) Segment {
+// segmentOf returns the segment of a buffer in a region.
+func segmentOf(buf []byte, region *uct.Region) Segment {
 	r := &driver.RegionOf(region).Registration
 	return Segment{mem.Addr(buf) + r.Shift, uint32(len(buf)), r.LocalKey}
 }
 
 func appendSegments(list []Segment, iov []uct.IOV) []Segment {
 	for i := range iov {
-		list = append(list, SegmentOf(iov[i].Buf, iov[i].Region))
+		list = append(list, segmentOf(iov[i].Buf, iov[i].Region))
 	}
 	return list
 }

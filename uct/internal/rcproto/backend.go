@@ -170,8 +170,8 @@ type Remote struct {
 	Key  uint32
 }
 
-// RemoteAt returns the place at offset in a key's region.
-func RemoteAt(key *uct.RemoteKey, offset uint64) Remote {
+// remoteAt returns the place at offset in a key's region.
+func remoteAt(key *uct.RemoteKey, offset uint64) Remote {
 	b := &driver.KeyOf(key).Binding
 	return Remote{b.Base + offset, b.Key}
 }

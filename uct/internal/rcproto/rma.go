@@ -13,11 +13,11 @@ func (ep *Endpoint) PutShort(data []byte, key *uct.RemoteKey, offset uint64) err
 		return ucs.ErrNoResource
 	}
 	if inline {
-		ep.write(false, RemoteAt(key, offset), data, nil)
+		ep.write(false, remoteAt(key, offset), data, nil)
 		return nil
 	}
 	gather, staged := ep.setAside(nil, data)
-	ep.write(true, RemoteAt(key, offset), nil, gather)
+	ep.write(true, remoteAt(key, offset), nil, gather)
 	ep.trackAside(staged)
 	return nil
 }
@@ -38,9 +38,9 @@ func (ep *Endpoint) PutBcopy(size int, pack uct.Packer, key *uct.RemoteKey, offs
 	switch {
 	case n == 0:
 	case n <= iface.limits.MaxInlineWrite:
-		ep.write(false, RemoteAt(key, offset), buffer[:n], nil)
+		ep.write(false, remoteAt(key, offset), buffer[:n], nil)
 	default:
-		ep.write(true, RemoteAt(key, offset), nil, iface.nextBuffer(n))
+		ep.write(true, remoteAt(key, offset), nil, iface.nextBuffer(n))
 		ep.trackBuffer(nil)
 	}
 	return n, err
@@ -51,7 +51,7 @@ func (ep *Endpoint) PutZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 	if !ep.hasRoom() {
 		return ucs.ErrNoResource
 	}
-	ep.write(comp != nil, RemoteAt(key, offset), nil, appendSegments(ep.iface.gather[:0], iov))
+	ep.write(comp != nil, remoteAt(key, offset), nil, appendSegments(ep.iface.gather[:0], iov))
 	if comp != nil {
 		ep.track(comp)
 	}
@@ -78,7 +78,7 @@ func (ep *Endpoint) GetBcopy(dst []byte, key *uct.RemoteKey, offset uint64, comp
 	if !ep.hasRoom() || !ep.CanRead() || !ep.hasBuffer() {
 		return ucs.ErrNoResource
 	}
-	ep.read(RemoteAt(key, offset), ep.iface.nextBuffer(len(dst)))
+	ep.read(remoteAt(key, offset), ep.iface.nextBuffer(len(dst)))
 	op := ep.trackBuffer(comp)
 	op.dst, op.read = dst, len(dst)
 	ep.iface.readBytes += len(dst)
@@ -91,7 +91,7 @@ func (ep *Endpoint) GetZcopy(iov []uct.IOV, key *uct.RemoteKey, offset uint64, c
 		return ucs.ErrNoResource
 	}
 	iface, n := ep.iface, uct.TotalLen(iov)
-	ep.read(RemoteAt(key, offset), appendSegments(iface.gather[:0], iov))
+	ep.read(remoteAt(key, offset), appendSegments(iface.gather[:0], iov))
 	ep.Reading(n, comp)
 	return nil
 }
@@ -113,7 +113,7 @@ func (ep *Endpoint) Atomic(a uct.Atomic, key *uct.RemoteKey, offset uint64, resu
 	}
 	reply.Length = uint32(a.Size)
 	flags := ep.flags(result != nil || iface.limits.NoFence)
-	ep.commit(flags, ep.qp.Atomic(flags, RemoteAt(key, offset), a, reply))
+	ep.commit(flags, ep.qp.Atomic(flags, remoteAt(key, offset), a, reply))
 	ep.lastReply = ep.posted()
 	if result != nil {
 		ep.lastFetch = ep.posted()

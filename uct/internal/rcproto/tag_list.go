@@ -87,7 +87,7 @@ func (iface *Interface) PostTagReceive(r *uct.TagReceive) (int, error) {
 	*e = tagEntry{receive: r, state: entryListed, holds: 2}
 	var buffer Segment
 	if len(r.Buf) > l.maxEager && driver.RegionOf(r.Region).Retain() {
-		e.target, e.region, buffer = r.Buf, r.Region, SegmentOf(r.Buf, r.Region)
+		e.target, e.region, buffer = r.Buf, r.Region, segmentOf(r.Buf, r.Region)
 	} else {
 		e.target, buffer = l.standIns.bytes(int(index)), l.standIns.segment(int(index), l.maxEager)
 	}

@@ -138,7 +138,7 @@ func (ep *Endpoint) TagRendezvous(tag uint64, header []byte, data uct.IOV, comp 
 	comp.Begin()
 
 	head := tmh.Header{Op: tmh.Rendezvous, Context: slot.id, Tag: tag}.Append(ep.iface.head[:0])
-	source := tmh.Source{Addr: SegmentOf(data.Buf, data.Region).Addr, Key: ep.iface.tags.device.RemoteKey(data.Region), Length: uint32(len(data.Buf))}
+	source := tmh.Source{Addr: segmentOf(data.Buf, data.Region).Addr, Key: ep.iface.tags.device.RemoteKey(data.Region), Length: uint32(len(data.Buf))}
 	ep.send(source.Append(head), header)
 	return uct.RendezvousID(slot.id), nil
 }

@@ -96,9 +96,6 @@ func ActiveTag(id uint16, reply bool, headerLen int) uint64 {
 // ActiveID returns the handler that an active message is for.
 func (f *Frame) ActiveID() uint16 { return uint16(f.Tag) }
 
-// WantsReply reports whether an active message's handler is to know its sender.
-func (f *Frame) WantsReply() bool { return f.Tag&wantsReply != 0 }
-
 // walk passes the fields before the data to c, in order, and reports whether the
 // ID is known. It is the one description of the formats, for both directions.
 func (f *Frame) walk(c *coder) bool {

@@ -81,7 +81,7 @@ func (a *blockArea) check(round uint64, written bool) error {
 		}
 		if got := a.image[place:][:len(want)]; !slices.Equal(got, want) {
 			whose := [...]string{server: "the target's", client: "the initiator's"}[a.owner]
-			return fmt.Errorf("%w: after round %d, block %d of %s memory is wrong", ErrCorrupt, round, i, whose)
+			return fmt.Errorf("%w: after round %d, block %d of %s memory is wrong", errCorrupt, round, i, whose)
 		}
 	}
 	return nil

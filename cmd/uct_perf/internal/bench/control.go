@@ -155,7 +155,7 @@ func (c *control) explain(err error) error {
 
 // abort ends the conversation because of err, and returns the best account.
 func (c *control) abort(err error) error {
-	if !errors.Is(err, ErrCorrupt) {
+	if !errors.Is(err, errCorrupt) {
 		err = c.explain(err)
 	}
 	_ = json.NewEncoder(c.conn).Encode(message{Failure: err.Error()}) // the peer may be gone

@@ -127,7 +127,7 @@ func (s *spinner) beTarget(watched *byte) error {
 // land keeps an active message for the check.
 func (s *spinner) land(data []byte) {
 	if len(data) != s.params.Size() {
-		s.fail(fmt.Errorf("%w: a message has %d bytes, not %d", ErrCorrupt, len(data), s.params.Size()))
+		s.fail(fmt.Errorf("%w: a message has %d bytes, not %d", errCorrupt, len(data), s.params.Size()))
 	}
 	slot := s.slots.of(s.arrived)
 	if slot.targets == nil {

@@ -284,7 +284,7 @@ func (s *ucpSide) reapReceive(e *windowEntry) error {
 		return err
 	}
 	if e.Len() != len(m.exposed) || e.Tag() != tag {
-		return fmt.Errorf("%w: a message has %d bytes and tag %#x, not %d and %#x", ErrCorrupt, e.Len(), e.Tag(), len(m.exposed), tag)
+		return fmt.Errorf("%w: a message has %d bytes and tag %#x, not %d and %#x", errCorrupt, e.Len(), e.Tag(), len(m.exposed), tag)
 	}
 	m.scatter(m.landing)
 	return nil

@@ -12,8 +12,8 @@ import (
 // what its peer held, and so what its own slots must hold afterwards, gaps
 // included. A byte that is wrong, missing, stale or misplaced shows.
 
-// ErrCorrupt is what a failed check matches.
-var ErrCorrupt = errors.New("verification failed")
+// errCorrupt is what a failed check matches.
+var errCorrupt = errors.New("verification failed")
 
 // fill writes the SplitMix64 sequence of seed to b.
 func fill(b []byte, seed uint64) {
@@ -145,5 +145,5 @@ func (b *buffers) compare(whose string, i int, got, want []byte) error {
 		at++
 	}
 	return fmt.Errorf("%w: after operation %d of round %d, byte %d of %s buffer is %#02x, not %#02x",
-		ErrCorrupt, i+1, b.round, at, whose, got[at], want[at])
+		errCorrupt, i+1, b.round, at, whose, got[at], want[at])
 }

@@ -139,7 +139,7 @@ func TestVerifyCatchesOneBitInAnyByte(t *testing.T) {
 		p.Layout, p.Sizes = c.layout, []int{c.size}
 		for at := c.from; at < c.to; at++ {
 			_, err := (&Client{open: faulty(7, c.flip(at))}).Run(p, nil)
-			require.ErrorIs(t, err, ErrCorrupt, "%s, byte %d", c.test, at)
+			require.ErrorIs(t, err, errCorrupt, "%s, byte %d", c.test, at)
 			require.ErrorContains(t, err, fmt.Sprintf("operation 7 of round 1, byte %d ", at), c.test)
 		}
 	}
@@ -149,7 +149,7 @@ func TestVerifyCatchesAnOperationThatIsLostOrRepeated(t *testing.T) {
 	lose := func(*slot, func() error) error { return nil }
 	for _, test := range []string{"put_bw", "get", "add_mr", "fadd", "swap", "cswap"} {
 		_, err := (&Client{open: faulty(7, lose)}).Run(params(t, test), nil)
-		require.ErrorIs(t, err, ErrCorrupt, test)
+		require.ErrorIs(t, err, errCorrupt, test)
 	}
 	repeat := func(_ *slot, post func() error) error {
 		require.NoError(t, post())
@@ -157,7 +157,7 @@ func TestVerifyCatchesAnOperationThatIsLostOrRepeated(t *testing.T) {
 	}
 	for _, test := range []string{"am_bw", "add_mr", "fadd", "swap"} {
 		_, err := (&Client{open: faulty(7, repeat)}).Run(params(t, test), nil)
-		require.ErrorIs(t, err, ErrCorrupt, test)
+		require.ErrorIs(t, err, errCorrupt, test)
 	}
 }
 
@@ -184,7 +184,7 @@ func TestBothSidesLearnOfCorruptionAtTheServer(t *testing.T) {
 	p.Transport, p.Device, p.Layout, p.Sizes = "tcp", "lo", Bcopy, []int{100}
 	_, err = c.Run(p, nil)
 	require.ErrorContains(t, err, "the server failed: verification failed: after operation 7 of round 1, byte 50 ")
-	require.ErrorIs(t, <-served, ErrCorrupt)
+	require.ErrorIs(t, <-served, errCorrupt)
 	require.True(t, c.Broken())
 	require.NoError(t, c.Close())
 }
