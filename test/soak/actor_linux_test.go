@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/gouct/gouct/uct"
@@ -232,9 +233,12 @@ func (e *end) rest(s slot) time.Duration {
 	return time.Duration(s.random.Int64N(int64(timeout / 100)))
 }
 
-// refused records why a lane could not go on.
+// refused records why a lane could not go on. A socket tells only one call of a reset, which
+// need not be the first to fail.
 func (e *end) refused(err error) {
-	if err != nil {
+	if errors.Is(err, syscall.ECONNRESET) {
+		e.refusal.Store(&err)
+	} else if err != nil {
 		e.refusal.CompareAndSwap(nil, &err)
 	}
 }
