@@ -43,6 +43,8 @@ type Caps struct {
 	// OnDemand means that RC works on [OnDemand] keys, and Implicit that
 	// [PD.RegisterImplicit] does.
 	OnDemand, Implicit bool
+	// Windows means that [PD.AllocWindow] works.
+	Windows bool
 	// ECE means that [Device.SetECE] works.
 	ECE bool
 
@@ -147,6 +149,7 @@ func generalCaps(g mlx5ifc.CmdHCACap) Caps {
 		ScatterToCQE: g.SctrDataCQE().Get(),
 		CompactAV:    g.CompactAddressVector().Get(),
 
+		Windows:         g.Imaicl().Get(),
 		ECE:             g.ECESupport().Get(),
 		RelaxedKeysOnly: g.MKCOrderWriteAfterWriteRoOnly().Get(),
 	}

@@ -86,7 +86,12 @@ func (pd *PD) CreateCommandQP(xrq *SRQ, local *Local, uar *UAR, sendBlocks int, 
 	if xrq == nil || xrq.Tags == 0 || sendBlocks < 1 {
 		return nil, invalid("a command QP needs an XRQ and a send queue")
 	}
-	cfg := QPConfig{Local: local, UAR: uar, SendCQ: xrq.cq, RecvCQ: xrq.cq, SRQ: xrq, SendBlocks: sendBlocks, UserIndex: userIndex}
+	return pd.CreateLoopbackQP(QPConfig{Local: local, UAR: uar, SendCQ: xrq.cq, RecvCQ: xrq.cq, SRQ: xrq, SendBlocks: sendBlocks, UserIndex: userIndex})
+}
+
+// CreateLoopbackQP makes an RC QP that is connected to itself, for requests that concern
+// only the device, such as those that bind a [Window].
+func (pd *PD) CreateLoopbackQP(cfg QPConfig) (*QP, error) {
 	qp := &QP{service: mlx5ifc.QPTypeRC}
 	return pd.createQP(qp, cfg, func() error {
 		if err := qp.start(); err != nil {

@@ -77,6 +77,11 @@ func (f slowFirmware) RegisterMemory(pd devx.Handle, b []byte, addr uint64, acce
 	return f.Driver.RegisterMemory(pd, b, addr, access)
 }
 
+func (f slowFirmware) Prefetch(pd devx.Handle, key uint32, addr uint64, n int, write bool) error {
+	f.wait()
+	return f.Driver.(devx.PagingDriver).Prefetch(pd, key, addr, n, write)
+}
+
 func (f slowFirmware) Subscribe(channel *os.File, h devx.Handle, event devx.EventType, cookie uint64) error {
 	f.wait()
 	return f.Driver.Subscribe(channel, h, event, cookie)

@@ -28,21 +28,29 @@ const (
 // lends reports whether a buffer of this size is to be lent. It needs no lock.
 func (s *session) lends(size int) bool { return size >= minLoan && s.oneSided() }
 
+// A loan is a buffer that the peer may read.
+type loan struct {
+	memory *fabric.Memory
+	holder *Memory // that the buffer is in, which is pinned meanwhile, or nil
+}
+
 // startLoan lets the peer read data under an ID. Nothing is registered until it asks.
 func (s *session) startLoan(id uint64, data []byte) {
 	if s.loans == nil {
-		s.loans = map[uint64]*fabric.Memory{}
+		s.loans = map[uint64]loan{}
 	}
-	s.loans[id] = fabric.NewMemory(data, RemoteRead|ReadOnly)
+	holder := pinAny(data)
+	s.loans[id] = loan{fabric.NewLoan(data, holder.onRails()), holder}
 }
 
 // endLoan releases the lock for a while.
 func (s *session) endLoan(id uint64) {
 	loan := s.loans[id]
+	defer loan.holder.unpin()
 	delete(s.loans, id)
 	s.unlockIn()
 	defer s.in.Lock()
-	if err := loan.Close(); err != nil {
+	if err := loan.memory.Close(); err != nil {
 		s.config.Logger.Error("ucp: a buffer stays readable to the peer", "peer", s.remote, "error", err)
 	}
 }
@@ -53,13 +61,10 @@ func (s *session) pull(lim limit, loan, offset uint64, buf []byte) error {
 	defer s.in.Lock()
 	remote := s.rails.Remote(loan)
 	defer s.rails.Release(remote)
-	var memory *fabric.Memory
-	if m := pinAny(buf); m != nil {
-		defer m.unpin()
-		memory = m.registered
-	}
+	holder := pinAny(buf)
+	defer holder.unpin()
 	job := fabric.Job{RegisterFrom: minPull}
-	job.Add(buf, memory, remote, offset)
+	job.Add(buf, holder.onRails(), remote, offset)
 	s.rails.Run(&job, lim)
 	return job.Result(0)
 }

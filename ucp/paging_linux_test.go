@@ -3,8 +3,10 @@ package ucp_test
 import (
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -81,5 +83,49 @@ func TestOnlyADMABufIsRegisteredAsOne(t *testing.T) {
 		_, err := ucp.RegisterDMABuf(fd, 0, 1, ucp.RemoteRead)
 		require.ErrorIs(t, err, ucs.ErrInvalid)
 		require.ErrorContains(t, err, "is not a dma-buf")
+	}
+}
+
+// Each of the calls that are counted is a system call on a card, and most run a firmware command.
+func TestALongSendAsksTheDriverForNothingWhereAWindowWillDo(t *testing.T) {
+	needPaging(t)
+	const size, sends = 1 << 20, 3
+	for name, c := range map[string]struct {
+		model    mlx5sim.Config
+		inMemory bool
+		calls    int64 // for each Send
+	}{
+		"GoSlice":              {calls: 0},
+		"GoSliceWithoutPaging": {model: mlx5sim.Config{NoODP: true}, calls: 2},
+		"PartOfAMemory":        {model: mlx5sim.Config{NoODP: true}, inMemory: true, calls: 0},
+		"WithoutWindows":       {model: mlx5sim.Config{NoWindows: true}, inMemory: true, calls: 2},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onRCAndDC(t, func(t *testing.T, a, b *modelHost) {
+				var calls atomic.Int64
+				a.changeHardware(slowDown(func() { calls.Add(1) }))
+				ctx, all, got := testbed.Context(t), testbed.Bytes(size+sends+1, 1), make([]byte, size)
+				client, server := connectHosts(t, a, b)
+				if c.inMemory {
+					m := must(ucp.Register(all, 0))
+					defer func() { require.NoError(t, m.Close()) }()
+				}
+				send := func(data []byte) {
+					sent := start(func() error { return client.Send(ctx, 1, data) })
+					must(server.Recv(ctx, 1, ucp.ExactTag, got))
+					require.NoError(t, <-sent)
+					testbed.SameBytes(t, data, got)
+				}
+				// The first opens the lanes, of which the second may come later.
+				send(all[:size])
+				require.Eventually(t, func() bool { return server.Counters().Lanes == 3 }, 10*time.Second, time.Millisecond)
+				before := calls.Load()
+				for i := range sends {
+					send(all[1+i:][:size])
+				}
+				require.Equal(t, sends*c.calls, calls.Load()-before)
+				require.EqualValues(t, 1+sends, server.Counters().Pulled)
+			}, c.model)
+		})
 	}
 }

@@ -32,8 +32,8 @@ func (p *railPeer) Memory(id uint64) *fabric.Memory {
 	s := (*session)(p)
 	s.in.Lock()
 	defer s.in.Unlock()
-	if loan := s.loans[id]; loan != nil {
-		return loan
+	if loan, lent := s.loans[id]; lent {
+		return loan.memory
 	}
 	m := findMemory(id)
 	if m == nil || s.err != nil {
@@ -45,6 +45,14 @@ func (p *railPeer) Memory(id uint64) *fabric.Memory {
 		return nil
 	}
 	s.noteBorrower(m)
+	return m.registered
+}
+
+// onRails returns the memory as rails know it, or nil for nil.
+func (m *Memory) onRails() *fabric.Memory {
+	if m == nil {
+		return nil
+	}
 	return m.registered
 }
 

@@ -42,11 +42,7 @@ func (b *batch) collect(r *run) error {
 			b.pinned = append(b.pinned, w.local)
 		}
 	}
-	var memory *fabric.Memory
-	if w.local != nil {
-		memory = w.local.registered
-	}
-	w.job.Add(r.buf, memory, r.remote.railed, uint64(r.offset))
+	w.job.Add(r.buf, w.local.onRails(), r.remote.railed, uint64(r.offset))
 	w.note(stretch{r.remote, 1, r.first, r.end})
 	return nil
 }

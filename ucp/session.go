@@ -48,8 +48,8 @@ type session struct {
 	messages messageState
 	handlers handlerState
 	remotes  remoteState
-	loans    map[uint64]*fabric.Memory // the buffers that the peer may pull, by ID
-	owner    *Conn                     // if the peer may be using it, which keeps it from being collected
+	loans    map[uint64]loan // the buffers that the peer may pull, by ID
+	owner    *Conn           // if the peer may be using it, which keeps it from being collected
 
 	retired atomic.Int32 // how many pumps have finished with the link
 }

@@ -91,8 +91,12 @@ func (d *Domain) Close() error {
 	for key := range d.keys {
 		errs = append(errs, key.release())
 	}
-	for region := range d.regions {
-		errs = append(errs, region.release())
+	for _, windows := range []bool{true, false} { // since they keep their parents open
+		for region := range d.regions {
+			if (region.parent != nil) == windows {
+				errs = append(errs, region.release())
+			}
+		}
 	}
 	if len(d.regions) > 0 {
 		return errors.Join(errs...) // the device may still reach them

@@ -48,6 +48,7 @@ type Region struct {
 	domain  *Domain
 	access  Access
 	dmaBuf  *seam.DMABuf
+	parent  *Region // that it is a window onto, and a user of
 	pinner  runtime.Pinner
 	closing sync.Mutex // taken before the domain's lock
 }
@@ -170,6 +171,8 @@ func (d *Domain) register(r *Region) (*Region, error) {
 	err := d.runCommand(func() (err error) {
 		if card, ok := d.driver.(seam.Card[Region]); ok && r.dmaBuf != nil {
 			r.state.Registration, err = card.RegisterDMABuf(r, *r.dmaBuf)
+		} else if r.parent != nil {
+			r.state.Registration, err = d.driver.(seam.Binder[Region]).Bind(r, r.parent)
 		} else {
 			r.state.Registration, err = d.driver.Register(r)
 		}
@@ -267,6 +270,9 @@ func (r *Region) deregister() error {
 	r.state.Domain = 0
 	r.pinner.Unpin()
 	delete(r.domain.regions, r)
+	if r.parent != nil {
+		r.parent.state.Release()
+	}
 	return nil
 }
 

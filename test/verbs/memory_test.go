@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"errors"
 	"regexp"
+	"slices"
 	"strconv"
 	"testing"
 
@@ -29,6 +30,7 @@ var cardMemoryTests = []func(*testing.T){
 	testTransportsPageOnDemand,
 	testTransportsTakeADMABuf,
 	testConnsShareMoreThanTheyCanLock,
+	testAWindowGivesAPeerOneSlice,
 	testConnsMoveADMABuf,
 	testCardsReachDeviceMemoryByItsDMABuf,
 }
@@ -191,6 +193,25 @@ func testConnsShareMoreThanTheyCanLock(t *testing.T) {
 		assert.True(t, bytes.Equal(data, m.Bytes()[at:][:len(data)]) && bytes.Equal(data, back))
 		assert.NoError(t, server.Path().Fallback)
 		assert.Zero(t, server.Counters().ServedPuts.Bytes+server.Counters().ServedGets.Bytes)
+	})
+}
+
+func testAWindowGivesAPeerOneSlice(t *testing.T) {
+	eachCardTransport(t, func(l link) {
+		if !l.far.HasWindows() {
+			require.Equal(l.t, "rc_verbs", l.far.Transport())
+			return
+		}
+		for _, access := range []uct.Access{0, uct.Implicit} {
+			const size = 30_000
+			t, near, far := l.t, append(pattern(size, 1), make([]byte, size)...), make([]byte, size+10)
+			parent := must(l.far.Register(far, access))(t)
+			window := must(parent.Window(far[3:][:size], uct.RemoteRead|uct.RemoteWrite))(t)
+			l.putAndGet(must(l.near.Register(near, 0))(t), window)
+			require.NoError(t, errors.Join(window.Close(), parent.Close()))
+			assert.Equal(t, slices.Concat(make([]byte, 3), pattern(size, 1), make([]byte, 7)), far)
+			assert.Equal(t, pattern(size, 1), near[size:])
+		}
 	})
 }
 

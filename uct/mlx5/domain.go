@@ -20,6 +20,7 @@ type domain struct {
 	pd           *devx.PD
 	live         rdmaport.Port
 	implicit     rdmaport.Lazy[devx.MKey]
+	binder       binder
 	newInterface interfaceOpener
 }
 

@@ -22,6 +22,8 @@ type Memory struct {
 	dmaBuf   DMABufSource       // of what the bytes name, or nil
 	cardOnly bool               // the CPU cannot touch the bytes
 	implicit bool               // a card may use it without a key of its own
+	holder   *Memory            // that it is a part of, for a loan
+	windowed bool               // it is a loan, for whose key a memory window may do
 	lent     bool               // to one run of a job
 
 	mu            sync.Mutex
@@ -34,6 +36,7 @@ type registration struct {
 	done   chan struct{} // closed once the rest is set
 
 	region  *uct.Region
+	under   *uct.Region // that was made only for region to be a window onto
 	err     error
 	expires time.Time // if it has failed
 }
@@ -50,6 +53,14 @@ func NewMemory(bytes []byte, access uct.Access) *Memory {
 		access |= uct.Unordered
 	}
 	return &Memory{bytes: bytes, access: access, node: sync.OnceValues(func() (int, bool) { return mem.NodeOf(bytes) })}
+}
+
+// NewLoan is NewMemory for a buffer that a peer may read for the length of one call. The holder
+// is a Memory that the buffer is a part of and that stays open meanwhile, or nil.
+func NewLoan(bytes []byte, holder *Memory) *Memory {
+	m := NewMemory(bytes, uct.RemoteRead|uct.ReadOnly)
+	m.holder, m.windowed = holder, true
+	return m
 }
 
 // A DMABufSource returns a dma-buf that stays open until the Memory's Close, and where the
@@ -72,6 +83,29 @@ func NewDMABuf(bytes []byte, fd int, offset uint64, access uct.Access) *Memory {
 // would not push them to another device.
 func NewDeviceMemory(names []byte, dmaBuf DMABufSource, access uct.Access) *Memory {
 	return &Memory{bytes: names, access: access, dmaBuf: dmaBuf, cardOnly: true, node: func() (int, bool) { return 0, false }}
+}
+
+// fill completes a registration. A loan gets a memory window if it lies under a key that costs
+// nothing more: that of its holder, or the one to the whole process.
+func (m *Memory) fill(r *registration) {
+	var parent *uct.Region
+	switch domain := r.device.domain; {
+	case !m.windowed || !domain.HasWindows():
+	case m.holder != nil:
+		parent, _ = m.holder.register(r.device) // or the buffer alone may fit
+	case mem.IsGo(m.bytes): // as in Job.newLoan
+		r.under, _ = domain.Register(m.bytes, uct.ReadOnly|uct.Implicit) // most cards cannot
+		parent = r.under
+	}
+	if parent != nil {
+		r.region, r.err = parent.Window(m.bytes, uct.RemoteRead)
+	}
+	if r.region == nil {
+		r.region, r.err = m.newRegion(r.device.domain)
+	}
+	if r.region == nil && r.under != nil {
+		r.err, r.under = errors.Join(r.err, r.under.Close()), nil
+	}
 }
 
 // newRegion registers the memory in the best way that the device has.
@@ -148,7 +182,7 @@ func (m *Memory) register(d *device) (*uct.Region, error) {
 	}
 	m.mu.Unlock()
 	if first {
-		r.region, r.err = m.newRegion(d.domain)
+		m.fill(r)
 		r.expires = time.Now().Add(refusalLife)
 		close(r.done)
 	}
@@ -167,6 +201,9 @@ func (m *Memory) Close() (err error) {
 		<-r.done
 		if r.region != nil {
 			err = errors.Join(err, r.region.Close())
+		}
+		if r.under != nil {
+			err = errors.Join(err, r.under.Close())
 		}
 	}
 	return err

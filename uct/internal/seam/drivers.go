@@ -25,6 +25,13 @@ type Card[Region any] interface {
 	RegisterDMABuf(region *Region, buf DMABuf) (Registration, error)
 }
 
+// A Binder is a Domain that may have memory windows.
+type Binder[Region any] interface {
+	HasWindows() bool
+	// Bind is Register for a region that is a window onto a part of parent.
+	Bind(region, parent *Region) (Registration, error)
+}
+
 // A DMABuf is a place in a dma-buf.
 type DMABuf struct {
 	FD     int
