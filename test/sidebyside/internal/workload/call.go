@@ -7,11 +7,9 @@ import (
 	"github.com/gouct/gouct/ucp"
 )
 
-// A caller plays a ping-pong with Conn.Call. The client makes the call when it receives, and
-// the server's part is all in the handler.
+// A caller plays a ping-pong with Conn.Call. It makes the call when it receives.
 type caller struct {
 	*tagged
-	serves  bool
 	request []byte
 }
 
@@ -21,9 +19,6 @@ func (c *caller) send(buf []byte) error {
 }
 
 func (c *caller) receive(count int, in *slots) error {
-	if c.serves {
-		return nil
-	}
 	return in.receive(count, func(reply []byte) (int, error) { return c.Call(background, activeID, c.request, reply) })
 }
 

@@ -35,6 +35,8 @@ func (s *side) play(r round) (time.Duration, error) {
 // transfer returns on the client when the server has everything.
 func (s *side) transfer(l *lane, count int) (err error) {
 	switch {
+	case s.API == Call && s.serves:
+		return nil // its handler does it all
 	case s.Loop == PingPong:
 		return s.pingPong(l, count, &l.in, &l.out)
 	case s.Loop == Stream && s.serves:

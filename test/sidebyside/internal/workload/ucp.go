@@ -110,7 +110,7 @@ func (k *ucpStack) open(local memory) (channel, error) {
 	case k.API == Active:
 		return active{c, k}, nil
 	case k.API == Call:
-		return &caller{tagged: c, serves: k.serves}, nil
+		return &caller{tagged: c}, nil
 	}
 	return c, nil
 }
