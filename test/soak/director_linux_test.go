@@ -85,18 +85,29 @@ func soak(t *testing.T, newBed func(*testing.T) bed) {
 		}
 		t.Logf("seed %d, %v: %+v; the idle heap grew by %d KiB", seed, d.clock.since(start).Round(time.Second), d.totals, (testenv.HeapInUse()-idle)>>10)
 		require.Positive(t, d.totals.Operations)
-		if d.bed.layer == throughUCPNet {
-			require.Positive(t, d.totals.Upgraded)
-		}
 	})
 }
 
-// warmUp has host 0 accept a connection. A listener then opens the socket of shared memory,
-// and keeps it until it closes, which a round would take for a leak.
+// warmUp has host 0 accept and dial. It then has the sockets and devices that it opens on
+// first use and keeps until it closes, which a round would take for leaks.
 func (d *director) warmUp() {
+	if d.bed.layer == throughUCT {
+		return
+	}
 	d.startHost(1)
 	defer d.stopHost(1)
-	d.mustConnect([2]int{1, 0})
+	for _, hosts := range [][2]int{{1, 0}, {0, 1}} {
+		upgraded, start := d.totals.Upgraded, d.clock.now()
+		d.connectOnce(hosts)
+		for d.bed.layer == throughUCPNet && d.totals.Upgraded == upgraded {
+			require.Less(d.t, d.clock.since(start), patience, "connections stay on TCP")
+			d.connectOnce(hosts)
+		}
+	}
+}
+
+func (d *director) connectOnce(hosts [2]int) {
+	d.mustConnect(hosts)
 	for len(d.connections) > 0 {
 		d.finish(d.connections[0])
 	}

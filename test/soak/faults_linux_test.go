@@ -20,11 +20,12 @@ func (d *director) shuffle(left time.Duration) []func() {
 	if d.bed.processes || d.bed.layer == throughUCT { // a Conn makes its own progress
 		deck, outages = append(deck, d.stutter), append(outages, d.freeze)
 	}
-	if d.bed.cut != nil {
+	switch {
+	case d.bed.cut == nil:
+	case d.bed.rails: // whose connections fall back to TCP rather than fail
+		deck, outages = append(deck, d.flap, d.flapRail), append(outages, d.severRail)
+	default:
 		deck, outages = append(deck, d.flap), append(outages, d.sever)
-	}
-	if d.bed.rails && d.bed.adapters != nil {
-		deck, outages = append(deck, d.flapRail), append(outages, d.severRail)
 	}
 	if d.bed.adapters != nil {
 		deck = append(deck, d.mischief, d.mischief, d.refuseCommand)

@@ -23,7 +23,7 @@ type netAPI struct {
 
 func newNetAPI(a *actor, c casting) *netAPI {
 	plain, rdma := c.Device.Host == 2, c.Device.Transport != "shm"
-	config := ucpnet.Config{NoSharedMemory: plain || rdma, NoRDMA: plain || !rdma, DiscoveryTimeout: keepalive}
+	config := ucpnet.Config{NoSharedMemory: plain || rdma, NoRDMA: plain || !rdma, DiscoveryTimeout: timeout}
 	listener, err := config.Listen("tcp", cmp.Or(c.Device.Address, anyPort))
 	require.NoError(a.node.T, err)
 	return &netAPI{listener.(*ucpnet.Listener), &ucpnet.Dialer{Config: config}, c.Device.Transport}
