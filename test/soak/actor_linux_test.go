@@ -26,8 +26,8 @@ type actor struct {
 	mu   sync.Mutex
 	ends map[int]*end
 
-	operations, bytes, canceled, evicted, upgraded atomic.Uint64
-	faults                                         atomic.Int32
+	operations, bytes, canceled, evicted, upgraded, spread atomic.Uint64
+	faults                                                 atomic.Int32
 }
 
 // An api is the package under test.
@@ -348,9 +348,9 @@ type (
 	}
 	work struct {
 		Operations, Bytes uint64
-		// Canceled counts transfers, Evicted the blocks of caches, and Upgraded the dials
-		// of ucpnet that have left TCP.
-		Canceled, Evicted, Upgraded uint64
+		// Canceled counts transfers, Evicted the blocks of caches, Upgraded the dials of
+		// ucpnet that have left TCP, and Spread the ends that have used two rails.
+		Canceled, Evicted, Upgraded, Spread uint64
 	}
 	checksums struct{ Window, Shadow uint32 }
 )
@@ -414,6 +414,6 @@ var (
 		for _, e := range r.allEnds() {
 			ends[e.Connection] = e.status()
 		}
-		return report{ends, work{r.operations.Swap(0), r.bytes.Swap(0), r.canceled.Swap(0), r.evicted.Swap(0), r.upgraded.Swap(0)}}
+		return report{ends, work{r.operations.Swap(0), r.bytes.Swap(0), r.canceled.Swap(0), r.evicted.Swap(0), r.upgraded.Swap(0), r.spread.Swap(0)}}
 	})
 )

@@ -74,6 +74,15 @@ func (c *conn) connect(o offer) (err error) {
 
 func (c *conn) err() error { return c.Err() }
 
+func (c *conn) close() error {
+	if c.Conn != nil {
+		if rails := c.Path().Rails; len(rails) == 2 && min(rails[0].Bytes, rails[1].Bytes) > 0 {
+			c.spread.Add(1)
+		}
+	}
+	return c.blocking.close()
+}
+
 func (c *conn) describe() string {
 	return fmt.Sprintf("%+v on %v after %+v", c.plan, c.Path(), c.Counters())
 }

@@ -284,6 +284,7 @@ func (d *director) collect(h int) {
 	d.totals.Canceled += r.Work.Canceled
 	d.totals.Evicted += r.Work.Evicted
 	d.totals.Upgraded += r.Work.Upgraded
+	d.totals.Spread += r.Work.Spread
 	for _, c := range d.connections {
 		if side := c.side(h); side >= 0 {
 			c.status[side] = r.Ends[c.id]
