@@ -258,3 +258,22 @@ func TestNoMessageOvertakesTheEndOfALaneWhosePutWasGivenUp(t *testing.T) {
 		require.NoError(t, errors.Join(<-sent, <-received))
 	})
 }
+
+func TestMessagesPassATransferThatIsHeld(t *testing.T) {
+	onRCAndDC(t, func(t *testing.T, a, b *modelHost) {
+		const size = 8 << 20
+		client, server := connectHosts(t, a, b)
+		remote, memory := share(t, client, server, size)
+		got := make([]byte, len(testbed.Fill(memory, 1)))
+		a.adapters[0].SetFaults(mlx5sim.Faults{HoldResponses: true})
+		transfer := must(client.StartTransfer(ucp.TransferConfig{Remote: remote, Spans: []ucp.Span{{Buf: got}}}))
+		for range 20 {
+			requireMessages(t, client, server)
+			time.Sleep(time.Millisecond)
+		}
+		require.Empty(t, transfer.Done())
+		a.adapters[0].SetFaults(mlx5sim.Faults{})
+		require.NoError(t, transfer.Wait(testbed.Context(t)))
+		testbed.SameBytes(t, memory, got)
+	})
+}

@@ -199,3 +199,19 @@ func TestChurnWhileRailsAreCut(t *testing.T) {
 		})
 	}, make([]mlx5sim.Config, 4)...)
 }
+
+func TestEachConnectionHasAWorkerOnEveryRail(t *testing.T) {
+	const connections = 3
+	fabric, models := newModelFabric(t), make([]mlx5sim.Config, 2)
+	a, b := newModelHost(t, fabric, models...), newModelHost(t, fabric, models...)
+	a.config.Workers = connections + 1
+	dialer, l := &ucp.Dialer{Config: a.config}, listen(t, b.config)
+	for range connections {
+		client, server := connect(t, dialer, l)
+		remote, memory := share(t, client, server, 4<<20)
+		exchangeUntil(t, testbed.Context(t), client, remote, memory, allCarry(client, 2))
+	}
+	for _, adapter := range a.adapters {
+		require.Equal(t, connections, adapter.Objects().SharedQueues)
+	}
+}

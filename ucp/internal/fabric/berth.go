@@ -21,9 +21,9 @@ type berth struct {
 var errLaneClosed = fmt.Errorf("lane: %w", ucs.ErrClosed)
 
 // open makes the endpoint on the named device. Nothing relies on the order of its operations.
-// Its OnFailure is called under the worker's lock.
-func (b *berth) open(rs *Rails, name string, config uct.EndpointConfig) error {
-	w, err := rs.seat(name)
+// Its OnFailure is called under the worker's lock. The rail is nil at the target's end.
+func (b *berth) open(rs *Rails, r *rail, name string, config uct.EndpointConfig) error {
+	w, err := rs.seat(r, name)
 	if err != nil {
 		return err
 	}
@@ -45,7 +45,7 @@ func (b *berth) open(rs *Rails, name string, config uct.EndpointConfig) error {
 }
 
 // seat returns a worker on the named device, which the caller must leave.
-func (rs *Rails) seat(name string) (*worker, error) {
+func (rs *Rails) seat(r *rail, name string) (*worker, error) {
 	t := rs.transport
 	// A device that nobody has named is opened for a rail only if memory is plentiful.
 	unasked := rs.OneSided() && len(t.named) == 0 && name != rs.link.worker.device.name
@@ -57,8 +57,18 @@ func (rs *Rails) seat(name string) (*worker, error) {
 		return d.seat(), nil // its CPU does the copying, so one of its own is worth having
 	}
 	w := rs.link.worker
-	if w.device != d {
-		w = d.first
+	switch {
+	case w.device == d:
+	case r == nil:
+		w = d.first // since the target's CPU has nothing to do
+	default:
+		// The rail's lanes share a worker, as those of the first share the link's.
+		w = r.worker.Load()
+		if w == nil || w.device != d {
+			w = d.seat()
+			r.worker.Store(w)
+			return w, nil
+		}
 	}
 	w.seats.Add(1)
 	return w, nil

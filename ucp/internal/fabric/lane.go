@@ -95,7 +95,7 @@ func (l *lane) meet(ctx context.Context) (*uct.RemoteKey, error) {
 	if l.role == atomicRole {
 		config.MaxSendQueue = shortQueue
 	}
-	if err := l.open(rs, l.rail.device.Name, config); err != nil {
+	if err := l.open(rs, l.rail, l.rail.device.Name, config); err != nil {
 		return nil, err
 	}
 	var ip [ipSize]byte

@@ -73,6 +73,7 @@ type rail struct {
 	device uct.Device
 	lanes  [numRoles]*lane
 	wanted [numRoles]bool
+	worker atomic.Pointer[worker] // that its lanes have used last, unless that is the link's
 
 	failures int       // in a row, to open it or to keep it open
 	retryAt  time.Time // if there are any

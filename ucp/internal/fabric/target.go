@@ -89,7 +89,7 @@ func (rs *Rails) openTarget(t *targetLane, s signal) (signal, error) {
 		return signal{}, err
 	}
 	// Closing it must stop the lane's writes. It needs no OnFailure, since the peer notices one too.
-	if err := t.open(rs, name, uct.EndpointConfig{OwnTarget: true, MaxSendQueue: shortQueue}); err != nil {
+	if err := t.open(rs, nil, name, uct.EndpointConfig{OwnTarget: true, MaxSendQueue: shortQueue}); err != nil {
 		return signal{}, err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), rs.transport.node.config.Patience)

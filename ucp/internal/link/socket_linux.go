@@ -235,6 +235,7 @@ func (s *socket) Check() (bool, error) { return s.silence.check(s.fd) }
 
 func (s *socket) Sleep(d Direction, try func() bool) {
 	s.try[d] = try
+	defer func() { s.try[d] = nil }() // which may refer to all of a handshake
 	// The only error is a deadline, since the socket is open.
 	if d == In {
 		if s.raw.Read(s.onReady[In]) != nil {

@@ -87,7 +87,6 @@ func (ep *Endpoint) connectDynamic(qp DynamicQueuePair, peer driver.Peer) error 
 	if err := ep.host.Command(func() error { return qp.Aim(target, path) }); err != nil {
 		return err
 	}
-	ep.local = nil
 	ep.open(address)
 	ep.doChores() // messages may have come already
 	return nil

@@ -168,7 +168,7 @@ func (ep *Endpoint) Connect(peer driver.Peer) error {
 // open lets the endpoint post to the peer with that address.
 func (ep *Endpoint) open(address endpointAddress) {
 	ep.window, ep.credits, ep.probe = int32(address.window), int(address.window), address.probe
-	ep.iface.endpoints[ep] = struct{}{}
+	ep.iface.endpoints[ep], ep.local = struct{}{}, nil
 	ep.connected, ep.peerRelaxed = true, address.flags&flagRelaxed != 0
 	ep.renew()
 }
