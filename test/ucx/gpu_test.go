@@ -47,41 +47,37 @@ func (m *tenant) expect(t *testing.T, offset int, data []byte, write func()) {
 	requireSame(t, want, m.pages)
 }
 
-// deviceMemory checks such memory on our side against UCX. It is staged unless direct is set.
-func (r rcSetup) deviceMemory(t *testing.T, direct bool) {
-	t.Run("device memory on "+r.ours, func(t *testing.T) {
-		s := newPair(t, newest(t).startPeer(t, r.env()...), r.config())
-		ways["we connect first"](s)
-		_, remote := s.share(tenantSize)
-		m := newTenant(t, s.worker.RegisterGPU, tenantSize, 1)
-		s.do("open", m.Address(), hex.EncodeToString(m.Key()))
-		for _, size := range []int{1, 50, tenantSize - 1} {
-			seed, at := uint64(size)+9, tenantSize-size
-			m.expect(t, at, pattern(size, seed), func() { s.do("put", at, size, seed) })
-			s.do("get", at, size, seed)
+// exchangeDeviceMemory has each side put and get with such memory on ours. It is staged unless
+// direct is set.
+func (s *pair) exchangeDeviceMemory(t *testing.T, remote *ucx.Remote, direct bool) {
+	m := newTenant(t, s.worker.RegisterGPU, tenantSize, 1)
+	s.do("open", m.Address(), hex.EncodeToString(m.Key()))
+	for _, size := range []int{1, 50, tenantSize - 1} {
+		seed, at := uint64(size)+9, tenantSize-size
+		m.expect(t, at, pattern(size, seed), func() { s.do("put", at, size, seed) })
+		s.do("get", at, size, seed)
 
-			move := func(d ucx.Direction, offset int) {
-				span := ucx.Span{Memory: m.Memory, MemoryOffset: int64(offset), Len: size, Offset: 1}
-				transfer, err := s.conn.StartTransfer(ucx.TransferConfig{Direction: d, Spans: []ucx.Span{span}, Remote: remote})
-				require.NoError(t, err)
-				require.NoError(t, transfer.Wait(s.ctx))
-			}
-			move(ucx.Put, at)
-			s.do("check", 1, size, seed)
-			m.expect(t, 0, pattern(size, seed), func() { move(ucx.Get, 0) })
+		move := func(d ucx.Direction, offset int) {
+			span := ucx.Span{Memory: m.Memory, MemoryOffset: int64(offset), Len: size, Offset: 1}
+			transfer, err := s.conn.StartTransfer(ucx.TransferConfig{Direction: d, Spans: []ucx.Span{span}, Remote: remote})
+			require.NoError(t, err)
+			require.NoError(t, transfer.Wait(s.ctx))
 		}
-		require.Equal(t, direct, m.device.Stagings.Load() == 0)
-		s.do("close")
-	})
+		move(ucx.Put, at)
+		s.do("check", 1, size, seed)
+		m.expect(t, 0, pattern(size, seed), func() { move(ucx.Get, 0) })
+	}
+	require.Equal(t, direct, m.device.Stagings.Load() == 0)
 }
 
 // deviceMemoryKeys checks that a card opens a Memory's bytes alone, and not the rest of their pages.
 func (r rcSetup) deviceMemoryKeys(t *testing.T) {
 	t.Run("keys to device memory", func(t *testing.T) {
+		a, b := newPair(t, &peer{tb: t}, r.config()), newPair(t, &peer{tb: t}, r.config())
+		local := newTenant(t, a.worker.RegisterGPU, 1, 2)
 		for name, offset := range map[string]int64{"before": 0, "after": tenantSize + 1, "closed": 1} {
-			a, b := newPair(t, &peer{tb: t}, r.config()), newPair(t, &peer{tb: t}, r.config())
-			joinByListener(a, b)
-			m, local := newTenant(t, b.worker.RegisterGPU, tenantSize, 1), newTenant(t, a.worker.RegisterGPU, 1, 2)
+			joinByListener(a, b) // since a refusal ends the connection
+			m := newTenant(t, b.worker.RegisterGPU, tenantSize, 1)
 			remote, err := a.conn.Open(m.Address()-1, tenantSize+2, m.Key())
 			require.NoError(t, err)
 			put := func(offset int64) error {

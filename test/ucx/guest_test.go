@@ -99,6 +99,9 @@ func (r rcSetup) run(t *testing.T, names ...string) {
 			after := s.conn.Counters()
 			require.EqualValues(t, 2*bulk, after.RDMAWritten-before.RDMAWritten)
 			require.GreaterOrEqual(t, after.RDMARead-before.RDMARead, uint64(bulk))
+			if name == names[0] {
+				s.exchangeDeviceMemory(t, remote, !strings.HasPrefix(r.ours, "rxe")) // Soft-RoCE takes no dma-bufs
+			}
 			s.do("close")
 			require.NoError(t, s.worker.Close())
 		}
@@ -157,7 +160,6 @@ func TestRCLanesOnSoftRoCE(t *testing.T) {
 		require.Greater(t, sent(t, "v0"), 3*bulk*len(everyWay))
 		require.Greater(t, sent(t, "v1"), 3*bulk*len(everyWay))
 		setup.refusals(t)
-		setup.deviceMemory(t, false)
 
 		t.Run("without tcp", func(t *testing.T) {
 			s := newPair(t, newest(t).startPeer(t, "UCX_TLS=rc", "UCX_NET_DEVICES=rxe1:1"), setup.config())
@@ -180,7 +182,6 @@ func TestRCLanesOnTheModel(t *testing.T) {
 		two.run(t, everyWay...)
 		rcSetup{"mlx5_2", "mlx5_2:1", "rc_verbs", 1}.run(t, "we connect first")
 		two.refusals(t)
-		two.deviceMemory(t, true)
 		one.deviceMemoryKeys(t)
 		one.deviceMemoryOfAgents(t)
 
