@@ -54,7 +54,8 @@ func (c *channel) step(size uint64, claim bool) {
 		c.endBurst()
 		return
 	case b.open:
-	case answers > 0:
+	case answers > 0: // as in a conversation of long frames, where each is a step
+		w.padding = cacheLine - 1
 		return
 	default:
 		b.open, w.padding = true, frameAlign-1

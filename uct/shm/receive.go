@@ -5,6 +5,7 @@ package shm
 import (
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/uct"
 )
 
@@ -101,10 +102,16 @@ func (c *channel) receiveOther(h header) bool {
 // much room while its handler runs. Otherwise the answer would wait for its lines in turn,
 // and meanwhile lose the first to the peer, which polls it.
 func (c *channel) claimForAnswer() {
-	if w := c.answers; w.position != c.answerAt {
-		prefetchToWrite(w.data[w.offset():][:min(w.position-c.answerAt, maxStride)])
-		c.answerAt = w.position
+	w := c.answers
+	size := w.position - c.answerAt
+	if size == 0 {
+		return
 	}
+	if size >= mem.MinString {
+		size = cacheLine // a string move waits for no other
+	}
+	prefetchToWrite(w.data[w.offset():][:size])
+	c.answerAt = w.position
 }
 
 func (c *channel) heedRefusal() {
