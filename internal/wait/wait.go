@@ -120,6 +120,8 @@ func (h *history) run(poll func() bool, others *group) bool {
 				return h.came(at-start <= budget || rounds <= missCost)
 			}
 		}
+		last = clock.Now() // unlike a yield, the polls are charged in full: they may be system calls
+		spent += last - at
 	}
 	return h.missed()
 }

@@ -144,3 +144,14 @@ func TestNoMemberOfAGroupIsForgotten(t *testing.T) {
 	all.Wait()
 	require.EqualValues(t, players*rounds, turn.Load())
 }
+
+func TestSlowPollsAreChargedInFull(t *testing.T) {
+	polls := 0
+	require.False(t, new(wait.Spinner).Spin(func() bool {
+		polls++
+		for start := time.Now(); time.Since(start) < 2*time.Microsecond; {
+		}
+		return false
+	}))
+	require.Less(t, polls, 100, "60 µs are over after 30")
+}
