@@ -24,9 +24,6 @@ const (
 	burstOpen = 1
 	// maxStride ends a step at a page, as the processor's own prefetcher does.
 	maxStride = 4 << 10
-	// fastBurst is the longest time between the announcements of a burst that is worth
-	// reading in batches. In a slower one, the reader's polling costs the writer little.
-	fastBurst = 4 * burstPatience
 )
 
 // A sentBurst is the writer's part.

@@ -14,6 +14,9 @@ const (
 	// last batch, before it looks for frames itself. That is how late the last frames can be
 	// if a writer stops in mid-burst without telling its worker.
 	burstPatience = 3 * time.Microsecond
+	// fastBurst is the longest time between the announcements of a burst that is worth
+	// reading in batches. In a slower one, the reader's polling costs the writer little.
+	fastBurst = 4 * burstPatience
 	// longRun is how many frames a sender fences before it leaves that to its receiver,
 	// and how many polls find a channel idle before it is parked. Either then takes
 	// many times as long as the forced barrier that it may lead to.
