@@ -27,9 +27,10 @@ type BatchOp struct {
 	Atomic Atomic
 }
 
-// PostBatch posts ops in order under one doorbell, and returns how many were
-// accepted. If that is not all, the error is that of the next one. A later
-// flush tells when the gets and zcopy operations have ended.
+// PostBatch posts ops in order and notifies the device only once, which is cheaper than
+// posting them singly. It returns how many were accepted. If that is fewer than all, the
+// error belongs to the first that was not. Use a later flush to learn when the gets and
+// zcopy operations have completed.
 func (ep *Endpoint) PostBatch(ops []BatchOp) (int, error) {
 	return ep.fast.PostBatch(mem.Borrow(ops))
 }
@@ -39,7 +40,7 @@ func (g *general) PostBatch(ops []BatchOp) (int, error) {
 	return ep.postEach(len(ops), func(i int) error { return ep.postOne(&ops[i]) })
 }
 
-// A Span is some local bytes, and their offset in a peer's region.
+// A Span is a local buffer, and the offset of the corresponding bytes in a peer's region.
 type Span struct {
 	Data   []byte
 	Offset uint64
@@ -50,8 +51,8 @@ type spanPoster interface {
 	PostSpans(op Op, spans []Span, region *Region, key *RemoteKey) (int, error)
 }
 
-// PostSpans is PostBatch for operations that differ only in their spans, which takes less
-// work for each. op is OpPutZcopy or OpGetZcopy.
+// PostSpans is a faster PostBatch for many puts, or many gets, between one local region
+// and one remote key. op is OpPutZcopy or OpGetZcopy.
 func (ep *Endpoint) PostSpans(op Op, spans []Span, region *Region, key *RemoteKey) (int, error) {
 	if op != OpPutZcopy && op != OpGetZcopy {
 		return 0, fmt.Errorf("%w: spans cannot be posted as %v", ucs.ErrInvalid, op)
