@@ -49,8 +49,8 @@ func (c *conn) publishBlock(s slot, lane int, block stamp) (ours []byte, err err
 	}
 	copy(memory.Bytes(), block.payload())
 	defer func() {
-		c.check(difference(block.payload(), memory.Bytes()), "a block that the peer has written")
 		c.check(memory.Close(), "evicting a block")
+		c.check(difference(block.payload()[:len(ours)], ours), "a block that the peer has written")
 		poison(ours)
 	}()
 	descriptor, err := memory.Descriptor()
