@@ -37,13 +37,12 @@ type Job struct {
 	nudged  chan struct{}
 
 	// The lock of the Rails guards the rest.
-	remaining   []extent // not under way, last first
-	queued      bool
-	rounds      int    // under way, or waiting for their lane's fence
-	setbacks    int    // rounds that have failed since one succeeded
-	registering uint32 // a bit for each rail that waits for local memory
-	stopped     error  // the result of what is not under way
-	running     bool
+	remaining []extent // not under way, last first
+	queued    bool
+	rounds    int   // under way, or waiting for their lane's fence
+	setbacks  int   // rounds that have failed since one succeeded
+	stopped   error // the result of what is not under way
+	running   bool
 }
 
 // A place is an offset in one of a job's spans, and an extent what lies between two.

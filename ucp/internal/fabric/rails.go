@@ -75,6 +75,9 @@ type rail struct {
 	wanted [numRoles]bool
 	worker atomic.Pointer[worker] // that its lanes have used last, unless that is the link's
 
+	// registering are the local memories that jobs wait for. Each may outlast its job.
+	registering []*Memory
+
 	failures int       // in a row, to open it or to keep it open
 	retryAt  time.Time // if there are any
 	proven   bool      // it has worked before

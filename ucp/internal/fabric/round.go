@@ -3,6 +3,7 @@ package fabric
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/gouct/gouct/internal/buffers"
 	"github.com/gouct/gouct/internal/mem"
@@ -137,7 +138,7 @@ func (l *lane) template(j *Job, g *group) (op uct.BatchOp, ready bool, diversion
 	if g.memory == nil || !j.Write && g.memory.access&uct.ReadOnly != 0 {
 		ready = true
 	} else {
-		op.Region, ready = l.regionOf(g.memory, j)
+		op.Region, ready = l.regionOf(g.memory)
 	}
 	switch {
 	case ready && op.Region == nil && g.memory != nil && g.memory.cardOnly:
@@ -193,13 +194,13 @@ func (r *round) add(op uct.BatchOp, span, maxCopy int) {
 }
 
 // regionOf returns the region of a job's memory on the lane's device, or nil to copy.
-func (l *lane) regionOf(m *Memory, j *Job) (region *uct.Region, known bool) {
-	rs, d, bit := l.rails, l.worker.device, uint32(1)<<l.rail.index
+func (l *lane) regionOf(m *Memory) (region *uct.Region, known bool) {
+	rs, d, rail := l.rails, l.worker.device, l.rail
 	region, known = m.regionOn(d)
-	if known || j.registering&bit != 0 {
+	if known || slices.Contains(rail.registering, m) {
 		return region, known
 	}
-	j.registering |= bit
+	rail.registering = append(rail.registering, m)
 	d.retain()
 	go func() {
 		if _, err := m.register(d); err != nil && m.cardOnly { // regionOn tells the job
@@ -207,7 +208,7 @@ func (l *lane) regionOf(m *Memory, j *Job) (region *uct.Region, known bool) {
 		}
 		d.release()
 		rs.mu.Lock()
-		j.registering &^= bit
+		rail.registering = slices.DeleteFunc(rail.registering, func(other *Memory) bool { return other == m })
 		rs.mu.Unlock()
 		rs.kick()
 	}()
