@@ -25,6 +25,7 @@ type inbound struct {
 	sink       sink    // where that goes, or nil between frames
 	received   uint64  // bytes read from the link
 	failure    error   // of the link, or of the peer to follow the protocol
+	writeError error   // which becomes the failure once there is nothing left to read
 	flushDue   bool    // frames have been queued for the peer
 	ops        opTable // that wait for an Answer
 
@@ -73,6 +74,9 @@ func (s *session) poll() {
 	}
 }
 
+// readable reports whether receive is likely to find work.
+func (s *session) readable() bool { return s.in.writeError != nil || s.link.Readable() }
+
 // receive is the inbound pump's step. It stops once its leader is served, so that what
 // follows can land in that caller's next buffer.
 func (s *session) receive() (moved bool) {
@@ -87,6 +91,9 @@ func (s *session) receive() (moved bool) {
 	}
 	s.finishPartialRead()
 	s.flushIfDue()
+	if in.failure == nil && in.received == before {
+		in.failure = in.writeError
+	}
 	if in.failure != nil {
 		s.linkFailed(in.failure)
 	}

@@ -352,8 +352,8 @@ func (s *session) startCheckups() {
 	if s.released {
 		return
 	}
-	if socket, ok := s.link.(link.Socket); ok {
-		socket.KeepAlive(s.config.keepalive())
+	if s.in.socket != nil {
+		s.in.socket.KeepAlive(s.config.keepalive())
 	}
 	s.out.checking = false
 	if s.out.sent > 0 {

@@ -17,12 +17,14 @@ import (
 // are followers, and sleep on channels. A leader that has what it came for makes the
 // oldest follower the next. So a lone caller is never handed anything by another goroutine.
 //
-// The link is only touched under the lock, and never blocks there. A call that gives up
-// therefore has its buffer back as soon as it has the lock.
+// The link is given a call's buffer only under the lock, and never blocks there. A call that
+// gives up therefore has its buffer back as soon as it has the lock. While there is a leader,
+// nobody else takes a step.
 type pump struct {
 	fairMutex
 	link      link.Link
 	direction link.Direction
+	socket    link.Socket // the same link, if it is of that kind and the direction is In
 
 	// step does a bounded amount of work, and reports whether there was any.
 	step func() bool
@@ -151,8 +153,13 @@ func (p *pump) sleep(w *waiter) {
 		p.stopWatching()
 		p.watched, p.unwatch = ended, context.AfterFunc(w.limit.(context.Context), p.nudge)
 	}
+	needless := p.socket != nil && (w.over() || p.likely())
 	p.Unlock()
-	p.link.Sleep(p.direction, p.try)
+	if p.socket == nil {
+		p.link.Sleep(p.direction, p.try)
+	} else if !needless {
+		p.socket.AwaitBytes()
+	}
 }
 
 func (p *pump) stopWatching() {

@@ -83,7 +83,8 @@ func (c *Conn) start(l link.Link, info sessionInfo) *session {
 	s.shared, _ = l.(link.Shared)
 	s.gatherer, _ = l.(link.Gatherer)
 	s.openRails()
-	s.initPump(&s.in.pump, link.In, s.receive, l.Readable, s.inVacated)
+	s.initPump(&s.in.pump, link.In, s.receive, s.readable, s.inVacated)
+	s.in.socket, _ = l.(link.Socket)
 	s.initPump(&s.out.pump, link.Out, s.checkRoom, func() bool { return true }, s.outVacated)
 	s.out.beforeSleep = s.relievePeer
 	for channel := range wire.NumChannels {
@@ -195,14 +196,15 @@ func (s *session) linkFailed(err error) {
 func (s *session) writeFailed(err error) {
 	s.in.Lock()
 	defer s.in.Unlock()
-	if s.traits.Polling == link.PollNever && !isFault(err) {
-		s.attend()
+	if isFault(err) {
+		s.linkFailed(err)
 		return
 	}
-	for !isFault(err) && !s.released && s.receive() {
-		s.in.Yield()
+	if s.traits.Polling != link.PollNever { // where a read that finds nothing proves nothing
+		s.in.writeError = err
 	}
-	s.linkFailed(err)
+	s.attend()
+	s.in.rouse()
 }
 
 // sayGoodbye ends the session in order. It keeps the link until the goodbye has left or,

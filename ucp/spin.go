@@ -41,7 +41,7 @@ func (s *session) watchRing(p *pump, spinner *wait.Spinner) func() bool {
 		if p.stirred.Load() {
 			p.stirred.Store(false)
 		}
-		readable, continues := s.link.Readable(), s.in.sink != nil || s.in.frame.Flags&wire.More != 0
+		readable, continues := s.readable(), s.in.sink != nil || s.in.frame.Flags&wire.More != 0
 		p.Unlock()
 		return readable || continues && spinner.Hold(ready) || spinner.Watch(ready)
 	}

@@ -13,6 +13,10 @@ import (
 // A Socket is a link over a net.Conn.
 type Socket interface {
 	Link
+	// AwaitBytes is Sleep for the direction In, until the link is Readable. It reads ahead itself, so no
+	// other call of that direction may run meanwhile. That is cheaper than a try, because every
+	// return from a system call up through its callers is mispredicted.
+	AwaitBytes()
 	// KeepAlive makes the link fail if the peer's host stops answering the probes that
 	// are sent to it at this interval. A negative interval turns them off.
 	KeepAlive(interval time.Duration)
@@ -59,8 +63,10 @@ func (p *portable) Close(bool) error         { return p.conn.Close() }
 func (p *portable) Readable() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return len(p.unread) > 0
+	return len(p.unread) > 0 || p.readErr != nil
 }
+
+func (p *portable) AwaitBytes() { p.Sleep(In, p.Readable) }
 
 func (p *portable) Read(b []byte) (n int, err error) {
 	p.mu.Lock()

@@ -34,9 +34,14 @@ type records struct {
 // maxUnflushed bounds the answers that a peer can pile up without causing a Write.
 const maxUnflushed = 2 * maxSealed
 
-// arriving reports whether a read of crypto/tls may find anything.
+// holds reports whether a read of crypto/tls may find anything without a system call.
+func (r *records) holds() bool {
+	return r.whole > 0 || r.peeked || r.failed || r.err != nil || r.socket.Readable()
+}
+
+// arriving reports whether it may find anything at all.
 func (r *records) arriving() bool {
-	if r.whole > 0 || r.peeked || r.failed || r.err != nil || r.socket.Readable() {
+	if r.holds() {
 		return true
 	}
 	var n int

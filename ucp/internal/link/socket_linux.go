@@ -43,8 +43,9 @@ type socket struct {
 	staging *buffers.Buffer
 	ahead   [lookAhead]byte // serves in its place around long frames
 	staged  []byte
-	more    bool // the last system call filled its buffers
-	direct  int  // how many more system calls read straight into the caller's buffer
+	more    bool  // the last system call filled its buffers
+	ended   error // why no more will come
+	direct  int   // how many more system calls read straight into the caller's buffer
 
 	room     int
 	gathered *gathering // nil if there is nothing
@@ -58,6 +59,7 @@ type socket struct {
 	silence silenceCheck
 	try     [2]func() bool
 	onReady [2]func(uintptr) bool // bound once, so that Sleep allocates nothing
+	onBytes func(uintptr) bool    // likewise for AwaitBytes
 }
 
 // Over returns the link that runs over conn, and owns it.
@@ -78,6 +80,13 @@ func Over(conn net.Conn) Socket {
 	}
 	s.onReady[In] = func(uintptr) bool { return s.try[In]() }
 	s.onReady[Out] = func(uintptr) bool { return s.try[Out]() }
+	s.onBytes = func(uintptr) bool {
+		if !s.Readable() {
+			s.receive(nil)
+			s.unstage(nil) // a sleeper holds no buffer
+		}
+		return s.Readable()
+	}
 	return s
 }
 
@@ -85,37 +94,49 @@ func (s *socket) FD() int { return s.fd }
 
 func (s *socket) Traits() Traits { return Traits{ResetLosesData: true, Polling: PollKernel} }
 
-func (s *socket) Readable() bool { return s.more || len(s.staged) > 0 }
+func (s *socket) Readable() bool { return s.more || len(s.staged) > 0 || s.ended != nil }
 
-func (s *socket) Read(p []byte) (int, error) {
+func (s *socket) Read(p []byte) (n int, err error) {
 	if len(p) >= directSize {
 		s.direct = 2 // for this payload, and for the next header, since long frames come in runs
 	}
-	if len(s.staged) > 0 {
-		return s.unstage(p), nil
+	switch {
+	case len(s.staged) > 0:
+	case s.ended != nil:
+		return 0, s.ended
+	case s.direct > 0 && len(p) > lookAhead:
+		n = s.receive(p)
+	default:
+		s.receive(nil)
 	}
-	direct, ahead := p[:0], s.ahead[:]
+	return n + s.unstage(p[n:]), s.ended
+}
+
+// receive reads into p, and beyond it into the staging buffer, which is empty. It returns how
+// much p has got.
+func (s *socket) receive(p []byte) int {
+	ahead := s.ahead[:]
 	if s.direct == 0 {
 		s.staging = buffers.Get(stagingSize)
 		ahead = s.staging.Bytes
-	} else if len(p) > lookAhead {
-		direct = p
 	}
-	n, errno := rawio.Receive(s.fd, direct, ahead)
-	if n > 0 && s.direct > 0 {
-		s.direct--
-	}
-	s.more = n == len(direct)+len(ahead)
-	s.staged = ahead[:max(n-len(direct), 0)]
-	n = min(n, len(direct))
-	n += s.unstage(p[n:])
+	n, errno := rawio.Receive(s.fd, p, ahead)
+	s.more, s.staged = n == len(p)+len(ahead), ahead[:max(n-len(p), 0)]
 	switch {
-	case n > 0 || errno == unix.EAGAIN:
-		return n, nil
+	case n > 0:
+		s.direct = max(s.direct-1, 0)
 	case errno == 0:
-		return 0, io.EOF
+		s.ended = io.EOF
+	case errno != unix.EAGAIN:
+		s.ended = os.NewSyscallError("read", errno)
 	}
-	return 0, os.NewSyscallError("read", errno)
+	return min(n, len(p))
+}
+
+func (s *socket) AwaitBytes() {
+	if s.raw.Read(s.onBytes) != nil { // the only error is a deadline, since the socket is open
+		_ = s.conn.SetReadDeadline(time.Time{})
+	}
 }
 
 func (s *socket) unstage(p []byte) int {

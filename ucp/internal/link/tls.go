@@ -54,7 +54,7 @@ func Encrypt(ctx context.Context, socket Socket, conn net.Conn, side func(net.Co
 func (e *Encrypted) State() tls.ConnectionState { return e.conn.ConnectionState() }
 
 func (e *Encrypted) Readable() bool {
-	return len(e.unread) > 0 || e.records.whole > 0 || e.Socket.Readable()
+	return len(e.unread) > 0 || e.records.holds()
 }
 
 func (e *Encrypted) Read(p []byte) (int, error) {
