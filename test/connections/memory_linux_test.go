@@ -8,7 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"runtime/debug"
-	"slices"
 	"testing"
 	"time"
 
@@ -109,11 +108,17 @@ func TestALongMessageDoesNotCarryTheKeyToItsMemory(t *testing.T) {
 		captured := []byte(wire.String())
 		require.Greater(t, len(captured), len(message))
 
-		// A key's secret is the part that looks random, and that another key does not have.
+		// A key's secret is the part in which it differs from another key. A word with only one
+		// such byte could match what the handshake says of the process by chance.
 		key, otherKey, secrets := share(t, sender, memories[0]), share(t, sender, memories[1]), 0
 		for i := 0; i+8 <= len(key); i++ {
-			word := key[i : i+8]
-			if len(slices.Compact(slices.Sorted(slices.Values(word)))) >= 6 && !bytes.Contains(otherKey, word) {
+			word, differing := key[i:i+8], 0
+			for j := range word {
+				if word[j] != otherKey[i+j] {
+					differing++
+				}
+			}
+			if differing >= 5 {
 				secrets++
 				require.False(t, bytes.Contains(captured, word), "bytes %d to %d of the key were sent", i, i+8)
 			}
