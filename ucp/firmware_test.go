@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/devx"
+	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/mlx5sim"
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/ucp/internal/testbed"
@@ -154,6 +155,7 @@ func (b *bystander) run(client, server *ucp.Conn) (stop func()) {
 }
 
 func TestNoConnectionWaitsForTheFirmwareWorkOfAnother(t *testing.T) {
+	testenv.CheckLeaks(t)
 	onRCAndDC(t, func(t *testing.T, a, b *modelHost) {
 		by := &bystander{tb: t, exchanges: make(chan struct{})}
 		for _, h := range []*modelHost{a, b} {

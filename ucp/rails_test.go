@@ -47,6 +47,7 @@ func allCarry(c *ucp.Conn, count int) func([]ucp.Rail) bool {
 }
 
 func TestARailThatFailsIsReplacedAndTakenBack(t *testing.T) {
+	testenv.CheckLeaks(t)
 	onRCAndDC(t, func(t *testing.T, a, b *modelHost) {
 		ctx := testbed.Context(t)
 		client, server := connectHosts(t, a, b)
@@ -190,6 +191,7 @@ func TestRailsDoNotGoAroundTLSUnasked(t *testing.T) {
 }
 
 func TestChurnWhileRailsAreCut(t *testing.T) {
+	testenv.CheckLeaks(t)
 	onRCAndDC(t, func(t *testing.T, a, b *modelHost) {
 		a.config.CancelTimeout = time.Minute
 		client, server := connectHosts(t, a, b)

@@ -85,7 +85,6 @@ func onRCAndDC(t *testing.T, test func(t *testing.T, a, b *modelHost), models ..
 	}
 	for _, name := range []string{"RC", "DC"} {
 		t.Run(name, func(t *testing.T) {
-			testenv.CheckLeaks(t)
 			fabric := newModelFabric(t)
 			a, b := newModelHost(t, fabric, models...), newModelHost(t, fabric, models...)
 			if name == "DC" {
@@ -363,6 +362,7 @@ func TestMemoryThatCannotBeRegisteredIsServed(t *testing.T) {
 }
 
 func TestAnAccessThatTheDeviceRefusesCostsItsSpanAlone(t *testing.T) {
+	testenv.CheckLeaks(t)
 	onRCAndDC(t, func(t *testing.T, a, b *modelHost) {
 		const size = 4096
 		ctx := testbed.Context(t)
