@@ -47,43 +47,61 @@ var likely = [...]uint64{0, 0, 0, 1, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 1
 
 const scriptStep = 8
 
-func FuzzMessagesFromAPeer(f *testing.F) {
+func randomScripts(count int) (scripts [][]byte) {
 	rng := rand.NewChaCha8([32]byte{})
-	for range 400 {
+	for range count {
 		script := make([]byte, 6*scriptStep)
 		_, _ = rng.Read(script) // never fails
+		scripts = append(scripts, script)
+	}
+	return scripts
+}
+
+func TestRandomMessagesFromAPeer(t *testing.T) {
+	for _, script := range randomScripts(400) {
+		playPeer(t, script)
+	}
+}
+
+// The seeds are few, because the fuzzer spends 10 ms on each before it starts.
+func FuzzMessagesFromAPeer(f *testing.F) {
+	for _, script := range randomScripts(16) {
 		f.Add(script)
 	}
-	zeros, scratch := make([]byte, 9000), make([]byte, 0, 4096)
-	f.Fuzz(func(t *testing.T, script []byte) {
-		ep, guarded := victim(t), bytes.Repeat([]byte{0xa5}, 300)
-		ep.w.SetHandler(1, func(*Endpoint, []byte) bool { return true })
-		var requests [6]Request
-		for _, err := range []error{
-			ep.SendSync(1, nil, &requests[0]), ep.Send(1, zeros[:3000], &requests[1]), ep.Write(zeros, &requests[2]),
-			ep.w.Recv(1, 1, guarded[100:150], &requests[3]), ep.Read(guarded[150:200], &requests[4]),
-		} {
-			require.NoError(t, err)
+	f.Fuzz(playPeer)
+}
+
+var zeros = make([]byte, 9000)
+
+func playPeer(t *testing.T, script []byte) {
+	scratch := make([]byte, 0, 4096)
+	ep, guarded := victim(t), bytes.Repeat([]byte{0xa5}, 300)
+	ep.w.SetHandler(1, func(*Endpoint, []byte) bool { return true })
+	var requests [6]Request
+	for _, err := range []error{
+		ep.SendSync(1, nil, &requests[0]), ep.Send(1, zeros[:3000], &requests[1]), ep.Write(zeros, &requests[2]),
+		ep.w.Recv(1, 1, guarded[100:150], &requests[3]), ep.Read(guarded[150:200], &requests[4]),
+	} {
+		require.NoError(t, err)
+	}
+	for ; len(script) >= scriptStep; script = script[scriptStep:] {
+		id := uct.AmID(min(script[0]%12, byte(idControl)))
+		body := scratch
+		for _, choice := range script[2:][:wordsOf[id]] {
+			body = binary.LittleEndian.AppendUint64(body, likely[int(choice)%len(likely)])
 		}
-		for ; len(script) >= scriptStep; script = script[scriptStep:] {
-			id := uct.AmID(min(script[0]%12, byte(idControl)))
-			body := scratch
-			for _, choice := range script[2:][:wordsOf[id]] {
-				body = binary.LittleEndian.AppendUint64(body, likely[int(choice)%len(likely)])
-			}
-			body = append(body, zeros[:3000]...)[:max(0, len(body)+[]int{0, 0, 0, 0, 1, 100, 3000, -1}[script[1]%8])]
-			ep.handle(id, body)
-			if script[1] > 200 && !requests[5].Pending() {
-				require.NoError(t, ep.w.Recv(0, 0, guarded[100:200], &requests[5]))
-			}
-			ep.w.Progress()
+		body = append(body, zeros[:3000]...)[:max(0, len(body)+[]int{0, 0, 0, 0, 1, 100, 3000, -1}[script[1]%8])]
+		ep.handle(id, body)
+		if script[1] > 200 && !requests[5].Pending() {
+			require.NoError(t, ep.w.Recv(0, 0, guarded[100:200], &requests[5]))
 		}
-		require.NoError(t, ep.w.Close())
-		for i := range requests {
-			require.False(t, requests[i].Pending())
-		}
-		require.Equal(t, 200, bytes.Count(guarded[:100], []byte{0xa5})+bytes.Count(guarded[200:], []byte{0xa5}))
-	})
+		ep.w.Progress()
+	}
+	require.NoError(t, ep.w.Close())
+	for i := range requests {
+		require.False(t, requests[i].Pending())
+	}
+	require.Equal(t, 200, bytes.Count(guarded[:100], []byte{0xa5})+bytes.Count(guarded[200:], []byte{0xa5}))
 }
 
 func TestAPeerThatIgnoresItsCreditIsCutOff(t *testing.T) {
