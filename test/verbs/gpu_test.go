@@ -4,6 +4,7 @@ package verbs
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"testing"
 
@@ -53,7 +54,10 @@ func newTenant(t *testing.T, place string, seed byte) *tenant {
 func (m *tenant) exchangeWith(t *testing.T, far *tenant, remote *ucp.Remote) {
 	var spans []ucp.Span
 	at := 0
-	for _, n := range []int{1, 2, 7, 31, 64, 200, 4097, 70_000} { // mirrored, so that both ends are reached
+	const few = 8 // the rest are enough to be posted as a list
+	sizes := [few + 20]int{1, 2, 7, 31, 64, 200, 4097, 70_000}
+	for i, n := range sizes { // mirrored, so that both ends are reached
+		n = cmp.Or(n, 1+37*(i-few))
 		spans = append(spans, ucp.Span{Memory: m.Memory, MemoryOffset: int64(at), Offset: int64(tenantSize - at - n), Len: n})
 		at += n + 3
 	}
@@ -63,7 +67,7 @@ func (m *tenant) exchangeWith(t *testing.T, far *tenant, remote *ucp.Remote) {
 	for _, s := range spans {
 		copy(want[tenantAt+s.MemoryOffset:][:s.Len], far.pages[tenantAt+s.Offset:])
 	}
-	require.NoError(t, remote.GetAll(deadline(t), spans))
+	require.NoError(t, errors.Join(remote.GetAll(deadline(t), spans[:few]), remote.GetAll(deadline(t), spans[few:])))
 	require.True(t, bytes.Equal(want, m.pages), "after the gets")
 
 	copy(m.pages, pattern(len(m.pages), 3))
@@ -71,7 +75,7 @@ func (m *tenant) exchangeWith(t *testing.T, far *tenant, remote *ucp.Remote) {
 	for _, s := range spans {
 		copy(want[tenantAt+s.Offset:][:s.Len], m.pages[tenantAt+s.MemoryOffset:])
 	}
-	require.NoError(t, remote.PutAll(deadline(t), spans))
+	require.NoError(t, errors.Join(remote.PutAll(deadline(t), spans[:few]), remote.PutAll(deadline(t), spans[few:])))
 	require.True(t, bytes.Equal(want, far.pages), "after the puts")
 
 	require.NoError(t, far.Close())
