@@ -92,6 +92,7 @@ func (c *conn) useBlock(s slot, lane int, block stamp, descriptor []byte) error 
 		defer func() { c.check(remote.Close(), "closing a Remote") }()
 	}
 	for err == nil {
+		time.Sleep(c.rest(s))
 		var canceled bool
 		canceled, err = c.transferBlock(s, block, remote, notification)
 		switch {
