@@ -4,6 +4,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/gouct/gouct/test/guest"
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/ucs"
 )
@@ -64,7 +65,11 @@ func (c *conn) publishBlock(s slot, lane int, block stamp) (ours []byte, err err
 			c.fault("the notification of block %d came in place of %d's", stamp(got.Tag).number(), block.number())
 		}
 	}
-	time.Sleep(time.Duration(sizeUpTo(s.random, 2000)) * time.Microsecond)
+	life := time.Duration(sizeUpTo(s.random, 2000)) * time.Microsecond
+	if guest.Inside() {
+		life += time.Second // each eviction costs the peer a queue pair, which is slow to make there
+	}
+	time.Sleep(life)
 	return ours, err
 }
 

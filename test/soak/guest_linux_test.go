@@ -5,6 +5,7 @@ package soak
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/gouct/gouct/test/guest"
 )
@@ -39,12 +40,14 @@ func onTheWire(t *testing.T) bed {
 func TestSoftRoCE(t *testing.T) {
 	guest.Machine{
 		Setup:   fmt.Sprintf("%sexport %s=%v %s=%d", guest.SoftRoCE, lengthVariable, length, seedVariable, seed),
-		Timeout: 6*length + 10*patience,
+		Timeout: 10*length + 10*time.Minute,
 	}.Run(t, func(t *testing.T) {
 		throughUCT.run(t, "rc_verbs", softRoCE("rc_verbs"))
 		throughUCT.run(t, "ud_verbs", softRoCE("ud_verbs"))
 		throughUCP.run(t, "conn", softRoCE("rc_verbs"))
-		throughUCPNet.run(t, "ucpnet", onTheWire)
-		throughUCX.run(t, "ucx", onTheWire)
+		if length >= roundLength { // even their shortest runs take half a minute here
+			throughUCPNet.run(t, "ucpnet", onTheWire)
+			throughUCX.run(t, "ucx", onTheWire)
+		}
 	})
 }
