@@ -83,7 +83,9 @@ func (w *window) noteData() {
 // refund accounts for data that is no longer held, and grants credit if enough is due.
 func (s *session) refund(channel wire.Channel, n int) {
 	w := &s.in.windows[channel]
-	w.hold(-n)
+	if n > 0 {
+		w.hold(-n)
+	}
 	limit := w.charged + uint64(max(w.size-w.held(), 0))
 	switch {
 	case w.asked && w.held() <= w.size/2:

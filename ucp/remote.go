@@ -251,10 +251,26 @@ func (m *Remote) move(ctx context.Context, direction Direction, spans []Span) er
 }
 
 func (m *Remote) moveOne(ctx context.Context, direction Direction, buf []byte, offset int64) error {
+	if m.mapping != nil && len(buf) <= maxPiece && m.copyPiece(ctx, direction, buf, offset) {
+		return m.conn.report(m.session, nil)
+	}
 	b := newBatch(m.session, ctx, direction)
 	defer b.free()
 	b.single[0] = Span{Buf: buf, Offset: offset}
 	return m.conn.report(m.session, b.run(b.single[:], m))
+}
+
+// copyPiece moves one piece of mapped memory without a batch, which would cost more than a
+// short copy. After any failure the caller tries a batch, which says what is wrong.
+func (m *Remote) copyPiece(ctx context.Context, direction Direction, buf []byte, offset int64) bool {
+	s := m.session
+	defer pin(buf).unpin()
+	if m.check(direction.access(), offset, len(buf)) != nil || ctx.Err() != nil || s.mayAccess() != nil ||
+		m.mapping.move(direction, buf, offset) != nil {
+		return false
+	}
+	direction.tally(&s.counters).add(len(buf))
+	return true
 }
 
 // ReadAt is Get for io.ReaderAt: it stops at the end of the memory, with io.EOF.
