@@ -89,6 +89,7 @@ func (s *session) receive() (moved bool) {
 		}
 		spent += n
 	}
+	in.betweenFrames = in.sink == nil
 	s.finishPartialRead()
 	s.flushIfDue()
 	if in.failure == nil && in.received == before {

@@ -25,6 +25,8 @@ type pump struct {
 	link      link.Link
 	direction link.Direction
 	socket    link.Socket // the same link, if it is of that kind and the direction is In
+	// betweenFrames says that the last step has left no payload half read.
+	betweenFrames bool
 
 	// step does a bounded amount of work, and reports whether there was any.
 	step func() bool
@@ -153,9 +155,12 @@ func (p *pump) sleep(w *waiter) {
 		p.stopWatching()
 		p.watched, p.unwatch = ended, context.AfterFunc(w.limit.(context.Context), p.nudge)
 	}
-	needless := p.socket != nil && (w.over() || p.likely())
+	// Within a frame, the first read after a sleep must be the long one. Linux grows a socket's
+	// receive buffer only if that read leaves little behind.
+	readsAhead := p.socket != nil && p.betweenFrames
+	needless := readsAhead && (w.over() || p.likely())
 	p.Unlock()
-	if p.socket == nil {
+	if !readsAhead {
 		p.link.Sleep(p.direction, p.try)
 	} else if !needless {
 		p.socket.AwaitBytes()
