@@ -1,12 +1,11 @@
 // Package poller parks a goroutine in Go's netpoller until one of a set of
-// descriptors is readable or another goroutine wakes it.
+// descriptors is readable or another goroutine wakes it, or reports their events to a callback.
 package poller
 
 import (
 	"errors"
 	"os"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -14,9 +13,7 @@ import (
 
 // A Poller has one sleeper at a time. Wake is safe from any goroutine.
 type Poller struct {
-	fd    int // an epoll instance, itself watched by the netpoller
-	file  *os.File
-	conn  syscall.RawConn
+	epoll
 	ready func(uintptr) bool // isReady, bound once so that Sleep allocates nothing
 
 	parked          bool
@@ -25,30 +22,17 @@ type Poller struct {
 
 // New returns a Poller that watches nothing.
 func New() (*Poller, error) {
-	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	e, err := newEpoll()
 	if err != nil {
-		return nil, os.NewSyscallError("epoll_create1", err)
+		return nil, err
 	}
-	if err := unix.SetNonblock(fd, true); err != nil {
-		return nil, errors.Join(os.NewSyscallError("fcntl", err), unix.Close(fd))
-	}
-	p := &Poller{fd: fd, file: os.NewFile(uintptr(fd), "epoll")}
+	p := &Poller{epoll: e}
 	p.ready = p.isReady
-	if p.conn, err = p.file.SyscallConn(); err != nil {
-		return nil, errors.Join(err, p.file.Close())
-	}
 	return p, nil
 }
 
 // Add makes Sleep return for as long as fd is readable.
-func (p *Poller) Add(fd int) error {
-	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(p.fd, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN}))
-}
-
-// Remove undoes Add.
-func (p *Poller) Remove(fd int) error {
-	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(p.fd, unix.EPOLL_CTL_DEL, fd, nil))
-}
+func (p *Poller) Add(fd int) error { return p.control(unix.EPOLL_CTL_ADD, fd, unix.EPOLLIN) }
 
 // Sleep returns when a descriptor is readable or Wake has been called since the
 // last Sleep. It may also return early.
