@@ -173,7 +173,7 @@ func (a *answerer) answer() {
 	scratch := buffers.Get(replySize)
 	defer scratch.Release()
 	s.counters.answered.add(m.size)
-	reply, err := s.config.Calls[uint16(m.key)](a.ctx, s.owner, m.data, scratch.Bytes[:0])
+	reply, err := m.handlers.call(a.ctx, s.owner, m.data, scratch.Bytes[:0])
 	f := wire.Frame{Type: wire.Answer, ID: m.id}
 	if err != nil {
 		text := err.Error()

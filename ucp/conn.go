@@ -132,9 +132,7 @@ func (c *Conn) Wait(ctx context.Context) error {
 func (c *Conn) Read(buf []byte) (n int, err error) {
 	s, err := c.line.current(&c.line.reading)
 	if err == nil {
-		pinned := pin(buf)
 		n, err = s.readStream(&c.line.reading, buf)
-		pinned.unpin()
 	}
 	if err == nil || err == io.EOF { //nolint:errorlint // only the bare one ends a stream
 		return n, c.report(s, err)
@@ -146,9 +144,7 @@ func (c *Conn) Read(buf []byte) (n int, err error) {
 func (c *Conn) Write(buf []byte) (n int, err error) {
 	s, err := c.line.current(&c.line.writing)
 	if err == nil {
-		pinned := pin(buf)
 		n, err = s.writeStream(&c.line.writing, buf)
-		pinned.unpin()
 	}
 	return n, c.streamError("write", c.report(s, err))
 }
@@ -209,27 +205,30 @@ type Received struct {
 // until a Recv matches it. If Send returns its context's error, the message is not
 // delivered.
 func (c *Conn) Send(ctx context.Context, tag uint64, buf []byte) error {
-	return c.send(ctx, outgoing{channel: wire.TagChannel, key: tag, data: buf})
+	return c.send(ctx, wire.TagChannel, tag, buf, false)
 }
 
 // SendSync is Send, but returns only after a receive has matched the message.
 func (c *Conn) SendSync(ctx context.Context, tag uint64, buf []byte) error {
-	return c.send(ctx, outgoing{channel: wire.TagChannel, key: tag, data: buf, sync: true})
+	return c.send(ctx, wire.TagChannel, tag, buf, true)
 }
 
 // SendActive is like Send, but the message goes to the peer's handler for id in
 // Config.Handlers.
 func (c *Conn) SendActive(ctx context.Context, id uint16, buf []byte) error {
-	return c.send(ctx, outgoing{channel: wire.ActiveChannel, key: uint64(id), data: buf})
+	return c.send(ctx, wire.ActiveChannel, uint64(id), buf, false)
 }
 
-func (c *Conn) send(ctx context.Context, m outgoing) error {
+func (c *Conn) send(ctx context.Context, channel wire.Channel, key uint64, data []byte, sync bool) error {
 	s, err := c.line.current(ctx)
 	if err != nil {
 		return err
 	}
-	defer pin(m.data).unpin()
-	return c.report(s, s.send(ctx, &m))
+	if !sync && s.sendDirect(ctx, channel, key, data) {
+		return c.report(s, nil)
+	}
+	defer pin(data).unpin()
+	return c.report(s, s.send(ctx, &outgoing{channel: channel, key: key, data: data, sync: sync}))
 }
 
 // Recv receives into buf the oldest message whose tag equals tag in the bits that are set
@@ -239,7 +238,6 @@ func (c *Conn) send(ctx context.Context, m outgoing) error {
 // matches io.ErrShortBuffer. If Recv returns its context's error, it has consumed no
 // message, but may have changed buf.
 func (c *Conn) Recv(ctx context.Context, tag, mask uint64, buf []byte) (Received, error) {
-	defer pin(buf).unpin()
 	tag, data, err := c.recv(ctx, tag, mask, buf, -1)
 	return Received{tag, len(data)}, err
 }

@@ -3,6 +3,7 @@ package ucp
 import (
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/ucp/core"
 	"github.com/gouct/gouct/ucp/internal/fabric"
 	"github.com/gouct/gouct/ucp/internal/wire"
@@ -57,9 +58,43 @@ func (t *tally) load() Tally { return Tally{Count: t.Count.Load(), Bytes: t.Byte
 
 // counters are a session's Counters, which can be read without its locks.
 type counters struct {
-	sent, received, calls, answered, put, got, servedPuts, servedGets                       tally
-	unexpected, dropped, pushed, pulled, written, read, atomics, servedAtomics, creditWaits atomic.Uint64
+	sent, calls, answered, put, got, servedPuts, servedGets                           tally
+	unexpected, dropped, pushed, pulled, written, atomics, servedAtomics, creditWaits atomic.Uint64
+
+	locked lockedCounters
 }
+
+// lockedCounters are counted where a lock is held anyway, since an atomic addition would make a
+// short call a fifth slower. The inbound lock guards received and read, and the outbound one the rest.
+type lockedCounters struct {
+	sent, received, put, got lockedTally
+	written, read, atomics   lockedCount
+}
+
+func (c *lockedCounters) moved(d Direction) *lockedTally {
+	if d == Get {
+		return &c.got
+	}
+	return &c.put
+}
+
+// A lockedCount is changed only under a lock, and can be read without it.
+type lockedCount struct{ value uint64 }
+
+func (c *lockedCount) add(n int) { atomics.StoreRelease(&c.value, c.value+uint64(n)) }
+
+func (c *lockedCount) load() uint64 { return atomic.LoadUint64(&c.value) }
+
+type lockedTally struct{ count, bytes lockedCount }
+
+func (t *lockedTally) add(bytes int) {
+	t.count.add(1)
+	t.bytes.add(bytes)
+}
+
+func (t *lockedTally) load() Tally { return Tally{Count: t.count.load(), Bytes: t.bytes.load()} }
+
+func addTallies(a, b Tally) Tally { return Tally{Count: a.Count + b.Count, Bytes: a.Bytes + b.Bytes} }
 
 // Counters returns a snapshot of the connection's counters. It waits for nothing.
 func (c *Conn) Counters() Counters {
@@ -74,11 +109,12 @@ func (c *Conn) Counters() Counters {
 
 // counts returns those of the Counters that only grow.
 func (s *session) counts() Counters {
-	n := &s.counters
+	n, locked := &s.counters, &s.counters.locked
 	snapshot := Counters{
-		Sent: n.sent.load(), Received: n.received.load(), Unexpected: n.unexpected.Load(), Dropped: n.dropped.Load(),
-		Pushed: n.pushed.Load(), Written: n.written.Load(), Read: n.read.Load(), Calls: n.calls.load(), Answered: n.answered.load(),
-		Put: n.put.load(), Got: n.got.load(), Atomics: n.atomics.Load(), CreditWaits: n.creditWaits.Load(),
+		Sent: addTallies(locked.sent.load(), n.sent.load()), Received: locked.received.load(), Unexpected: n.unexpected.Load(), Dropped: n.dropped.Load(),
+		Pushed: n.pushed.Load(), Written: locked.written.load() + n.written.Load(), Read: locked.read.load(),
+		Calls: n.calls.load(), Answered: n.answered.load(), CreditWaits: n.creditWaits.Load(),
+		Put: addTallies(locked.put.load(), n.put.load()), Got: addTallies(locked.got.load(), n.got.load()), Atomics: locked.atomics.load() + n.atomics.Load(),
 		ServedPuts: n.servedPuts.load(), ServedGets: n.servedGets.load(), ServedAtomics: n.servedAtomics.Load(), Pulled: n.pulled.Load(),
 	}
 	if l, ok := s.link.(*fabric.Link); ok {

@@ -47,7 +47,7 @@ func (c *credit) left() int { return int(min(c.limit-c.charged, maxFixedWindow))
 // A window is the receiver's side of a channel. The inbound lock guards it.
 type window struct {
 	size             int
-	taken            atomic.Int64 // the charges for what is buffered or on its way, which Counters reads
+	taken            lockedCount // the charges for what is buffered or on its way, which Counters reads
 	charged, granted uint64
 	offer            atomic.Uint64 // granted, for the outbound side to send
 	asked            bool
@@ -59,9 +59,9 @@ type window struct {
 
 func (w *window) init(size int) { w.size, w.granted = size, uint64(size) }
 
-func (w *window) held() int { return int(w.taken.Load()) }
+func (w *window) held() int { return int(w.taken.load()) }
 
-func (w *window) hold(charge int) { w.taken.Add(int64(charge)) }
+func (w *window) hold(charge int) { w.taken.add(charge) }
 
 // charge accounts for data that the peer has sent on its credit.
 func (w *window) charge(n int) error {

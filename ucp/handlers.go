@@ -26,6 +26,9 @@ type handlerState struct {
 	handled   uint64
 	blocked   int // how many SendActives of this side's wait for the peer's window
 
+	last    handlerPair
+	lastKey uint64 // for that, plus one
+
 	calls callState
 	idle  chan struct{} // closed once the session has ended and no handler runs
 }
@@ -37,12 +40,28 @@ func (h *handlerState) queueOf(channel wire.Channel) *list[message] {
 	return &h.active
 }
 
+// A handlerPair is what the Config has under one id.
+type handlerPair struct {
+	active Handler
+	call   CallHandler
+}
+
+// handlersFor remembers its last answer, because a map with keys of 16 bits is slow.
+func (s *session) handlersFor(key uint64) handlerPair {
+	h := &s.handlers
+	if key > math.MaxUint16 {
+		return handlerPair{}
+	}
+	if h.lastKey != key+1 {
+		h.lastKey, h.last = key+1, handlerPair{s.config.Handlers[uint16(key)], s.config.Calls[uint16(key)]}
+	}
+	return h.last
+}
+
 func (s *session) routeToHandler(m *message) {
-	id := uint16(m.key)
+	m.handlers = s.handlersFor(m.key)
 	switch {
-	case m.key > math.MaxUint16,
-		m.channel == wire.ActiveChannel && s.config.Handlers[id] == nil,
-		m.channel == wire.CallChannel && s.config.Calls[id] == nil:
+	case m.channel == wire.ActiveChannel && m.handlers.active == nil, m.channel == wire.CallChannel && m.handlers.call == nil:
 		s.counters.dropped.Add(1)
 		if m.channel == wire.CallChannel && m.phase != announced {
 			s.answer(m.id, wire.NoHandler, 0, nil)
@@ -83,9 +102,9 @@ func (s *session) runActive() {
 	s.in.Lock()
 	for m := h.active.front(); m != nil && m.phase == whole; m = h.active.front() {
 		h.active.pop()
+		s.counters.locked.received.add(m.size)
 		s.unlockIn()
-		s.counters.received.add(m.size)
-		s.config.Handlers[uint16(m.key)](s.owner, m.data)
+		m.handlers.active(s.owner, m.data)
 		s.in.Lock()
 		h.handled++
 		s.dispose(m)

@@ -27,6 +27,7 @@ type inbound struct {
 	failure    error   // of the link, or of the peer to follow the protocol
 	writeError error   // which becomes the failure once there is nothing left to read
 	flushDue   bool    // frames have been queued for the peer
+	unanswered int     // frames that the direct path has taken since this side last spoke
 	ops        opTable // that wait for an Answer
 
 	windows [wire.NumChannels]window
@@ -142,10 +143,15 @@ func (s *session) readHeader() bool {
 			in.failure = err
 			return false
 		}
-		raceorder.Acquire()
 		in.headerSize += n
-		in.received += uint64(n)
+		s.noteRead(n)
 	}
+}
+
+// noteRead follows the reading of a header from the link.
+func (s *session) noteRead(n int) {
+	raceorder.Acquire()
+	s.in.received += uint64(n)
 }
 
 // read reads payload into p.

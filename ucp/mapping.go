@@ -4,10 +4,10 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/cpu/atomics"
 	"github.com/gouct/gouct/internal/device"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucp/internal/wire"
-	"github.com/gouct/gouct/uct"
 )
 
 // A peer on the same host maps allocated memory, and then reaches it without its owner's
@@ -74,16 +74,20 @@ type mapping struct {
 	size  int
 	users int // the Remotes that are open. The inbound lock guards it.
 
-	mu    sync.RWMutex // held for reading during each piece of an access
-	block *mem.Block   // nil once unmapped
+	// block is nil once unmapped. It changes under both locks, so either keeps it mapped.
+	block    *mem.Block
+	mu       sync.RWMutex // held for reading during each piece of a long access
+	outbound sync.Locker  // the session's, held during a short one
 
 	gpu atomic.Pointer[device.Shared] // the memory itself, if it is on a GPU
 }
 
 func (m *mapping) unmap() {
 	m.mu.Lock()
+	m.outbound.Lock()
 	block := m.block
 	m.block = nil
+	m.outbound.Unlock()
 	m.mu.Unlock()
 	_ = block.Close() // it holds nothing of this side's
 	m.gpu.Load().Close()
@@ -111,7 +115,7 @@ func (s *session) mapPeer(id, key uint64, size int, access Access) *mapping {
 		if s.remotes.mappings == nil {
 			s.remotes.mappings = map[uint64]*mapping{}
 		}
-		m = &mapping{size: size, block: block}
+		m = &mapping{size: size, block: block, outbound: &s.out}
 		s.remotes.mappings[key] = m
 	}
 	if m.size != size {
@@ -184,6 +188,11 @@ func (s *session) dropMappings() {
 func (s *session) mayAccess() error {
 	s.out.Lock()
 	defer s.out.Unlock()
+	return s.barred()
+}
+
+// barred is mayAccess under the outbound lock.
+func (s *session) barred() error {
 	if s.err == nil && s.shared != nil && s.shared.Barred() {
 		return errSendToClosed
 	}
@@ -195,6 +204,11 @@ func (s *session) mayAccess() error {
 func (m *mapping) touch(access func(mapped []byte)) error {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
+	return m.visit(access)
+}
+
+// visit is touch for a caller that holds either lock.
+func (m *mapping) visit(access func(mapped []byte)) error {
 	if m.block == nil {
 		return errRefused
 	}
@@ -203,8 +217,9 @@ func (m *mapping) touch(access func(mapped []byte)) error {
 		word := openWord(m.block, m.size)
 		if atomic.LoadUint64(word) != 0 {
 			access(m.block.Bytes()[:m.size])
-			var fence atomic.Int32
-			fence.Add(1) // the access comes before the second look
+			// What was read counts only if the memory was still open afterwards. A write that
+			// this look overtakes is as good as one just before the Close, which frees the memory.
+			atomics.LoadFence()
 			open = atomic.LoadUint64(word) != 0
 		}
 	})
@@ -224,9 +239,4 @@ func copyMapped(direction Direction, buf, mapped []byte) {
 	} else {
 		copy(mapped, buf)
 	}
-}
-
-func (m *mapping) atomic(a uct.Atomic, offset int64) (old uint64, err error) {
-	err = m.touch(func(mapped []byte) { old = applyAtomic(a, mapped[offset:]) })
-	return old, err
 }

@@ -40,6 +40,7 @@ type message struct {
 	paced  int             // how much of that the sender has been told of
 
 	receive  *op
+	handlers handlerPair
 	answerer *answerer
 	entry    tagmatch.Entry[*message]
 	waiting  place[message]

@@ -145,12 +145,12 @@ func moreIf(continues bool) wire.Flags {
 
 // write sends a frame for which there is room, with any credit that is due.
 func (s *session) write(f wire.Frame, payload []byte) {
-	s.transmit(s.headOf(f, payload), payload, false)
+	s.transmit(s.headOf(&f, payload), payload, false)
 }
 
 // gather is write for one of a run of frames. The link may use the payload until endGathering.
 func (s *session) gather(f wire.Frame, payload []byte) {
-	s.transmit(s.headOf(f, payload), payload, s.gatherer != nil)
+	s.transmit(s.headOf(&f, payload), payload, s.gatherer != nil)
 }
 
 func (s *session) endGathering() {
@@ -162,7 +162,7 @@ func (s *session) endGathering() {
 	}
 }
 
-func (s *session) headOf(f wire.Frame, payload []byte) []byte {
+func (s *session) headOf(f *wire.Frame, payload []byte) []byte {
 	head := s.out.head[:0]
 	if s.out.creditDue.Load() {
 		head = s.appendCredits(head)
@@ -173,8 +173,8 @@ func (s *session) headOf(f wire.Frame, payload []byte) []byte {
 }
 
 // writeData is write for a frame that Close and Shutdown must account for.
-func (s *session) writeData(f wire.Frame, payload []byte) {
-	s.write(f, payload)
+func (s *session) writeData(f *wire.Frame, payload []byte) {
+	s.transmit(s.headOf(f, payload), payload, false)
 	s.out.lastData = s.out.sent
 }
 

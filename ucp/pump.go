@@ -40,6 +40,7 @@ type pump struct {
 	// beforeSleep, if set, is called without the lock.
 	beforeSleep func()
 
+	spinner   wait.Spinner // which belongs to the leader, or without one to the lock's holder
 	leader    *waiter
 	followers list[waiter]
 	asleep    bool        // the leader is in the link's Sleep, and not in try

@@ -229,7 +229,7 @@ func (s *session) put(lim limit, key uint64, buf []byte, offset uint64) error {
 			return err
 		}
 		s.remotes.puts++
-		s.writeData(wire.Frame{Type: wire.Put, Key: key, Offset: offset}, rest[:room])
+		s.writeData(&wire.Frame{Type: wire.Put, Key: key, Offset: offset}, rest[:room])
 		rest, offset = rest[room:], offset+uint64(room)
 	}
 	s.counters.put.add(len(buf))
@@ -251,26 +251,13 @@ func (m *Remote) move(ctx context.Context, direction Direction, spans []Span) er
 }
 
 func (m *Remote) moveOne(ctx context.Context, direction Direction, buf []byte, offset int64) error {
-	if m.mapping != nil && len(buf) <= maxPiece && m.copyPiece(ctx, direction, buf, offset) {
+	if m.moveDirect(ctx, direction, buf, offset) {
 		return m.conn.report(m.session, nil)
 	}
 	b := newBatch(m.session, ctx, direction)
 	defer b.free()
 	b.single[0] = Span{Buf: buf, Offset: offset}
 	return m.conn.report(m.session, b.run(b.single[:], m))
-}
-
-// copyPiece moves one piece of mapped memory without a batch, which would cost more than a
-// short copy. After any failure the caller tries a batch, which says what is wrong.
-func (m *Remote) copyPiece(ctx context.Context, direction Direction, buf []byte, offset int64) bool {
-	s := m.session
-	defer pin(buf).unpin()
-	if m.check(direction.access(), offset, len(buf)) != nil || ctx.Err() != nil || s.mayAccess() != nil ||
-		m.mapping.move(direction, buf, offset) != nil {
-		return false
-	}
-	direction.tally(&s.counters).add(len(buf))
-	return true
 }
 
 // ReadAt is Get for io.ReaderAt: it stops at the end of the memory, with io.EOF.
@@ -319,7 +306,8 @@ func (m *Remote) Atomic(ctx context.Context, a uct.Atomic, offset int64) (old ui
 	s := m.session
 	switch {
 	case m.mapping != nil:
-		old, err = m.mappedAtomic(ctx, a, offset)
+		old, err = m.atomicDirect(ctx, a, offset)
+		return old, m.conn.report(s, err)
 	case s.oneSided():
 		old, err = m.deviceAtomic(ctx, a, offset)
 	default:
@@ -330,19 +318,6 @@ func (m *Remote) Atomic(ctx context.Context, a uct.Atomic, offset int64) (old ui
 	}
 	s.counters.atomics.Add(1)
 	return old, nil
-}
-
-func (m *Remote) mappedAtomic(ctx context.Context, a uct.Atomic, offset int64) (uint64, error) {
-	if offset%int64(a.Size) != 0 {
-		return 0, errMisaligned
-	}
-	if err := ctx.Err(); err != nil {
-		return 0, err
-	}
-	if err := m.session.mayAccess(); err != nil {
-		return 0, err
-	}
-	return m.mapping.atomic(a, offset)
 }
 
 func (m *Remote) servedAtomic(ctx context.Context, a uct.Atomic, offset int64) (uint64, error) {

@@ -40,7 +40,7 @@ func (s *session) send(lim limit, m *outgoing) error {
 	if err := lim.Err(); err != nil {
 		return err
 	}
-	if m.channel != wire.TagChannel && uint64(len(m.data)) > s.peer.MaxActive {
+	if !s.peerTakes(m.channel, len(m.data)) {
 		return &ucs.LimitError{What: "the length of the message", Need: len(m.data), Limit: int(s.peer.MaxActive)}
 	}
 	m.lent = m.channel == wire.TagChannel && s.lends(len(m.data))
@@ -56,6 +56,10 @@ func (s *session) send(lim limit, m *outgoing) error {
 		s.counters.sent.add(len(m.data))
 	}
 	return err
+}
+
+func (s *session) peerTakes(channel wire.Channel, size int) bool {
+	return channel == wire.TagChannel || uint64(size) <= s.peer.MaxActive
 }
 
 func (s *session) sendOnCredit(lim limit, m *outgoing) (sent bool, err error) {
@@ -78,7 +82,7 @@ func (s *session) sendOnCredit(lim limit, m *outgoing) (sent bool, err error) {
 	}
 	m.oneFrame = room == len(m.data)
 	lastData := s.out.lastData
-	s.writeData(f, m.data[:room])
+	s.writeData(&f, m.data[:room])
 	if room < len(m.data) {
 		s.out.lastData = lastData // it counts once it is whole
 		err = s.sendFragments(lim, f.ID, m.data, room, len(m.data))

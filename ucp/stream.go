@@ -25,6 +25,7 @@ type streamState struct {
 	writing sync.Mutex // held for all of a Write, so that Writes do not interleave
 	// The outbound lock guards these.
 	shut        bool // by CloseWrite
+	copying     bool // a Write is under way on the general path
 	wroteInVain bool
 }
 
@@ -32,6 +33,11 @@ func (s *session) readStream(lim limit, buf []byte) (n int, err error) {
 	st := &s.stream
 	s.in.Lock()
 	defer s.unlockIn()
+	n = s.readStreamDirect(lim, buf)
+	if n > 0 {
+		return n, nil
+	}
+	defer pin(buf).unpin()
 	st.shortReads = st.shortReads && len(buf) < minPull
 	for n == 0 && err == nil {
 		err = lim.Err()
@@ -64,7 +70,7 @@ func (s *session) readStream(lim limit, buf []byte) (n int, err error) {
 			o.free()
 		}
 	}
-	s.counters.read.Add(uint64(n))
+	s.counters.locked.read.add(n)
 	if n > 0 {
 		return n, nil
 	}
@@ -115,6 +121,10 @@ func (s *session) onStreamEnd() {
 }
 
 func (s *session) writeStream(lim limit, buf []byte) (n int, err error) {
+	if s.writeStreamDirect(lim, buf) {
+		return len(buf), nil
+	}
+	defer pin(buf).unpin()
 	s.stream.writing.Lock()
 	defer s.stream.writing.Unlock()
 	if s.lends(len(buf)) {
@@ -131,6 +141,8 @@ func (s *session) copyStream(lim limit, buf []byte) (n int, err error) {
 	if s.closed {
 		return 0, ErrClosed
 	}
+	st.copying = true
+	defer func() { st.copying = false }()
 	credit := &o.credits[wire.StreamChannel]
 	lastSize, lastEnd := 0, uint64(0) // of this call's last frame
 	for err = s.mayWrite(lim); err == nil && n < len(buf); err = s.mayWrite(lim) {
@@ -147,7 +159,7 @@ func (s *session) copyStream(lim limit, buf []byte) (n int, err error) {
 			break
 		}
 		credit.charged += uint64(room)
-		s.writeData(wire.Frame{Type: wire.Stream, Flags: moreIf(n+room < len(buf))}, buf[n:][:room])
+		s.writeData(&wire.Frame{Type: wire.Stream, Flags: moreIf(n+room < len(buf))}, buf[n:][:room])
 		n, lastSize, lastEnd = n+room, room, o.sent
 		if n == len(buf) {
 			err = s.settle(lim)
@@ -162,7 +174,7 @@ func (s *session) copyStream(lim limit, buf []byte) (n int, err error) {
 		n -= lastSize
 		credit.charged -= uint64(lastSize)
 	}
-	s.counters.written.Add(uint64(n))
+	s.counters.locked.written.add(n)
 	if err == nil && n < len(buf) {
 		err = errStreamEnded
 	}

@@ -17,12 +17,24 @@ func (s *session) recv(lim limit, tag, mask uint64, buf []byte, sizeLimit int) (
 	if err := lim.Err(); err != nil {
 		return 0, nil, err
 	}
+	s.in.Lock()
+	if sizeLimit < 0 {
+		got, ok := s.recvDirect(tag, mask, buf)
+		if ok {
+			s.unlockIn()
+			return got.Tag, buf[:got.Len], nil
+		}
+	}
+	return s.awaitMessage(lim, tag, mask, buf, sizeLimit)
+}
+
+// awaitMessage is the general path of recv, and releases the lock.
+func (s *session) awaitMessage(lim limit, tag, mask uint64, buf []byte, sizeLimit int) (matched uint64, data []byte, err error) {
+	defer pin(buf).unpin()
 	o := newOp(buf)
 	defer o.free()
-	o.sizeLimit, o.entry.Value = sizeLimit, o
-	s.in.Lock()
 	defer s.unlockIn()
-	o.tag, o.mask = tag, mask
+	o.tag, o.mask, o.sizeLimit, o.entry.Value = tag, mask, sizeLimit, o
 	s.post(o)
 	for !o.ended && s.err == nil && (err == nil || o.mustPull()) {
 		if o.mustPull() {
@@ -43,7 +55,7 @@ func (s *session) recv(lim limit, tag, mask uint64, buf []byte, sizeLimit int) (
 	if o.fault != nil {
 		return 0, nil, o.fault
 	}
-	s.counters.received.add(o.n)
+	s.counters.locked.received.add(o.n)
 	_, err = tagmatch.Fit(o.size, o.n)
 	return o.tag, o.buf[:o.n], err
 }

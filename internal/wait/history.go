@@ -25,6 +25,8 @@ type history struct {
 	streak   int // of waits that have begun soon after each other
 
 	trial   bool
+	began   time.Duration // the last wait
+	alone   bool          // that was as short as a glance, and nobody else wanted the processor
 	threads offer
 	gaveWay int           // to another thread, without polling first, this often in a row
 	awake   time.Duration // since when it has not slept, or zero

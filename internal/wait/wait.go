@@ -43,7 +43,8 @@ type Spinner struct {
 	Off bool
 
 	history
-	member member
+	member      member
+	glanceUntil time.Duration // or zero
 }
 
 // Spin calls poll until that returns true.
@@ -96,11 +97,12 @@ func (h *history) run(poll func() bool, others *group) bool {
 	start := clock.Now()
 	last, woke := start, false
 	rounds := 0 // that have found nothing
+	h.began, h.alone = start, others != nil && !others.waiting.Load()
 	for spent < h.allowance(budget) {
 		h.yield(spent, woke)
 		at := clock.Now()
 		spent += min(at-last, turn)
-		last = at
+		last, h.alone = at, h.alone && at-start <= glanceTime
 		if h.needsBreath(at) {
 			return false
 		}
@@ -133,12 +135,13 @@ func (h *history) yield(spent time.Duration, woke bool) {
 	case woke:
 		due = true
 	case crowded.Load(): // those have had their share, and would keep the processor for as long again
-		due = spent >= budget/2
+		due, h.alone = spent >= budget/2, false
 	case spent >= turn:
 		due = true
 	default: // a yield may wake another thread, which costs more than a short wait takes
 		runnable, _ := h.count()
 		due = runnable > 0
+		h.alone = h.alone && !due
 	}
 	if due {
 		yieldToGoroutines()

@@ -61,6 +61,9 @@ func (s *Spinner) Watch(ready func() bool) bool {
 		}
 	}
 	came := g.due() && g.run(ready, g)
+	if came && g.alone {
+		s.glanceUntil = g.began + budget
+	}
 	g.leave(came)
 	return came
 }

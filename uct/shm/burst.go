@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/internal/cpu/clock"
+	"github.com/gouct/gouct/internal/cpu/prefetch"
 )
 
 // What a ring costs is the cache lines that move between cores. A reader that polls the
@@ -77,7 +78,7 @@ func (c *channel) claimAhead(size, n uint64) {
 	}
 	if from < to {
 		c.sent.claimed = w.position + to
-		prefetchToWrite(w.data[w.offset():][from:to])
+		prefetch.ToWrite(w.data[w.offset():][from:to])
 	}
 }
 
@@ -174,7 +175,7 @@ func (c *channel) nextBatch() bool {
 	}
 	// Otherwise each frame is fetched only once the one before has given its size.
 	size := min(backlog, roomStep)
-	prefetch(r.data[r.offset():][:min(size, ringSize-r.offset())], max(b.frameSize, cacheLine))
+	prefetch.ToRead(r.data[r.offset():][:min(size, ringSize-r.offset())], max(b.frameSize, cacheLine))
 	b.batchEnd, b.awaiting, b.due = r.position+size, open && size > b.frameSize, 0
 	return true
 }

@@ -13,13 +13,3 @@ func fullBarrier() {
 	var word uint32
 	atomic.AddUint32(&word, 0)
 }
-
-// prefetch starts loading every stride'th byte of b.
-//
-//go:noescape
-func prefetch(b []byte, stride uint64)
-
-// prefetchToWrite starts taking the cache lines of b from other cores.
-//
-//go:noescape
-func prefetchToWrite(b []byte)

@@ -9,13 +9,3 @@ func storeRelease(word *uint64, v uint64) { atomic.StoreUint64(word, v) }
 
 // fullBarrier finishes earlier loads and stores before later ones.
 func fullBarrier()
-
-// prefetch starts loading every stride'th byte of b.
-//
-//go:noescape
-func prefetch(b []byte, stride uint64)
-
-// prefetchToWrite starts taking the cache lines of b from other cores.
-//
-//go:noescape
-func prefetchToWrite(b []byte)

@@ -5,6 +5,7 @@ package shm
 import (
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/cpu/prefetch"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/uct"
 )
@@ -110,7 +111,7 @@ func (c *channel) claimForAnswer() {
 	if size >= mem.MinString {
 		size = cacheLine // a string move waits for no other
 	}
-	prefetchToWrite(w.data[w.offset():][:size])
+	prefetch.ToWrite(w.data[w.offset():][:size])
 	c.answerAt = w.position
 }
 

@@ -13,3 +13,6 @@ func Fence() {
 	var word uint32
 	atomic.AddUint32(&word, 0)
 }
+
+// LoadFence finishes earlier loads before later ones, which x86 does anyway.
+func LoadFence() {}

@@ -12,3 +12,6 @@ func Fence() {
 	var word uint32
 	atomic.AddUint32(&word, 0)
 }
+
+// LoadFence finishes earlier loads before later atomic ones.
+func LoadFence() { Fence() }

@@ -80,6 +80,11 @@ type Shared interface {
 	// Next belongs to direction In. While the link is not Readable, it returns a word that
 	// becomes non-zero when it is, and that any goroutine may load atomically until Close.
 	Next() *uint64
+	// Peek belongs to direction In too. It returns the unread bytes of the next record, which the
+	// peer can still change, or nil. A Write of up to 15 KiB is usually one record. Its body is
+	// either returned apart, or follows in head. Skip consumes all that, and returns its length.
+	Peek() (head, body []byte)
+	Skip() int
 	// SendFile passes a descriptor under a number, for the peer's TakeFile.
 	SendFile(number uint64, fd int) error
 	TakeFile(number uint64) (*os.File, error)

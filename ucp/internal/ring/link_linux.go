@@ -26,6 +26,7 @@ const (
 // of cache lines to itself, because processors fetch lines in pairs.
 const (
 	headWord = iota
+	milestoneWord
 	readerAsleepWord
 	writerAwaitsWord
 	barredWord // set once the side allows no more access to its memory
@@ -50,7 +51,7 @@ func (c *channel) word(of side, index int) *uint64 {
 
 func (c *channel) half(of side) half {
 	data := c.segment.Bytes()[pageSize+int(of)*ringSize:][:ringSize]
-	return half{data, c.word(of, headWord), c.word(of, readerAsleepWord), c.word(of, writerAwaitsWord)}
+	return half{data, c.word(of, headWord), c.word(of, milestoneWord), c.word(of, readerAsleepWord), c.word(of, writerAwaitsWord)}
 }
 
 func (c *channel) closedBy(of side) bool { return atomic.LoadUint64(c.word(of, closedWord)) != 0 }
@@ -85,7 +86,7 @@ func newLink(c *channel, spares *spares, place string) *Link {
 	return &Link{
 		channel: c, spares: spares, place: place,
 		in:  reader{half: c.half(1 - c.side), wake: ring},
-		out: writer{half: c.half(c.side), wake: ring, cleared: lineSize, look: pageSize},
+		out: writer{half: c.half(c.side), wake: ring, look: pageSize},
 	}
 }
 
@@ -94,6 +95,19 @@ func (l *Link) Traits() link.Traits { return link.Traits{SameHost: true, Polling
 func (l *Link) Readable() bool { return l.in.readable() }
 
 func (l *Link) Next() *uint64 { return l.in.header(l.in.position) }
+
+func (l *Link) Peek() (head, body []byte) {
+	if len(l.in.rest) == 0 {
+		_ = l.in.open() // Read meets the same error
+	}
+	return l.in.rest, l.in.then
+}
+
+func (l *Link) Skip() int {
+	n := len(l.in.rest) + len(l.in.then)
+	l.in.finish()
+	return n
+}
 
 func (l *Link) Read(p []byte) (int, error) {
 	// This is loaded first: what the peer wrote before it ended must still be read.
@@ -136,7 +150,7 @@ func (l *Link) Undelivered() (n int) {
 			at += max(length&^(lineSize-1), lineSize)
 		} else {
 			at = roundUp(start + length)
-			n += int(length)
+			n += int(length + leadOf(header))
 		}
 	}
 	return n

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gouct/gouct/internal/cpu/atomics"
+	"github.com/gouct/gouct/internal/cpu/prefetch"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucp/internal/wire"
 )
@@ -18,7 +19,8 @@ import (
 // record. It is written last, and the reader polls it, so a short message costs one
 // cache line. A header that has not been written yet must be zero, and so the writer
 // clears each header before it publishes the record in front of it. With alignedFlag the
-// bytes start on the next line, because long copies are fastest between whole lines.
+// bytes start on the next line, because long copies are fastest between whole lines. A few
+// more, the lead, may then come before them in the header's line, which has their number too.
 //
 // A position counts all bytes that the ring has ever held. Its offset in the ring is
 // that modulo ringSize.
@@ -29,8 +31,13 @@ const (
 	headerSize  = 8
 	skipFlag    = 1 << 32
 	alignedFlag = 1 << 33
+	leadShift   = 40
+	maxLead     = lineSize - headerSize
 	// maxRecord lets the reader copy one record out while the writer copies the next in.
 	maxRecord = 16 << 10
+	// A writer goes back to the start only after this many records, since the way back costs
+	// about as much as two of them.
+	hotRecords = 8
 	// slack is more than the headers and padding of a ringful of records.
 	slack = 4 << 10
 )
@@ -40,6 +47,9 @@ type half struct {
 	data []byte
 	// head is the position of the first record that has not been read whole.
 	head *uint64
+	// milestone is what head was when it last entered another page. A writer that waits for
+	// room polls this, since polling head would cost the reader a cache miss for each record.
+	milestone *uint64
 	// readerAsleep is set by a reader that wants to be woken by the next record.
 	readerAsleep *uint64
 	// writerAwaits is set by a writer that wants to be woken when head gets this far.
@@ -58,11 +68,15 @@ func extent(header, at uint64) (start, length uint64) {
 	return at + headerSize, header & (skipFlag - 1)
 }
 
+func leadOf(header uint64) uint64 { return header >> leadShift & (lineSize - 1) }
+
 // A reader is the receiving end of a ring.
 type reader struct {
 	half
 	position uint64 // of the next record, or the one after rest
-	rest     []byte // of the record that is being read
+	rest     []byte // of the record that is being read, or of its lead
+	then     []byte // what follows that lead
+	page     uint64 // of the milestone
 	wake     func()
 }
 
@@ -72,30 +86,60 @@ func (r *reader) readable() bool {
 
 // read copies from at most one record.
 func (r *reader) read(p []byte) (int, error) {
-	for skips := 0; len(r.rest) == 0; skips++ {
-		header, offset := atomic.LoadUint64(r.header(r.position)), r.position%ringSize
-		start, length := extent(header, offset)
-		switch {
-		case header == 0:
-			return 0, nil
-		case header&skipFlag == 0 && 0 < length && length <= min(maxRecord, ringSize-start):
-			r.rest = r.data[start:][:length]
-			r.position += roundUp(start+length) - offset
-		case header&skipFlag != 0 && length%lineSize == 0 && length <= ringSize-offset && skips < 2:
-			r.position += length
-		default:
-			return 0, wire.Violation("the record header %#x", header)
+	if len(r.rest) == 0 {
+		err := r.open()
+		if len(r.rest) == 0 {
+			return 0, err
 		}
 	}
 	n := mem.Copy(p, r.rest)
-	r.rest = r.rest[n:]
-	if len(r.rest) == 0 {
-		atomics.StoreFenced(r.head, r.position)
-		if awaited := atomic.LoadUint64(r.writerAwaits); awaited != 0 && awaited <= r.position && atomic.SwapUint64(r.writerAwaits, 0) != 0 {
-			r.wake()
-		}
+	switch {
+	case n < len(r.rest):
+		r.rest = r.rest[n:]
+	case r.then != nil:
+		r.rest, r.then = r.then, nil
+	default:
+		r.finish()
 	}
 	return n, nil
+}
+
+// open starts on the next record, if there is one.
+func (r *reader) open() error {
+	for skips := 0; ; skips++ {
+		header, offset := atomic.LoadUint64(r.header(r.position)), r.position%ringSize
+		start, length := extent(header, offset)
+		switch lead := leadOf(header); {
+		case header == 0:
+			return nil
+		case header&skipFlag == 0 && 0 < length && length <= min(maxRecord, ringSize-start) && offset+headerSize+lead <= start:
+			r.rest = r.data[start:][:length]
+			if lead > 0 {
+				r.rest, r.then = r.data[offset+headerSize:][:lead], r.rest
+			}
+			r.position += roundUp(start+length) - offset
+			return nil
+		case header&skipFlag != 0 && length%lineSize == 0 && length <= ringSize-offset && skips < 2:
+			r.position += length
+		default:
+			return wire.Violation("the record header %#x", header)
+		}
+	}
+}
+
+// finish frees the record. A writer sleeps only on a full ring and waits for half of it, so
+// it is enough to look for one at each page.
+func (r *reader) finish() {
+	r.rest, r.then = nil, nil
+	atomics.StoreRelease(r.head, r.position)
+	if r.position/pageSize == r.page {
+		return
+	}
+	r.page = r.position / pageSize
+	atomics.StoreFenced(r.milestone, r.position)
+	if awaited := atomic.LoadUint64(r.writerAwaits); awaited != 0 && awaited <= r.position && atomic.SwapUint64(r.writerAwaits, 0) != 0 {
+		r.wake()
+	}
 }
 
 // A writer is the sending end of a ring.
@@ -109,7 +153,7 @@ type writer struct {
 	tail    uint64 // position of the next record
 	free    uint64 // position before which the reader has read everything, or is about to skip it
 	hole    uint64 // position of the line that still holds that skip, or zero
-	cleared uint64 // the headers from tail up to here are zero
+	claimed uint64 // the tail at the last claimAhead
 	look    uint64 // position at which to see next whether the reader has caught up
 	spread  bool   // pages beyond the first two have been touched
 	wake    func()
@@ -125,10 +169,12 @@ func (w *writer) refresh() {
 func (w *writer) used() int { return int(w.tail - w.free) }
 
 func (w *writer) room(want int) int {
-	if w.tail >= w.look || want > ringSize-slack-w.used() {
+	switch room := ringSize - slack - w.used(); {
+	case room < pageSize && atomic.LoadUint64(w.milestone) <= w.free:
+	case w.tail >= w.look || want > room:
 		w.refresh()
 		w.look = w.tail&^(pageSize-1) + pageSize
-		if offset := w.tail % ringSize; w.used() == 0 && offset >= uint64(max(pageSize, min(want, ringSize/2)+pageSize/4)) {
+		if offset := w.tail % ringSize; w.used() == 0 && offset >= uint64(max(pageSize, min(hotRecords*want, ringSize/2)+pageSize/4)) {
 			w.rewind()
 		}
 	}
@@ -148,6 +194,7 @@ func (w *writer) rewind() {
 
 // write adds bytes that fit the room.
 func (w *writer) write(head, body []byte) {
+	size := uint64(len(head) + len(body))
 	for len(head)+len(body) > 0 {
 		if w.tail+lineSize == w.hole {
 			w.publish(skipFlag|2*lineSize, w.hole+lineSize)
@@ -156,53 +203,71 @@ func (w *writer) write(head, body []byte) {
 		if w.tail < w.hole {
 			end = w.hole - lineSize
 		}
-		start, header, source := w.tail+headerSize, uint64(0), body
-		switch long := len(body) >= pageSize; {
-		case long && len(head) > 0:
-			source = nil
-		case long && end-w.tail > lineSize:
-			start, header = w.tail+lineSize, alignedFlag
+		if len(body) >= mem.MinString && len(head) <= maxLead && end-w.tail > lineSize {
+			n := min(uint64(len(body)), end-w.tail-lineSize, maxRecord)
+			w.addAligned(head, body[:n])
+			head, body = nil, body[n:]
+		} else {
+			head, body = w.addPacked(head, body, min(end-w.tail-headerSize, maxRecord))
 		}
-		record := w.data[start%ringSize:][:min(end-start, maxRecord)]
-		fromHead := min(len(head), len(record))
-		fromBody := min(len(source), len(record)-fromHead)
-		// The header's line is written last. The reader polls it, and would take it away
-		// between any two stores that have to wait for other lines.
-		inLine := min(max(lineSize-int(start-w.tail)-fromHead, 0), fromBody)
-		mem.Copy(record[fromHead+inLine:], source[inLine:fromBody])
-		copy(record[copy(record, head):], source[:inLine])
-		head, body = head[fromHead:], body[fromBody:]
-		length := uint64(fromHead + fromBody)
-		w.publish(header|length, roundUp(start+length))
 		atomics.Fence() // or this could miss a reader that goes to sleep without seeing the record
 		if atomic.LoadUint64(w.readerAsleep) != 0 && atomic.SwapUint64(w.readerAsleep, 0) != 0 {
 			w.wake()
 		}
 	}
 	w.spread = w.spread || w.tail%ringSize > 2*pageSize || w.used() > 2*pageSize
-	w.clearAhead()
+	if size < mem.MinString && w.tail-w.claimed >= claimStep {
+		w.claimAhead(2 * max(size, 2*claimStep))
+	}
+}
+
+// In both kinds of record the header's line is written last. The reader polls it, and would
+// take it away between any two stores that have to wait for other lines.
+
+func (w *writer) addAligned(lead, body []byte) {
+	record := w.data[w.tail%ringSize:]
+	mem.Copy(record[lineSize:], body)
+	copy(record[headerSize:], lead)
+	w.publish(alignedFlag|uint64(len(lead))<<leadShift|uint64(len(body)), roundUp(w.tail+lineSize+uint64(len(body))))
+}
+
+// addPacked adds a record of at most limit bytes, and returns what is left. A long body is left
+// whole, to be aligned.
+func (w *writer) addPacked(head, body []byte, limit uint64) (restOfHead, restOfBody []byte) {
+	record := w.data[w.tail%ringSize+headerSize:][:limit]
+	fromHead := min(len(head), len(record))
+	fromBody := min(len(body), len(record)-fromHead)
+	if len(body) >= mem.MinString && fromHead > 0 {
+		fromBody = 0
+	}
+	inLine := min(max(maxLead-fromHead, 0), fromBody)
+	if inLine < fromBody {
+		copy(record[fromHead+inLine:], body[inLine:fromBody])
+	}
+	copy(record[copy(record, head):], body[:inLine])
+	length := uint64(fromHead + fromBody)
+	w.publish(length, roundUp(w.tail+headerSize+length))
+	return head[fromHead:], body[fromBody:]
 }
 
 // publish writes the header at the tail.
 func (w *writer) publish(header, next uint64) {
-	if next >= w.cleared {
-		*w.header(next), w.cleared = 0, next+lineSize
-	}
+	*w.header(next) = 0
 	atomics.StoreRelease(w.header(w.tail), header)
 	w.tail = next
 }
 
-// clearAhead clears the next few headers now, so that a short message need not wait
-// for a second cache line before it can be published.
-func (w *writer) clearAhead() {
-	if w.cleared >= w.tail+4*lineSize {
-		return
+// claimStep is how often, in bytes, a writer claims lines. The reader's prefetcher keeps taking
+// the nearest ones back.
+const claimStep = 8 * lineSize
+
+// claimAhead fetches the next n bytes for writing. The reader has their lines from the last
+// time, and each record would wait for its own in turn. A string move does not need this.
+func (w *writer) claimAhead(n uint64) {
+	offset := w.tail % ringSize
+	n = min(n, w.free+ringSize-w.tail, ringSize-offset)
+	if n > lineSize {
+		prefetch.ToWrite(w.data[offset+lineSize : offset+n]) // all but the line that the reader polls
 	}
-	end := min(w.tail+pageSize/4, w.free+ringSize)
-	if w.tail < w.hole {
-		end = min(end, w.hole)
-	}
-	for ; w.cleared < end; w.cleared += lineSize {
-		*w.header(w.cleared) = 0
-	}
+	w.claimed = w.tail
 }

@@ -62,7 +62,15 @@ func TestARingActsAsABytesBufferDoes(t *testing.T) {
 				require.NoError(r, from.Write(b[:head], b[head:]))
 				control.Write(b)
 			},
-			"read":  func(r *rapid.T) { read(r, size.Draw(r, "size")) },
+			"read": func(r *rapid.T) { read(r, size.Draw(r, "size")) },
+			"peek": func(r *rapid.T) {
+				head, body := to.Peek()
+				require.Equal(r, control.Len() > 0, len(head) > 0)
+				if len(head) > 0 {
+					require.True(r, bytes.Equal(control.Next(len(head)), head) && bytes.Equal(control.Next(len(body)), body))
+					require.Equal(r, len(head)+len(body), to.Skip())
+				}
+			},
 			"drain": func(r *rapid.T) { read(r, control.Len()) },
 			"check": func(*rapid.T) { _, _ = from.Check() },
 		})
@@ -139,6 +147,26 @@ func TestAReaderThatMissesARecordIsWoken(t *testing.T) {
 	require.Zero(t, lost, "of %d wake-ups", round)
 }
 
+func TestAWriterThatWaitsForRoomIsWokenAndFindsIt(t *testing.T) {
+	for _, size := range []int{1, 100, 5000, 40_000} {
+		from, to := newEnds(t)
+		rung, message := false, make([]byte, size)
+		to.in.wake = func() { rung = true }
+		for range 3 {
+			for from.out.room(size) >= size {
+				from.out.write(nil, message)
+			}
+			from.arm(link.Out)
+			for rung = false; !rung; {
+				n, err := to.Read(message)
+				require.NoError(t, err)
+				require.Positive(t, n, "the ring is empty, and its writer sleeps on")
+			}
+			require.Greater(t, from.out.room(ringSize), ringSize/4)
+		}
+	}
+}
+
 // A peer can write anything to the segment, at any time.
 func FuzzSegment(f *testing.F) {
 	le := binary.LittleEndian
@@ -146,17 +174,19 @@ func FuzzSegment(f *testing.F) {
 	f.Add(le.AppendUint64(nil, skipFlag|ringSize), uint64(1<<63))
 	f.Add(le.AppendUint64(nil, skipFlag), uint64(64))
 	f.Add(le.AppendUint64(nil, alignedFlag|maxRecord), uint64(7))
+	f.Add(le.AppendUint64(nil, 63<<leadShift|alignedFlag|1), uint64(ringSize-lineSize))
+	f.Add(le.AppendUint64(nil, 63<<leadShift|1), uint64(ringSize-lineSize))
 	from, to := newEnds(f)
 	buf := make([]byte, 40_000)
 	f.Fuzz(func(t *testing.T, junk []byte, head uint64) {
-		to.in.position, to.in.rest = head%ringSize&^(lineSize-1), nil
+		to.in.position, to.in.rest, to.in.then = head%ringSize&^(lineSize-1), nil, nil
 		copy(to.in.data[to.in.position:], junk)
 		for range 4 {
 			if _, err := to.Read(buf); err != nil {
 				require.ErrorIs(t, err, ucs.ErrProtocol)
 			}
 		}
-		*from.out.head = from.out.free + head
+		*from.out.head, *from.out.milestone = from.out.free+head, from.out.free+head/2
 		room, err := from.Room(len(junk))
 		require.NoError(t, err)
 		require.LessOrEqual(t, room, ringSize)

@@ -1,8 +1,6 @@
-//go:build linux
-
 #include "textflag.h"
 
-TEXT ·prefetch(SB), NOSPLIT, $0-32
+TEXT ·ToRead(SB), NOSPLIT, $0-32
 	MOVQ b_base+0(FP), AX
 	MOVQ b_len+8(FP), CX
 	MOVQ stride+24(FP), DX
@@ -15,7 +13,7 @@ next:
 	JCS        next
 	RET
 
-TEXT ·prefetchToWrite(SB), NOSPLIT, $0-24
+TEXT ·ToWrite(SB), NOSPLIT, $0-24
 	MOVQ b_base+0(FP), AX
 	MOVQ b_len+8(FP), CX
 	ADDQ AX, CX
