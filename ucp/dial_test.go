@@ -90,7 +90,7 @@ func TestStrangersDoNotHoldUpAccept(t *testing.T) {
 	testenv.CheckLeaks(t)
 	var log bytes.Buffer
 	l := listen(t, ucp.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))})
-	const greeting = "gouct ucp 2\n"
+	const greeting = "gouct ucp 3\n"
 	zeros := strings.Repeat("\x00", 11) // an empty note
 	for junk, refused := range map[string]bool{
 		"":                                false,
