@@ -21,9 +21,11 @@ func (s *session) spinFor(p *pump) func() bool {
 		spin = spinner.Spin
 	case polling == link.PollKernel && p.direction == link.In:
 		// Only an answer is worth system calls. A stream is read best in the kernel's batches.
-		spin = func(poll func() bool) bool {
-			return s.hasSpoken() && spinner.SpinIfIdle(poll)
+		muted := func() bool {
+			s.in.socket.Mute()
+			return p.try()
 		}
+		spin = func(func() bool) bool { return s.hasSpoken() && spinner.SpinIfIdle(muted) }
 	}
 	return func() bool {
 		p.Unlock()

@@ -84,8 +84,10 @@ func (s *Spinner) SpinIfIdle(poll func() bool) bool {
 		if runnable > 0 || s.trial {
 			runtime.Gosched()
 		}
-		if poll() {
-			return first || s.came(clock.Now()-start <= budget)
+		for polls := range missCost { // since the census takes as long as one
+			if poll() {
+				return first && polls == 0 || s.came(clock.Now()-start <= budget)
+			}
 		}
 	}
 }

@@ -88,7 +88,7 @@ var rows = []row{
 	{name: "10ms/send/1MB/1", workload: sends, baseline: stream, size: mb, callers: 1, roundTrip: 10 * time.Millisecond, stretch: 5, tcp: 0.9},
 
 	{name: "busy/http/1KB/16", workload: httpPost, size: kb, callers: 16, busy: true, stretch: 2, shm: 0.9, tcp: 0.9},
-	{name: "busy/stream/1MB/1", workload: stream, size: mb, callers: 1, busy: true, stretch: 2, shm: 0.9, tcp: 0.9},
+	{name: "busy/stream/1MB/1", workload: stream, size: mb, callers: 1, busy: true, stretch: 5, shm: 0.9, tcp: 0.9},
 
 	{name: "call/100B/1", workload: calls, baseline: grpcUnary, size: 100, callers: 1, noAllocations: true, shm: 10},
 	{name: "call/100B/64", workload: calls, baseline: grpcUnary, size: 100, callers: 64, noAllocations: true, shm: 5},

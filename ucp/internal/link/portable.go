@@ -17,6 +17,9 @@ type Socket interface {
 	// other call of that direction may run meanwhile. That is cheaper than a try, because every
 	// return from a system call up through its callers is mispredicted.
 	AwaitBytes()
+	// Mute comes before polling. Until the next Sleep or AwaitBytes, arrivals then do not wake the thread
+	// that waits in Go's netpoller, which would cost more than the poll saves.
+	Mute()
 	// KeepAlive makes the link fail if the peer's host stops answering the probes that
 	// are sent to it at this interval. A negative interval turns them off.
 	KeepAlive(interval time.Duration)
@@ -56,6 +59,7 @@ func newPortable(conn net.Conn) *portable {
 
 func (p *portable) Traits() Traits           { return Traits{ResetLosesData: true, Polling: PollNever} }
 func (p *portable) KeepAlive(time.Duration)  {} // left to whoever made the connection
+func (p *portable) Mute()                    {}
 func (p *portable) RoundTrip() time.Duration { return 0 }
 func (p *portable) Check() (bool, error)     { return false, nil }
 func (p *portable) Close(bool) error         { return p.conn.Close() }

@@ -24,6 +24,10 @@ const (
 	directSize  = 16 << 10
 	// lookAhead is how much such a read takes beyond its end: the next frame's header.
 	lookAhead = 64
+	// mutedMark is less than half of Linux's default receive buffer, which a higher one would grow.
+	mutedMark = 48 << 10
+	// maxJoined is the longest write whose parts are worth copying together, for a cheaper system call.
+	maxJoined = 512
 	// maxWrite bounds the time that one system call takes.
 	maxWrite = 1 << 20
 	// packetOverhead is more than the kernel charges a send buffer for one packet's records.
@@ -46,6 +50,7 @@ type socket struct {
 	more    bool  // the last system call filled its buffers
 	ended   error // why no more will come
 	direct  int   // how many more system calls read straight into the caller's buffer
+	muted   bool
 
 	room     int
 	gathered *gathering // nil if there is nothing
@@ -133,7 +138,24 @@ func (s *socket) receive(p []byte) int {
 	return min(n, len(p))
 }
 
+func (s *socket) Mute() { s.setMuted(true) }
+
+// setMuted changes how many bytes it takes to wake a sleeper. A read that does not block takes
+// fewer all the same, and lowering the mark wakes for those that have come meanwhile.
+func (s *socket) setMuted(muted bool) {
+	if s.muted == muted {
+		return
+	}
+	s.muted = muted
+	mark := 1
+	if muted {
+		mark = mutedMark
+	}
+	_ = unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, mark) // every open socket has it
+}
+
 func (s *socket) AwaitBytes() {
+	s.setMuted(false)
 	if s.raw.Read(s.onBytes) != nil { // the only error is a deadline, since the socket is open
 		_ = s.conn.SetReadDeadline(time.Time{})
 	}
@@ -192,7 +214,12 @@ func (s *socket) Write(head, body []byte) error {
 	n := 0
 	if s.unsent.Len() == 0 {
 		var errno syscall.Errno
-		n, errno = rawio.Send(s.fd, head, body)
+		if len(body) > 0 && len(head)+len(body) <= maxJoined {
+			var joined [maxJoined]byte
+			n, errno = rawio.Send(s.fd, append(append(joined[:0], head...), body...), nil)
+		} else {
+			n, errno = rawio.Send(s.fd, head, body)
+		}
 		if errno != 0 && errno != unix.EAGAIN {
 			return os.NewSyscallError("write", errno)
 		}
@@ -259,6 +286,7 @@ func (s *socket) Sleep(d Direction, try func() bool) {
 	defer func() { s.try[d] = nil }() // which may refer to all of a handshake
 	// The only error is a deadline, since the socket is open.
 	if d == In {
+		s.setMuted(false)
 		if s.raw.Read(s.onReady[In]) != nil {
 			_ = s.conn.SetReadDeadline(time.Time{})
 		}

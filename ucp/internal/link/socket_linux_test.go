@@ -1,0 +1,38 @@
+package link
+
+import (
+	"net"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestASocketThatWasMutedIsWokenByOneByte(t *testing.T) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer func() { require.NoError(t, l.Close()) }()
+	peer, err := net.Dial("tcp", l.Addr().String())
+	require.NoError(t, err)
+	defer func() { require.NoError(t, peer.Close()) }()
+	conn, err := l.Accept()
+	require.NoError(t, err)
+	s := Over(conn)
+	defer func() { require.NoError(t, s.Close(true)) }()
+
+	got := make([]byte, 1)
+	read := func() bool {
+		n, err := s.Read(got)
+		require.NoError(t, err)
+		return n > 0
+	}
+	sleeps := []func(){func() { s.Sleep(In, read) }, func() { s.AwaitBytes(); read() }}
+	for i, sleep := range sleeps {
+		s.Mute()
+		send := time.AfterFunc(20*time.Millisecond, func() { _, _ = peer.Write([]byte{byte(i + 1)}) })
+		giveUp := time.AfterFunc(10*time.Second, func() { s.Wake(In) })
+		sleep()
+		require.True(t, giveUp.Stop() && !send.Stop(), "it slept through the byte")
+		require.EqualValues(t, i+1, got[0])
+	}
+}
