@@ -20,6 +20,8 @@ type Socket interface {
 	// Mute comes before polling. Until the next Sleep or AwaitBytes, arrivals then do not wake the thread
 	// that waits in Go's netpoller, which would cost more than the poll saves.
 	Mute()
+	// ExpectShortReads says that even bulk will be read in short pieces, and copied anyway.
+	ExpectShortReads()
 	// KeepAlive makes the link fail if the peer's host stops answering the probes that
 	// are sent to it at this interval. A negative interval turns them off.
 	KeepAlive(interval time.Duration)
@@ -60,6 +62,7 @@ func newPortable(conn net.Conn) *portable {
 func (p *portable) Traits() Traits           { return Traits{ResetLosesData: true, Polling: PollNever} }
 func (p *portable) KeepAlive(time.Duration)  {} // left to whoever made the connection
 func (p *portable) Mute()                    {}
+func (p *portable) ExpectShortReads()        {}
 func (p *portable) RoundTrip() time.Duration { return 0 }
 func (p *portable) Check() (bool, error)     { return false, nil }
 func (p *portable) Close(bool) error         { return p.conn.Close() }

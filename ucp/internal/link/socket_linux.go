@@ -24,6 +24,8 @@ const (
 	directSize  = 16 << 10
 	// lookAhead is how much such a read takes beyond its end: the next frame's header.
 	lookAhead = 64
+	// maxBurst bounds the staging buffer of a distant peer.
+	maxBurst = 8 << 20
 	// mutedMark is less than half of Linux's default receive buffer, which a higher one would grow.
 	mutedMark = 48 << 10
 	// maxJoined is the longest write whose parts are worth copying together, for a cheaper system call.
@@ -44,13 +46,14 @@ type socket struct {
 	raw  syscall.RawConn
 	fd   int
 
-	staging *buffers.Buffer
-	ahead   [lookAhead]byte // serves in its place around long frames
-	staged  []byte
-	more    bool  // the last system call filled its buffers
-	ended   error // why no more will come
-	direct  int   // how many more system calls read straight into the caller's buffer
-	muted   bool
+	staging    *buffers.Buffer
+	ahead      [lookAhead]byte // serves in its place around long frames
+	staged     []byte
+	more       bool  // the last system call filled its buffers
+	ended      error // why no more will come
+	direct     int   // how many more system calls read straight into the caller's buffer
+	shortReads bool
+	muted      bool
 
 	room     int
 	gathered *gathering // nil if there is nothing
@@ -120,9 +123,9 @@ func (s *socket) Read(p []byte) (n int, err error) {
 // receive reads into p, and beyond it into the staging buffer, which is empty. It returns how
 // much p has got.
 func (s *socket) receive(p []byte) int {
-	ahead := s.ahead[:]
-	if s.direct == 0 {
-		s.staging = buffers.Get(stagingSize)
+	ahead, burst := s.ahead[:], s.burst()
+	if s.direct == 0 || burst > 0 {
+		s.staging = buffers.Get(max(stagingSize, burst))
 		ahead = s.staging.Bytes
 	}
 	n, errno := rawio.Receive(s.fd, p, ahead)
@@ -137,6 +140,21 @@ func (s *socket) receive(p []byte) int {
 	}
 	return min(n, len(p))
 }
+
+func (s *socket) ExpectShortReads() { s.shortReads = true }
+
+// burst returns how much to read ahead so that the kernel's queue is emptied, or zero if that
+// does not matter. Once in a round trip, Linux grows the receive buffer by what has been read
+// less what is still queued. Where data comes in bursts, it does so at the first read of one.
+func (s *socket) burst() int {
+	if !s.shortReads || s.more || !s.distant() {
+		return 0
+	}
+	queued, _ := unix.IoctlGetInt(s.fd, unix.SIOCINQ) // both kinds of socket have it
+	return min(queued, maxBurst)
+}
+
+func (s *socket) distant() bool { return s.roundTrip >= topUps*time.Millisecond/2 }
 
 func (s *socket) Mute() { s.setMuted(true) }
 
@@ -311,7 +329,7 @@ func (s *socket) timeTopUp() bool {
 		s.looks = 0
 	}
 	s.looks++
-	if s.looks > topUps || s.roundTrip < topUps*time.Millisecond/2 {
+	if s.looks > topUps || !s.distant() {
 		return false
 	}
 	// If this undoes a Wake, the sleep still ends soon.

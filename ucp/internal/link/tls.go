@@ -47,6 +47,7 @@ func Encrypt(ctx context.Context, socket Socket, conn net.Conn, side func(net.Co
 		return nil, err
 	}
 	e.records.handshake = nil
+	socket.ExpectShortReads()
 	return e, nil
 }
 
