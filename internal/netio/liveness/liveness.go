@@ -6,24 +6,59 @@
 // is unacknowledged.
 package liveness
 
-import "time"
+import (
+	"net"
+	"time"
+)
 
-// Checks is how many checks in a row must find the peer's host silent.
+// Checks is for how many intervals the peer's host must be silent.
 const Checks = 4
 
-// A Monitor watches one socket. The zero value is ready.
-type Monitor struct{ unanswered int }
+// A Monitor watches one socket. It can tell only while something awaits an answer. So either
+// its owner sends a few bytes after each check if the socket is quiet, or it calls KeepAlive.
+// The zero value is ready.
+type Monitor struct {
+	unanswered int // checks in a row
+	keptAlive  bool
+	busy       bool
+}
+
+// A state is what the kernel knows of a socket.
+type state struct {
+	silence time.Duration // since the peer's host was last heard
+	owesAck bool          // for data
+	probes  int           // in a row that it has not answered
+	busy    bool          // data is unsent or unacknowledged
+}
+
+// KeepAlive leaves a quiet socket to the kernel, which ends it after Checks+1 intervals. Gone
+// is then needed only after a write, and for as long as Busy says.
+func (m *Monitor) KeepAlive(conn *net.TCPConn, interval time.Duration) {
+	m.keptAlive = true
+	// A socket that refuses this is closed, and its next use says so.
+	_ = conn.SetKeepAliveConfig(net.KeepAliveConfig{Enable: interval > 0, Idle: interval, Interval: interval, Count: Checks})
+}
 
 // Gone is called once every interval, and reports whether the peer's host has stopped
-// answering. It can tell only while something awaits an answer, so afterwards the
-// caller sends a few bytes if the socket is quiet. A host that is gone is then
-// reported within Checks+1 intervals, or two more if its window was shut.
+// answering. A host that is gone is reported within Checks+1 intervals, or later if its
+// window was shut.
 func (m *Monitor) Gone(fd int, interval time.Duration) bool {
-	silence := unansweredFor(fd)
-	if silence == 0 {
+	// A host may skip one probe of its window, since it limits the rate of those answers.
+	checks, probes := Checks, 2
+	if m.keptAlive {
+		// The kernel has been asking all through the silence, so a second check only rules out
+		// that the first fell just before an answer. Without Prepare, probes grow minutes apart.
+		checks, probes = 2, Checks
+	}
+	s := stateOf(fd)
+	m.busy = s.busy
+	if !s.owesAck && s.probes < probes {
 		m.unanswered = 0
 		return false
 	}
 	m.unanswered++
-	return m.unanswered >= Checks && silence >= Checks*interval-interval/2
+	return m.unanswered >= checks && s.silence >= Checks*interval-interval/2
 }
+
+// Busy reports whether the last check found data that the peer has not acknowledged.
+func (m *Monitor) Busy() bool { return m.busy }

@@ -6,20 +6,19 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// unansweredFor returns the time since the peer's host was last heard if it owes an
-// acknowledgement, and otherwise zero.
-func unansweredFor(fd int) time.Duration {
+func stateOf(fd int) state {
 	info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
 	if err != nil { // not TCP, so its end will be reported
-		return 0
+		return state{}
 	}
 	heard := min(info.Last_ack_recv, info.Last_data_recv)
-	// A host that has no room answers a segment without taking it. It may also skip one
-	// probe of its window, since it limits the rate of those answers.
-	if info.Probes < 2 && (info.Unacked == 0 || info.Last_data_sent > heard) {
-		return 0
+	return state{
+		silence: time.Duration(heard) * time.Millisecond,
+		// A host that has no room answers a segment without taking it.
+		owesAck: info.Unacked > 0 && info.Last_data_sent <= heard,
+		probes:  int(info.Probes),
+		busy:    info.Unacked > 0 || info.Notsent_bytes > 0,
 	}
-	return time.Duration(heard) * time.Millisecond
 }
 
 // LimitHandshake has the kernel end the connection once the peer's host has been silent

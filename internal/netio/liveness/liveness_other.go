@@ -4,7 +4,7 @@ package liveness
 
 import "time"
 
-func unansweredFor(int) time.Duration { return 0 }
+func stateOf(int) state { return state{} }
 
 // Prepare does nothing here.
 func Prepare(int, time.Duration) {}

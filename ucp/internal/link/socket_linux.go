@@ -2,6 +2,7 @@ package link
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"math"
 	"net"
@@ -13,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/internal/buffers"
+	"github.com/gouct/gouct/internal/netio/liveness"
 	"github.com/gouct/gouct/internal/netio/local"
 	"github.com/gouct/gouct/internal/netio/rawio"
 )
@@ -64,7 +66,9 @@ type socket struct {
 	wrote     atomic.Bool   // since the writer last slept
 	looks     int           // for room, since it last wrote
 
-	silence silenceCheck
+	liveness  liveness.Monitor
+	keepalive time.Duration // its interval, or zero
+
 	try     [2]func() bool
 	onReady [2]func(uintptr) bool // bound once, so that Sleep allocates nothing
 	onBytes func(uintptr) bool    // likewise for AwaitBytes
@@ -284,7 +288,8 @@ func (s *socket) Undelivered() int {
 
 func (s *socket) KeepAlive(interval time.Duration) {
 	if conn, ok := s.conn.(*net.TCPConn); ok {
-		s.silence.start(conn, interval)
+		s.keepalive = max(interval, 0)
+		s.liveness.KeepAlive(conn, interval)
 	}
 }
 
@@ -297,7 +302,12 @@ func (s *socket) RoundTrip() time.Duration {
 	return s.roundTrip
 }
 
-func (s *socket) Check() (bool, error) { return s.silence.check(s.fd) }
+func (s *socket) Check() (again bool, err error) {
+	if s.keepalive > 0 && s.liveness.Gone(s.fd, s.keepalive) {
+		return false, fmt.Errorf("its host has not answered for %v: %w", liveness.Checks*s.keepalive, unix.ETIMEDOUT)
+	}
+	return s.liveness.Busy(), nil
+}
 
 func (s *socket) Sleep(d Direction, try func() bool) {
 	s.try[d] = try
