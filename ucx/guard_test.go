@@ -130,6 +130,32 @@ func TestFragmentsMayOvertakeOnAnotherSocket(t *testing.T) {
 	require.Equal(t, "abcdef", string(got))
 }
 
+func TestASenderThatStallsInALongMessageHoldsUpNoOther(t *testing.T) {
+	t.Parallel()
+	x, y := pair(t, Config{})
+	want, got := random(1<<20, 1), make([]byte, 1<<20)
+	r := y.newRequest(wire.ReadyToReceive, got, len(got))
+	defer r.free()
+	send := func(from, to int) {
+		for ; from < to; from += 1 << 10 {
+			x.link.post(&wire.Frame{ID: wire.RendezvousData, Request: r.id, Offset: uint64(from), Data: want[from:][:1<<10]})
+		}
+	}
+	send(0, 2<<10)
+	eventually(t, func() bool {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		return r.moved == 2<<10
+	})
+	require.NoError(t, x.Send(patience(t), 1, []byte("short")))
+	_, short, err := y.worker.RecvNew(patience(t), 1, ExactTag, 5)
+	require.NoError(t, err)
+	require.Equal(t, "short", string(short))
+	send(2<<10, len(want))
+	require.NoError(t, r.wait(patience(t)))
+	require.True(t, bytes.Equal(want, got))
+}
+
 func TestAReceiveThatGivesUpGetsItsBufferBack(t *testing.T) {
 	t.Parallel()
 	x, y := pair(t, Config{CancelTimeout: time.Millisecond})

@@ -141,6 +141,7 @@ func (l *link) parse() (took bool, err error) {
 			return took, err
 		}
 		l.allowFrames(length)
+		l.batching.forget()
 		switch err := l.handle(&in.frame).(type) { //nolint:errorlint // a stall is never wrapped
 		case nil:
 			in.start += wire.HeaderLen + length
@@ -182,7 +183,7 @@ func (l *link) handle(f *wire.Frame) error {
 	case wire.Stream:
 		return l.onStream(f)
 	case wire.TagMatched, wire.ReadyToReceive, wire.AckToSender, wire.RendezvousData, wire.AckToPut, wire.GetReply, wire.AtomicReply:
-		return l.worker.onAnswer(f)
+		return l.onAnswer(f)
 	case wire.TCPPut, wire.Put, wire.Get, wire.Atomic:
 		return l.onAccess(f)
 	case wire.TCPPutAck:

@@ -32,10 +32,11 @@ type link struct {
 	conn          atomic.Pointer[Conn] // that sends on the link, and ends with it
 	maxFrame      atomic.Int64         // that the peer is known to take
 
-	in     inbox
-	out    outbox
-	active activeQueue
-	held   atomic.Int64 // bytes that the link has delivered and the program not taken
+	in       inbox
+	batching batching
+	out      outbox
+	active   activeQueue
+	held     atomic.Int64 // bytes that the link has delivered and the program not taken
 
 	unfinished map[*message]struct{} // kept, but with data still to come; under worker.mu
 
@@ -128,11 +129,13 @@ func (l *link) run() {
 	defer timer.Stop()
 	var spinner wait.Spinner
 	pollOnce := func() bool { return l.polling.Load() || l.err() != nil || l.progress() }
-	for l.err() == nil {
+	for timedOut := false; l.err() == nil; {
 		l.in.mu.Lock()
 		moved := l.receive()
 		served := l.in.served
 		l.in.served = false
+		batches := l.adjustBatching(timedOut && !moved)
+		timedOut = false
 		l.in.mu.Unlock()
 		moved = l.push() || moved
 
@@ -144,6 +147,9 @@ func (l *link) run() {
 		case l.in.stall() != flowing:
 			timer.Reset(l.checkStall())
 			l.watch()
+		case batches:
+			timer.Reset(handOver)
+			l.watch()
 		default:
 			timer.Stop()
 			l.watch()
@@ -151,6 +157,7 @@ func (l *link) run() {
 		select {
 		case <-l.wake:
 		case <-timer.C:
+			timedOut = true
 		}
 	}
 	l.tearDown()
@@ -161,14 +168,17 @@ func (l *link) awaited() bool { return l.sleepers.Load() > 0 || l.worker.receive
 
 // poll makes progress until ready returns true or polling stops paying.
 func (l *link) poll(ctx context.Context, ready func() bool) {
-	if !l.polling.CompareAndSwap(false, true) {
+	if l.batching.wanted() || !l.polling.CompareAndSwap(false, true) {
 		return
 	}
-	over := func() bool { return ready() || ctx.Err() != nil || l.err() != nil }
+	over := func() bool { return ready() || ctx.Err() != nil || l.err() != nil || l.batching.wanted() }
 	for !over() && l.spinner.Spin(func() bool { return l.progress() || over() }) {
 	}
 	l.polled.Store(true)
 	l.polling.Store(false)
+	if l.batching.on.Load() {
+		l.wake.raise() // this call may have read what the link's goroutine now waits for
+	}
 	if l.awaited() || l.unsent() {
 		l.watch()
 	}

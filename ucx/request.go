@@ -70,7 +70,8 @@ func (r *request) wait(ctx context.Context) error {
 // maxWanted bounds the parts of one message that a receiver may ask for at a time.
 const maxWanted = 1 << 14
 
-func (w *Worker) onAnswer(f *wire.Frame) error {
+func (l *link) onAnswer(f *wire.Frame) error {
+	w := l.worker
 	w.mu.Lock()
 	r := w.requests[f.Request]
 	w.mu.Unlock()
@@ -107,6 +108,7 @@ func (w *Worker) onAnswer(f *wire.Frame) error {
 		if r.buf != nil {
 			copy(r.buf[f.Offset:], f.Data)
 		}
+		l.batching.notePart(f, r.size)
 		defer w.retry(errEarly)
 	default:
 		return wire.Malformed("a frame of type %d answers one of type %d", f.ID, r.question)

@@ -89,3 +89,9 @@ func failure(call string, errno syscall.Errno) error {
 	}
 	return os.NewSyscallError(call, errno)
 }
+
+// WakeAt sets how many bytes must have come before a sleeper is woken. A Read takes fewer all
+// the same, and lowering the number wakes for those that are there.
+func (s Socket) WakeAt(bytes int) {
+	_ = unix.SetsockoptInt(int(s), unix.SOL_SOCKET, unix.SO_RCVLOWAT, bytes) // every open socket has it
+}

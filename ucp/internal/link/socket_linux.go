@@ -162,8 +162,6 @@ func (s *socket) distant() bool { return s.roundTrip >= topUps*time.Millisecond/
 
 func (s *socket) Mute() { s.setMuted(true) }
 
-// setMuted changes how many bytes it takes to wake a sleeper. A read that does not block takes
-// fewer all the same, and lowering the mark wakes for those that have come meanwhile.
 func (s *socket) setMuted(muted bool) {
 	if s.muted == muted {
 		return
@@ -173,7 +171,7 @@ func (s *socket) setMuted(muted bool) {
 	if muted {
 		mark = mutedMark
 	}
-	_ = unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, mark) // every open socket has it
+	rawio.Socket(s.fd).WakeAt(mark)
 }
 
 func (s *socket) AwaitBytes() {
