@@ -146,6 +146,7 @@ func (a *answerer) letGo() {
 
 // answerAll takes the lock itself.
 func (a *answerer) answerAll() {
+	growStack()
 	s := a.session
 	returned := false
 	defer s.recoverHandler(&returned, a.letGo)

@@ -7,6 +7,7 @@ import (
 	"runtime/debug"
 	"time"
 
+	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucp/internal/wire"
 	"github.com/gouct/gouct/ucs"
 )
@@ -96,6 +97,7 @@ func (s *session) serveActive() {
 
 // runActive takes the lock itself.
 func (s *session) runActive() {
+	growStack()
 	h := &s.handlers
 	returned := false
 	defer s.recoverHandler(&returned, func() { h.serving = false })
@@ -114,6 +116,15 @@ func (s *session) runActive() {
 	s.noteIdle()
 	s.unlockIn()
 	returned = true
+}
+
+// growStack gives a new goroutine the stack that sending takes. Growing it now moves one frame,
+// while growing it on the way down would move all of them, and more than once.
+//
+//go:noinline
+func growStack() {
+	var room [4 << 10]byte
+	mem.Touch(room[:])
 }
 
 // recoverHandler is deferred by the goroutines that run handlers, which hold no lock

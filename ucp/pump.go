@@ -132,10 +132,14 @@ func (p *pump) lead(w *waiter) {
 			}
 			continue
 		}
-		if !p.unlockAndSpin() {
+		sleeps := !p.unlockAndSpin()
+		if sleeps {
 			p.sleep(w)
 		}
 		p.Lock()
+		if sleeps {
+			p.sharer.Slept()
+		}
 		p.asleep, p.watching = false, false
 	}
 	p.leader = p.followers.pop()

@@ -48,6 +48,6 @@ func (s *session) watchRing(p *pump) func() bool {
 		}
 		readable, continues := s.readable(), s.in.sink != nil || s.in.frame.Flags&wire.More != 0
 		p.Unlock()
-		return readable || continues && p.spinner.Hold(ready) || p.spinner.Watch(ready)
+		return readable || p.spinner.Glance(next, false) || continues && p.spinner.Hold(ready) || p.spinner.Watch(ready)
 	}
 }

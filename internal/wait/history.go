@@ -29,7 +29,7 @@ type history struct {
 	alone   bool          // that was as short as a glance, and nobody else wanted the processor
 	threads offer
 	gaveWay int           // to another thread, without polling first, this often in a row
-	awake   time.Duration // since when it has not slept, or zero
+	awake   time.Duration // since when it has had no breath, or zero
 	census
 }
 
@@ -88,14 +88,12 @@ func (h *history) missed() bool {
 	return false
 }
 
-func (h *history) needsBreath(at time.Duration) bool {
+// mustSleep gives a program with one processor its breath, and reports whether that takes a sleep.
+func (h *history) mustSleep(at time.Duration) bool {
 	if h.awake != 0 && at-h.awake < breath {
 		return false
 	}
-	needs := h.awake != 0 && runtime.GOMAXPROCS(0) == 1
+	due := h.awake != 0 && runtime.GOMAXPROCS(0) == 1
 	h.awake = at
-	if needs {
-		h.awake = 0
-	}
-	return needs
+	return due && !breathe()
 }

@@ -47,6 +47,9 @@ func (s *Sharer) Due() bool {
 	return at >= s.next
 }
 
+// Slept says that the caller has, and so has let others run. What follows is a new copy.
+func (s *Sharer) Slept() { s.last = 0 }
+
 // Share unlocks, lets others run, and locks again. The lock guards the Sharer.
 func (s *Sharer) Share(unlock, lock func()) {
 	// Even with nothing to run, a yield has an idle thread look for ready sockets. None may

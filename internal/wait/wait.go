@@ -25,8 +25,8 @@ const (
 	turn = time.Microsecond
 	// maxPause is the longest that polling which has not paid is left off.
 	maxPause = 32 * breath
-	// breath is how long a program with one processor may go without sleeping. Go looks for
-	// ready sockets only when it has nothing to run, and otherwise every 10 ms.
+	// breath is how long a program with one processor may poll without a look at its other sockets.
+	// Go takes one only when it has nothing to run, and otherwise every 10 ms.
 	breath = time.Millisecond
 
 	// A wait that has polled in vain has wasted what about missCost others save.
@@ -77,7 +77,7 @@ func (s *Spinner) SpinIfIdle(poll func() bool) bool {
 		if busy || at-start > s.allowance(budget) {
 			return s.missed()
 		}
-		if s.needsBreath(at) {
+		if s.mustSleep(at) {
 			return false
 		}
 		// The kernel tends to put both peers on one core. A yield can move this one off it.
@@ -105,7 +105,7 @@ func (h *history) run(poll func() bool, others *group) bool {
 		at := clock.Now()
 		spent += min(at-last, turn)
 		last, h.alone = at, h.alone && at-start <= glanceTime
-		if h.needsBreath(at) {
+		if h.mustSleep(at) {
 			return false
 		}
 		woke = others != nil && others.waiting.Load() && others.wakeReady()

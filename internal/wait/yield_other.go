@@ -5,3 +5,5 @@ package wait
 func yieldThread() {}
 
 func napThread() {}
+
+func breathe() bool { return false }
