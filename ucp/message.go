@@ -35,6 +35,7 @@ type message struct {
 
 	data   []byte          // where it lands: in buffer, or in receive's. It may be too short.
 	buffer *buffers.Buffer // the library's
+	spare  *buffers.Buffer // a short one, left by the message that last had this record
 	at     int             // where the current frame has got to
 	got    int             // how much has landed
 	paced  int             // how much of that the sender has been told of
@@ -128,10 +129,20 @@ func (s *session) hold(m *message) {
 // useBuffer moves a message, and what has landed of it, to a buffer of the library's.
 func (m *message) useBuffer(size int) {
 	if m.buffer == nil && size > 0 {
-		m.buffer = buffers.Get(size)
+		m.buffer = m.newBuffer(size)
 		copy(m.buffer.Bytes, m.data[:min(m.got, len(m.data))])
 		m.data = m.buffer.Bytes
 	}
+}
+
+// newBuffer spares a short message the pool of buffers.
+func (m *message) newBuffer(size int) *buffers.Buffer {
+	b := m.spare
+	if b == nil || cap(b.Bytes) < size {
+		return buffers.Get(size)
+	}
+	m.spare, b.Bytes = nil, b.Bytes[:size]
+	return b
 }
 
 // admit asks for an announced message, and makes room for it in its window.
@@ -287,8 +298,13 @@ func (s *session) dispose(m *message) {
 }
 
 func (m *message) free() {
-	m.buffer.Release()
-	*m = message{}
+	spare := m.spare
+	if spare == nil && m.buffer != nil && cap(m.buffer.Bytes) <= messageCharge {
+		spare = m.buffer
+	} else {
+		m.buffer.Release()
+	}
+	*m = message{spare: spare}
 	messages.Put(m)
 }
 
