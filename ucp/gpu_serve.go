@@ -5,9 +5,9 @@ import (
 
 	"github.com/gouct/gouct/internal/buffers"
 	"github.com/gouct/gouct/internal/device"
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucp/internal/wire"
-	"github.com/gouct/gouct/ucs"
 )
 
 // This file serves the peer's gets and puts of GPU memory. A busy GPU can keep a copy
@@ -28,7 +28,7 @@ type gpuState struct {
 	put   gpuPutSink
 
 	mu      sync.Mutex // comes after the session's locks
-	queues  [2]ucs.Queue[gpuAccess]
+	queues  [2]fifo.Queue[gpuAccess]
 	workers [2]int // both by Direction
 	held    int    // the cost of the puts in the queue
 	freed   sync.Cond

@@ -5,11 +5,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/netio/raceorder"
 	"github.com/gouct/gouct/ucp/internal/link"
 	"github.com/gouct/gouct/ucp/internal/wire"
-	"github.com/gouct/gouct/ucs"
 )
 
 // outbound is the sending half of a session.
@@ -33,10 +33,10 @@ type outbound struct {
 	broken   bool   // the link has failed, and the session is about to end
 	cause    error  // of that
 
-	crowd      int                // how many wait for room
-	gets       ucs.Queue[request] // the peer's, to be served
-	responding bool               // a goroutine empties the queue and serves the gets
-	respond    func()             // bound once
+	crowd      int                 // how many wait for room
+	gets       fifo.Queue[request] // the peer's, to be served
+	responding bool                // a goroutine empties the queue and serves the gets
+	respond    func()              // bound once
 
 	checkup  *time.Timer
 	checking bool

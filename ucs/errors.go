@@ -1,5 +1,4 @@
-// Package ucs holds what every layer of gouct shares: the errors, completions
-// and a few small containers.
+// Package ucs holds what every layer of gouct shares: the errors and completions.
 package ucs
 
 import (

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct/internal/seam"
 )
@@ -40,7 +41,7 @@ type Endpoint struct {
 	shortcut fastPath
 	copier   copyPath // shortcut, if it is one
 	tags     tagSender
-	requests ucs.Queue[*Request]
+	requests fifo.Queue[*Request]
 	waiting  bool // in iface.waiting
 	serving  bool // the oldest request is running
 

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct/internal/seam"
 )
@@ -25,8 +26,8 @@ type InterfaceConfig struct {
 type Interface struct {
 	state    seam.InterfaceState
 	driver   interfaceDriver
-	waiting  ucs.Queue[*Endpoint] // those with queued requests, in turn
-	unserved bool                 // some request has not been tried since it could run
+	waiting  fifo.Queue[*Endpoint] // those with queued requests, in turn
+	unserved bool                  // some request has not been tried since it could run
 	dropped  uint64
 
 	unexpected TagHandlers

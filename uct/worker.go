@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/netio/poller"
 	"github.com/gouct/gouct/internal/wait"
 	"github.com/gouct/gouct/ucs"
@@ -21,9 +22,9 @@ type Worker struct {
 	sharing    sharing
 
 	// Work that must wait until no driver is on the stack.
-	finished   ucs.Queue[*ucs.Completion]
-	stopped    ucs.Queue[*Endpoint]
-	abandoned  ucs.Queue[*Interface]
+	finished   fifo.Queue[*ucs.Completion]
+	stopped    fifo.Queue[*Endpoint]
+	abandoned  fifo.Queue[*Interface]
 	closeError error // from teardown that had no caller to return it to
 
 	timers []*Timer

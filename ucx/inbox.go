@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/internal/buffers"
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/ucx/internal/wire"
 )
@@ -111,7 +112,7 @@ func (in *inbox) releaseBuffer() {
 
 func (in *inbox) release() {
 	in.releaseBuffer()
-	in.replies = ucs.Queue[reply]{}
+	in.replies = fifo.Queue[reply]{}
 }
 
 // parse handles the whole frames in the buffer, and reports whether it took any.

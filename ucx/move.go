@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/ucx/internal/wire"
 )
@@ -37,7 +38,7 @@ type Span struct {
 type mover struct {
 	conn   *Conn
 	rdma   rdmaBatch
-	gets   ucs.Queue[*request]
+	gets   fifo.Queue[*request]
 	held   []*Memory // that the buffers are in
 	unsent int       // staged since the last drain
 }

@@ -8,8 +8,8 @@ import (
 	"sync/atomic"
 
 	"github.com/gouct/gouct/internal/buffers"
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/netio/rawio"
-	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/ucx/internal/wire"
 )
 
@@ -45,7 +45,7 @@ type outbox struct {
 // lock guards its queue.
 type counter struct {
 	atomic.Uint64
-	waiters ucs.Queue[counterWaiter] // by rising value
+	waiters fifo.Queue[counterWaiter] // by rising value
 }
 
 type counterWaiter struct {

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/gouct/gouct/ibv"
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/ucx/internal/wire"
@@ -32,7 +33,7 @@ type rail struct {
 	failure    error // which belongs to reap until that has ended
 
 	mu       sync.Mutex
-	inFlight ucs.Queue[piece]
+	inFlight fifo.Queue[piece]
 	closed   bool
 }
 

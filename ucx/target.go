@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/internal/cpu/atomics"
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/ucx/internal/wire"
@@ -21,7 +22,7 @@ type target struct {
 	serial   uint32 // of that put
 	acked    uint32
 	ackDue   bool
-	replies  ucs.Queue[reply]
+	replies  fifo.Queue[reply]
 	replying atomic.Bool
 	served   bool // since the link's goroutine last looked
 

@@ -1,6 +1,6 @@
 package buffers
 
-import "github.com/gouct/gouct/ucs"
+import "github.com/gouct/gouct/internal/fifo"
 
 // maxChunk keeps a long queue in pieces that are given back as it is read.
 const maxChunk = 64 << 10
@@ -8,8 +8,8 @@ const maxChunk = 64 << 10
 // A Queue is a first-in, first-out queue of bytes that holds no buffer while it is
 // empty. The zero value is ready.
 type Queue struct {
-	chunks ucs.Queue[*Buffer] // each as long as it is filled
-	taken  int                // from the first chunk
+	chunks fifo.Queue[*Buffer] // each as long as it is filled
+	taken  int                 // from the first chunk
 	length int
 }
 

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
@@ -162,7 +163,7 @@ func (ep *Endpoint) dropLinks() {
 		ep.w.tokens.remove(ep.token)
 	}
 	ep.leaveOffload()
-	ep.controls = ucs.Queue[control]{}
+	ep.controls = fifo.Queue[control]{}
 	ep.main.close()
 	ep.closeBulk()
 }

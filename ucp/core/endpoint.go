@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -41,7 +42,7 @@ type Endpoint struct {
 	token      uint64 // that starts each message to it
 	peer       offer
 	bulk       bulkLane
-	controls   ucs.Queue[control]
+	controls   fifo.Queue[control]
 	rendezvous rendezvousTable
 	rings      ringPair
 	remotes    map[*Remote]struct{}

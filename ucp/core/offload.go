@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/rdma/tmh"
 	"github.com/gouct/gouct/tagmatch"
@@ -27,7 +28,7 @@ type offload struct {
 	w         *Worker
 	transport *transport
 	senders   map[*uct.Endpoint]*Endpoint
-	gated     ucs.Queue[*Endpoint]
+	gated     fifo.Queue[*Endpoint]
 	spare     []*deviceReceive
 }
 

@@ -3,14 +3,14 @@ package core
 import (
 	"sync"
 
-	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/internal/fifo"
 )
 
 // sharing is the state of a worker that goroutines use under a lock.
 type sharing struct {
 	lock    sync.Locker // nil unless the worker is shared
 	onDue   func()
-	errands ucs.Queue[errand]
+	errands fifo.Queue[errand]
 }
 
 // An errand is a slow call to a device that touches nothing of the worker's, and what

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -15,7 +16,7 @@ type streamChannel struct {
 	packets     uint64 // that have arrived
 
 	reads   requestList
-	backlog ucs.Queue[*message]
+	backlog fifo.Queue[*message]
 	taken   int   // of the backlog's first buffer
 	lastLen int   // of the last packet, whose tail the next may be
 	end     error // what Read returns after the backlog
@@ -214,5 +215,5 @@ func (s *streamChannel) stop(err error) {
 }
 
 func (s *streamChannel) discard() {
-	s.backlog, s.end = ucs.Queue[*message]{}, errEndpointClosed
+	s.backlog, s.end = fifo.Queue[*message]{}, errEndpointClosed
 }

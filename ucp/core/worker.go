@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/wait"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -22,10 +23,10 @@ type Worker struct {
 	chores  bool           // the lists below may hold work, or there are rings or an offload to see to
 	closed  bool
 
-	callbacks ucs.Queue[*Request]  // their Done is owed a call
-	filling   ucs.Queue[*Endpoint] // their oldest Read has some bytes
-	lost      ucs.Queue[*Endpoint] // their links have failed
-	drained   int                  // polls since the oldest of those did
+	callbacks fifo.Queue[*Request]  // their Done is owed a call
+	filling   fifo.Queue[*Endpoint] // their oldest Read has some bytes
+	lost      fifo.Queue[*Endpoint] // their links have failed
+	drained   int                   // polls since the oldest of those did
 
 	rings     []*ringReader
 	ringTimer *uct.Timer

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gouct/gouct/devx"
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct/internal/driver"
@@ -29,8 +30,8 @@ type initiatorPool struct {
 	byNumber rcproto.Table[initiator]
 	next     int // where the search for an idle one starts
 
-	line   ucs.Queue[*dcPair] // one without drafts has closed meanwhile
-	drafts mlx5hw.SendQueue   // builds the newest draft
+	line   fifo.Queue[*dcPair] // one without drafts has closed meanwhile
+	drafts mlx5hw.SendQueue    // builds the newest draft
 	spare  *draft
 }
 

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gouct/gouct/devx"
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct/internal/driver"
@@ -15,7 +16,7 @@ import (
 // a count of the seat's uses, so that a late message does not reach a seat's next holder.
 type roster struct {
 	pages []*rosterPage
-	free  ucs.Queue[uint32] // the last number of each free seat, longest free first
+	free  fifo.Queue[uint32] // the last number of each free seat, longest free first
 	count int
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
@@ -23,7 +24,7 @@ type iface struct {
 	buffers  bufferPool
 
 	roster
-	active    ucs.Queue[*stream] // those with something to send
+	active    fifo.Queue[*stream] // those with something to send
 	peerCheck *uct.Timer
 
 	burst        hold.Burst

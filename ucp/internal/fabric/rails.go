@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 )
@@ -50,7 +51,7 @@ type Rails struct {
 	asked    map[uint64]question
 	remotes  map[uint64]*Remote
 
-	queue       ucs.Queue[*Job]   // with something left to post, in turn
+	queue       fifo.Queue[*Job]  // with something left to post, in turn
 	running     int               // jobs
 	sleepers    map[*Job]struct{} // of those, the ones that do not poll
 	unfenced    int               // dropped lanes whose writes a job has stopped waiting for

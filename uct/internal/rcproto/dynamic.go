@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct/internal/driver"
@@ -99,7 +100,7 @@ func (ep *Endpoint) Rest() {
 	ep.resting = true
 	if ep.hasQueue && ep.waiting.Len() == 0 {
 		ep.iface.spareQueues = append(ep.iface.spareQueues, ep.waiting)
-		ep.waiting, ep.hasQueue = ucs.Queue[operation]{}, false
+		ep.waiting, ep.hasQueue = fifo.Queue[operation]{}, false
 	}
 }
 

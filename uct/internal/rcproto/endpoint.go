@@ -6,8 +6,8 @@ import (
 	"math"
 	"math/bits"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/rdma/ibpath"
-	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
 )
@@ -31,7 +31,7 @@ type Endpoint struct {
 	host    *driver.EndpointHost
 	qp      QueuePair
 
-	waiting ucs.Queue[operation]
+	waiting fifo.Queue[operation]
 	window  int32
 	// It may post while it has fewer than maxPosted units out.
 	maxPosted, signalEvery uint16

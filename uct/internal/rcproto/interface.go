@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/internal/rdma/ibpath"
 	"github.com/gouct/gouct/ucs"
@@ -25,8 +26,8 @@ type Interface struct {
 	config rc.Config
 	limits Limits
 
-	ripe   ucs.Queue[*Endpoint] // those with operations to end
-	chores ucs.Queue[*Endpoint] // those that owe a grant or a probe
+	ripe   fifo.Queue[*Endpoint] // those with operations to end
+	chores fifo.Queue[*Endpoint] // those that owe a grant or a probe
 	inbox  inbox
 	freed  bool // a closed endpoint has returned its resources since the last Progress
 
@@ -44,8 +45,8 @@ type Interface struct {
 	inline    []byte // for packing what will go inline
 	gather    []Segment
 
-	spareQueues []ucs.Queue[operation] // of resting endpoints
-	port        *ibpath.Local          // see currentPort
+	spareQueues []fifo.Queue[operation] // of resting endpoints
+	port        *ibpath.Local           // see currentPort
 	portAskedAt time.Time
 
 	tags *tagList // nil without tag offload

@@ -1,6 +1,7 @@
 package rcproto
 
 import (
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/rdma/tmh"
 	"github.com/gouct/gouct/tagmatch"
 	"github.com/gouct/gouct/ucs"
@@ -12,11 +13,11 @@ import (
 type tagList struct {
 	device TagDevice
 	host   *driver.InterfaceHost
-	events ucs.Queue[TagEvent]
+	events fifo.Queue[TagEvent]
 
 	entries []tagEntry
 	next    uint16 // the entry that the next append fills
-	free    ucs.Queue[uint16]
+	free    fifo.Queue[uint16]
 	listed  int // entries that the device may still match
 
 	// An eager message longer than its buffer breaks the connection, so each
@@ -26,7 +27,7 @@ type tagList struct {
 
 	assemblies [][]byte // spare ones
 
-	operations ucs.Queue[listOperation] // posted, in order
+	operations fifo.Queue[listOperation] // posted, in order
 	sync       tagmatch.Sync
 	syncing    bool
 

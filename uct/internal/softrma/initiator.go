@@ -3,6 +3,7 @@ package softrma
 import (
 	"fmt"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -275,7 +276,7 @@ func (l *Link) Confirm() {
 // Abort ends the unfinished operations with reason. After it the Link touches no
 // buffer, and must receive nothing more.
 func (l *Link) Abort(reason error) {
-	l.replies, l.rest, l.fenced = ucs.Queue[reply]{}, span{}, true
+	l.replies, l.rest, l.fenced = fifo.Queue[reply]{}, span{}, true
 	for l.awaited.Len() > 0 {
 		l.awaited.Pop().end(reason)
 	}

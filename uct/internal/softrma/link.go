@@ -3,6 +3,7 @@ package softrma
 import (
 	"math"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/internal/mem"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
@@ -87,13 +88,13 @@ type Link struct {
 	runnable   bool // sending stopped at the end of a burst
 	ownFirst   bool // operations go before replies
 
-	unsent  ucs.Queue[operation] // the rest of one put or get, and a flush
-	awaited ucs.Queue[operation]
+	unsent  fifo.Queue[operation] // the rest of one put or get, and a flush
+	awaited fifo.Queue[operation]
 	gets    int  // in both queues
 	dirty   bool // something was sent that no reply will confirm
 	fenced  bool
 
-	replies ucs.Queue[reply]
+	replies fifo.Queue[reply]
 	refused bool
 
 	arriving kind // of the message that ReceiveRest continues

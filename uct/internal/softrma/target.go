@@ -1,7 +1,7 @@
 package softrma
 
 import (
-	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/uct"
 )
 
@@ -107,7 +107,7 @@ func (l *Link) sendReplies() (sent int) {
 			break
 		}
 		if r.kind == kindRefusal {
-			l.replies = ucs.Queue[reply]{}
+			l.replies = fifo.Queue[reply]{}
 		} else if r.rest.length == 0 {
 			l.replies.Pop()
 		}

@@ -4,8 +4,8 @@ import (
 	"math"
 	"time"
 
-	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/wheel"
 )
 
 // A clock is all that the protocol knows of time, so that a simulation can
@@ -55,17 +55,17 @@ type alarms struct {
 	next      time.Duration // of the first alarm, or earlier
 	requested time.Duration
 	clock     clock
-	wheel     ucs.Wheel
+	wheel     wheel.Wheel
 }
 
-func (a *alarms) set(alarm *ucs.Alarm, after time.Duration) {
+func (a *alarms) set(alarm *wheel.Alarm, after time.Duration) {
 	a.next = min(a.next, a.wheel.Set(alarm, a.clock.now()+after))
 	if a.next+wakeSlack < a.requested && !a.due {
 		a.request(a.next + wakeSlack)
 	}
 }
 
-func (a *alarms) stop(alarm *ucs.Alarm) { a.wheel.Stop(alarm) }
+func (a *alarms) stop(alarm *wheel.Alarm) { a.wheel.Stop(alarm) }
 
 func (a *alarms) request(at time.Duration) {
 	a.requested = at

@@ -3,7 +3,7 @@ package udproto
 import (
 	"time"
 
-	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct/internal/wheel"
 )
 
 const (
@@ -35,7 +35,7 @@ func (c *congestion) wantsAck(unasked int) bool {
 
 // delivered takes an ack for n of flying packets.
 func (c *congestion) delivered(n, flying int, ack uint32) {
-	if ucs.Ahead(ack, c.recovery) < 0 {
+	if serialLead(ack, c.recovery) < 0 {
 		return
 	}
 	c.recovery = ack // it must stay within half the sequence space
@@ -53,7 +53,7 @@ func (c *congestion) delivered(n, flying int, ack uint32) {
 
 // lose takes the loss of packet seq, with all before sent on their way.
 func (c *congestion) lose(seq, sent uint32) {
-	if ucs.Ahead(seq, c.recovery) >= 0 {
+	if serialLead(seq, c.recovery) >= 0 {
 		c.limit = max(c.limit/2, leastWindow)
 		c.threshold, c.credit, c.recovery = c.limit, 0, sent
 	}
@@ -62,7 +62,7 @@ func (c *congestion) lose(seq, sent uint32) {
 const (
 	// ackDelay is how long an ack waits for a packet to ride on.
 	ackDelay     = 2 * time.Millisecond
-	leastTimeout = 2*ackDelay + ucs.WheelTick
+	leastTimeout = 2*ackDelay + wheel.Tick
 	maxTimeout   = time.Second
 	// timeEvery keeps the clock off the path of most packets.
 	timeEvery = 256
@@ -78,7 +78,7 @@ type roundTrip struct {
 
 func (r *roundTrip) start(seq uint32, now time.Duration) { r.seq, r.started, r.timing = seq, now, true }
 
-func (r *roundTrip) ends(ack uint32) bool { return r.timing && ucs.Ahead(ack, r.seq) > 0 }
+func (r *roundTrip) ends(ack uint32) bool { return r.timing && serialLead(ack, r.seq) > 0 }
 
 func (r *roundTrip) cancel() { r.timing = false }
 

@@ -12,12 +12,13 @@ import (
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
+	"github.com/gouct/gouct/uct/internal/wheel"
 	"github.com/gouct/gouct/uct/ud"
 )
 
 const (
 	defaultPeerTimeout = 10 * time.Second
-	minPeerTimeout     = livenessProbes * ucs.WheelTick
+	minPeerTimeout     = livenessProbes * wheel.Tick
 	defaultKeepalive   = 2 * time.Second
 	// maxInterval is as good as for ever, and its multiples do not overflow.
 	maxInterval     = 10 * 365 * 24 * time.Hour

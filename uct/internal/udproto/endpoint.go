@@ -3,6 +3,7 @@ package udproto
 import (
 	"fmt"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
@@ -16,7 +17,7 @@ type endpoint struct {
 	partner uint64   // the peer's endpoint, or zero if connected to its interface
 	caller  *session // of a partner that has connected first
 	index   int      // in session.endpoints
-	flushes ucs.Queue[*ucs.Completion]
+	flushes fifo.Queue[*ucs.Completion]
 	refused bool // a reply has failed the endpoint, so later ones mean nothing
 }
 

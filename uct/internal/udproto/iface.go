@@ -8,10 +8,12 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
 	"github.com/gouct/gouct/uct/internal/driver"
 	"github.com/gouct/gouct/uct/internal/softrma"
+	"github.com/gouct/gouct/uct/internal/wheel"
 )
 
 // An iface is the driver of a uct.Interface.
@@ -27,8 +29,8 @@ type iface struct {
 	arrived [][]byte
 	reading *session
 
-	ready      ucs.Queue[*session] // those with something to send
-	busy       ucs.Queue[*stream]  // those with remote access to carry on
+	ready      fifo.Queue[*session] // those with something to send
+	busy       fifo.Queue[*stream]  // those with remote access to carry on
 	busyMayRun bool
 
 	slots     []*session // by token
@@ -47,7 +49,7 @@ type iface struct {
 	broken    error // why the link is closed
 	closeErr  error
 	control   [helloSize]byte // where packets other than data are built
-	unstall   ucs.Alarm
+	unstall   wheel.Alarm
 	alarms    alarms
 }
 
@@ -65,7 +67,7 @@ func newIface(d *domain, host *driver.InterfaceHost, config uct.InterfaceConfig,
 	if wide, ok := link.(Wide); ok {
 		i.address.maxPacket = wide.MaxPacket()
 	}
-	i.pool = pool{mtu: i.address.maxPacket, alarms: &i.alarms, trim: ucs.Alarm{Ring: i.pool.dropUnused}}
+	i.pool = pool{mtu: i.address.maxPacket, alarms: &i.alarms, trim: wheel.Alarm{Ring: i.pool.dropUnused}}
 	i.unstall.Ring = func() {} // waking is enough
 	i.directory.sessions = map[uint64]*session{}
 	watch.directory, watch.incarnation, watch.clock = &i.directory, i.address.incarnation, clock
@@ -86,7 +88,7 @@ func (i *iface) Attributes() uct.Attributes {
 	if i.keepalive > 0 {
 		// A peer may fall silent just after a check has found that it spoke.
 		step, jitter := i.probeInterval()
-		const late = ucs.WheelTick + wakeSlack
+		const late = wheel.Tick + wakeSlack
 		attr.PeerTimeout = 2*(i.keepalive+late) + livenessProbes*(step+jitter+late)
 	}
 	return attr

@@ -3,7 +3,7 @@ package udproto
 import (
 	"time"
 
-	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct/internal/wheel"
 )
 
 // A packet is data that waits to be sent, acknowledged or delivered.
@@ -41,7 +41,7 @@ type pool struct {
 	mtu    int
 	unused int // the fewest spares since trim was set
 	alarms *alarms
-	trim   ucs.Alarm
+	trim   wheel.Alarm
 }
 
 // top returns the empty packet that take returns next.

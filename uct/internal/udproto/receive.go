@@ -5,6 +5,7 @@ import (
 
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/internal/wheel"
 )
 
 // A receiver is the incoming half of a session.
@@ -17,7 +18,7 @@ type receiver struct {
 	echo           uint16 // the last stamp that arrived
 	unacknowledged bool   // data has arrived that the peer does not know of
 	mustAck        bool   // the peer needs a selective ack now
-	lateAck        ucs.Alarm
+	lateAck        wheel.Alarm
 
 	early    *[window]*packet // those that overtook the expected one, by seq
 	numEarly int

@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/gouct/gouct/internal/fifo"
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct/internal/wheel"
 )
 
 // A sender is the outgoing half of a session.
@@ -28,10 +30,10 @@ type sender struct {
 	unasked     int // packets sent since an answer was asked for
 	asking      bool
 	congestion  congestion
-	flushes     ucs.Queue[flush]
+	flushes     fifo.Queue[flush]
 
 	roundTrip roundTrip
-	retry     ucs.Alarm
+	retry     wheel.Alarm
 	awaited   uint32        // acked, when retry was set
 	timeouts  int           // in a row, without an ack
 	answered  bool          // the peer's worker has acked since retry was set
@@ -210,7 +212,7 @@ func (s *session) acknowledge(ack uint32) bool {
 		s.roundTrip.stop(i.alarms.clock.now())
 	}
 	s.endBackoff()
-	for s.flushes.Len() > 0 && ucs.Ahead(ack, s.flushes.At(0).seq) >= 0 {
+	for s.flushes.Len() > 0 && serialLead(ack, s.flushes.At(0).seq) >= 0 {
 		s.flushes.Pop().endpoint.endFlush()
 	}
 	if s.unsent != nil || s.lost > 0 {
@@ -251,7 +253,7 @@ func (s *session) receiveAck(h header, body []byte) {
 // that may yet be only late.
 func (s *session) findLosses(echo uint16, received *selection) (doubt bool) {
 	for n, p := 0, s.queue.first; p != s.unsent; n, p = n+1, p.next {
-		switch age := ucs.Ahead(echo, p.stamp); {
+		switch age := serialLead(echo, p.stamp); {
 		case received.has(n):
 			s.settle(p, stateArrived)
 		case p.state != stateFlying:

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/ucs"
+	"github.com/gouct/gouct/uct/internal/wheel"
 )
 
 // A session is what an interface knows of one other interface. It outlives its
@@ -36,7 +37,7 @@ type session struct {
 	offered   token // by the last hello, fresh or not
 	endpoints []*endpoint
 	probes    int // unanswered, of the current liveness check
-	liveness  ucs.Alarm
+	liveness  wheel.Alarm
 }
 
 // livenessProbes is how many probes in a row must go unanswered, over

@@ -1,4 +1,5 @@
-package ucs
+// Package fifo has the queue of the data paths.
+package fifo
 
 // A Queue is a first-in, first-out queue that allocates only when it grows past
 // its greatest length so far. The zero value is empty.

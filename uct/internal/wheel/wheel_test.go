@@ -1,23 +1,12 @@
-package ucs
+package wheel
 
 import (
-	"math"
 	"math/rand/v2"
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
-
-func TestAheadAcrossTheWrap(t *testing.T) {
-	assert.Equal(t, 5, Ahead[uint16](2, math.MaxUint16-2))
-	assert.Equal(t, -5, Ahead[uint16](math.MaxUint16-2, 2))
-	assert.Equal(t, 1, Ahead[uint32](0, math.MaxUint32))
-	assert.Equal(t, math.MaxInt32, Ahead[uint32](math.MaxInt32, 0))
-	assert.Equal(t, math.MinInt32, Ahead[uint32](1<<31, 0))
-	assert.Zero(t, Ahead[uint32](7, 7))
-}
 
 func TestWheelRingsExactlyWhatIsDue(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 2))
@@ -54,7 +43,7 @@ func TestWheelRingsExactlyWhatIsDue(t *testing.T) {
 			}
 		default:
 			due[a] = w.Set(a, now+d)
-			require.True(t, due[a] >= now+d && due[a] < now+d+WheelTick)
+			require.True(t, due[a] >= now+d && due[a] < now+d+Tick)
 		}
 		_, set := due[a]
 		require.Equal(t, set, a.IsSet())

@@ -1,12 +1,13 @@
-package ucs
+// Package wheel keeps many alarms, and sets or stops each in constant time.
+package wheel
 
 import (
 	"math/bits"
 	"time"
 )
 
-// WheelTick is the resolution of a Wheel.
-const WheelTick = time.Millisecond
+// Tick is the resolution of a Wheel.
+const Tick = time.Millisecond
 
 const wheelSlots = 4096
 
@@ -37,9 +38,9 @@ func (a *Alarm) IsSet() bool { return a.link != nil }
 // the time of that tick.
 func (w *Wheel) Set(a *Alarm, at time.Duration) time.Duration {
 	w.Stop(a)
-	a.due = int64((at + WheelTick - 1) / WheelTick)
+	a.due = int64((at + Tick - 1) / Tick)
 	w.insert(a)
-	return time.Duration(a.due) * WheelTick
+	return time.Duration(a.due) * Tick
 }
 
 // insert parks an alarm that is more than one turn away in the furthest slot.
@@ -73,7 +74,7 @@ func (w *Wheel) Stop(a *Alarm) {
 // distant alarm that may be early.
 func (w *Wheel) Next() (time.Duration, bool) {
 	tick, ok := w.nextTick()
-	return time.Duration(tick) * WheelTick, ok
+	return time.Duration(tick) * Tick, ok
 }
 
 func (w *Wheel) nextTick() (int64, bool) {
@@ -88,7 +89,7 @@ func (w *Wheel) nextTick() (int64, bool) {
 // Expire rings up to limit of the alarms that are due at now, and returns how
 // many.
 func (w *Wheel) Expire(now time.Duration, limit int) (rung int) {
-	last := int64(now / WheelTick)
+	last := int64(now / Tick)
 	for rung < limit {
 		tick, ok := w.nextTick()
 		if !ok || tick > last {
