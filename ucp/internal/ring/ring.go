@@ -150,12 +150,14 @@ func (r *reader) finish() {
 // for it: it counts the whole ring as free but for the line that holds the skip.
 type writer struct {
 	half
-	tail    uint64 // position of the next record
-	free    uint64 // position before which the reader has read everything, or is about to skip it
-	hole    uint64 // position of the line that still holds that skip, or zero
-	claimed uint64 // the tail at the last claimAhead
-	look    uint64 // position at which to see next whether the reader has caught up
-	spread  bool   // pages beyond the first two have been touched
+	tail    uint64  // position of the next record
+	free    uint64  // position before which the reader has read everything, or is about to skip it
+	hole    uint64  // position of the line that still holds that skip, or zero
+	claimed uint64  // the tail at the last claimAhead
+	answers *uint64 // the head of the ring that comes back
+	heard   uint64  // what that was at the last claimAhead
+	look    uint64  // position at which to see next whether the reader has caught up
+	spread  bool    // pages beyond the first two have been touched
 	wake    func()
 }
 
@@ -217,7 +219,7 @@ func (w *writer) write(head, body []byte) {
 	}
 	w.spread = w.spread || w.tail%ringSize > 2*pageSize || w.used() > 2*pageSize
 	if size < mem.MinString && w.tail-w.claimed >= claimStep {
-		w.claimAhead(2 * max(size, 2*claimStep))
+		w.claimAhead(size)
 	}
 }
 
@@ -261,13 +263,14 @@ func (w *writer) publish(header, next uint64) {
 // the nearest ones back.
 const claimStep = 8 * lineSize
 
-// claimAhead fetches the next n bytes for writing. The reader has their lines from the last
-// time, and each record would wait for its own in turn. A string move does not need this.
-func (w *writer) claimAhead(n uint64) {
-	offset := w.tail % ringSize
-	n = min(n, w.free+ringSize-w.tail, ringSize-offset)
-	if n > lineSize {
+// claimAhead fetches the lines for the next records of some size. The reader has them from the
+// last time, and each record would wait for its own in turn. A string move does not need this,
+// and in a conversation of short records it would only hold up the answer.
+func (w *writer) claimAhead(size uint64) {
+	offset, heard := w.tail%ringSize, atomic.LoadUint64(w.answers)
+	n := min(2*max(size, 2*claimStep), w.free+ringSize-w.tail, ringSize-offset)
+	if n > lineSize && (size >= claimStep || heard == w.heard) {
 		prefetch.ToWrite(w.data[offset+lineSize : offset+n]) // all but the line that the reader polls
 	}
-	w.claimed = w.tail
+	w.claimed, w.heard = w.tail, heard
 }
