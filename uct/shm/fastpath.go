@@ -81,7 +81,7 @@ func (f *fastPath) amShort(id uct.AmID, words uct.Words, count int, payload []by
 func (f *fastPath) AmBcopy(id uct.AmID, size int, pack uct.Packer) (int, error) {
 	w, body := &f.tx, f.tx.bodyFor(size)
 	room := w.sizeOf(body, size)
-	if id >= uct.NumAmIDs || uint(size) > maxMessage || pack == nil || f.link.Fenced() || !w.fits(room) && f.reserve(room, size <= maxStride) != nil {
+	if id >= uct.NumAmIDs || uint(size) > maxMessage || pack == nil || f.link.Fenced() || !w.fits(room) && f.reserve(room, size <= 2*maxStride) != nil {
 		return f.general.AmBcopy(id, size, pack)
 	}
 	n := pack(w.span(body, size))
