@@ -15,7 +15,7 @@ import (
 // it cannot be told from one that came just before it.
 
 // maxDirect is the most that the direct path copies while it holds a lock.
-const maxDirect = 15 << 10
+const maxDirect = 31 << 10
 
 // sendDirect takes the lock itself.
 func (s *session) sendDirect(lim limit, channel wire.Channel, key uint64, data []byte) bool {

@@ -24,7 +24,7 @@ func TestShortAndLongCallsKeepTheirOrderAndTheirCounts(t *testing.T) {
 	ctx := testbed.Context(t)
 	client, server := pair(t, on(testbed.Named(t, "shm"), ucp.Config{}))
 	random := rand.New(rand.NewPCG(1, 2))
-	sizes := []int{0, 1, 24, 25, 1000, 4095, 4096, 15 << 10, 15<<10 + 1, 70_000}
+	sizes := []int{0, 1, 24, 25, 1000, 4095, 4096, 31 << 10, 31<<10 + 1, 70_000}
 	var sent ucp.Tally
 	var written uint64
 	for round := range uint64(500) {

@@ -81,7 +81,7 @@ type Shared interface {
 	// becomes non-zero when it is, and that any goroutine may load atomically until Close.
 	Next() *uint64
 	// Peek belongs to direction In too. It returns the unread bytes of the next record, which the
-	// peer can still change, or nil. A Write of up to 15 KiB is usually one record. Its body is
+	// peer can still change, or nil. A Write of up to 31 KiB is usually one record. Its body is
 	// either returned apart, or follows in head. Skip consumes all that, and returns its length.
 	Peek() (head, body []byte)
 	Skip() int

@@ -34,7 +34,7 @@ const (
 	leadShift   = 40
 	maxLead     = lineSize - headerSize
 	// maxRecord lets the reader copy one record out while the writer copies the next in.
-	maxRecord = 16 << 10
+	maxRecord = 32 << 10
 	// A writer goes back to the start only after this many records, since the way back costs
 	// about as much as two of them.
 	hotRecords = 8
@@ -128,15 +128,19 @@ func (r *reader) open() error {
 }
 
 // finish frees the record. A writer sleeps only on a full ring and waits for half of it, so
-// it is enough to look for one at each page.
+// it is enough to look for one at each page, and to make sure of that look at each quarter.
 func (r *reader) finish() {
+	const quarter = ringSize / 4
 	r.rest, r.then = nil, nil
 	atomics.StoreRelease(r.head, r.position)
 	if r.position/pageSize == r.page {
 		return
 	}
+	atomics.StoreRelease(r.milestone, r.position)
+	if r.position/quarter != r.page*pageSize/quarter {
+		atomics.Fence()
+	}
 	r.page = r.position / pageSize
-	atomics.StoreFenced(r.milestone, r.position)
 	if awaited := atomic.LoadUint64(r.writerAwaits); awaited != 0 && awaited <= r.position && atomic.SwapUint64(r.writerAwaits, 0) != 0 {
 		r.wake()
 	}
@@ -212,7 +216,9 @@ func (w *writer) write(head, body []byte) {
 		} else {
 			head, body = w.addPacked(head, body, min(end-w.tail-headerSize, maxRecord))
 		}
-		atomics.Fence() // or this could miss a reader that goes to sleep without seeing the record
+		if len(head)+len(body) == 0 {
+			atomics.Fence() // or this could miss a reader that goes to sleep without seeing the record
+		}
 		if atomic.LoadUint64(w.readerAsleep) != 0 && atomic.SwapUint64(w.readerAsleep, 0) != 0 {
 			w.wake()
 		}
