@@ -54,23 +54,30 @@ func (s *session) writeDirect(f *wire.Frame, payload []byte, channel wire.Channe
 	if s.err != nil || o.broken || o.crowd > 0 || len(o.queue) > 0 || credit.left() < charge {
 		return false
 	}
-	if room, _ := s.link.Room(len(payload) + spareRoom); room < len(payload)+spareRoom { // as after an error
+	room, err := s.link.Room(len(payload) + spareRoom)
+	if err != nil || room < len(payload)+spareRoom {
 		return false
 	}
 	credit.charged += uint64(charge)
 	s.writeData(f, payload)
-	return true
+	return !o.broken // by a payload that has faulted
 }
 
 // recvDirect needs the inbound lock.
 func (s *session) recvDirect(tag, mask uint64, buf []byte) (Received, bool) {
 	m, f := &s.messages, &s.in.frame
-	if !s.mayReadDirect() || m.tags.Keeping() || m.tags.Waiting() || len(m.abandoned) > 0 || !s.shared.Readable() && !s.glance() {
+	if !s.mayReadDirect() || m.tags.Keeping() || m.tags.Waiting() || len(m.abandoned) > 0 {
 		return Received{}, false
 	}
+	if !s.shared.Readable() {
+		s.glance()
+	}
 	payload, ok := s.peekFrame()
-	if !ok || f.Type != wire.Message || f.Flags != 0 || wire.Channel(f.Code) != wire.TagChannel ||
-		f.Size != uint64(f.Length) || (f.Key^tag)&mask != 0 || !s.takeFrame(buf, payload, wire.TagChannel, f.Length+messageCharge) {
+	wholeAndTagged := ok && f.Type == wire.Message && f.Flags == 0 && f.Size == uint64(f.Length) && wire.Channel(f.Code) == wire.TagChannel
+	if !wholeAndTagged || (f.Key^tag)&mask != 0 {
+		return Received{}, false
+	}
+	if !s.takeFrame(buf, payload, wire.TagChannel, f.Length+messageCharge) {
 		return Received{}, false
 	}
 	s.releaseCharge(wire.TagChannel, f.Length+messageCharge)
@@ -86,9 +93,7 @@ func (s *session) readStreamDirect(lim limit, buf []byte) (n int) {
 	// A frame that had to be waited for has none behind it, and looking would cost a cache miss.
 	enough := min(len(buf), maxDirect)
 	if !s.shared.Readable() {
-		if !s.glance() {
-			return 0
-		}
+		s.glance()
 		enough = 1
 	}
 	for f := &s.in.frame; n < enough; n += f.Length {
@@ -111,12 +116,12 @@ func (s *session) mayReadDirect() bool {
 // longestAnswer is how many frames in a row are not yet taken for a stream.
 const longestAnswer = 16
 
-// glance may poll for a moment, and reports whether the link has become readable.
-func (s *session) glance() bool {
+// glance may poll for a moment, until the link is readable.
+func (s *session) glance() {
 	if s.hasSpoken() {
 		s.in.unanswered = 0
 	}
-	return s.in.spinner.Glance(s.shared.Next(), s.in.unanswered > longestAnswer)
+	s.in.spinner.Glance(s.shared.Next(), s.in.unanswered > longestAnswer)
 }
 
 // peekFrame decodes the next frame into s.in.frame and returns its payload, if it is all of the

@@ -20,7 +20,7 @@ var spread = []int{1, 8, 61, 1000, 4099, 50_001, 300_007, 3*mib + 5, 64 * mib}
 
 // thresholds name the constants at which each package changes its protocol.
 var thresholds = map[string][]string{
-	"ucp":     {"maxBatched", "maxBatch", "maxPiece", "minLoan"},
+	"ucp":     {"maxBatched", "maxDirect", "maxBatch", "maxPiece", "minLoan"},
 	"ucx":     {"shortFrame", "lendFrom", "longFrame"},
 	"uct/shm": {"minCrossWrite", "maxMessage", "maxCrossCopy"},
 	"uct/tcp": {"directBytes", "maxMessage"},
