@@ -4,6 +4,7 @@ import (
 	"os"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -11,30 +12,47 @@ import (
 // Go looks for ready sockets when a goroutine parks and no other can run. Waiting for a
 // descriptor that has just been made ready brings that about, and never puts the thread to sleep.
 
-// readyFile is that descriptor, or nil if the process had none to spare.
-var readyFile = sync.OnceValue(func() syscall.RawConn {
-	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	if err != nil {
-		return nil
-	}
-	raw, _ := os.NewFile(uintptr(fd), "gouct wait").SyscallConn() // fails only for a nil file
-	return raw
-})
-
-var (
-	one    = [8]byte{1}
-	raised bool // the descriptor's read lock guards it
-)
+// beacon is that descriptor. It is closed once it has gone unused for maxPause.
+var beacon struct {
+	sync.Mutex
+	file   *os.File // or nil
+	raw    syscall.RawConn
+	closer *time.Timer
+	raised bool
+}
 
 // breathe lets goroutines run whose sockets are ready, and reports whether it could.
-func breathe() bool { return readyFile() != nil && readyFile().Read(raiseAndWait) == nil }
+func breathe() bool {
+	beacon.Lock()
+	defer beacon.Unlock()
+	if beacon.file == nil {
+		fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+		if err != nil {
+			return false
+		}
+		beacon.file, beacon.closer = os.NewFile(uintptr(fd), "gouct beacon"), time.AfterFunc(maxPause, closeBeacon)
+		beacon.raw, _ = beacon.file.SyscallConn() // fails only for a nil file
+	}
+	beacon.closer.Reset(maxPause)
+	beacon.raised = false
+	return beacon.raw.Read(raiseBeacon) == nil && beacon.raised
+}
 
-func raiseAndWait(fd uintptr) (done bool) {
-	if raised {
-		raised = false
+// raiseBeacon is called before the wait, and again after it.
+func raiseBeacon(fd uintptr) (done bool) {
+	if beacon.raised {
 		return true
 	}
-	_, err := unix.Write(int(fd), one[:]) // the count cannot overflow in any process's life
-	raised = err == nil
-	return !raised
+	_, err := unix.Write(int(fd), []byte{1, 7: 0})
+	beacon.raised = err == nil
+	return !beacon.raised
+}
+
+func closeBeacon() {
+	beacon.Lock()
+	defer beacon.Unlock()
+	if beacon.file != nil {
+		_ = beacon.file.Close() // it holds no data
+		beacon.file = nil
+	}
 }

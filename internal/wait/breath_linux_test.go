@@ -5,6 +5,7 @@ import (
 	"runtime"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
@@ -31,4 +32,13 @@ func TestABreathLetsAGoroutineRunWhoseDescriptorIsReady(t *testing.T) {
 		runtime.Gosched() // since one may come straight back
 		require.EqualValues(t, want+1, got.Load())
 	}
+}
+
+func TestBreathingAllocatesNothingAndLeavesNothingOpen(t *testing.T) {
+	require.Zero(t, testing.AllocsPerRun(1000, func() { breathe() }))
+	require.Eventually(t, func() bool {
+		beacon.Lock()
+		defer beacon.Unlock()
+		return beacon.file == nil
+	}, time.Minute, time.Millisecond)
 }
