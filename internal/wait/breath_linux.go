@@ -1,6 +1,7 @@
 package wait
 
 import (
+	"encoding/binary"
 	"os"
 	"sync"
 	"syscall"
@@ -38,12 +39,14 @@ func breathe() bool {
 	return beacon.raw.Read(raiseBeacon) == nil && beacon.raised
 }
 
+var one = binary.NativeEndian.AppendUint64(nil, 1)
+
 // raiseBeacon is called before the wait, and again after it.
 func raiseBeacon(fd uintptr) (done bool) {
 	if beacon.raised {
 		return true
 	}
-	_, err := unix.Write(int(fd), []byte{1, 7: 0})
+	_, err := unix.Write(int(fd), one)
 	beacon.raised = err == nil
 	return !beacon.raised
 }

@@ -156,19 +156,21 @@ func TestSlowPollsAreChargedInFull(t *testing.T) {
 	require.Less(t, polls, 100, "60 µs are over after 30")
 }
 
-// glances reports whether a glance follows a Watch that has ended at once.
-func glances(s *wait.Spinner) bool {
-	word := uint64(1)
-	return s.Watch(func() bool { return true }) && s.Glance(&word, false)
-}
-
 func TestGlancesStopWhenTheyFailOrOthersWantToRun(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
-	s, word := new(wait.Spinner), uint64(0)
-	require.Eventually(t, func() bool { return glances(s) }, time.Minute, time.Millisecond)
-	require.False(t, s.Glance(&word, false))
-	word = 1
-	require.False(t, s.Glance(&word, false), "after one that has failed")
+	s, set, unset := new(wait.Spinner), uint64(1), uint64(0)
+	// glances reports whether a glance follows a Watch that has ended at once.
+	glances := func() bool {
+		for !s.Watch(func() bool { return true }) { // earlier tests may have paused the polling
+			runtime.Gosched()
+		}
+		return s.Glance(&set, false)
+	}
+	for deadline := time.Now().Add(time.Minute); !glances(); {
+		require.True(t, time.Now().Before(deadline))
+	}
+	require.False(t, s.Glance(&unset, false))
+	require.False(t, s.Glance(&set, false), "after one that has failed")
 
 	var stop atomic.Bool
 	defer stop.Store(true)
@@ -178,6 +180,6 @@ func TestGlancesStopWhenTheyFailOrOthersWantToRun(t *testing.T) {
 		}
 	}()
 	for range 1000 {
-		require.False(t, glances(s))
+		require.False(t, glances())
 	}
 }
