@@ -128,7 +128,8 @@ func (s *socket) Read(p []byte) (n int, err error) {
 // much p has got.
 func (s *socket) receive(p []byte) int {
 	ahead, burst := s.ahead[:], s.burst()
-	if s.direct == 0 || burst > 0 {
+	// A poller shares the socket's cache lines with the sender, so a second call costs it more than a copy.
+	if s.direct == 0 || burst > 0 || s.muted && len(p) == 0 {
 		s.staging = buffers.Get(max(stagingSize, burst))
 		ahead = s.staging.Bytes
 	}
