@@ -40,7 +40,10 @@ type pump struct {
 	// beforeSleep, if set, is called without the lock.
 	beforeSleep func()
 
-	spinner   wait.Spinner // which belongs to the leader, or without one to the lock's holder
+	// spinner belongs to the leader, or without one to the lock's holder. It is allocated apart,
+	// because package wait may keep it after the session has ended.
+	spinner *wait.Spinner
+
 	leader    *waiter
 	followers list[waiter]
 	asleep    bool        // the leader is in the link's Sleep, and not in try

@@ -3,14 +3,15 @@ package ucp
 import (
 	"sync/atomic"
 
+	"github.com/gouct/gouct/internal/wait"
 	"github.com/gouct/gouct/ucp/internal/link"
 	"github.com/gouct/gouct/ucp/internal/wire"
 )
 
 // spinFor returns a pump's unlockAndSpin: the way of polling that suits its link.
 func (s *session) spinFor(p *pump) func() bool {
-	spinner := &p.spinner
-	spinner.Off = s.config.NoSpin
+	spinner := &wait.Spinner{Off: s.config.NoSpin}
+	p.spinner = spinner
 	var spin func(poll func() bool) bool
 	switch polling := s.traits.Polling; {
 	case polling == link.PollMemory && p.direction == link.In:
