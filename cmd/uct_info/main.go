@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/gouct/gouct/internal/catalog"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 const usage = `Lists gouct's transports, devices, limits and GPUs, and why any is unusable.

@@ -8,9 +8,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/gouct/gouct/internal/catalog"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 func TestJSONGivesLimits(t *testing.T) {

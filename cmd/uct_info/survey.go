@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gouct/gouct/cuda"
-	"github.com/gouct/gouct/internal/catalog"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // A machine is all that uct_info prints.

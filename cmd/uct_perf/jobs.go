@@ -12,7 +12,7 @@ import (
 
 	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
 	"github.com/gouct/gouct/cmd/uct_perf/internal/report"
-	"github.com/gouct/gouct/internal/catalog"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // sweepTime is how long each size of a sweep runs, unless flags say otherwise.

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
-	"github.com/gouct/gouct/internal/catalog"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // A job is one test, as the command line and a line of each batch file set it.

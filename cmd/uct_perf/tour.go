@@ -9,8 +9,8 @@ import (
 
 	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
 	"github.com/gouct/gouct/cmd/uct_perf/internal/report"
-	"github.com/gouct/gouct/internal/catalog"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // A stop is one test of the tour.

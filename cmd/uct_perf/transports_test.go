@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/cmd/uct_perf/internal/bench"
-	"github.com/gouct/gouct/internal/catalog"
 	"github.com/gouct/gouct/internal/testenv"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // everyTest returns a batch file of each test in each layout, with whole

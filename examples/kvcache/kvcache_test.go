@@ -10,10 +10,10 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/gouct/gouct/internal/catalog"
 	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 const capacity = 4 * slabBlocks

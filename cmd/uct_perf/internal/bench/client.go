@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/gouct/gouct/devx"
-	"github.com/gouct/gouct/internal/catalog"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // A side is one process's half of a test.

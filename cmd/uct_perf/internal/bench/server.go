@@ -11,7 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gouct/gouct/internal/catalog"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // A Server is the peer of one client, which tells it what to run.

@@ -7,10 +7,10 @@ import (
 	"net"
 	"sync/atomic"
 
-	"github.com/gouct/gouct/internal/catalog"
 	"github.com/gouct/gouct/test/internal/bench"
 	"github.com/gouct/gouct/ucp"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // ucpStack is the blocking API.

@@ -4,9 +4,9 @@ import (
 	"errors"
 	"runtime"
 
-	"github.com/gouct/gouct/internal/catalog"
 	"github.com/gouct/gouct/ucs"
 	"github.com/gouct/gouct/uct"
+	"github.com/gouct/gouct/uct/catalog"
 )
 
 // uctStack is the polling API.
