@@ -119,7 +119,7 @@ func FuzzDirectPath(f *testing.F) {
 					if err != nil && !errors.Is(err, io.ErrShortBuffer) {
 						break
 					}
-					messages = append(messages, fmt.Sprint(got.Tag, buf[:got.Len], err))
+					messages = append(messages, fmt.Sprintf("%d %x %v", got.Tag, buf[:got.Len], err))
 				}
 			}
 			read()
