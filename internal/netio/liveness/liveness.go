@@ -44,11 +44,11 @@ func (m *Monitor) KeepAlive(conn *net.TCPConn, interval time.Duration) {
 // window was shut.
 func (m *Monitor) Gone(fd int, interval time.Duration) bool {
 	// A host may skip one probe of its window, since it limits the rate of those answers.
-	checks, probes := Checks, 2
+	checks, probes, silence := Checks, 2, Checks*interval-interval/2
 	if m.keptAlive {
 		// The kernel has been asking all through the silence, so a second check only rules out
 		// that the first fell just before an answer. Without Prepare, probes grow minutes apart.
-		checks, probes = 2, Checks
+		checks, probes, silence = 2, Checks, Checks*interval
 	}
 	s := stateOf(fd)
 	m.busy = s.busy
@@ -57,7 +57,7 @@ func (m *Monitor) Gone(fd int, interval time.Duration) bool {
 		return false
 	}
 	m.unanswered++
-	return m.unanswered >= checks && s.silence >= Checks*interval-interval/2
+	return m.unanswered >= checks && s.silence >= silence
 }
 
 // Busy reports whether the last check found data that the peer has not acknowledged.
