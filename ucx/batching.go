@@ -15,11 +15,10 @@ const batchSize = readSize / 2
 
 // batching is a link's state for this. The inbox's lock guards changes to it.
 type batching struct {
-	due atomic.Int64 // what remains of the last frame's message, if that comes on this link
-	on  atomic.Bool  // the socket wakes only for a batch
+	due  atomic.Int64 // what remains of the last frame's message, if that comes on this link
+	mark atomic.Int64 // as given to WakeAt, or zero
 
 	request, next uint64 // where the last part ended
-	mark          int    // as given to WakeAt, or zero
 }
 
 // forget precedes each frame.
@@ -39,8 +38,11 @@ func (b *batching) notePart(f *wire.Frame, size uint64) {
 	}
 }
 
+// on reports whether the socket wakes only for a batch.
+func (b *batching) on() bool { return b.mark.Load() > 0 }
+
 // wanted reports whether a call that polls should leave the link to its goroutine.
-func (b *batching) wanted() bool { return b.on.Load() || b.due.Load() >= batchSize }
+func (b *batching) wanted() bool { return b.on() || b.due.Load() >= batchSize }
 
 // adjustBatching is called by the link's goroutine after each read, and reports whether it must
 // look again after a while. If that finds the sender stalled, every byte wakes it again.
@@ -50,9 +52,8 @@ func (l *link) adjustBatching(stalled bool) bool {
 		b.forget()
 	}
 	mark := max(min(int(b.due.Load())-len(l.in.unread()), batchSize), 0)
-	if mark != b.mark {
-		b.mark = mark
-		b.on.Store(mark > 0)
+	if int64(mark) != b.mark.Load() {
+		b.mark.Store(int64(mark))
 		l.socket.WakeAt(max(mark, 1))
 	}
 	return mark > 0

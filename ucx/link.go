@@ -176,7 +176,7 @@ func (l *link) poll(ctx context.Context, ready func() bool) {
 	}
 	l.polled.Store(true)
 	l.polling.Store(false)
-	if l.batching.on.Load() {
+	if l.batching.on() {
 		l.wake.raise() // this call may have read what the link's goroutine now waits for
 	}
 	if l.awaited() || l.unsent() {
