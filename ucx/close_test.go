@@ -2,10 +2,13 @@ package ucx
 
 import (
 	"io"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/ucs"
 )
 
 func TestCloseDeliversAllWhileALongMessageComesIn(t *testing.T) {
@@ -36,4 +39,22 @@ func TestCloseDeliversAllWhileALongMessageComesIn(t *testing.T) {
 			<-ended
 		})
 	}
+}
+
+func TestAConnectionThatFailsDoesNotEndItsStreamInGoodOrder(t *testing.T) {
+	t.Parallel()
+	x, y := byListener(t, newWorker(t, Config{}), newWorker(t, Config{}))
+	closeQueuePairs := func() {
+		select {
+		case <-y.Done():
+		case <-briefly(t).Done():
+		}
+	}
+	x.mu.Lock()
+	x.owned = slices.Insert(x.owned, 1, closeQueuePairs) // between the two sockets
+	x.mu.Unlock()
+	x.abort(ucs.ErrDevice)
+	_, err := io.ReadAll(y)
+	require.ErrorIs(t, err, ucs.ErrPeerFailed)
+	require.NotErrorIs(t, err, io.EOF)
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -110,7 +111,9 @@ func (c *Conn) release() {
 		}
 		clear(c.arriving)
 		c.mu.Unlock()
-		for _, release := range owned {
+		// The control socket must outlive the link. A peer that sees it close, and then gets an
+		// answer on the link, takes that for an orderly close.
+		for _, release := range slices.Backward(owned) {
 			release()
 		}
 		w.retry(errEarly)

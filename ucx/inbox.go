@@ -49,7 +49,7 @@ func (l *link) receive() (moved bool) {
 	if err == nil && in.stall() == flowing {
 		var n int
 		n, err = l.read()
-		if n > 0 {
+		if n > 0 && l.err() == nil { // a link that has failed meanwhile must acknowledge nothing
 			moved = true
 			_, err = l.parse()
 		}
