@@ -41,10 +41,11 @@ type Conn struct {
 	nextRail  atomic.Uint64
 	counters  struct{ read, written atomic.Uint64 }
 
-	ended    context.Context
-	end      context.CancelCauseFunc
-	closed   atomic.Bool
-	released sync.Once
+	ended      context.Context
+	end        context.CancelCauseFunc
+	closed     atomic.Bool
+	released   sync.Once
+	releasedAt time.Time
 
 	mu       sync.Mutex
 	owned    []func() // closes what the connection holds; nil once that has been done
@@ -95,6 +96,7 @@ func (c *Conn) abort(err error) {
 // release frees all that an ended connection holds.
 func (c *Conn) release() {
 	c.released.Do(func() {
+		c.releasedAt = time.Now()
 		w := c.worker
 		w.mu.Lock()
 		delete(w.conns, c.id)

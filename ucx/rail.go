@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/gouct/gouct/ibv"
 	"github.com/gouct/gouct/internal/fifo"
@@ -52,6 +53,10 @@ const (
 	// readDepth is how many reads UCX answers at a time on a ConnectX. The two sides do
 	// not tell each other, and asking for more breaks the queue pair.
 	readDepth = 16
+
+	// answerGrace is how long pieces in flight may still complete once the peer has gone. A peer
+	// whose card refuses an access closes its socket, and that news can overtake the card's.
+	answerGrace = 100 * time.Millisecond
 
 	sendID, receiveID = 0, 1
 )
@@ -121,25 +126,36 @@ func (r *rail) postReceive() error {
 // reap ends pieces as they complete. Any failure is the connection's.
 func (r *rail) reap() {
 	var completions [railDepth + railReceives]ibv.WC
-	for r.failure == nil {
+	for r.failure == nil && !r.drained() {
 		n, err := r.cq.Wait(r.ctx, completions[:])
 		if err != nil && r.ctx.Err() != nil {
-			// A peer whose card refuses an access closes its socket, and that news can come first.
 			n, _ = r.cq.Poll(completions[:])
 			r.failure = r.complete(completions[:n])
 			return
 		}
 		r.failure = cmp.Or(err, r.complete(completions[:n]))
 	}
-	if r.ctx.Err() == nil {
+	if r.failure != nil {
 		go r.conn.abort(fmt.Errorf("%v: %w", r, r.failure)) // which waits for this goroutine
 	}
 }
+
+// drained reports whether the rail has closed, and has nothing left in flight.
+func (r *rail) drained() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.closed && r.inFlight.Len() == 0
+}
+
+// errFailedByCard stands for a flush that no other failure explains.
+var errFailedByCard = fmt.Errorf("%w: the card has failed the queue pair, as it does when the peer asks for memory that is not open to it", ucs.ErrPeerFailed)
 
 // complete stops at the first failure.
 func (r *rail) complete(completions []ibv.WC) (err error) {
 	for i := 0; i < len(completions) && err == nil; i++ {
 		switch err = completions[i].Err(); {
+		case completions[i].Status == ibv.StatusFlushed:
+			err = errFailedByCard
 		case err != nil:
 		case completions[i].ID == receiveID:
 			err = r.postReceive()
@@ -165,13 +181,17 @@ func (r *rail) finish(p piece, err error) {
 
 func (r *rail) close() {
 	r.mu.Lock()
-	again := r.closed
+	again, unanswered := r.closed, r.inFlight.Len() > 0
 	r.closed = true
 	r.mu.Unlock()
 	if again {
 		return
 	}
-	r.stop()
+	var grace time.Duration
+	if unanswered && errors.Is(r.conn.Err(), ucs.ErrPeerFailed) {
+		grace = answerGrace - time.Since(r.conn.releasedAt) // which all the rails share
+	}
+	time.AfterFunc(grace, r.stop)
 	r.reaping.Wait()
 	_, _ = r.qp.Close(), r.cq.Close() // they fail only with the device, which then touches nothing
 	cause := r.conn.Err()
@@ -198,7 +218,10 @@ type rdmaBatch struct {
 
 func (b *rdmaBatch) finish(err error) {
 	b.mu.Lock()
-	b.err = cmp.Or(b.err, err)
+	// A refusal on one rail ends the connection, so it is the cause of the other rails' errors.
+	if b.err == nil || errors.Is(err, ucs.ErrRemoteAccess) {
+		b.err = err
+	}
 	b.mu.Unlock()
 	b.pieces.Done()
 }

@@ -4,6 +4,7 @@ package ucx_test
 
 import (
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -12,7 +13,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/mlx5sim"
@@ -122,13 +122,17 @@ func (r rcSetup) refusals(t *testing.T) {
 			requireOffTCP(t, func() {
 				require.NoError(t, remote.Get(a.ctx, got, 0), name)
 				requireSame(t, memory.Bytes(), got)
-				go func() { assert.NoError(t, a.conn.Send(a.ctx, 1, got)) }()
+				sendErr := make(chan error, 1)
+				go func() { sendErr <- a.conn.Send(a.ctx, 1, got) }()
 				_, message, err := b.worker.RecvNew(b.ctx, 1, ucx.ExactTag, bulk)
 				require.NoError(t, err)
 				requireSame(t, got, message)
+				require.NoError(t, <-sendErr)
 			})
 			require.ErrorIs(t, remote.Put(a.ctx, pattern(bulk, 2), 0), ucs.ErrRemoteAccess)
 			<-b.conn.Done()
+			require.ErrorIs(t, b.conn.Err(), ucs.ErrPeerFailed)
+			require.NotErrorIs(t, b.conn.Err(), io.EOF)
 			requireSame(t, pattern(bulk, 1), memory.Bytes())
 		}
 	})
