@@ -44,7 +44,7 @@ func (d device) runPyverbs(t *testing.T, wrapper, flags string) (outcomes map[st
 // leastPassed keeps a feature from vanishing unnoticed, since its tests would
 // then skip. It holds patterns of test names. A few tests ask for features at random.
 var leastPassed = map[string]int{
-	".": 160, `\.DCTest\.`: 4, "odp": 20, `\.MWTest\.`: 7, "bind_mw": 1, `\.Mlx5MkeyTest\.`: 7,
+	".": 160, `\.DCTest\.`: 4, "odp": 19, `\.MWTest\.`: 7, "bind_mw": 1, `\.Mlx5MkeyTest\.`: 7,
 	`\.AtomicTest\.`: 9, `\.TimeStampTest\.`: 2, "test_resize_cq": 1,
 }
 

@@ -11,6 +11,15 @@ from args_parser import parser
 parser.parse_args()
 outcomes = {}
 
+from tests.test_odp import OdpTestCase
+
+# Linux 6.12's ib_umem_odp_map_dma_and_lock finds a page absent before it takes its lock, and warns
+# if a device's fault has mapped the page meanwhile. This test lets the two race on any device.
+# Its synchronous twin asks the same of the model.
+OdpTestCase.test_odp_prefetch_async_no_page_fault_rc_traffic = unittest.skip("races within Linux")(
+    OdpTestCase.test_odp_prefetch_async_no_page_fault_rc_traffic
+)
+
 
 class Result(unittest.TextTestResult):
     def addSuccess(self, test):
