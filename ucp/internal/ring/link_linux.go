@@ -86,7 +86,7 @@ func newLink(c *channel, spares *spares, place string) *Link {
 	return &Link{
 		channel: c, spares: spares, place: place,
 		in:  reader{half: c.half(1 - c.side), wake: ring},
-		out: writer{half: c.half(c.side), wake: ring, answers: c.word(1-c.side, headWord), look: pageSize},
+		out: writer{half: c.half(c.side), wake: ring, answers: c.word(1-c.side, headWord)},
 	}
 }
 

@@ -160,7 +160,7 @@ type writer struct {
 	claimed uint64  // the tail at the last claimAhead
 	answers *uint64 // the head of the ring that comes back
 	heard   uint64  // what that was at the last claimAhead
-	look    uint64  // position at which to see next whether the reader has caught up
+	looked  uint64  // the tail when it last asked whether the reader had caught up
 	spread  bool    // pages beyond the first two have been touched
 	wake    func()
 }
@@ -174,15 +174,19 @@ func (w *writer) refresh() {
 
 func (w *writer) used() int { return int(w.tail - w.free) }
 
+// room looks at the reader only when that may change something, since each look is a cache miss.
 func (w *writer) room(want int) int {
+	hot := uint64(max(pageSize, min(hotRecords*want, ringSize/2)+pageSize/4))
 	switch room := ringSize - slack - w.used(); {
 	case room < pageSize && atomic.LoadUint64(w.milestone) <= w.free:
-	case w.tail >= w.look || want > room:
+	case w.tail-w.looked >= hot || want > room:
 		w.refresh()
-		w.look = w.tail&^(pageSize-1) + pageSize
-		if offset := w.tail % ringSize; w.used() == 0 && offset >= uint64(max(pageSize, min(hotRecords*want, ringSize/2)+pageSize/4)) {
+		if w.used() == 0 && w.tail%ringSize >= hot {
 			w.rewind()
 		}
+		w.looked = w.tail
+	case w.hole != 0 && w.tail+uint64(want)+pageSize/4 >= w.hole: // which would cut the record in two
+		w.refresh()
 	}
 	return max(ringSize-slack-w.used(), 0)
 }
@@ -195,7 +199,7 @@ func (w *writer) rewind() {
 	}
 	w.hole = w.tail + ringSize
 	w.publish(skipFlag|distance, w.tail+distance)
-	w.free, w.look = w.tail, w.tail+pageSize/2
+	w.free = w.tail
 }
 
 // write adds bytes that fit the room.

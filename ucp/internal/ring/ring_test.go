@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"math/rand/v2"
 	"runtime"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -93,6 +94,21 @@ func TestLightTrafficStaysInTheFirstPages(t *testing.T) {
 		require.Equal(t, len(message), n)
 	}
 	require.NotContains(t, from.out.data[2*pageSize:], byte(0xff))
+}
+
+// A record that is cut in two misses ucp's direct path.
+func TestAConversationKeepsItsRecordsWhole(t *testing.T) {
+	from, to := newEnds(t)
+	random := rand.New(rand.NewPCG(1, 2))
+	for i := range 10_000 {
+		message := bytes.Repeat([]byte{byte(i)}, 1+random.IntN(1<<random.IntN(15)))
+		_, err := from.Room(len(message))
+		require.NoError(t, err)
+		require.NoError(t, from.Write(nil, message))
+		head, body := to.Peek()
+		require.True(t, bytes.Equal(message, slices.Concat(head, body)), "message %d, of %d bytes", i, len(message))
+		to.Skip()
+	}
 }
 
 // The writer publishes and then looks for a sleeper, while the reader says that it sleeps
