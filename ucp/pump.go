@@ -173,6 +173,7 @@ func (p *pump) sleep(w *waiter) {
 	} else if !needless {
 		p.socket.AwaitBytes()
 	}
+	wait.Woken()
 }
 
 func (p *pump) stopWatching() {

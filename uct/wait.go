@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/gouct/gouct/internal/wait"
 	"github.com/gouct/gouct/ucs"
 )
 
@@ -52,6 +53,7 @@ func (w *Worker) Sleep(ctx context.Context) error {
 	if err := w.poller.Sleep(); err != nil {
 		return err
 	}
+	wait.Woken()
 	return ctx.Err()
 }
 
