@@ -69,6 +69,12 @@ func (sharedReplay) TakeFile(uint64) (*os.File, error) { return nil, errors.ErrU
 func (sharedReplay) Bar()                              {}
 func (sharedReplay) Barred() bool                      { return false }
 
+// An opaqueReplay shows no record, which leaves all to the general path. It is shared all the
+// same, since some frames are valid only on shared memory.
+type opaqueReplay struct{ sharedReplay }
+
+func (opaqueReplay) Peek() (head, body []byte) { return nil, nil }
+
 // newReplay cuts records, each of which is preceded by its length less one.
 func newReplay(said []byte) *replay {
 	r := new(replay)
@@ -125,7 +131,7 @@ func FuzzDirectPath(f *testing.F) {
 			read()
 			return messages, stream
 		}
-		wantMessages, wantStream := outcome(newReplay(said))
+		wantMessages, wantStream := outcome(opaqueReplay{sharedReplay{replay: newReplay(said)}})
 		messages, stream := outcome(sharedReplay{newReplay(said), int(lead)})
 		require.Equal(t, wantMessages, messages)
 		require.Equal(t, wantStream, stream)
