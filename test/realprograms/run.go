@@ -38,19 +38,12 @@ func (o options) compare(c *comparison) (err error) {
 		turns = append(turns, func(p *pair) (err error) { p.socket, err = turn(true); return err })
 	}
 	// Only figures for shared memory are worth the wait for CPUs that stay put.
-	var seen bench.Distance
-	wait := !c.contender.network && o.pairs > 1
-	c.pairs, c.distance, err = bench.Pairs(o.pairs, func() (bench.Distance, error) {
-		d, err := bench.MeasureDistance([2]int(o.cpus))
-		seen = seen.With(d)
-		if !wait {
-			d = bench.Both
-		}
-		return d, err
-	}, turns...)
-	if !wait {
-		c.distance = seen
+	attempts := 1
+	if !c.contender.network && o.pairs > 1 {
+		attempts = bench.AttemptsPerPair
 	}
+	measure := func() (bench.Distance, error) { return bench.MeasureDistance([2]int(o.cpus)) }
+	c.pairs, c.distance, err = bench.Pairs(o.pairs, attempts, measure, turns...)
 	return err
 }
 

@@ -8,7 +8,7 @@ import (
 // plain socket may stand in for UCX.
 type pair struct{ ucx, ours float64 }
 
-// A comparison is the pairs of one row, all run with the CPUs at one distance.
+// A comparison is the pairs of one row, and the distance at which they ran.
 type comparison struct {
 	row      row
 	distance bench.Distance
@@ -23,7 +23,7 @@ type rig struct {
 
 // compare runs pairs until it has enough at one distance.
 func (g rig) compare(r row, pairs int) (comparison, error) {
-	kept, d, err := bench.Pairs(pairs, g.distance,
+	kept, d, err := bench.Pairs(pairs, bench.AttemptsPerPair, g.distance,
 		func(p *pair) (err error) { p.ours, err = g.ours(r); return err },
 		func(p *pair) (err error) { p.ucx, err = g.ucx(r); return err })
 	return comparison{r, d, kept}, err
@@ -40,9 +40,14 @@ func (p pair) ourTime() float64 { return p.ours }
 // ratio is how many times faster than UCX we were.
 func (p pair) ratio() float64 { return p.ucx / p.ours }
 
+// target is the higher of the row's two if the CPUs did not stay put.
 func (c comparison) target() float64 {
-	if c.distance == bench.Far {
+	switch c.distance {
+	case bench.Near:
+		return c.row.near
+	case bench.Far:
 		return c.row.far
+	default:
+		return max(c.row.near, c.row.far)
 	}
-	return c.row.near
 }

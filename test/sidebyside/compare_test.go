@@ -38,6 +38,22 @@ func TestRatioIsTheMedianOfPairsAtOneDistance(t *testing.T) {
 	require.Contains(t, c.markdown(), "| met ")
 }
 
+func TestCPUsThatKeepMovingGiveAMarkedRowWithTheHigherTarget(t *testing.T) {
+	var looks, runs int
+	g := rig{
+		ucx:  func(row) (float64, error) { runs++; return float64(runs), nil },
+		ours: func(row) (float64, error) { return 10, nil },
+		distance: func() (bench.Distance, error) {
+			looks++
+			return []bench.Distance{bench.Near, bench.Far}[looks%2], nil
+		},
+	}
+	c, err := g.compare(row{link: shm, test: "am_bw", layout: "short", size: 8, near: 1.5, far: 2.5}, 3)
+	require.NoError(t, err)
+	require.Equal(t, "| shm/am_bw/8 | short | both | 23.0 | 10.0 | 2.30x | 2.20x to 2.40x | 2.50x | **missed** |",
+		strings.Join(strings.Fields(c.markdown()), " "))
+}
+
 func TestResultIsFoundAmongOtherOutput(t *testing.T) {
 	const header = "iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n"
 	times, err := parseResults("UCX WARN \"a\", b\n" + header + "UCX WARN c\n1000,0.005,0.007,0.007,1.5,1.5,1,125000000\n")

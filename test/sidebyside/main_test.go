@@ -42,13 +42,13 @@ func TestRowsAndSweepsRunInTheirOwnNamespace(t *testing.T) {
 		return string(out)
 	}
 	out := run("-rows", "shm/fadd")
-	require.Regexp(t, `\| shm/fadd/8 +\| short +\| (near|far) +\| +[\d.]+ \| +[\d.]+ \| +[\d.]+x `, out)
+	require.Regexp(t, `\| shm/fadd/8 +\| short +\| (near|far|both) +\| +[\d.]+ \| +[\d.]+ \| +[\d.]+x `, out)
 	table, err := os.ReadFile(filepath.Join(prefix, "table.md"))
 	require.NoError(t, err)
 	require.Equal(t, bench.WithoutTargets(out), string(table))
 
 	out = run("-survey", "-rows", "^(ucx/shm|rc/dc_mlx5)/(uct/fadd|ucp/fetch-add)$", "-sample", "2ms")
-	require.Regexp(t, `\| ucx/shm/uct/fadd/4 +\| short +\| (near|far) +\| +[\d.]+ \| +[\d.]+ \|`, out)
-	require.Regexp(t, `\| shm/ucp/fetch-add \| (near|far) \| \**[\d.]+`, out)
-	require.Regexp(t, `\| Against RC, on the model \|.*\n.*\n\| dc_mlx5/uct/fadd \| (near|far) \| \**[\d.]+`, out)
+	require.Regexp(t, `\| ucx/shm/uct/fadd/4 +\| short +\| (near|far|both) +\| +[\d.]+ \| +[\d.]+ \|`, out)
+	require.Regexp(t, `\| shm/ucp/fetch-add \| (near|far|both) \| \**[\d.]+`, out)
+	require.Regexp(t, `\| Against RC, on the model \|.*\n.*\n\| dc_mlx5/uct/fadd \| (near|far|both) \| \**[\d.]+`, out)
 }

@@ -52,7 +52,7 @@ func (ch chart) svg(curves [][]comparison) string {
 	c.add(`<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %d %d" width="%[1]d" font-family="sans-serif" font-size="13">`, width, height)
 	c.add(`<title>%s</title><rect width="100%%" height="100%%" fill="white"/>`, ch.title)
 	c.label((left+right)/2, top-18, "middle", ch.title)
-	c.label((left+right)/2, bottom+44, "middle", "Message size in bytes. Filled points: the CPUs were near. Hollow: far.")
+	c.label((left+right)/2, bottom+44, "middle", "Message size in bytes. Filled points: the CPUs were near. Hollow: far, or moving.")
 	c.grid()
 	legend := float64(top + 10)
 	for i, curve := range curves {
@@ -105,7 +105,7 @@ func (c *canvas) curve(points []comparison, style, colour string, value func(com
 	var line, dots string
 	for _, p := range points {
 		x, y, fill := c.x.at(float64(p.row.size)), c.y.at(value(p)), colour
-		if p.distance == bench.Far {
+		if p.distance != bench.Near {
 			fill = "white"
 		}
 		line += fmt.Sprintf(" %.1f,%.1f", x, y)

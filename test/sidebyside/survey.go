@@ -93,14 +93,15 @@ type trial struct {
 const clearWin = 1.3
 
 // compare times all sizes once, and then only those that are in doubt: near a miss,
-// or beside a cliff. It drops a pair during which the CPUs moved, but unlike a row
-// keeps pairs at either distance, since waiting for one would take too long.
+// or beside a cliff. Unlike a row it keeps pairs at either distance, since waiting for one
+// would take too long. It drops a pair during which the CPUs moved, while it has attempts to spare.
 func (t *trial) compare(thorough bool) ([]comparison, error) {
 	points := make([]comparison, len(t.sizes))
 	for i, size := range t.sizes {
 		points[i].row = row{link: t.link, size: size, layout: t.layoutFor(size)}
 	}
-	for attempt := range t.pairs * bench.AttemptsPerPair {
+	attempts := t.pairs * bench.AttemptsPerPair
+	for attempt := range attempts {
 		var open []*comparison
 		t.sizes = nil
 		for i := range points {
@@ -109,7 +110,7 @@ func (t *trial) compare(thorough bool) ([]comparison, error) {
 			}
 		}
 		if len(open) == 0 {
-			return points, nil
+			break
 		}
 		var ours results
 		d, err := bench.InTurn(func() (bench.Distance, error) { return bench.MeasureDistance(t.cpus) }, attempt%2 == 0,
@@ -118,13 +119,15 @@ func (t *trial) compare(thorough bool) ([]comparison, error) {
 		if err != nil {
 			return nil, err
 		}
+		if d == bench.Both && attempts-attempt > t.pairs {
+			continue
+		}
 		for _, p := range open {
-			if name := strconv.Itoa(p.row.size); d != "" {
-				p.distance, p.pairs = p.distance.With(d), append(p.pairs, pair{t.last[name], ours[name]})
-			}
+			name := strconv.Itoa(p.row.size)
+			p.distance, p.pairs = p.distance.With(d), append(p.pairs, pair{t.last[name], ours[name]})
 		}
 	}
-	return nil, bench.ErrMoving
+	return points, nil
 }
 
 // inDoubt reports whether the rest of the pairs could change what is said of a size.

@@ -3,7 +3,6 @@
 package bench
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -12,15 +11,13 @@ import (
 // AttemptsPerPair bounds the wait for CPUs that keep moving.
 const AttemptsPerPair = 8
 
-// ErrMoving says that the attempts ran out.
-var ErrMoving = errors.New("the CPUs kept moving between near and far")
-
 // Pairs runs the turns, each of which fills in its part of a P, until it has
-// count of them at one distance. It changes their order each time, and drops a
-// pair during which the distance changed.
-func Pairs[P any](count int, measure func() (Distance, error), turns ...func(*P) error) ([]P, Distance, error) {
-	kept := map[Distance][]P{}
-	for attempt := range count * AttemptsPerPair {
+// count of them at one distance. It changes their order each time. If the attempts
+// run out first, it returns the last count pairs, as being at Both.
+func Pairs[P any](count, attemptsPerPair int, measure func() (Distance, error), turns ...func(*P) error) ([]P, Distance, error) {
+	var all []P
+	at := map[Distance][]P{}
+	for attempt := range count * attemptsPerPair {
 		var p P
 		var bound []func() error
 		for _, turn := range turns {
@@ -30,15 +27,15 @@ func Pairs[P any](count int, measure func() (Distance, error), turns ...func(*P)
 		if err != nil {
 			return nil, "", err
 		}
-		kept[d] = append(kept[d], p)
-		if d != "" && len(kept[d]) == count {
-			return kept[d], d, nil
+		all, at[d] = append(all, p), append(at[d], p)
+		if d != Both && len(at[d]) == count {
+			return at[d], d, nil
 		}
 	}
-	return nil, "", ErrMoving
+	return all[len(all)-count:], Both, nil
 }
 
-// InTurn runs the turns, and returns the distance if that stayed the same.
+// InTurn runs the turns and returns their distance, which is Both if the CPUs moved.
 func InTurn(measure func() (Distance, error), reversed bool, turns ...func() error) (Distance, error) {
 	if reversed {
 		slices.Reverse(turns)
@@ -51,9 +48,11 @@ func InTurn(measure func() (Distance, error), reversed bool, turns ...func() err
 		if err := turn(); err != nil {
 			return "", err
 		}
-		if now, err := measure(); err != nil || now != d {
+		now, err := measure()
+		if err != nil {
 			return "", err
 		}
+		d = d.With(now)
 	}
 	return d, nil
 }
