@@ -181,9 +181,14 @@ func (s *session) drop(m *message, status wire.Status) {
 
 func (s *session) onFragment(f *wire.Frame) error {
 	m := s.messages.unfinished[f.ID]
-	// After a Pause, fragments of the earlier attempt may still come. Those that leave no
-	// gap have the right bytes, and the others will be sent again.
-	if m == nil || m.phase != arriving && m.phase != borrowing || f.Offset > uint64(m.got) {
+	// After a Pause, fragments of the earlier attempt may still come. Another Borrow can use
+	// those that leave no gap. After Proceed none may count, since they would complete a
+	// message that its sender can still withdraw.
+	expected := arriving
+	if f.Flags&wire.Borrowed != 0 {
+		expected = borrowing
+	}
+	if m == nil || m.phase != expected || f.Offset > uint64(m.got) {
 		return nil
 	}
 	if f.Length > m.size-int(f.Offset) {

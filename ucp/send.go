@@ -85,14 +85,14 @@ func (s *session) sendOnCredit(lim limit, m *outgoing) (sent bool, err error) {
 	s.writeData(&f, m.data[:room])
 	if room < len(m.data) {
 		s.out.lastData = lastData // it counts once it is whole
-		err = s.sendFragments(lim, f.ID, m.data, room, len(m.data))
+		err = s.sendFragments(lim, f.ID, 0, m.data, room, len(m.data))
 	}
 	m.lastEnd = s.out.sent
 	return true, s.conclude(lim, m, f.ID, err)
 }
 
 // sendFragments sends data[from:to], in at least one frame. It needs the outbound lock.
-func (s *session) sendFragments(lim limit, id uint64, data []byte, from, to int) error {
+func (s *session) sendFragments(lim limit, id uint64, flags wire.Flags, data []byte, from, to int) error {
 	for {
 		s.out.Yield()
 		if err := lim.Err(); err != nil {
@@ -102,7 +102,7 @@ func (s *session) sendFragments(lim limit, id uint64, data []byte, from, to int)
 		if err != nil {
 			return err
 		}
-		s.write(wire.Frame{Type: wire.Fragment, Flags: moreIf(from+room < to), ID: id, Offset: uint64(from)}, data[from:][:room])
+		s.write(wire.Frame{Type: wire.Fragment, Flags: flags | moreIf(from+room < to), ID: id, Offset: uint64(from)}, data[from:][:room])
 		from += room
 		if from == to {
 			return nil
@@ -199,7 +199,7 @@ func (s *session) followAnswers(lim limit, m *outgoing, o *op) error {
 		o.status = none
 		switch status {
 		case wire.Proceed:
-			return s.outside(func() error { return s.noteEnd(m, s.sendFragments(lim, o.id, m.data, 0, len(m.data))) })
+			return s.outside(func() error { return s.noteEnd(m, s.sendFragments(lim, o.id, 0, m.data, 0, len(m.data))) })
 		case wire.Filled:
 			return s.outside(func() error { return s.noteEnd(m, s.sendHeader(lim, wire.Frame{Type: wire.Commit, ID: o.id})) })
 		case wire.Borrow, wire.Pause:
@@ -220,7 +220,7 @@ func (s *session) followAnswers(lim limit, m *outgoing, o *op) error {
 				sent = min(1, sent)
 			}
 			borrowed = sent < len(m.data)
-			err = s.outside(func() error { return s.sendFragments(lim, o.id, m.data, from, sent) })
+			err = s.outside(func() error { return s.sendFragments(lim, o.id, wire.Borrowed, m.data, from, sent) })
 		} else {
 			err = s.awaitReceiver(lim, m, o)
 		}

@@ -78,6 +78,9 @@ const (
 	Confirm
 	// Lent marks an announcement whose bytes the receiver may pull from loan ID.
 	Lent
+	// Borrowed marks a Fragment that follows the answer Borrow. Its sender can withdraw the
+	// message until it has sent Commit.
+	Borrowed
 )
 
 // A Status is the code of an Answer.
