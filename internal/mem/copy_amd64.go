@@ -12,8 +12,8 @@ const (
 )
 
 // Copy is copy for buffers that do not overlap, one of which another core has just
-// used or is about to. A string move writes whole cache lines without fetching
-// them first, which between cores that share no cache is several times as fast.
+// used or is about to. On most processors a string move writes whole cache lines without
+// fetching them first, which between cores that share no cache is several times as fast.
 func Copy(dst, src []byte) int {
 	if len(src) < MinString {
 		return copy(dst, src)

@@ -97,7 +97,7 @@ func (ep *endpoint) dismissed() bool { return atomic.LoadUint64(ep.peerGone) != 
 func (ep *endpoint) AmShort(id uct.AmID, header uint64, payload []byte) error {
 	_, err := ep.AmBcopy(id, uct.AmHeaderSize+len(payload), func(dst []byte) int {
 		binary.LittleEndian.PutUint64(dst, header)
-		return uct.AmHeaderSize + mem.Copy(dst[uct.AmHeaderSize:], payload)
+		return uct.AmHeaderSize + mem.HandOver(dst[uct.AmHeaderSize:], payload)
 	})
 	return err
 }

@@ -70,7 +70,7 @@ func (f *fastPath) amShort(id uct.AmID, words uct.Words, count int, payload []by
 		*mem.Uint64(dst[wordSize:]) = words.Second
 	}
 	f.host.Count(uct.OpAmShort, n)
-	mem.Copy(dst[count*wordSize:], payload)
+	mem.HandOver(dst[count*wordSize:], payload)
 	w.publish(newHeader(w.position, size, body, uint8(id), n), size)
 	if f.mustSignal() {
 		f.signal()

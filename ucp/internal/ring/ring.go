@@ -238,7 +238,7 @@ func (w *writer) write(head, body []byte) {
 
 func (w *writer) addAligned(lead, body []byte) {
 	record := w.data[w.tail%ringSize:]
-	mem.Copy(record[lineSize:], body)
+	mem.HandOver(record[lineSize:], body)
 	copy(record[headerSize:], lead)
 	w.publish(alignedFlag|uint64(len(lead))<<leadShift|uint64(len(body)), roundUp(w.tail+lineSize+uint64(len(body))))
 }
