@@ -354,8 +354,14 @@ func outlast(ctx context.Context, grace time.Duration) (context.Context, context
 		return ctx, func() {}
 	}
 	later, cancel := context.WithCancel(context.Background())
-	stop := context.AfterFunc(ctx, func() { time.AfterFunc(grace, cancel) })
-	return later, func() { stop() }
+	stop := context.AfterFunc(ctx, func() {
+		timer := time.AfterFunc(grace, cancel)
+		context.AfterFunc(later, func() { timer.Stop() })
+	})
+	return later, func() {
+		stop()
+		cancel()
+	}
 }
 
 func (w *Worker) noteUnfinished(m *message) {
