@@ -11,17 +11,22 @@ import (
 	"github.com/gouct/gouct/internal/mem"
 )
 
-func TestCopyAgreesWithTheBuiltIn(t *testing.T) {
-	src, lengths := make([]byte, 70_000), []int{0, 1, mem.MinString - 1, mem.MinString, mem.MinString + 1, 65_539}
+// compareWithBuiltIn copies between buffers of each pair of lengths, to an offset in the destination.
+func compareWithBuiltIn(t *testing.T, subject func(dst, src []byte) int, lengths []int, at int) {
+	src := make([]byte, slices.Max(lengths)+mem.MinString)
 	_, _ = rand.Read(src) // never fails
 	for _, from := range lengths {
 		for _, to := range lengths {
-			for _, at := range []int{3, 5, 13} {
-				got, want := make([]byte, len(src)), make([]byte, len(src))
-				require.Equal(t, copy(want[at:][:to], src[5:][:from]), mem.Copy(got[at:][:to], src[5:][:from]))
-				require.True(t, slices.Equal(want, got))
-			}
+			got, want := make([]byte, len(src)), make([]byte, len(src))
+			require.Equal(t, copy(want[at:][:to], src[5:][:from]), subject(got[at:][:to], src[5:][:from]))
+			require.True(t, slices.Equal(want, got))
 		}
+	}
+}
+
+func TestCopyAgreesWithTheBuiltIn(t *testing.T) {
+	for _, at := range []int{3, 5, 13} {
+		compareWithBuiltIn(t, mem.Copy, []int{0, 1, mem.MinString - 1, mem.MinString, mem.MinString + 1, 65_539}, at)
 	}
 }
 

@@ -1,30 +1,22 @@
 //go:build !race
 
-package mem
+package mem_test
 
 import (
-	"crypto/rand"
-	"slices"
 	"testing"
 
-	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/cpu"
+
+	"github.com/gouct/gouct/internal/mem"
+	"github.com/gouct/gouct/internal/testenv"
 )
 
-// This calls copyStreaming itself, which HandOver does only on some processors.
 func TestStreamingAgreesWithTheBuiltIn(t *testing.T) {
 	if !cpu.X86.HasAVX2 {
-		t.Skip("the processor lacks AVX2")
+		testenv.Missing(t, "a processor with AVX2")
 	}
-	src, lengths := make([]byte, 2*MinString), []int{0, 1, lineSize - 1, lineSize, 2*lineSize - 1, MinString, MinString + 1}
-	_, _ = rand.Read(src) // never fails
-	for _, from := range lengths {
-		for _, to := range lengths {
-			for at := range lineSize {
-				got, want := make([]byte, len(src)), make([]byte, len(src))
-				require.Equal(t, copy(want[at:][:to], src[5:][:from]), copyStreaming(got[at:][:to], src[5:][:from]))
-				require.True(t, slices.Equal(want, got))
-			}
-		}
+	lengths := []int{0, 1, mem.LineSize - 1, mem.LineSize, 2*mem.LineSize - 1, mem.MinString, mem.MinString + 1}
+	for at := range mem.LineSize {
+		compareWithBuiltIn(t, mem.CopyStreaming, lengths, at)
 	}
 }
