@@ -7,7 +7,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gouct/gouct/devx"
-	"github.com/gouct/gouct/internal/mlx5/mlx5hw"
 )
 
 func connectionOptions(t *testing.T, r *Rig) {
@@ -19,7 +18,7 @@ func connectionOptions(t *testing.T, r *Rig) {
 		require.NoError(t, r.SetECE(asked))
 		a, _ := r.pair()
 		from, to := r.random(5000), r.random(5000)
-		a.succeed(rdma(mlx5hw.OpWrite, from, to.Addr, to.Key))
+		a.write(from, to.Addr, to.Key)
 		require.Equal(t, from.Bytes, to.Bytes)
 		return must(a.Query()).ECE
 	}

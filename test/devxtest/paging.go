@@ -33,7 +33,7 @@ func onDemandPaging(t *testing.T, r *Rig) {
 	require.ErrorIs(t, from.Prefetch(from.Bytes, false), ucs.ErrInvalid)
 
 	a, b := r.pair()
-	a.succeed(rdma(mlx5hw.OpWrite, from, target.Addr, target.Key))
+	a.write(from, target.Addr, target.Key)
 	b.succeed(rdma(mlx5hw.OpRead, &devx.MKey{Key: implicit.Key, Addr: mem.Addr(back), Bytes: back}, target.Addr, target.Key))
 	require.Equal(t, from.Bytes, back)
 

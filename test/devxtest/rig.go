@@ -124,6 +124,14 @@ func (s *sender) succeed(build func(w *mlx5hw.WQE) mlx5hw.Opcode) completion {
 	return c
 }
 
+// write returns once the bytes are in the target's memory. A write's completion says only that the
+// peer's card has them; the answer to a read behind it says that they have been placed.
+func (s *sender) write(from *devx.MKey, addr uint64, key uint32) {
+	s.rig.t.Helper()
+	s.succeed(rdma(mlx5hw.OpWrite, from, addr, key))
+	s.succeed(rdma(mlx5hw.OpRead, s.rig.random(1), addr, key))
+}
+
 func send(from *devx.MKey) func(w *mlx5hw.WQE) mlx5hw.Opcode {
 	return func(w *mlx5hw.WQE) mlx5hw.Opcode {
 		w.Data(whole(from))

@@ -65,8 +65,8 @@ func keysAreExact(t *testing.T, r *Rig) {
 	readOnly := must(r.PD.Register(memory, devx.RemoteRead))
 	for _, bad := range []mlx5hw.Data{{Addr: target.Addr - 1, Key: target.Key}, {Addr: target.Addr + 99, Key: target.Key}, whole(readOnly)} {
 		a, _ := r.pair()
-		a.succeed(rdma(mlx5hw.OpWrite, one, target.Addr, target.Key))
-		a.succeed(rdma(mlx5hw.OpWrite, one, target.Addr+98, target.Key))
+		a.write(one, target.Addr, target.Key)
+		a.write(one, target.Addr+98, target.Key)
 		c := a.do(rdma(mlx5hw.OpWrite, one, bad.Addr, bad.Key))
 		require.Equal(t, mlx5hw.SyndromeRemoteAccess, c.Syndrome(), "%v", c.CQE)
 	}
@@ -161,8 +161,7 @@ func resetAndReuse(t *testing.T, r *Rig) {
 		require.Equal(t, devx.StateReady, status.State)
 		require.Equal(t, b.Number(), status.RemoteQPN)
 		from, to := r.random(100), r.random(100)
-		a.succeed(rdma(mlx5hw.OpWrite, from, to.Addr, to.Key))
-		a.succeed(rdma(mlx5hw.OpRead, r.random(100), to.Addr, to.Key))
+		a.write(from, to.Addr, to.Key)
 		require.Equal(t, from.Bytes, to.Bytes)
 
 		require.NoError(t, a.Fail())
@@ -260,7 +259,7 @@ func objectInUse(t *testing.T, r *Rig) {
 	require.ErrorAs(t, r.Config.SendCQ.Close(), &refusal)
 	require.Equal(t, "destroy CQ", refusal.Step)
 	from, to := r.random(8), r.random(8)
-	a.succeed(rdma(mlx5hw.OpWrite, from, to.Addr, to.Key))
+	a.write(from, to.Addr, to.Key)
 
 	require.NoError(t, a.Close())
 	require.NoError(t, b.Close())
