@@ -128,7 +128,8 @@ func (c *Conn) Wait(ctx context.Context) error {
 }
 
 // Read reads from the connection's byte stream. As on a socket, it returns io.EOF once the
-// peer has called CloseWrite or Close, or has exited. Err tells these apart.
+// peer has called CloseWrite or Close, or has exited. Err tells these apart. As io.Reader
+// allows, it may change all of buf, even beyond the bytes that it reports.
 func (c *Conn) Read(buf []byte) (n int, err error) {
 	s, err := c.line.current(&c.line.reading)
 	if err == nil {

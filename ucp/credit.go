@@ -123,26 +123,40 @@ func (s *session) onAsk(channel wire.Channel) {
 func (s *session) appendCredits(b []byte) []byte {
 	s.out.creditDue.Store(false)
 	for channel := range wire.NumChannels {
-		c := &s.out.credits[channel]
-		if offer := s.in.windows[channel].offer.Load(); offer != c.offered {
+		if offer := s.newCredit(channel); offer != 0 {
 			var header [wire.MaxHeader]byte
 			f := wire.Frame{Type: wire.Credit, Code: uint16(channel), Key: offer}
-			b, c.offered = append(b, f.Encode(&header)...), offer
+			b = append(b, f.Encode(&header)...)
 		}
 	}
 	return b
+}
+
+// newCredit returns a limit that the caller must send to the peer, or zero if the peer has the
+// latest. It needs the outbound lock.
+func (s *session) newCredit(channel wire.Channel) uint64 {
+	c, offer := &s.out.credits[channel], s.in.windows[channel].offer.Load()
+	if offer == c.offered {
+		return 0
+	}
+	c.offered = offer
+	return offer
 }
 
 func (s *session) onCredit(f *wire.Frame) error {
 	if wire.Channel(f.Code) >= wire.NumChannels {
 		return wire.Violation("credit for channel %d", f.Code)
 	}
+	s.raiseCredit(wire.Channel(f.Code), f.Key)
+	return nil
+}
+
+func (s *session) raiseCredit(channel wire.Channel, limit uint64) {
 	s.out.Lock()
-	c := &s.out.credits[f.Code]
-	c.limit, c.asked = max(c.limit, f.Key), false
+	c := &s.out.credits[channel]
+	c.limit, c.asked = max(c.limit, limit), false
 	s.out.Unlock()
-	if writer := &s.stream.writer; wire.Channel(f.Code) == wire.StreamChannel && writer.limit != nil {
+	if writer := &s.stream.writer; channel == wire.StreamChannel && writer.limit != nil {
 		s.finish(writer)
 	}
-	return nil
 }

@@ -132,7 +132,7 @@ func (s *session) peekFrame() (payload []byte, ok bool) {
 	if len(head) < wire.MinHeader || cap(head) < wire.MaxHeader || in.frame.Decode((*[wire.MaxHeader]byte)(head[:wire.MaxHeader])) != nil {
 		return nil, false
 	}
-	switch size := in.frame.Type.HeaderSize(); {
+	switch size := in.frame.Type.HeaderSize(in.frame.Flags); {
 	case body != nil:
 		return body, len(head) == size && len(body) == in.frame.Length
 	case len(head) == size+in.frame.Length:

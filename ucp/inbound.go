@@ -90,7 +90,7 @@ func (s *session) receive() (moved bool) {
 		}
 		spent += n
 	}
-	in.betweenFrames = in.sink == nil
+	in.betweenFrames, in.guessing = in.sink == nil, s.expectsLongStream()
 	s.finishPartialRead()
 	s.flushIfDue()
 	if in.failure == nil && in.received == before {
@@ -106,13 +106,19 @@ func (s *session) receive() (moved bool) {
 func (s *session) advance() (cost int) {
 	in := &s.in
 	if in.sink == nil {
-		if !s.readHeader() {
+		guessed, ok := s.guessStream()
+		if !ok || !s.readHeader() {
 			return 0
 		}
 		in.left, in.sink, cost = in.frame.Length, nowhere{}, frameCost
 		if err := s.dispatch(&in.frame); err != nil {
 			in.failure = err
 			return 0
+		}
+		if guessed > 0 {
+			s.stream.deliver(s, guessed)
+			in.left -= guessed
+			cost += guessed
 		}
 	}
 	if in.left > 0 && !s.released {
@@ -132,7 +138,7 @@ func (s *session) readHeader() bool {
 	in := &s.in
 	for size := wire.MinHeader; ; {
 		if in.headerSize >= wire.MinHeader {
-			size = wire.Type(in.header[0]).HeaderSize()
+			size = wire.Type(in.header[0]).HeaderSize(wire.Flags(in.header[1]))
 		}
 		if in.headerSize == size {
 			in.headerSize, in.failure = 0, in.frame.Decode(&in.header)

@@ -49,6 +49,7 @@ const (
 	spareRoom = 256
 	// minFragment keeps a nearly full link from cutting a message into crumbs.
 	minFragment = 512
+	cacheLine   = 64
 	// maxQueue is more than a correct peer can ask for without reading the answers.
 	maxQueue = 16 << 20
 )
@@ -111,10 +112,14 @@ func (s *session) room(want int) int {
 	if err != nil {
 		s.breakLink(err)
 	}
-	if room-spareRoom < min(want, minFragment) {
+	room -= spareRoom
+	if room < min(want, minFragment) {
 		return -1
 	}
-	return min(room-spareRoom, want)
+	if room < want {
+		return room &^ (cacheLine - 1) // so that the rest is aligned as the whole was
+	}
+	return want
 }
 
 // reserve waits for its turn and for room, and returns how much of a payload may be
@@ -163,11 +168,12 @@ func (s *session) endGathering() {
 }
 
 func (s *session) headOf(f *wire.Frame, payload []byte) []byte {
+	f.Length = len(payload)
+	s.padIfLong(f)
 	head := s.out.head[:0]
 	if s.out.creditDue.Load() {
 		head = s.appendCredits(head)
 	}
-	f.Length = len(payload)
 	header := f.Encode((*[wire.MaxHeader]byte)(head[len(head):maxHead]))
 	return head[:len(head)+len(header)]
 }

@@ -27,6 +27,8 @@ type pump struct {
 	socket    link.Socket // the same link, if it is of that kind and the direction is In
 	// betweenFrames says that the last step has left no payload half read.
 	betweenFrames bool
+	// guessing says that the next step would read a header and its payload together.
+	guessing bool
 
 	// step does a bounded amount of work, and reports whether there was any.
 	step func() bool
@@ -166,12 +168,12 @@ func (p *pump) sleep(w *waiter) {
 	// Within a frame, the first read after a sleep must be the long one. Linux grows a socket's
 	// receive buffer only if that read leaves little behind.
 	readsAhead := p.socket != nil && p.betweenFrames
-	needless := readsAhead && (w.over() || p.likely())
+	needless, guessing := readsAhead && (w.over() || p.likely()), p.guessing
 	p.Unlock()
 	if !readsAhead {
 		p.link.Sleep(p.direction, p.try)
 	} else if !needless {
-		p.socket.AwaitBytes()
+		p.socket.AwaitBytes(guessing)
 	}
 	wait.Woken()
 }

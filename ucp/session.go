@@ -27,6 +27,7 @@ type session struct {
 	link     link.Link
 	shared   link.Shared   // the same link, if it is of that kind
 	gatherer link.Gatherer // likewise
+	splitter link.Splitter // likewise
 	traits   link.Traits
 	rails    *fabric.Rails // nil if there are none
 
@@ -82,6 +83,7 @@ func (c *Conn) start(l link.Link, info sessionInfo) *session {
 	s := &session{sessionInfo: info, link: l, traits: l.Traits()}
 	s.shared, _ = l.(link.Shared)
 	s.gatherer, _ = l.(link.Gatherer)
+	s.splitter, _ = l.(link.Splitter)
 	s.openRails()
 	s.initPump(&s.in.pump, link.In, s.receive, s.readable, s.inVacated)
 	s.in.socket, _ = l.(link.Socket)

@@ -81,6 +81,9 @@ func (s *session) onStream(f *wire.Frame) error {
 	if s.stream.ended {
 		return wire.Violation("bytes after the end of its stream")
 	}
+	if f.Flags&wire.Padded != 0 && f.Key != 0 {
+		s.raiseCredit(wire.StreamChannel, f.Key)
+	}
 	s.in.sink = &s.stream
 	return s.in.windows[wire.StreamChannel].charge(f.Length)
 }
@@ -95,12 +98,19 @@ func (st *streamState) land(s *session, n int) int {
 		}
 		return n
 	}
-	n = o.land(s, min(n, len(o.buf)-o.n))
+	n = s.read(o.buf[o.n:][:min(n, len(o.buf)-o.n)])
+	st.deliver(s, n)
+	return n
+}
+
+// deliver follows the landing of n more bytes in the oldest Read's buffer.
+func (st *streamState) deliver(s *session, n int) {
+	o := st.reads.front()
+	o.n += n
 	s.refund(wire.StreamChannel, n)
 	if o.n == len(o.buf) {
 		s.finishPartialRead()
 	}
-	return n
 }
 
 func (*streamState) landed(*session) {}

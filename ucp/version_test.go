@@ -12,7 +12,7 @@ import (
 )
 
 func TestADialerNamesBothVersions(t *testing.T) {
-	for answer, want := range map[string]string{"gouct ucp 4\n": "version 4 .* version 3", "": "version 1 .* version 3"} {
+	for answer, want := range map[string]string{"gouct ucp 5\n": "version 5 .* version 4", "": "version 1 .* version 4"} {
 		other, err := net.Listen("tcp", anyPort)
 		require.NoError(t, err)
 		served := start(func() error {
@@ -33,7 +33,7 @@ func TestADialerNamesBothVersions(t *testing.T) {
 
 func TestAListenerTellsOtherVersionsItsOwn(t *testing.T) {
 	l := listen(t, ucp.Config{})
-	for greeting, want := range map[string]string{"gouct ucp 1\n": "^\x02\x00{8}.*version 1 .* version 3$", "gouct ucp 4\n": "^gouct ucp 3\n$"} {
+	for greeting, want := range map[string]string{"gouct ucp 1\n": "^\x02\x00{8}.*version 1 .* version 4$", "gouct ucp 5\n": "^gouct ucp 4\n$"} {
 		c, err := net.Dial("tcp", l.Addr().String())
 		require.NoError(t, err)
 		_, err = io.WriteString(c, greeting)

@@ -27,10 +27,9 @@ func received(n uintptr, errno syscall.Errno) (int, syscall.Errno) {
 	return result(n, errno)
 }
 
-func pair(first, second []byte) (iov [2]unix.Iovec) {
-	iov[0].Base, iov[1].Base = unsafe.SliceData(first), unsafe.SliceData(second)
-	iov[0].SetLen(len(first))
-	iov[1].SetLen(len(second))
+func iovec(b []byte) unix.Iovec {
+	iov := unix.Iovec{Base: unsafe.SliceData(b)}
+	iov.SetLen(len(b))
 	return iov
 }
 
@@ -42,7 +41,7 @@ func Send(fd int, first, second []byte) (int, syscall.Errno) {
 		raceorder.Release()
 		return result(sendOne(fd, first, sendFlags))
 	}
-	iov := pair(first, second)
+	iov := [...]unix.Iovec{iovec(first), iovec(second)}
 	return sendVector(fd, iov[:], sendFlags)
 }
 
@@ -77,13 +76,13 @@ func SendByte(fd int) {
 	_, _, _ = syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&b)), 1, sendFlags, 0, 0)
 }
 
-// Receive fills first, which may be empty, and then second. It returns how many bytes it read.
-func Receive(fd int, first, second []byte) (int, syscall.Errno) {
-	if len(first) == 0 { // which has a cheaper call
-		return received(receiveOne(fd, second))
+// Receive fills three buffers in turn, of which the first two may be empty. It returns how many bytes it read.
+func Receive(fd int, first, second, third []byte) (int, syscall.Errno) {
+	if len(first)+len(second) == 0 { // which has a cheaper call
+		return received(receiveOne(fd, third))
 	}
-	iov := pair(first, second)
-	header := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
+	iov := [...]unix.Iovec{iovec(first), iovec(second), iovec(third)}
+	header := unix.Msghdr{Iov: &iov[0], Iovlen: 3}
 	n, _, errno := syscall.RawSyscall6(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(&header)), unix.MSG_DONTWAIT, 0, 0, 0)
 	return received(n, errno)
 }

@@ -42,7 +42,7 @@ func (s Socket) Read(first, second []byte) (int, error) {
 	if len(first) == 0 {
 		n, errno = received(receiveOne(int(s), second))
 	} else {
-		n, errno = Receive(int(s), first, second)
+		n, errno = Receive(int(s), nil, first, second)
 	}
 	if n == 0 && errno == 0 {
 		return 0, io.EOF

@@ -67,6 +67,15 @@ type Gatherer interface {
 	Flush() error
 }
 
+// A Splitter is a link on which each Read costs a system call. Its methods belong to the
+// direction In.
+type Splitter interface {
+	// ReadSplit is Read into head and then body. If it has read ahead, it only fills head. It needs no mem.Guard.
+	ReadSplit(head, body []byte) (int, error)
+	// Unread gives back the last bytes that ReadSplit has just read, which are in head and then body.
+	Unread(head, body []byte)
+}
+
 // A Retractor is a link that can take a write back. That call belongs to direction Out.
 type Retractor interface {
 	// Retract undoes the last Write if none of it has been given to the device, and returns

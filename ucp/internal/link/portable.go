@@ -15,8 +15,9 @@ type Socket interface {
 	Link
 	// AwaitBytes is Sleep for the direction In, until the link is Readable. It reads ahead itself, so no
 	// other call of that direction may run meanwhile. That is cheaper than a try, because every
-	// return from a system call up through its callers is mispredicted.
-	AwaitBytes()
+	// return from a system call up through its callers is mispredicted. With leave, bytes that end
+	// the sleep are left unread, for a ReadSplit.
+	AwaitBytes(leave bool)
 	// Mute comes before polling. Until the next Sleep or AwaitBytes, arrivals then do not wake the thread
 	// that waits in Go's netpoller, which would cost more than the poll saves.
 	Mute()
@@ -73,7 +74,7 @@ func (p *portable) Readable() bool {
 	return len(p.unread) > 0 || p.readErr != nil
 }
 
-func (p *portable) AwaitBytes() { p.Sleep(In, p.Readable) }
+func (p *portable) AwaitBytes(bool) { p.Sleep(In, p.Readable) }
 
 func (p *portable) Read(b []byte) (n int, err error) {
 	p.mu.Lock()

@@ -56,6 +56,8 @@ type socket struct {
 	direct     int   // how many more system calls read straight into the caller's buffer
 	shortReads bool
 	muted      bool
+	leaves     bool // AwaitBytes is not to read what wakes it
+	looked     bool // it has found nothing, and slept
 
 	room     int
 	gathered *gathering // nil if there is nothing
@@ -93,10 +95,13 @@ func Over(conn net.Conn) Socket {
 	s.onReady[In] = func(uintptr) bool { return s.try[In]() }
 	s.onReady[Out] = func(uintptr) bool { return s.try[Out]() }
 	s.onBytes = func(uintptr) bool {
-		if !s.Readable() {
+		if s.looked && s.leaves {
+			s.more = true
+		} else if !s.Readable() {
 			s.receive(nil)
 			s.unstage(nil) // a sleeper holds no buffer
 		}
+		s.looked = true
 		return s.Readable()
 	}
 	return s
@@ -133,8 +138,14 @@ func (s *socket) receive(p []byte) int {
 		s.staging = buffers.Get(max(stagingSize, burst))
 		ahead = s.staging.Bytes
 	}
-	n, errno := rawio.Receive(s.fd, p, ahead)
-	s.more, s.staged = n == len(p)+len(ahead), ahead[:max(n-len(p), 0)]
+	n, errno := rawio.Receive(s.fd, nil, p, ahead)
+	return s.noteReceived(n, errno, len(p), ahead)
+}
+
+// noteReceived takes the result of reading into size bytes of the caller's and then into ahead.
+// It returns how many the caller has got.
+func (s *socket) noteReceived(n int, errno syscall.Errno, size int, ahead []byte) int {
+	s.more, s.staged = n == size+len(ahead), ahead[:max(n-size, 0)]
 	switch {
 	case n > 0:
 		s.direct = max(s.direct-1, 0)
@@ -143,7 +154,22 @@ func (s *socket) receive(p []byte) int {
 	case errno != unix.EAGAIN:
 		s.ended = os.NewSyscallError("read", errno)
 	}
-	return min(n, len(p))
+	return min(n, size)
+}
+
+func (s *socket) ReadSplit(head, body []byte) (int, error) {
+	if len(s.staged) > 0 || s.ended != nil {
+		return s.unstage(head), s.ended
+	}
+	s.direct = 2
+	n, errno := rawio.Receive(s.fd, head, body, s.ahead[:])
+	return s.noteReceived(n, errno, len(head)+len(body), s.ahead[:]), s.ended
+}
+
+func (s *socket) Unread(head, body []byte) {
+	joined := buffers.Get(len(head) + len(body) + len(s.staged))
+	defer s.staging.Release()
+	s.staging, s.staged = joined, append(append(append(joined.Bytes[:0], head...), body...), s.staged...)
 }
 
 func (s *socket) ExpectShortReads() { s.shortReads = true }
@@ -175,8 +201,9 @@ func (s *socket) setMuted(muted bool) {
 	rawio.Socket(s.fd).WakeAt(mark)
 }
 
-func (s *socket) AwaitBytes() {
+func (s *socket) AwaitBytes(leave bool) {
 	s.setMuted(false)
+	s.leaves, s.looked = leave, false
 	if s.raw.Read(s.onBytes) != nil { // the only error is a deadline, since the socket is open
 		_ = s.conn.SetReadDeadline(time.Time{})
 	}

@@ -26,7 +26,7 @@ func TestASocketThatWasMutedIsWokenByOneByte(t *testing.T) {
 		require.NoError(t, err)
 		return n > 0
 	}
-	sleeps := []func(){func() { s.Sleep(In, read) }, func() { s.AwaitBytes(); read() }}
+	sleeps := []func(){func() { s.Sleep(In, read) }, func() { s.AwaitBytes(false); read() }}
 	for i, sleep := range sleeps {
 		s.Mute()
 		send := time.AfterFunc(20*time.Millisecond, func() { _, _ = peer.Write([]byte{byte(i + 1)}) })

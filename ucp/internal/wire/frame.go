@@ -15,7 +15,7 @@ type Type uint8
 // The types of frame. An ID is chosen by the side that starts an operation, and is
 // never used again.
 const (
-	// Stream carries bytes of the stream.
+	// Stream carries bytes of the stream. If it is Padded, a Key other than zero is a Credit for the stream.
 	Stream Type = iota + 1
 	// StreamEnd says that no more of them follow.
 	StreamEnd
@@ -81,6 +81,8 @@ const (
 	// Borrowed marks a Fragment that follows the answer Borrow. Its sender can withdraw the
 	// message until it has sent Commit.
 	Borrowed
+	// Padded marks a header that takes MaxHeader bytes whatever its type, and so has every field.
+	Padded
 )
 
 // A Status is the code of an Answer.
@@ -142,10 +144,10 @@ type Frame struct {
 	ID, Key, Size, Offset, Compare uint64
 }
 
-// Sizes of a header: of the part that all have, and of the longest.
+// Sizes of a header: of the part that all have, and of a Padded one, which is a cache line.
 const (
 	MinHeader = 8
-	MaxHeader = MinHeader + 5*8
+	MaxHeader = 64
 )
 
 // MaxPayload is the most that one frame carries.
@@ -161,10 +163,13 @@ var layouts = [numTypes]struct {
 	Relay: {1, true},
 }
 
-// HeaderSize returns the size of a header of this type.
-func (t Type) HeaderSize() int {
+// HeaderSize returns the size of a header of this type, with these flags.
+func (t Type) HeaderSize(flags Flags) int {
 	if t >= numTypes {
 		return MinHeader
+	}
+	if flags&Padded != 0 {
+		return MaxHeader
 	}
 	return MinHeader + 8*layouts[t].fields
 }
@@ -178,7 +183,7 @@ func (f *Frame) Encode(b *[MaxHeader]byte) []byte {
 	le.PutUint64(b[24:], f.Size)
 	le.PutUint64(b[32:], f.Offset)
 	le.PutUint64(b[40:], f.Compare)
-	return b[:f.Type.HeaderSize()]
+	return b[:f.Type.HeaderSize(f.Flags)]
 }
 
 // Decode reads the header at the start of b. Fields that its type lacks hold nothing useful.

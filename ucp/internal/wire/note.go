@@ -9,7 +9,7 @@ import (
 )
 
 // Version is the version of these formats. Peers must have the same one.
-const Version = 3
+const Version = 4
 
 const greetingStart = "gouct ucp "
 
