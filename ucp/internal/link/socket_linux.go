@@ -32,8 +32,8 @@ const (
 	mutedMark = 48 << 10
 	// maxJoined is the longest write whose parts are worth copying together, for a cheaper system call.
 	maxJoined = 512
-	// maxWrite bounds the time that one system call takes.
-	maxWrite = 1 << 20
+	// maxWrite bounds the time that one system call takes. It leaves the longest frame in one piece.
+	maxWrite = 1<<20 + 1<<10
 	// packetOverhead is more than the kernel charges a send buffer for one packet's records.
 	packetOverhead = 2 << 10
 )
