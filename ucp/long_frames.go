@@ -16,7 +16,7 @@ import (
 // and payload together. A wrong guess costs one more copy of what it has read.
 
 // longPayload is the shortest that is worth both.
-const longPayload = 16 << 10
+const longPayload = 4 << 10
 
 // padIfLong needs the outbound lock.
 func (s *session) padIfLong(f *wire.Frame) {
