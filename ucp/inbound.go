@@ -30,8 +30,16 @@ type inbound struct {
 	unanswered int     // frames that the direct path has taken since this side last spoke
 	ops        opTable // that wait for an Answer
 
-	windows [wire.NumChannels]window
+	windows   [wire.NumChannels]window
+	ringWatch ringWatch
 }
+
+type inSide struct{ *session }
+
+func (s inSide) step() bool   { return s.receive() }
+func (s inSide) likely() bool { return s.readable() }
+func (inSide) beforeSleep()   {}
+func (s inSide) vacated()     { s.inVacated() }
 
 // A sink is where the payload of one frame goes.
 type sink interface {

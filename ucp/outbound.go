@@ -63,8 +63,12 @@ type need struct {
 
 var needs = sync.Pool{New: func() any { return new(need) }}
 
-// checkRoom is the outbound pump's step. Only the leader's turn can come.
-func (s *session) checkRoom() bool {
+type outSide struct{ *session }
+
+func (outSide) likely() bool { return true }
+
+// step checks for room. Only the leader's turn can come.
+func (s outSide) step() bool {
 	n := s.out.leader.need
 	met := n.room >= 0 && s.room(n.room) >= 0 || n.room < 0 && s.settled(n.settled)
 	if met {
@@ -81,11 +85,13 @@ func (s *session) await(lim limit, room int, settled uint64) error {
 	return err
 }
 
-func (s *session) outVacated() {
+func (s outSide) vacated() {
 	if s.released {
 		s.retire(&s.out.pump)
 	}
 }
+
+func (s outSide) beforeSleep() { s.relievePeer() }
 
 // relievePeer is called, with no lock, by a writer that is about to sleep. The peer may
 // be writing too, and not read until it has finished.

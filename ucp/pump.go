@@ -22,6 +22,7 @@ import (
 // nobody else takes a step.
 type pump struct {
 	fairMutex
+	side      side
 	link      link.Link
 	direction link.Direction
 	socket    link.Socket // the same link, if it is of that kind and the direction is In
@@ -29,18 +30,6 @@ type pump struct {
 	betweenFrames bool
 	// guessing says that the next step would read a header and its payload together.
 	guessing bool
-
-	// step does a bounded amount of work, and reports whether there was any.
-	step func() bool
-	// likely reports cheaply whether a step would find work.
-	likely func() bool
-	// unlockAndSpin releases the lock, polls for a moment, and reports whether that has made
-	// a sleep needless.
-	unlockAndSpin func() bool
-	// vacated is called when the leader leaves and nobody follows.
-	vacated func()
-	// beforeSleep, if set, is called without the lock.
-	beforeSleep func()
 
 	// spinner belongs to the leader, or without one to the lock's holder. It is allocated apart,
 	// because package wait may keep it after the session has ended.
@@ -52,12 +41,27 @@ type pump struct {
 	watching  bool        // the leader is polling without the lock
 	stirred   atomic.Bool // and should stop
 	retired   bool        // it has finished with the link
-	try       func() bool // tryStep, bound once
+	boundTry  func() bool // see try
 
 	// A sleeping leader cannot select on its context, so that calls nudge when it ends.
 	// The registration is kept, since the next call often has the same context.
 	watched <-chan struct{}
 	unwatch func() bool
+}
+
+// A side is the half of a session that a pump moves on.
+type side interface {
+	// step does a bounded amount of work, and reports whether there was any.
+	step() bool
+	// likely reports cheaply whether a step would find work.
+	likely() bool
+	// unlockAndSpin releases the lock, polls for a moment, and reports whether that has made
+	// a sleep needless.
+	unlockAndSpin() bool
+	// beforeSleep is called without the lock.
+	beforeSleep()
+	// vacated is called when the leader leaves and nobody follows.
+	vacated()
 }
 
 // A limit ends a wait early. A context is one. A limit whose Done is nil calls the pump's
@@ -131,13 +135,13 @@ func (p *pump) follow(w *waiter) {
 
 func (p *pump) lead(w *waiter) {
 	for !w.over() {
-		if p.likely() && p.step() {
+		if p.side.likely() && p.side.step() {
 			if !w.done {
 				p.Yield()
 			}
 			continue
 		}
-		sleeps := !p.unlockAndSpin()
+		sleeps := !p.side.unlockAndSpin()
 		if sleeps {
 			p.sleep(w)
 		}
@@ -151,14 +155,12 @@ func (p *pump) lead(w *waiter) {
 	if p.leader != nil {
 		p.leader.signal()
 	} else {
-		p.vacated()
+		p.side.vacated()
 	}
 }
 
 func (p *pump) sleep(w *waiter) {
-	if p.beforeSleep != nil {
-		p.beforeSleep()
-	}
+	p.side.beforeSleep()
 	p.Lock()
 	p.asleep = true
 	if ended := w.limit.Done(); ended != nil && ended != p.watched {
@@ -168,10 +170,10 @@ func (p *pump) sleep(w *waiter) {
 	// Within a frame, the first read after a sleep must be the long one. Linux grows a socket's
 	// receive buffer only if that read leaves little behind.
 	readsAhead := p.socket != nil && p.betweenFrames
-	needless, guessing := readsAhead && (w.over() || p.likely()), p.guessing
+	needless, guessing := readsAhead && (w.over() || p.side.likely()), p.guessing
 	p.Unlock()
 	if !readsAhead {
-		p.link.Sleep(p.direction, p.try)
+		p.link.Sleep(p.direction, p.try())
 	} else if !needless {
 		p.socket.AwaitBytes(guessing)
 	}
@@ -190,10 +192,18 @@ func (p *pump) tryStep() bool {
 	p.Lock()
 	asleep := p.asleep
 	p.asleep = false
-	moved := p.leader.over() || p.step()
+	moved := p.leader.over() || p.side.step()
 	p.asleep = asleep && !moved
 	p.Unlock()
 	return moved
+}
+
+// try returns tryStep, for callees that keep it. Binding it allocates, so the leader does that once.
+func (p *pump) try() func() bool {
+	if p.boundTry == nil {
+		p.boundTry = p.tryStep
+	}
+	return p.boundTry
 }
 
 // finish ends a waiter's wait. The caller holds the lock.

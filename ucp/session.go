@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gouct/gouct/internal/wait"
 	"github.com/gouct/gouct/ucp/internal/fabric"
 	"github.com/gouct/gouct/ucp/internal/link"
 	"github.com/gouct/gouct/ucp/internal/wire"
@@ -85,10 +86,10 @@ func (c *Conn) start(l link.Link, info sessionInfo) *session {
 	s.gatherer, _ = l.(link.Gatherer)
 	s.splitter, _ = l.(link.Splitter)
 	s.openRails()
-	s.initPump(&s.in.pump, link.In, s.receive, s.readable, s.inVacated)
+	s.in.side, s.in.link, s.in.direction = inSide{s}, l, link.In
+	s.out.side, s.out.link, s.out.direction = outSide{s}, l, link.Out
 	s.in.socket, _ = l.(link.Socket)
-	s.initPump(&s.out.pump, link.Out, s.checkRoom, func() bool { return true }, s.outVacated)
-	s.out.beforeSleep = s.relievePeer
+	s.in.spinner = &wait.Spinner{Off: s.config.NoSpin}
 	for channel := range wire.NumChannels {
 		s.in.windows[channel].init(s.window)
 		s.out.credits[channel].limit = s.peer.Window
@@ -106,11 +107,6 @@ func (c *Conn) start(l link.Link, info sessionInfo) *session {
 	}
 	s.inVacated()
 	return s
-}
-
-func (s *session) initPump(p *pump, direction link.Direction, step, likely func() bool, vacated func()) {
-	p.link, p.direction, p.step, p.likely, p.vacated, p.try = s.link, direction, step, likely, vacated, p.tryStep
-	p.unlockAndSpin = s.spinFor(p)
 }
 
 // nudge wakes the calls whose limits have ended.

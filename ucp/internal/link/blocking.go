@@ -1,6 +1,9 @@
 package link
 
-import "context"
+import (
+	"cmp"
+	"context"
+)
 
 // Blocking reads and writes a link as an ordinary connection, for the handshake. Its
 // calls fail once Context has ended and the link has been woken.
@@ -46,27 +49,40 @@ func (b Blocking) awaitRead(p []byte) (n int, err error) {
 	return n, err
 }
 
-func (b Blocking) Write(p []byte) (n int, err error) {
-	ended := b.until(Out, func() bool {
-		for n < len(p) {
-			var room int
-			room, err = b.Link.Room(len(p) - n)
-			if err != nil || room <= 0 {
-				return err != nil
-			}
-			room = min(room, len(p)-n)
-			err = b.Link.Write(p[n:][:room], nil)
-			if err != nil {
-				return true
-			}
-			n += room
-		}
-		var pending int
-		pending, err = b.Link.Pending()
-		return pending == 0 || err != nil
-	})
-	if ended != nil {
-		return n, ended
+func (b Blocking) Write(p []byte) (int, error) {
+	if b.Context.Err() != nil {
+		return 0, context.Cause(b.Context)
 	}
-	return n, err
+	n, done, err := b.tryWrite(p, 0)
+	if done {
+		return n, err
+	}
+	return b.awaitWrite(p, n)
+}
+
+// tryWrite goes on from a count of bytes, and returns the new count. It is done once all have left
+// the process, or the link has failed.
+func (b Blocking) tryWrite(p []byte, n int) (written int, done bool, err error) {
+	for n < len(p) {
+		room, err := b.Link.Room(len(p) - n)
+		if err != nil || room <= 0 {
+			return n, err != nil, err
+		}
+		room = min(room, len(p)-n)
+		if err := b.Link.Write(p[n:][:room], nil); err != nil {
+			return n, true, err
+		}
+		n += room
+	}
+	pending, err := b.Link.Pending()
+	return n, pending == 0 || err != nil, err
+}
+
+func (b Blocking) awaitWrite(p []byte, n int) (int, error) {
+	var err error
+	ended := b.until(Out, func() (done bool) {
+		n, done, err = b.tryWrite(p, n)
+		return done
+	})
+	return n, cmp.Or(ended, err)
 }

@@ -22,10 +22,11 @@ var ErrNotUCP = fmt.Errorf("%w: the peer does not speak ucp", ucs.ErrProtocol)
 // Greeting returns the first bytes that each side sends. If they say that it uses TLS,
 // all others are encrypted.
 func Greeting(tls bool) []byte {
+	b := append(make([]byte, 0, 128), greetingStart...) // with room for the first notes
 	if tls {
-		return append([]byte(greetingStart), '0'+Version, 'S')
+		return append(b, '0'+Version, 'S')
 	}
-	return append([]byte(greetingStart), '0'+Version, '\n')
+	return append(b, '0'+Version, '\n')
 }
 
 // A VersionError means that the peer has another version of the formats.
