@@ -218,6 +218,9 @@ func (s *session) sayGoodbye(reason error, confirm bool) {
 	}
 	s.ending.awaitsGoodbye, s.ending.orderly = confirm, true
 	s.enqueue(goodbye, nil)
+	if ender, ok := s.link.(link.Ender); ok && !confirm {
+		ender.EndAfter(len(s.out.queue))
+	}
 	left := s.flush()
 	s.out.Unlock()
 	switch {

@@ -45,6 +45,16 @@ func Send(fd int, first, second []byte) (int, syscall.Errno) {
 	return sendVector(fd, iov[:], sendFlags)
 }
 
+// SendLast is Send for the last bytes. If the socket takes them all, the end of the stream leaves in the same packet.
+func SendLast(fd int, b []byte) (int, syscall.Errno) {
+	raceorder.Release()
+	n, errno := result(sendOne(fd, b, flagsFor(true)))
+	if n == len(b) {
+		_, _, _ = syscall.RawSyscall(unix.SYS_SHUTDOWN, uintptr(fd), unix.SHUT_WR, 0) // fails only after a reset
+	}
+	return n, errno
+}
+
 // Push sends what a Write with more has let TCP keep.
 func Push(fd int) {
 	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1) // other sockets keep nothing

@@ -76,6 +76,13 @@ type Splitter interface {
 	Unread(head, body []byte)
 }
 
+// An Ender is a link that can send its end together with its last bytes, which saves the peer
+// a wake-up. That call belongs to direction Out.
+type Ender interface {
+	// EndAfter says that only n more bytes will be written before Close.
+	EndAfter(n int)
+}
+
 // A Retractor is a link that can take a write back. That call belongs to direction Out.
 type Retractor interface {
 	// Retract undoes the last Write if none of it has been given to the device, and returns

@@ -60,6 +60,7 @@ type socket struct {
 	looked     bool // it has found nothing, and slept
 
 	room     int
+	last     int        // how many bytes come before the end, or zero if that is not known
 	gathered *gathering // nil if there is nothing
 	// unsent is what the kernel refused after all, as it may when memory is short.
 	unsent buffers.Queue
@@ -255,6 +256,7 @@ func (s *socket) Room(want int) (int, error) {
 
 func (s *socket) Write(head, body []byte) error {
 	if s.gathered != nil {
+		s.last = 0
 		return errors.Join(s.Gather(head, body), s.Flush())
 	}
 	s.room -= len(head) + len(body) + packetOverhead
@@ -262,21 +264,27 @@ func (s *socket) Write(head, body []byte) error {
 	n := 0
 	if s.unsent.Len() == 0 {
 		var errno syscall.Errno
-		if len(body) > 0 && len(head)+len(body) <= maxJoined {
+		switch {
+		case len(body) == 0 && len(head) == s.last:
+			n, errno = rawio.SendLast(s.fd, head)
+		case len(body) > 0 && len(head)+len(body) <= maxJoined:
 			var joined [maxJoined]byte
 			n, errno = rawio.Send(s.fd, append(append(joined[:0], head...), body...), nil)
-		} else {
+		default:
 			n, errno = rawio.Send(s.fd, head, body)
 		}
 		if errno != 0 && errno != unix.EAGAIN {
 			return os.NewSyscallError("write", errno)
 		}
 	}
+	s.last = max(s.last-len(head)-len(body), 0)
 	if n < len(head)+len(body) {
 		s.keepUnsent(n, head, body)
 	}
 	return nil
 }
+
+func (s *socket) EndAfter(n int) { s.last = n }
 
 // keepUnsent copies what lies beyond the bytes that the kernel has taken.
 func (s *socket) keepUnsent(taken int, parts ...[]byte) {

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"io"
 	"net"
 	"testing"
 	"time"
@@ -8,18 +9,34 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestASocketThatWasMutedIsWokenByOneByte(t *testing.T) {
+// overTCP returns a link, and the socket at its other end.
+func overTCP(t *testing.T) (Socket, net.Conn) {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	defer func() { require.NoError(t, l.Close()) }()
 	peer, err := net.Dial("tcp", l.Addr().String())
 	require.NoError(t, err)
-	defer func() { require.NoError(t, peer.Close()) }()
+	t.Cleanup(func() { require.NoError(t, peer.Close()) })
 	conn, err := l.Accept()
 	require.NoError(t, err)
 	s := Over(conn)
-	defer func() { require.NoError(t, s.Close(true)) }()
+	t.Cleanup(func() { require.NoError(t, s.Close(true)) })
+	return s, peer
+}
 
+func TestTheEndLeavesWithTheLastBytes(t *testing.T) {
+	s, peer := overTCP(t)
+	s.(Ender).EndAfter(len("ab" + "cd"))
+	require.NoError(t, s.Write([]byte("ab"), nil))
+	require.NoError(t, s.Write([]byte("cd"), nil))
+	require.NoError(t, peer.SetDeadline(time.Now().Add(10*time.Second)))
+	got, err := io.ReadAll(peer)
+	require.NoError(t, err)
+	require.Equal(t, "abcd", string(got))
+}
+
+func TestASocketThatWasMutedIsWokenByOneByte(t *testing.T) {
+	s, peer := overTCP(t)
 	got := make([]byte, 1)
 	read := func() bool {
 		n, err := s.Read(got)
