@@ -113,8 +113,10 @@ func (s *session) receive() (moved bool) {
 // advance reads a header, some payload or both, and returns what that cost.
 func (s *session) advance() (cost int) {
 	in := &s.in
+	n := 0 // of the payload
 	if in.sink == nil {
-		guessed, ok := s.guessStream()
+		var ok bool
+		n, ok = s.guessStream()
 		if !ok || !s.readHeader() {
 			return 0
 		}
@@ -123,23 +125,19 @@ func (s *session) advance() (cost int) {
 			in.failure = err
 			return 0
 		}
-		if guessed > 0 {
-			s.stream.deliver(s, guessed)
-			in.left -= guessed
-			cost += guessed
-		}
 	}
-	if in.left > 0 && !s.released {
-		n := in.sink.land(s, in.left)
-		in.left -= n
-		cost += n
+	if n > 0 {
+		s.stream.deliver(s, n)
+	} else if in.left > 0 && !s.released {
+		n = in.sink.land(s, in.left)
 	}
+	in.left -= n
 	if in.left == 0 {
 		last := in.sink
 		in.sink = nil
 		last.landed(s)
 	}
-	return cost
+	return cost + n
 }
 
 func (s *session) readHeader() bool {

@@ -111,6 +111,23 @@ func TestWhateverFollowsALongFrameArrivesIntact(t *testing.T) {
 	}
 }
 
+func TestAGuessThatFillsItsReadLeavesTheRestInTheLink(t *testing.T) {
+	c, peer := overRawTCP(t, defaultWindow, minWindow)
+	payload, got := randomText(rand.NewChaCha8([32]byte{}), 2*longPayload), make([]byte, longPayload)
+	for range 3 {
+		sent := time.AfterFunc(time.Millisecond, func() {
+			_, _ = peer.Write(frame(wire.Frame{Type: wire.Stream, Flags: wire.Padded}, payload)) // the Reads check
+		})
+		defer sent.Stop()
+		for want := range slices.Chunk([]byte(payload), len(got)) {
+			n, err := c.Read(got)
+			require.NoError(t, err)
+			require.Equal(t, len(want), n)
+			require.True(t, bytes.Equal(want, got), "the payload differs")
+		}
+	}
+}
+
 func TestLongFramesOfTheStreamAreAlignedAndCarryItsCredit(t *testing.T) {
 	const size = 2 * longPayload
 	c, peer := overRawTCP(t, size, size)
