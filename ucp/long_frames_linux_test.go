@@ -11,19 +11,14 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucp/internal/link"
 	"github.com/gouct/gouct/ucp/internal/wire"
 )
 
 // overRawTCP returns a Conn, and the socket on which a test plays its peer.
 func overRawTCP(t *testing.T, window, peerWindow int) (*Conn, net.Conn) {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	defer func() { require.NoError(t, l.Close()) }()
-	peer, err := net.Dial("tcp", l.Addr().String())
-	require.NoError(t, err)
-	conn, err := l.Accept()
-	require.NoError(t, err)
+	peer, conn := testenv.TCPPair(t)
 	n, err := newNode(Config{Window: window})
 	require.NoError(t, err)
 	settings := n.settings()

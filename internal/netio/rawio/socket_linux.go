@@ -7,7 +7,6 @@ import (
 	"net"
 	"os"
 	"syscall"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -69,8 +68,7 @@ func (s Socket) WriteParts(parts [][]byte, more bool) (int, error) {
 	var vector [MaxParts]unix.Iovec
 	parts = parts[:min(len(parts), MaxParts)]
 	for i, part := range parts {
-		vector[i].Base = unsafe.SliceData(part)
-		vector[i].SetLen(len(part))
+		vector[i] = iovec(part)
 	}
 	n, errno := sendVector(int(s), vector[:len(parts)], flagsFor(more))
 	return n, failure("sendmsg", errno)

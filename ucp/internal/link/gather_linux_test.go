@@ -8,19 +8,14 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gouct/gouct/internal/testenv"
 	"github.com/gouct/gouct/ucp/internal/link"
 	"github.com/gouct/gouct/ucp/internal/testbed"
 )
 
 // The test writes far more than there is room for, so the kernel takes some calls only in part.
 func TestGatheredWritesArriveWholeAndInOrder(t *testing.T) {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	defer func() { require.NoError(t, l.Close()) }()
-	near, err := net.Dial("tcp", l.Addr().String())
-	require.NoError(t, err)
-	far, err := l.Accept()
-	require.NoError(t, err)
+	near, far := testenv.TCPPair(t)
 	defer func() { require.NoError(t, far.Close()) }()
 	require.NoError(t, near.(*net.TCPConn).SetWriteBuffer(64<<10))
 	socket := link.Over(near)

@@ -265,7 +265,7 @@ func (s *socket) Write(head, body []byte) error {
 	if s.unsent.Len() == 0 {
 		var errno syscall.Errno
 		switch {
-		case len(body) == 0 && len(head) == s.last:
+		case s.last > 0 && len(head) == s.last && len(body) == 0:
 			n, errno = rawio.SendLast(s.fd, head)
 		case len(body) > 0 && len(head)+len(body) <= maxJoined:
 			var joined [maxJoined]byte

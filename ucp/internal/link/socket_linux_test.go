@@ -7,18 +7,14 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/gouct/gouct/internal/testenv"
 )
 
 // overTCP returns a link, and the socket at its other end.
 func overTCP(t *testing.T) (Socket, net.Conn) {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	defer func() { require.NoError(t, l.Close()) }()
-	peer, err := net.Dial("tcp", l.Addr().String())
-	require.NoError(t, err)
+	peer, conn := testenv.TCPPair(t)
 	t.Cleanup(func() { require.NoError(t, peer.Close()) })
-	conn, err := l.Accept()
-	require.NoError(t, err)
 	s := Over(conn)
 	t.Cleanup(func() { require.NoError(t, s.Close(true)) })
 	return s, peer
